@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from fraudstream.cli.terminal import AsJson, show, stderr
-from fraudstream.console.extra import importing_extra
 from fraudstream.console.roles import Role
 from fraudstream_schemas.errors import BadFile
+from fraudstream_schemas.extras import importing_extra
 
 if TYPE_CHECKING:
     from fraudstream.console.accounts import Accounts, Credentials
@@ -159,7 +159,7 @@ def show_entries(
 def _accounts() -> Iterator["Accounts"]:
     from fraudstream.settings import load_settings
 
-    with importing_extra():
+    with importing_extra("console"):
         from fraudstream.console.accounts import Accounts
         from fraudstream.console.database import Database
     with closing(Database(load_settings())) as database:
@@ -171,7 +171,7 @@ def _store() -> Iterator["RuleStore"]:
     from fraudstream.bus.kafka import Kafka
     from fraudstream.settings import load_settings
 
-    with importing_extra():
+    with importing_extra("console"):
         from fraudstream.console.database import Database
         from fraudstream.console.rule_store import RuleStore
     kafka = Kafka(load_settings())

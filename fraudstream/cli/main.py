@@ -6,7 +6,20 @@ import sys
 
 import typer
 
-from fraudstream.cli import backtest, console, demo, files, models, operations, rehearse, servers
+from fraudstream.cli import (
+    backtest,
+    cards,
+    compare,
+    console,
+    demo,
+    doctor,
+    files,
+    links,
+    models,
+    operations,
+    rehearse,
+    servers,
+)
 from fraudstream.cli.logs import log_as_text
 from fraudstream_schemas.errors import FraudstreamError
 
@@ -17,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (demo, servers, files, backtest, rehearse, models, operations, console):
+for commands in (demo, servers, files, backtest, rehearse, compare, links, models, operations, doctor, cards, console):
     app.add_typer(commands.app)
 
 

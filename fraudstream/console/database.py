@@ -11,9 +11,9 @@ from typing import Any
 from sqlalchemy import URL, Connection, Table, create_engine, event, exc, func, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
 
-from fraudstream.console.extra import importing_extra
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, NewerFormat, Unreachable
+from fraudstream_schemas.extras import importing_extra
 
 _MIGRATION_LOCK = 0x66726175
 
@@ -58,7 +58,7 @@ class Database:
     def _migrate(self) -> None:
         # Alembic logs each step, from its import on.
         logging.getLogger("alembic").setLevel(logging.WARNING)
-        with importing_extra():
+        with importing_extra("console"):
             from alembic import command
             from alembic.config import Config
             from alembic.util import CommandError

@@ -10,16 +10,16 @@ from threading import Event
 
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.loop import keep_running
-from fraudstream.console.extra import importing_extra
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting
+from fraudstream_schemas.extras import importing_extra
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, stop: Event) -> None:
     """Until `stop` is set. If any part fails, it sets `stop` and raises that part's error."""
-    with importing_extra():
+    with importing_extra("console"):
         import python_multipart  # noqa: F401  Starlette would miss it only at the first form.
         import uvicorn
 

@@ -4,14 +4,14 @@ import socket
 import time
 from contextlib import ExitStack, closing
 
-from fraudstream.console.extra import importing_extra
 from fraudstream.console.roles import Role
 from fraudstream.console.server import listening
 from fraudstream.operations.roles import start_roles
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import FraudstreamError
+from fraudstream_schemas.extras import importing_extra
 
-with importing_extra():
+with importing_extra("console"):
     from fraudstream.console.accounts import Accounts
     from fraudstream.console.database import Database
 

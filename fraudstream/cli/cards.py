@@ -1,0 +1,5 @@
+"""Commands about card numbers."""
+
+import typer
+
+app = typer.Typer()

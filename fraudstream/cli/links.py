@@ -1,0 +1,5 @@
+"""The links command."""
+
+import typer
+
+app = typer.Typer()
