@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from sklearn.neighbors import NearestNeighbors
+
+from fraudstream_scorer.cases import NONE, CaseBase
+
+
+def on_a_line(places, outcomes):
+    return CaseBase(np.array(places)[:, None], [outcome == "F" for outcome in outcomes])
+
+
+def test_the_nearest_cases_equal_scikit_learns_at_any_batch_size():
+    rng = np.random.default_rng(0)
+    points, queries = rng.normal(size=(2_500, 7)), rng.normal(size=(60, 7))
+    base = CaseBase(points, rng.random(len(points)) < 0.1)
+    together = base.nearest(queries, 5)
+    distances, cases = NearestNeighbors(n_neighbors=5).fit(points).kneighbors(queries)
+    assert (together.cases == cases).all()
+    assert together.distances == pytest.approx(distances, rel=1e-5)
+    alone = np.vstack([base.nearest(query[None], 5).distances for query in queries])
+    assert (alone == together.distances).all()
+
+
+def test_of_cases_equally_near_the_later_comes_first():
+    assert on_a_line([1] * 3_000, "G" * 3_000).nearest([[0]], 2).cases.tolist() == [[2_999, 2_998]]
+
+
+@pytest.mark.parametrize(("outcomes", "fraud"), [("FFFG", True), ("FFGG", False), ("FGGG", False)])
+def test_fraud_needs_a_majority_and_a_tie_is_genuine(outcomes, fraud):
+    assert on_a_line([1, 2, 3, 4, 50], outcomes + "F").says_fraud([[0]], 4).tolist() == [fraud]
+
+
+def test_only_close_cases_vote():
+    base = on_a_line([1, 5, 6], "FGG")
+    assert base.says_fraud([[0], [100]], 3, radius=2).tolist() == [True, False]
+
+
+def test_places_that_no_case_fills_have_no_vote():
+    base = on_a_line([1], "F")
+    assert base.nearest([[0], [np.nan]], 2).cases.tolist() == [[0, NONE], [NONE, NONE]]
+    assert [votes.tolist() for votes in base.votes([[0], [np.nan]], 2)] == [[1, 0], [0, 0]]
+    assert on_a_line([], "").says_fraud([[0]], 3).tolist() == [False]
+
+
+def test_a_decided_case_changes_the_next_vote():
+    base = on_a_line([1], "G")
+    assert base.added([[0.1]], [True]).says_fraud([[0]], 1) and not base.says_fraud([[0]], 1)
+
+
+def test_a_full_base_forgets_the_oldest_of_the_commoner_outcome():
+    base = on_a_line([0, 1, 2, 3], "FGGG").added([[4]], [False], limit=3)
+    assert base.points[:, 0].tolist() == [0, 3, 4]
+
+
+def test_cases_and_queries_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match="missing"):
+        on_a_line([np.nan], "F")
+    with pytest.raises(ValueError, match="needs 1 values"):
+        on_a_line([1], "F").nearest([[1, 2]], 1)
