@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, SecretStr, ValidationError, field_serializer, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_serializer, field_validator
 from pydantic_settings import (
     BaseSettings,
     PydanticBaseSettingsSource,
@@ -16,11 +16,14 @@ from pydantic_settings import (
 
 from fraudstream_aggregator.declarations import FeaturePolicy
 from fraudstream_producer.file_format import FileFormat
+from fraudstream_producer.mapping import FieldMapping
 from fraudstream_retrainer.budget import Budget
 from fraudstream_retrainer.drift import DriftPolicy
 from fraudstream_retrainer.stage import RetrainPolicy
 from fraudstream_retrainer.training import TrainingPolicy
+from fraudstream_schemas.card_key import CardPolicy
 from fraudstream_schemas.errors import BadSetting
+from fraudstream_schemas.formats import SchemaRegistryPolicy
 from fraudstream_schemas.policy import Policy
 from fraudstream_schemas.time import Duration
 from fraudstream_schemas.topics import Topics
@@ -60,7 +63,12 @@ class Settings(BaseSettings):
     home: Path = Path(".fraudstream")
     listen: str = "127.0.0.1:8700"
     label_delay: Duration = Duration("7d")
+    # A topic of transactions that are not keyed by card. Aggregators copy it to `topics.transactions`, keyed.
+    rekey_from: str | None = Field(default=None, pattern=r"^[\w.-]+$")
+    cards: CardPolicy = CardPolicy()
+    mapping: FieldMapping = FieldMapping()
     files: FileFormat = FileFormat()
+    schema_registry: SchemaRegistryPolicy = SchemaRegistryPolicy()
     topics: Topics = Topics()
     bus: BusPolicy = BusPolicy()
     worker: WorkerPolicy = WorkerPolicy()
@@ -70,6 +78,11 @@ class Settings(BaseSettings):
     drift: DriftPolicy = DriftPolicy()
     retrain: RetrainPolicy = RetrainPolicy()
     console: ConsolePolicy = ConsolePolicy()
+
+    @field_validator("files")
+    @classmethod
+    def _over_the_mapping(cls, files: FileFormat, others: ValidationInfo) -> FileFormat:
+        return files.over(others.data.get("mapping", FieldMapping()))
 
     @field_validator("listen")
     @classmethod

@@ -1,0 +1,53 @@
+"""How a bank writes its payments, in files and on topics alike."""
+
+from collections.abc import Collection
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, field_validator
+
+from fraudstream_producer.layouts import NAMES
+from fraudstream_schemas.policy import Policy
+
+LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
+
+
+class FieldMapping(Policy):
+    # The bank's name or dotted path for each field. An empty name says that it has none.
+    columns: dict[str, str] = Field(default={})
+    # The same for the labels topic, where its names differ.
+    label_columns: dict[str, str] = Field(default={})
+    ignore: tuple[str, ...] = ()
+    # As for `strptime`.
+    time_format: str | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "elapsed", "excel"] | None = None
+    time_zone: str = "UTC"
+    repeated_hour: Literal["first", "second"] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    minor_units: int = Field(default=0, ge=0, le=8)
+
+    @field_validator("columns")
+    @classmethod
+    def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+        return _among(NAMES, columns)
+
+    @field_validator("label_columns")
+    @classmethod
+    def _known_label_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+        return _among(LABEL_FIELDS, columns)
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, zone: str) -> str:
+        try:
+            ZoneInfo(zone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{zone!r} is not a time zone; write one like Europe/Berlin") from None
+        return zone
+
+
+def _among(fields: Collection[str], columns: dict[str, str]) -> dict[str, str]:
+    if unknown := [field for field in columns if field not in fields]:
+        raise ValueError(f"{unknown[0]!r} is not a field; the fields are {', '.join(fields)}")
+    return columns
