@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-long lint schemas bench
+.PHONY: install demo test test-long lint schemas release-schemas bench
 
 install: $(INSTALLED)
 
@@ -29,6 +29,13 @@ lint: install
 
 schemas: install
 	$(BIN)/python -m fraudstream_schemas.contracts schemas
+
+# What later changes must stay compatible with. The control topic is internal, and has a format version of its own.
+release-schemas: schemas
+	rm -rf schemas/released
+	mkdir schemas/released
+	cp -r schemas/json schemas/avro schemas/protobuf schemas/released
+	rm schemas/released/json/control.schema.json
 
 bench: install
 	$(BIN)/python -m benchmarks

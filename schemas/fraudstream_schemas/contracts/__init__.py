@@ -1,0 +1,1 @@
+"""The events' contracts in each schema language, all derived from the event types."""
