@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -98,8 +97,8 @@ class Aggregating:
             self._leftovers.adopt(places())
         return starts
 
-    def tend(self, committed: Future[None], idle: bool) -> None:
-        self._partitions.tend(committed.result, self._busy and not idle)
+    def tend(self, await_commit: Callable[[], None], idle: bool) -> None:
+        self._partitions.tend(await_commit, self._busy and not idle)
         self._pulse.levels["cache_bytes"] = self._partitions.bytes_used
         self._pulse.levels["split_cards"] = len(self._partitions.homes.split)
 
@@ -167,7 +166,7 @@ class Scoring:
     def take(self, partitions: list[int], places: Callable[[], list[Place]]) -> dict[int, int]:
         return {place.partition: place.committed for place in places()}
 
-    def tend(self, committed: Future[None], idle: bool) -> None:
+    def tend(self, await_commit: Callable[[], None], idle: bool) -> None:
         """A scorer keeps no state."""
 
     def release(self, cleanly: bool) -> None:

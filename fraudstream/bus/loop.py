@@ -5,7 +5,6 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from threading import Event
@@ -63,8 +62,8 @@ class Job(Protocol):
 
     def handle(self, messages: list[Message]) -> Handled: ...
 
-    def tend(self, committed: Future[None], idle: bool) -> None:
-        """Upkeep between batches. `committed` is the commit of all that has been handled."""
+    def tend(self, await_commit: Callable[[], None], idle: bool) -> None:
+        """Upkeep between batches. `await_commit` waits for the commit of all that has been handled."""
 
     def release(self, cleanly: bool) -> None: ...
 
@@ -137,7 +136,7 @@ class Worker:
             # With no backlog, a batch taken now would only wait, and leave later records a whole commit behind.
             self._committer.wait()
         self._listener.check()
-        self._job.tend(self._committer.pending, idle=not messages)
+        self._job.tend(self._committer.wait, idle=not messages)
         if self._paused and self._listener.controls.releases.latest():
             self._consumer.resume(self._paused)
             self._paused = []

@@ -1,4 +1,4 @@
-"""Starts the process again when a role hangs, as the Kafka client can after a broker's restart."""
+"""Starts the process again when a role hangs, since the Kafka client does not keep all its timeouts."""
 
 import logging
 import os

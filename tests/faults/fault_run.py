@@ -100,7 +100,8 @@ class _Storm:
     def _hang(self, step):
         victim = self._chance.choice(list(self._workers))
         victim.trap.write_text(f"{step} HANG")
-        self._wait(lambda: "has hung" in victim.log.read_text())
+        words = "does not take the offsets" if step == "sending-offsets" else "has hung"
+        self._wait(lambda: words in victim.log.read_text())
 
     def _join(self):
         """A further worker joins, and then the oldest of its kind leaves."""

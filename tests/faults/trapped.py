@@ -51,6 +51,7 @@ def set_traps(trap):
         if carries_a_release(outbox):
             reach("release-committed", committer.wait)
 
+    wrap(commits.Commit, "_run", lambda *_: reach("sending-offsets"))
     wrap(commits.Outbox, "produce", lambda *_: reach("offsets-sent"), sent)
     wrap(commits.Committer, "commit", after=committed)
     wrap(store.PartitionStore, "write", lambda *_: reach("before-cards"))
