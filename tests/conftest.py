@@ -6,11 +6,13 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from fraudstream.lab.offline import train_file
-from fraudstream.sandbox.servers import NoServers, sandbox
+from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
 from fraudstream_schemas.topics import Topics
 from tests.support.detector import Detector
+from tests.support.programs import installed
+from tests.support.registry import registry_server, stand_in_server
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")
@@ -52,13 +54,23 @@ def _containers(stack):
 def servers():
     """Real Kafka and Redis: containers where a Docker engine answers, else the sandbox."""
     with ExitStack() as stack:
-        try:
+        with installed():
             addresses = _containers(stack) if _docker_answers() else stack.enter_context(sandbox()).addresses
-        except NoServers as error:
-            if os.environ.get("CI"):
-                raise
-            pytest.skip(str(error))
         yield addresses
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    """The URL of a real Schema Registry, for Avro and JSON Schema."""
+    with installed(), registry_server(tmp_path_factory.mktemp("registry")) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def protobuf_registry():
+    """The URL of a stand-in, which takes Protobuf too."""
+    with stand_in_server() as server:
+        yield server.url
 
 
 @pytest.fixture

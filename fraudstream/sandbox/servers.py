@@ -48,22 +48,26 @@ def _run(what: str, command: Sequence[str | Path]) -> None:
         raise NoServers(f"Cannot {what}: {' '.join(output[:2])}. {HOW_TO_INSTALL}.")
 
 
-def kafka_jars() -> Path:
-    """Fetched by Maven on first use, and then kept in the user's cache."""
+def maven_build(name: str, pom: Path, *goals: str) -> Path:
+    """What Maven leaves in `target`. It is made on first use, and then kept in the user's cache."""
     cache = user_cache_path("fraudstream", ensure_exists=True)
-    jars = cache / f"kafka-{hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]}"
-    with FileLock(cache / "kafka.lock"):
-        if not jars.exists():
+    built = cache / f"{name.lower()}-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
+    with FileLock(cache / f"{name.lower()}.lock"):
+        if not built.exists():
             maven = _program("mvn")
-            log.info("Fetching Apache Kafka into %s", jars)
+            log.info("Fetching %s into %s", name, built)
             with TemporaryDirectory(dir=cache) as work:
-                pom = shutil.copy(_POM, work)
-                _run(
-                    "fetch Kafka",
-                    [maven, "-q", "-B", "-f", pom, "dependency:copy-dependencies", "-DoutputDirectory=jars"],
-                )
-                Path(work, "jars").rename(jars)
-    return jars
+                _run(f"fetch {name}", [maven, "-q", "-B", "-f", shutil.copy(pom, Path(work, "pom.xml")), *goals])
+                Path(work, "target").rename(built)
+    return built
+
+
+def kafka_jars() -> Path:
+    return maven_build("Kafka", _POM, "dependency:copy-dependencies", "-DoutputDirectory=target")
+
+
+def java() -> list[str]:
+    return [_program("java"), "-Xmx1g", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
 
 
 class Server:
@@ -87,8 +91,11 @@ class Server:
         self.child.stop(patience_seconds=0)
 
 
-def kafka_server(folder: Path, port: int | None = None, properties: Mapping[str, object] | None = None) -> Server:
-    java = [_program("java"), "-Xmx1g", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-cp", f"{kafka_jars()}/*"]
+def kafka_server(
+    folder: Path, port: int | None = None, properties: Mapping[str, object] | None = None, options: Sequence[str] = ()
+) -> Server:
+    """`options` are the JVM's."""
+    jvm = [*java(), *options, "-cp", f"{kafka_jars()}/*"]
     free_port, controller_port = free_ports(2)
     listeners = f"PLAINTEXT://127.0.0.1:{port or free_port},CONTROLLER://127.0.0.1:{controller_port}"
     single_node = {
@@ -114,9 +121,9 @@ def kafka_server(folder: Path, port: int | None = None, properties: Mapping[str,
     cluster_id = base64.urlsafe_b64encode(b"\0" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
     _run(
         "set up Kafka",
-        [*java, "kafka.tools.StorageTool", "format", "-t", cluster_id, "-c", file, "--standalone"],
+        [*jvm, "kafka.tools.StorageTool", "format", "-t", cluster_id, "-c", file, "--standalone"],
     )
-    return Server("Kafka", folder, port or free_port, [*java, "kafka.Kafka", file])
+    return Server("Kafka", folder, port or free_port, [*jvm, "kafka.Kafka", file])
 
 
 def redis_server(folder: Path, port: int | None = None, options: Sequence[str] = ()) -> Server:
