@@ -20,4 +20,4 @@ def compile_aggregator(aggregator: Aggregator) -> None:
 def compile_scorer(releases: Releases) -> None:
     """Loading a model has scored its check rows, which leaves the reasons."""
     if latest := releases.latest():
-        latest.model.contributions(np.zeros((len(latest.model.inputs.names), 1), np.float32))
+        latest.model.contributions(latest.model.check_matrix)

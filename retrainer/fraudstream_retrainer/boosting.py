@@ -1,30 +1,30 @@
 """Fits XGBoost to examples by a recipe, and searches for the recipe that suits them."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from os import cpu_count
 from typing import Any
 
 import numpy as np
 import xgboost
-from sklearn.linear_model import LogisticRegression
 
+from fraudstream_retrainer.fits import Fitted, Rows, platt
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.bundle import Calibration
-from fraudstream_scorer.trees import probabilities
 
 _MAX_ROUNDS, _PATIENCE = 400, 25
 # Fewer than 255 cuts an input, so that the scorer can work on bytes.
-_BINS = 240
-_FIXED = {
+BINS = 240
+FIXED: dict[str, Any] = {
     "objective": "binary:logistic",
     "learning_rate": 0.07,
     "subsample": 0.8,
     "colsample_bytree": 0.6,
     "max_delta_step": 2,
     "reg_lambda": 10,
-    "max_bin": _BINS,
+    "max_bin": BINS,
     # One thread a fit gives the same model on any machine. Candidates are fitted side by side.
     "nthread": 1,
 }
@@ -53,21 +53,6 @@ _ALTERNATIVES: tuple[dict[str, Any], ...] = (
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Examples as arrays, in time order, with a column of `matrix` for each."""
-
-    names: list[str]
-    matrix: Array
-    is_fraud: Array
-    weight: Array
-    times: Array
-
-    def __getitem__(self, chosen: Array) -> "Rows":
-        matrix = self.matrix.compress(chosen, axis=1)
-        return Rows(self.names, matrix, self.is_fraud[chosen], self.weight[chosen], self.times[chosen])
-
-
-@dataclass(frozen=True)
 class Fit:
     booster: xgboost.Booster
     recipe: Recipe
@@ -75,8 +60,9 @@ class Fit:
     # Each validation row's weighted log loss.
     losses: Array
 
-    def scores(self, matrix: Array) -> Array:
-        return probabilities(_margins(self.booster, matrix), self.calibration.slope, self.calibration.intercept)
+    def fitted(self) -> Fitted:
+        margins = partial(margins_of, self.booster)
+        return Fitted(bytes(self.booster.save_raw("json")), asdict(self.recipe), self.calibration, margins, margins)
 
 
 def search(train: Rows, validation: Rows) -> Fit:
@@ -120,7 +106,7 @@ def fit(recipe: Recipe, train: Rows, validation: Rows) -> Fit:
         weight=weight,
         feature_names=train.names,
         ref=data,
-        max_bin=_BINS,
+        max_bin=BINS,
         nthread=1,
     )
     booster = xgboost.train(
@@ -132,8 +118,8 @@ def fit(recipe: Recipe, train: Rows, validation: Rows) -> Fit:
         verbose_eval=False,
     )
     booster = booster[: booster.best_iteration + 1]
-    margins = _margins(booster, validation.matrix)
-    calibration = _calibrate(margins, validation, recipe)
+    margins = margins_of(booster, validation.matrix)
+    calibration = calibrate(margins, validation, recipe)
     log_odds = calibration.slope * margins.astype(np.float64) + calibration.intercept
     losses = np.logaddexp(0, np.where(validation.is_fraud, -log_odds, log_odds))
     # The final fit has a quarter more rows, and so can take as many more rounds.
@@ -141,13 +127,14 @@ def fit(recipe: Recipe, train: Rows, validation: Rows) -> Fit:
     return Fit(booster, replace(recipe, rounds=rounds), calibration, losses * validation.weight)
 
 
-def refit(recipe: Recipe, calibration: Calibration, rows: Rows) -> Fit:
+def refit(recipe: Recipe, calibration: Calibration, rows: Rows) -> Fitted:
     """A settled recipe on all the rows, since the newest are worth most."""
-    return Fit(xgboost.train(_parameters(recipe), _data(recipe, rows), recipe.rounds), recipe, calibration, np.empty(0))
+    booster = xgboost.train(_parameters(recipe), _data(recipe, rows), recipe.rounds)
+    return Fit(booster, recipe, calibration, np.empty(0)).fitted()
 
 
 def _parameters(recipe: Recipe) -> dict[str, Any]:
-    return _FIXED | {"max_depth": recipe.depth}
+    return FIXED | {"max_depth": recipe.depth}
 
 
 def _age_days(rows: Rows) -> Array:
@@ -169,18 +156,16 @@ def _data(recipe: Recipe, rows: Rows) -> xgboost.DMatrix:
         rows.is_fraud[used],
         weight=weight[used],
         feature_names=rows.names,
-        max_bin=_BINS,
+        max_bin=BINS,
         nthread=1,
     )
 
 
-def _margins(booster: xgboost.Booster, matrix: Array) -> Array:
+def margins_of(booster: xgboost.Booster, matrix: Array) -> Array:
     return booster.inplace_predict(np.ascontiguousarray(matrix.T), predict_type="margin")
 
 
-def _calibrate(margins: Array, validation: Rows, recipe: Recipe) -> Calibration:
+def calibrate(margins: Array, validation: Rows, recipe: Recipe) -> Calibration:
     """Platt scaling. A model that has learnt nothing only has its fraud weight taken out."""
-    regression = LogisticRegression(C=10, solver="newton-cholesky")
-    regression.fit(margins[:, None].astype(np.float64), validation.is_fraud, sample_weight=validation.weight)
-    slope, intercept = float(regression.coef_[0, 0]), float(regression.intercept_[0])
-    return Calibration(slope, intercept) if slope > 0.1 else Calibration(1.0, -float(np.log(recipe.fraud_weight)))
+    calibration = platt(margins, validation.is_fraud, validation.weight)
+    return calibration if calibration.slope > 0.1 else Calibration(1.0, -float(np.log(recipe.fraud_weight)))

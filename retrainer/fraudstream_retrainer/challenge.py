@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from fraudstream_retrainer.examples import Examples, draw_examples
+from fraudstream_retrainer.fits import platt
 from fraudstream_retrainer.history import decided
 from fraudstream_retrainer.progress import Progress
 from fraudstream_retrainer.promotion import TRIAL_MS, Judgement, Trial, held_out
@@ -15,6 +16,7 @@ from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.bundle import Bundle, Calibration, Manifest
 from fraudstream_scorer.model import Model
 from fraudstream_scorer.releases import InForce
+from fraudstream_scorer.trees import probabilities
 
 _NEWEST_MS, _NEWEST_WEIGHT = 3 * DAY_MS, 10
 _WORTH_RANGE = 0.25, 8
@@ -37,8 +39,9 @@ def challenge(
         examples = replace(examples, weight=examples.weight * _emphasis(examples, matured_ms))
 
     manifest = champion.model.bundle.manifest
-    recipe = manifest.training.recipe | {"rounds": max(manifest.training.recipe["rounds"], _MIN_ROUNDS)}
-    manifest = structs.replace(manifest, training=structs.replace(manifest.training, recipe=recipe))
+    if rounds := manifest.training.recipe.get("rounds"):
+        recipe = manifest.training.recipe | {"rounds": max(rounds, _MIN_ROUNDS)}
+        manifest = structs.replace(manifest, training=structs.replace(manifest.training, recipe=recipe))
     rest = examples[~held_out(examples.rows, matured_ms - TRIAL_MS)]
     challenger = Model(trainer.train(rest, now_ms, recipe=manifest, traffic_rows=_ROUGH_TRAFFIC_ROWS).bundle)
     if not (judgement := trial.judge(challenger)).passed:
@@ -72,17 +75,16 @@ def _sound(examples: Examples, progress: Progress, urgent: bool) -> Examples:
 
 def _recalibrated(trainer: Trainer, model: Model, unseen: Examples) -> Manifest:
     """The model's manifest, with the calibration and the decline threshold that the held-out cards bear out."""
-    from sklearn.linear_model import LogisticRegression
-
     manifest = model.bundle.manifest
     if unseen.frauds < _MIN_FRAUDS_TO_CALIBRATE or unseen.is_fraud.all():
         return manifest
-    log_odds = model.log_odds(model.matrix(unseen.rows))[:, None]
-    platt = LogisticRegression(C=10, solver="newton-cholesky").fit(log_odds, unseen.is_fraud, unseen.weight)
-    slope, intercept, old = float(platt.coef_[0, 0]), float(platt.intercept_[0]), manifest.calibration
+    log_odds = model.log_odds(model.matrix(unseen.rows))
+    (slope, intercept), old = structs.astuple(platt(log_odds, unseen.is_fraud, unseen.weight)), manifest.calibration
     if slope <= 0.1:
         return manifest
-    decline = trainer.budget.decline_threshold(platt.predict_proba(log_odds)[:, 1], unseen.weight, unseen.is_fraud)
+    decline = trainer.budget.decline_threshold(
+        probabilities(log_odds, slope, intercept), unseen.weight, unseen.is_fraud
+    )
     return structs.replace(
         manifest,
         calibration=Calibration(slope * old.slope, slope * old.intercept + intercept),

@@ -4,13 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fraudstream_producer.layouts import GIVES_AWAY
 from fraudstream_retrainer.examples import CannotTrain, Examples
 from fraudstream_schemas.columns import Array, attribute_entries, numbers
 from fraudstream_schemas.limits import MAX_ATTRIBUTES
 from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, PERCENTILE, SHARES, InputReader, Inputs
 
 _MAX_TEXTS = 200
-_MIN_ROWS_TO_JUDGE = 200
+_MIN_ROWS_TO_JUDGE, _MIN_FRAUDS_TO_JUDGE = 200, 30
 
 
 def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict[str, str]]:
@@ -21,7 +22,11 @@ def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict
     attributes = [ATTRIBUTE_PREFIX + name for name in _commonest(attribute_entries(examples.rows["attributes"])[1])]
     candidates = ["amount", PERCENTILE, *features, *SHARES, *sorted(attributes[:MAX_ATTRIBUTES])]
     matrix = InputReader(Inputs(candidates, quantiles, shares)).matrix(examples.rows)
-    left_out = {name: why for name, values in zip(candidates, matrix, strict=True) if (why := _unfit(name, values))}
+    left_out = {
+        name: why
+        for name, values in zip(candidates, matrix, strict=True)
+        if (why := _unfit(name, values) or _gives_away(name, values, examples.is_fraud))
+    }
     names = [name for name in candidates if name not in left_out]
     if not names:
         raise CannotTrain("Every input is the same in all rows, so there is nothing to learn from")
@@ -36,6 +41,17 @@ def _commonest(texts: pa.Array) -> dict[str, int]:
 
 def _shares(texts: pa.Array) -> dict[str, float]:
     return {text: count / len(texts) for text, count in list(_commonest(texts).items())[:_MAX_TEXTS]}
+
+
+def _gives_away(name: str, values: Array, is_fraud: Array) -> str | None:
+    """No signal that is known before the outcome is never wrong."""
+    if not name.startswith(ATTRIBUTE_PREFIX):
+        return None
+    frauds, genuine = values[is_fraud], values[~is_fraud]
+    judged = len(frauds) >= _MIN_FRAUDS_TO_JUDGE and len(genuine) >= _MIN_ROWS_TO_JUDGE
+    if judged and (frauds.min() > genuine.max() or frauds.max() < genuine.min()):
+        return f"{GIVES_AWAY}: one threshold on it parts all frauds from all genuine rows"
+    return None
 
 
 def _unfit(name: str, values: Array) -> str | None:

@@ -1,21 +1,22 @@
 """From the history to a bundle."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
 from fraudstream_aggregator.declarations import MAX_MERCHANT_WINDOW
-from fraudstream_retrainer.budget import Budget
+from fraudstream_retrainer.budget import DEFAULT_SHARE, Budget
+from fraudstream_retrainer.choices import ModelChoice
 from fraudstream_retrainer.drift import WEEK_MS
 from fraudstream_retrainer.examples import CannotTrain, Examples, draw_examples, draw_traffic
+from fraudstream_retrainer.fits import Rows
 from fraudstream_retrainer.history import FRAUD, History
 from fraudstream_retrainer.psi import SCORE, reference_histogram
 from fraudstream_retrainer.selection import choose_inputs
 from fraudstream_schemas.columns import Array, numbers, times_ms
 from fraudstream_schemas.control import Thresholds
-from fraudstream_schemas.policy import Policy
 from fraudstream_schemas.time import DAY_MS, Duration, to_datetime
 from fraudstream_scorer.bundle import BUNDLE_FORMAT, Bundle, CheckRow, Histogram, Manifest, Training
 from fraudstream_scorer.inputs import InputReader
@@ -28,20 +29,14 @@ _CHECK_ROWS = 64
 _FOLLOWS_LABEL_FEED = "merchant_days_since_genuine_"
 
 
-class TrainingPolicy(Policy):
+class TrainingPolicy(ModelChoice):
     span: Duration = Duration("120d")
     max_genuine_rows: int = Field(default=240_000, ge=1_000)
 
 
 @dataclass(frozen=True)
-class Trained:
-    bundle: Bundle
-    left_out: dict[str, str]
-
-
-@dataclass(frozen=True)
-class _Validation:
-    """The latest examples, scored by a model that was fitted without them."""
+class Validation:
+    """Held-out examples, scored by a model that was fitted without them."""
 
     examples: Examples
     scores: Array
@@ -56,6 +51,13 @@ class _Validation:
         is_fraud, weight = self.examples.is_fraud[known], self.examples.weight[known]
         precision = average_precision_score(is_fraud, self.scores[known], sample_weight=weight)
         return {"average_precision": float(precision), "frauds": float(is_fraud.sum())}
+
+
+@dataclass(frozen=True)
+class Trained:
+    bundle: Bundle
+    left_out: dict[str, str]
+    validation: Validation | None
 
 
 @dataclass(frozen=True)
@@ -83,25 +85,29 @@ class Trainer:
         search: bool = True,
         recipe: Manifest | None = None,
         traffic_rows: int = _TRAFFIC_ROWS,
+        held_out: Array | None = None,
     ) -> Trained:
-        """Given an earlier model's manifest as `recipe`, it fits once, with that one's rounds and calibration."""
-        from fraudstream_retrainer import boosting
+        """Given an earlier model's manifest as `recipe`, it fits that kind of model once, and keeps its calibration.
 
-        later = _validation_rows(examples)
+        The rows that are `held_out` validate, or else the latest do.
+        """
+        from fraudstream_retrainer.learners import follow, settle
+
+        later = validation_rows(examples) if held_out is None else held_out
         inputs, left_out = choose_inputs(examples, self.features)
         reader = InputReader(inputs)
         matrix = reader.matrix(examples.rows)
-        rows = boosting.Rows(inputs.names, matrix, examples.is_fraud, examples.weight, examples.times)
-        validation = None
-        if recipe:
-            final = boosting.refit(boosting.Recipe(**recipe.training.recipe), recipe.calibration, rows)
-        else:
-            split = rows[~later], rows[later]
-            fitted = boosting.search(*split) if search else boosting.fit(boosting.Recipe(), *split)
-            validation = _Validation(examples[later], fitted.scores(split[1].matrix))
-            final = boosting.refit(fitted.recipe, fitted.calibration, rows)
-
+        rows = Rows(inputs.names, matrix, examples.is_fraud, examples.weight, examples.times)
         as_of_ms = min(as_of_ms, self._last_event_ms(as_of_ms) + 1)
+        rows_a_day, validation = self.rows_a_day(as_of_ms), None
+        if recipe:
+            final = follow(recipe.training.recipe, recipe.calibration, rows)
+        else:
+            alert_share = self.budget.alert_share(rows_a_day) or DEFAULT_SHARE
+            fitted = settle(self.policy, rows[~later], unseen := rows[later], alert_share, search)
+            validation = Validation(examples[later], fitted.scores(unseen.matrix))
+            final = follow(fitted.recipe, fitted.calibration, rows)
+
         traffic = draw_traffic(self.history, as_of_ms - WEEK_MS, as_of_ms, traffic_rows)
         assert traffic is not None
         recent = reader.matrix(traffic)
@@ -111,10 +117,10 @@ class Trainer:
         sample = recent_scores, np.ones(len(traffic))
         if validation and not (week_unseen and len(traffic) >= len(validation.scores) / 8):
             sample = validation.scores, validation.examples.weight
-        review = self.budget.review_threshold(*sample, self.rows_a_day(as_of_ms))
+        review = self.budget.review_threshold(*sample, rows_a_day)
         decline = validation.decline_threshold(self.budget) if validation else recipe and recipe.thresholds.decline
 
-        checked = matrix[:, _check_positions(examples.is_fraud)]
+        checked = matrix.take(_check_positions(examples.is_fraud), axis=1)
         first, last = to_datetime(examples.times[0]), to_datetime(examples.times[-1])
         size, quality = round(examples.weight.sum()), validation.quality() if validation else {}
         manifest = Manifest(
@@ -123,10 +129,10 @@ class Trainer:
             final.calibration,
             Thresholds(review, max(decline, review) if decline else None),
             _references(dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores}, self._filling(traffic)),
-            _check_rows(inputs.names, checked, final.scores(checked)),
-            Training(to_datetime(as_of_ms), first, last, size, examples.frauds, asdict(final.recipe), quality),
+            _check_rows(inputs.names, checked, final.library_scores(checked)),
+            Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.recipe, quality),
         )
-        return Trained(Bundle(manifest, bytes(final.booster.save_raw("json"))), left_out)
+        return Trained(Bundle(manifest, final.stored), left_out, validation)
 
     def _filling(self, traffic: pa.RecordBatch) -> tuple[str, ...]:
         """How the names begin of the inputs whose windows had not filled by the time of this traffic."""
@@ -150,17 +156,18 @@ class Trainer:
         return sum(int((known >= FRAUD).sum()) for known in self.history.outcomes(start_ms, as_of_ms).values())
 
 
-def _validation_rows(examples: Examples) -> Array:
-    """The last fifth by time, or more where that has under a tenth of the frauds."""
-    frauds, genuine = (
-        examples.times[examples.is_fraud & ~examples.presumed],
-        examples.times[~examples.is_fraud],
-    )
-    if len(frauds) < MIN_FRAUDS or len(genuine) < MIN_FRAUDS:
+def require_both_outcomes(frauds: int, genuine: int) -> None:
+    if frauds < MIN_FRAUDS or genuine < MIN_FRAUDS:
         raise CannotTrain(
             f"Training needs at least {MIN_FRAUDS} frauds and as many genuine payments with known outcomes, "
-            f"and there are {len(frauds)} and {len(genuine)}"
+            f"and there are {frauds} and {genuine}"
         )
+
+
+def validation_rows(examples: Examples) -> Array:
+    """The last fifth by time, or more where that has under a tenth of the frauds."""
+    frauds, genuine = examples.times[examples.is_fraud & ~examples.presumed], examples.times[~examples.is_fraud]
+    require_both_outcomes(len(frauds), len(genuine))
     cut = genuine[int(len(genuine) * (1 - _VALIDATION_SHARE))]
     cut = max(min(cut, frauds[-max(3, len(frauds) // 10)]), frauds[len(frauds) // 2])
     if not (genuine[0] < cut <= genuine[-1] and frauds[0] < cut):
@@ -179,7 +186,9 @@ def _check_positions(is_fraud: Array) -> Array:
 
 
 def _check_rows(names: list[str], matrix: Array, scores: Array) -> list[CheckRow]:
-    rows = [[None if np.isnan(value) else value for value in row] for row in matrix.T.tolist()]
-    return [
-        CheckRow(dict(zip(names, row, strict=True)), score) for row, score in zip(rows, scores.tolist(), strict=True)
-    ]
+    rows = (dict(zip(names, plain_values(row), strict=True)) for row in matrix.T)
+    return [CheckRow(row, score) for row, score in zip(rows, scores.tolist(), strict=True)]
+
+
+def plain_values(values: Array) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in values.tolist()]

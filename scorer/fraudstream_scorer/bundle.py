@@ -1,4 +1,4 @@
-"""A bundle: a model in XGBoost's own format, and a manifest with all else that serving it needs."""
+"""A bundle: a model as plain data, and a manifest with all else that serving it needs."""
 
 import hashlib
 import io
@@ -39,6 +39,13 @@ class Correction(Struct, frozen=True):
     weights: list[float]
 
 
+class Case(Struct, frozen=True):
+    """Inputs in the model's order, and the outcome."""
+
+    inputs: list[float | None]
+    is_fraud: bool
+
+
 class CheckRow(Struct, frozen=True):
     """Inputs by name, and the score that the training library gave them."""
 
@@ -57,6 +64,11 @@ class Training(Struct, frozen=True):
     recipe: dict[str, Any]
     validation: dict[str, float]
 
+    @property
+    def method(self) -> str:
+        """The model's name, as `train --model` takes it."""
+        return self.recipe.get("model", "xgboost")
+
 
 class Manifest(Struct, frozen=True, omit_defaults=True):
     """Defaults are not written, so a field added later leaves stored bundles their versions."""
@@ -70,6 +82,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     training: Training
     # What the online learner has added to the trees, by input. The check rows are scored without it.
     corrections: dict[str, Correction] = {}
+    # Cases that were decided after training and have joined the model's case base. Likewise.
+    cases: list[Case] = []
 
 
 @dataclass(frozen=True)

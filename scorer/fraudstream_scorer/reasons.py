@@ -15,6 +15,7 @@ from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, PERCENTILE, SHARES
 from fraudstream_scorer.model import Model
 
 TOP_REASONS = 3
+APPROXIMATE = " (approximate)"
 
 # Each has the words for a value, for zero where that differs, and for a missing value.
 _NO_PAYMENTS = "no payments in the last {window}"
@@ -144,6 +145,7 @@ def top_reasons(model: Model, batch: pa.RecordBatch, matrix: Array) -> list[list
 
     top = np.argsort(-pushes.T, axis=1, kind="stable")[:, :TOP_REASONS]
     chosen = (np.take_along_axis(array.T, top, axis=1).round(4).tolist() for array in (pushes, values))
+    caveat = "" if model.explains_exactly else APPROXIMATE
     reasons: list[list[Reason]] = []
     for row, columns in enumerate(zip(top.tolist(), *chosen, strict=True)):
         reasons.append([])
@@ -151,7 +153,7 @@ def top_reasons(model: Model, batch: pa.RecordBatch, matrix: Array) -> list[list
             if push > 0 or not reasons[-1]:
                 name = names[position]
                 text = f"{SHARES[name]} {texts[name][row] or 'not given'}" if name in texts else words(name)(value)
-                reasons[-1].append(Reason(name, None if math.isnan(value) else value, push, text))
+                reasons[-1].append(Reason(name, None if math.isnan(value) else value, push, text + caveat))
     return reasons
 
 

@@ -31,7 +31,17 @@ class Trees(NamedTuple):
     missing_left: Array
     cover: Array
     base_margin: float
-    depth: int
+
+    @property
+    def depth(self) -> int:
+        depth, level = 0, self.roots[:-1]
+        while len(level := self.left[level][self.left[level] != LEAF]):
+            depth, level = depth + 1, np.concatenate([level, level + 1])
+        return depth
+
+    def rescaled(self, slope: float, intercept: float) -> "Trees":
+        value = np.where(self.left == LEAF, self.value * np.float32(slope), self.value)
+        return self._replace(value=value, base_margin=self.base_margin * slope + intercept)
 
     @classmethod
     def parse(cls, learner: dict[str, Any]) -> "Trees":
@@ -46,15 +56,10 @@ class Trees(NamedTuple):
         sizes = [len(tree["left_children"]) for tree in trees]
         roots = np.cumsum([0, *sizes]).astype(np.int32)
         left, feature = nodes("left_children", np.int32), nodes("split_indices", np.int32)
-        splits, own = left != LEAF, np.arange(roots[-1]) - np.repeat(roots[:-1], sizes)
-        in_order = (left > own) & (nodes("right_children", np.int32) == left + 1)
-        in_range = (left + 1 < np.repeat(sizes, sizes)) & (feature >= 0) & (feature < len(learner["feature_names"]))
-        if not (in_order & in_range)[splits].all():
+        splits = left != LEAF
+        if (nodes("right_children", np.int32) != left + 1)[splits].any():
             raise ValueError("its trees are not laid out as XGBoost grows them")
         left = np.where(splits, left + np.repeat(roots[:-1], sizes), LEAF).astype(np.int32)
-        depth, level = 0, roots[:-1]
-        while len(level := left[level][left[level] != LEAF]):
-            depth, level = depth + 1, np.concatenate([level, level + 1])
         base_score = np.float32(learner["learner_model_param"]["base_score"].strip("[]"))
         return cls(
             roots,
@@ -64,13 +69,30 @@ class Trees(NamedTuple):
             nodes("default_left", np.uint8),
             nodes("sum_hessian", np.float64),
             float(-np.log(np.float32(1) / base_score - np.float32(1))),
-            depth,
         )
+
+
+def require_layout(roots: Array, left: Array, feature: Array, inputs: int) -> None:
+    """Each node but a root has one parent, earlier in its own tree, so that no walk leaves its arrays."""
+    if not (
+        all(array.dtype == np.int32 and array.ndim == 1 for array in (roots, left, feature))
+        and len(roots) > 1
+        and (roots[0], roots[-1]) == (0, len(left))
+        and len(feature) == len(left)
+        and (roots[:-1] < roots[1:]).all()
+    ):
+        raise ValueError("the arrays of its trees do not fit together")
+    splits = np.flatnonzero(left != LEAF)
+    children, ends = left[splits].astype(np.int64), np.repeat(roots[1:], np.diff(roots))[splits]
+    in_range = (children > splits) & (children + 1 < ends) & (feature[splits] >= 0) & (feature[splits] < inputs)
+    reached = np.sort(np.concatenate([roots[:-1], children, children + 1]))
+    if not (in_range.all() and np.array_equal(reached, np.arange(len(left)))):
+        raise ValueError("its trees are not laid out as trees")
 
 
 class TreeScorer:
     def __init__(self, trees: Trees, inputs: int) -> None:
-        self._trees = trees
+        self._trees, self._depth = trees, trees.depth
         splits = trees.left != LEAF
         cuts = [np.unique(trees.value[splits & (trees.feature == feature)]) for feature in range(inputs)]
         self._fits_bytes = max(map(len, cuts)) < _MISSING_BIN and np.diff(trees.roots).max() <= 256
@@ -90,7 +112,7 @@ class TreeScorer:
     def margins(self, matrix: Array) -> Array:
         trees = self._trees
         if matrix.shape[1] < _FEW_ROWS or not self._fits_bytes:
-            return _walk(self._steps, trees.roots, trees.depth, trees.base_margin, matrix)
+            return _walk(self._steps, trees.roots, self._depth, trees.base_margin, matrix)
         return _sweep(trees, self._cuts, self._cut_starts, self._last_left_bin, matrix)
 
 

@@ -1,0 +1,1 @@
+"""The published methods: fitted by scikit-learn, imbalanced-learn and XGBoost, and handed over as plain arrays."""

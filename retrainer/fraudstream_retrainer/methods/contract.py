@@ -1,0 +1,38 @@
+"""The contract of every estimator: a function from `Data` and its settings to what it has `Learnt`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fraudstream_schemas.columns import Array
+from fraudstream_scorer.parts.base import Part
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Data:
+    """Imputed, scaled and selected, with a row of `x` for each example as scikit-learn has it."""
+
+    x: Array
+    y: Array
+    weight: Array | None = None
+    # The same before its imbalance was treated, for a model that must hold no invented case.
+    untreated: "Data | None" = None
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """The part that serves, and the training library's own margins for a matrix, which that part must reproduce."""
+
+    part: Part
+    library_margins: Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Method:
+    learn: Callable[..., Learnt]
+    settings: Settings
+    grid: Mapping[str, Sequence[Any]]
+    # A slow model learns from every fraud, and from a sample of the genuine rows.
+    max_genuine_rows: int | None = None

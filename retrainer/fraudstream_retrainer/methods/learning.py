@@ -1,0 +1,66 @@
+"""Fits any pipeline as the trainer needs it: calibrated, stored, and with its recipe."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+
+from fraudstream_retrainer.choices import CASE_BASED, ModelChoice
+from fraudstream_retrainer.examples import CannotTrain
+from fraudstream_retrainer.fits import Fitted, Rows, platt
+from fraudstream_retrainer.methods.pipelines import Pipeline
+from fraudstream_schemas.errors import BadSetting
+from fraudstream_scorer.bundle import Calibration
+from fraudstream_scorer.parts.storage import stored
+
+# In log-odds for a standard deviation of the margins. A model that has learnt nothing still keeps its order.
+_LEAST_SLOPE = 0.01
+
+
+def fit(choice: ModelChoice, train: Rows, validation: Rows) -> Fitted:
+    pipeline = Pipeline.usual(choice.model, choice.imbalance or "none", choice.rfecv)
+    with _fitting(choice.model):
+        pipeline = pipeline.tuned(train) if choice.grids else pipeline
+        fitted = _fitted(pipeline, Calibration(), train, len(train) / (len(train) + len(validation)))
+        margins, is_fraud, weight = fitted.margins(validation.matrix), validation.is_fraud, validation.weight
+        calibration = platt(margins, is_fraud, weight)
+    if calibration.slope < (least := _LEAST_SLOPE / max(float(margins.std()), 1)):
+        odds = weight[is_fraud].sum() / weight[~is_fraud].sum()
+        calibration = Calibration(least, float(np.log(odds) - least * margins.mean()))
+    return replace(fitted, calibration=calibration)
+
+
+def refit(recipe: dict[str, Any], calibration: Calibration, rows: Rows) -> Fitted:
+    with _fitting(recipe["model"]):
+        return _fitted(msgspec.convert(recipe, Pipeline), calibration, rows, 1.0)
+
+
+def _fitted(pipeline: Pipeline, calibration: Calibration, rows: Rows, share: float) -> Fitted:
+    learnt = pipeline.fit(rows, share)
+    recipe = asdict(pipeline) | {"sampled": pipeline.sampled_models(rows)}
+    if pipeline.model in CASE_BASED:
+        # Genuine cases that join later must be sampled alike, or they would outvote the frauds.
+        kept = recipe["sampled"].get(pipeline.model, np.count_nonzero(~rows.is_fraud))
+        recipe["genuine_share"] = float(kept / rows.weight[~rows.is_fraud].sum())
+    return Fitted(stored(learnt.part, rows.names), recipe, calibration, learnt.part.margins, learnt.library_margins)
+
+
+@contextmanager
+def _fitting(model: str) -> Iterator[None]:
+    """A library's refusal must not end a retrainer or a comparison. Iterations are limited on purpose."""
+    try:
+        with threadpool_limits(1), warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            # The network takes an interruption as its cue to stop early, and would be saved half trained.
+            warnings.filterwarnings("error", "Training interrupted by user")
+            yield
+    except UserWarning:
+        raise KeyboardInterrupt from None
+    except (ValueError, RuntimeError, BadSetting) as error:
+        raise CannotTrain(f"The model {model} cannot be fitted: {error}") from error

@@ -1,0 +1,113 @@
+"""The one contract that every model keeps."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from fraudstream_retrainer.choices import IMBALANCES, MODELS, ModelChoice
+from fraudstream_retrainer.learners import follow, settle
+from fraudstream_scorer.parts.storage import loaded
+from tests.support.methods import drawn
+
+EXACT = {"xgboost", "boosting", "logistic", "lda"}
+CHOICES = [
+    *(ModelChoice(model=model) for model in MODELS),
+    *(ModelChoice(model="xgboost", imbalance=imbalance) for imbalance in IMBALANCES),
+    *(ModelChoice(model=model, imbalance="weight") for model in MODELS if model not in ("xgboost", "stack")),
+    ModelChoice(model="mars-ann-cbr", imbalance="smote", cascade=True),
+]
+TRAIN, VALIDATION, TEST = drawn(1_500, 0), drawn(1_000, 1), drawn(3_000, 2)
+
+
+def title(choice):
+    return "-".join(map(str, choice.model_dump(exclude_unset=True).values()))
+
+
+@pytest.fixture(params=CHOICES, ids=title)
+def choice(request):
+    return request.param
+
+
+@cache
+def fitted(choice):
+    return settle(choice, TRAIN, VALIDATION, 0.03, search=False)
+
+
+@cache
+def served(choice):
+    part, names = loaded(fitted(choice).stored)
+    assert names == TRAIN.names
+    return part
+
+
+def test_it_learns_and_its_scores_are_calibrated(choice):
+    scores = fitted(choice).scores(TEST.matrix)
+    assert average_precision_score(TEST.is_fraud, scores) > 0.5
+    assert scores.mean() == pytest.approx(TEST.is_fraud.mean(), rel=0.3)
+
+
+def test_the_stored_arrays_give_the_training_librarys_margins(choice):
+    for matrix in (TRAIN.matrix, TEST.matrix):
+        np.testing.assert_allclose(served(choice).margins(matrix), fitted(choice).library_margins(matrix), atol=2e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 100])
+def test_the_batch_size_changes_no_margin_and_no_reason(choice, rows):
+    matrix, part = TEST.matrix[:, :200].copy(), served(choice)
+    batches = [batch.copy() for batch in np.split(matrix, range(rows, 200, rows), axis=1)]
+    for method in (part.margins, part.contributions):
+        np.testing.assert_array_equal(np.hstack([method(batch) for batch in batches]), method(matrix))
+    np.testing.assert_array_equal(matrix, TEST.matrix[:, :200])
+
+
+def test_missing_and_absurd_values_get_finite_margins_and_reasons(choice):
+    matrix = np.tile(np.array([np.nan, 1e38, -1e38, 0], np.float32), (len(TEST.names), 1))
+    assert np.isfinite(served(choice).margins(matrix)).all()
+    assert np.isfinite(served(choice).contributions(matrix)).all()
+
+
+def test_an_empty_batch_gets_no_margins(choice):
+    assert served(choice).margins(TEST.matrix[:, :0].copy()).shape == (0,)
+
+
+def test_reasons_add_up_and_name_the_inputs_that_matter(choice):
+    part, frauds = served(choice), TEST[TEST.is_fraud].matrix
+    contributions = part.contributions(frauds)
+    assert part.exact == (choice.model in EXACT)
+    assert TEST.names[contributions.mean(axis=1).argmax()] in ("up", "down")
+    if not choice.cascade:
+        assert np.ptp(part.margins(frauds) - contributions.sum(axis=0)) < 2e-3
+
+
+def test_its_recipe_gives_the_same_model_again(choice):
+    first = fitted(choice)
+    again = follow(first.recipe, first.calibration, TRAIN)
+    assert again.recipe == first.recipe
+    assert again.recipe.get("model", "xgboost") == choice.model
+    # The default XGBoost's recipe has more rounds than its first fit had.
+    if not choice.is_default:
+        assert again.stored == first.stored
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(ModelChoice(model=model, imbalance="smote") for model in MODELS),
+        *(ModelChoice(model="knn", imbalance=imbalance) for imbalance in IMBALANCES),
+        ModelChoice(),
+        ModelChoice(model="logistic", imbalance="adasyn", rfecv=True, grids=True, cascade=True),
+    ],
+    ids=title,
+)
+def test_with_shuffled_labels_it_scores_at_chance(choice):
+    """On the validation rows as well, which resampling or selection before the split would flatter."""
+    rows = drawn(5_000, 3, noise=26 if choice.rfecv else 3, shuffled=True)
+    place = np.arange(len(rows))
+    validation, test = rows[(place >= 600) & (place < 2_800)], rows[place >= 2_800]
+    model = settle(choice, rows[place < 600], validation, 0.03, search=False)
+    for unseen in (validation, test):
+        scores = model.scores(unseen.matrix)
+        assert roc_auc_score(unseen.is_fraud, scores) == pytest.approx(0.5, abs=0.1)
+        assert average_precision_score(unseen.is_fraud, scores) < 2 * unseen.is_fraud.mean()

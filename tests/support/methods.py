@@ -1,0 +1,34 @@
+"""Rows with a known signal, for the models' tests."""
+
+import numpy as np
+from msgspec import structs
+
+from fraudstream_retrainer.fits import Rows
+from fraudstream_retrainer.training import plain_values
+from fraudstream_scorer.bundle import Bundle, CheckRow
+from fraudstream_scorer.inputs import Inputs
+
+
+def drawn(count, seed, noise=3, shuffled=False):
+    """Frauds are high in `up` and low in `down`, and more often lack `gappy`. The other inputs say nothing."""
+    rng = np.random.default_rng(seed)
+    names = ["up", "down", "gappy", *(f"noise{number}" for number in range(noise))]
+    is_fraud, matrix = rng.random(count) < 0.04, rng.normal(size=(len(names), count))
+    matrix[0] = 100 + 30 * (matrix[0] + 2.5 * is_fraud)
+    matrix[1] -= 2.5 * is_fraud
+    matrix[2, rng.random(count) < np.where(is_fraud, 0.4, 0.1)] = np.nan
+    labels = rng.permutation(is_fraud) if shuffled else is_fraud
+    return Rows(names, matrix.astype(np.float32), labels, np.ones(count), np.arange(count) * 1_000)
+
+
+def bundled(template, fitted, rows):
+    """A bundle for a model of these rows, with the rest of its manifest taken from another."""
+    scores = fitted.library_scores(rows.matrix).tolist()
+    checks = [
+        CheckRow(dict(zip(rows.names, plain_values(row), strict=True)), score)
+        for row, score in zip(rows.matrix.T, scores, strict=True)
+    ]
+    manifest = structs.replace(
+        template.manifest, inputs=Inputs(rows.names, [], {}), calibration=fitted.calibration, check_rows=checks
+    )
+    return Bundle(manifest, fitted.stored)
