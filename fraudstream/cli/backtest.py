@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fraudstream.cli.choices import Cascade, ModelName, training_flags
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show, text
 
@@ -39,6 +40,8 @@ def backtest(
     train_from: Annotated[str | None, typer.Option(help="The first model learns nothing earlier.")] = None,
     label_delay: LabelDelay = None,
     retrain: Annotated[str | None, typer.Option(help="never, monthly, psi, daily or auto.")] = None,
+    model: ModelName = None,
+    cascade: Cascade = None,
     report: Annotated[Path | None, typer.Option(help="Also write a self-contained HTML page.")] = None,
     top_cards: Annotated[int, typer.Option(min=1, help="The k of card precision: cards checked a day.")] = 100,
     as_json: AsJson = False,
@@ -49,7 +52,8 @@ def backtest(
     from fraudstream.lab.output import DECISIONS, decision_rows, writing
     from fraudstream.settings import load_settings
 
-    settings = load_settings(label_delay=label_delay, retrain=retrain and {"policy": retrain})
+    training = training_flags(model=model, cascade=cascade)
+    settings = load_settings(label_delay=label_delay, retrain=retrain and {"policy": retrain}, training=training)
     stream = read_stream(file)
     until_ms, train_from_ms = (moment(stream, each) if each else None for each in (test_until, train_from))
     period = lab.Period(moment(stream, test_from), until_ms, train_from_ms)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.choices import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, now_ms, progress, show
 
@@ -15,11 +16,17 @@ app = typer.Typer()
 def train(
     file: File,
     promote: Annotated[bool, typer.Option("--promote", help="Make it live, and seed the archive.")] = False,
+    model: ModelName = None,
+    imbalance: Imbalance = None,
+    rfecv: Rfecv = None,
+    grids: Grids = None,
+    cascade: Cascade = None,
     label_delay: LabelDelay = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model on a labelled file, and save its bundle."""
     from fraudstream.bus.kafka import Kafka
+    from fraudstream.lab.inspection import remarks
     from fraudstream.lab.offline import train_file
     from fraudstream.operations.promote import promote as make_live
     from fraudstream.settings import load_settings
@@ -27,14 +34,15 @@ def train(
     from fraudstream_retrainer.registry import Entry
     from fraudstream_schemas.time import to_datetime
 
-    settings, stream = load_settings(label_delay=label_delay), read_stream(file)
+    training = training_flags(model=model, imbalance=imbalance, rfecv=rfecv, grids=grids, cascade=cascade)
+    settings, stream = load_settings(label_delay=label_delay, training=training), read_stream(file)
     kafka, home = Kafka(settings), Home(settings.home)
     if promote:
         kafka.create_topics()
     with home.scratch() as scratch, progress("Training", len(stream)) as advance:
-        model = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
-        version, manifest = model.bundle.version, model.bundle.manifest
-        home.registry.save(model.bundle, model.merchant_risk)
+        first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
+        version, manifest = first.bundle.version, first.bundle.manifest
+        home.registry.save(first.bundle, first.merchant_risk)
         origin = version, manifest.training.as_of, f"train {file.name}"
         home.registry.record(Entry(*origin, promoted=False, why="trained without --promote"))
         if promote:
@@ -43,6 +51,7 @@ def train(
             home.leave_seed(scratch)
     result = {
         "model": version,
+        "method": manifest.training.method,
         "bundle": str(home.registry.folder / version),
         "promoted": promote,
         "rows": manifest.training.rows,
@@ -50,8 +59,9 @@ def train(
         "validation_average_precision": manifest.training.validation["average_precision"],
         "review_threshold": manifest.thresholds.review,
         "decline_threshold": manifest.thresholds.decline,
+        "notes": remarks(manifest.training.recipe),
         "used": manifest.inputs.names,
-        "left_out": model.left_out,
+        "left_out": first.left_out,
     }
     show(result, as_json)
 

@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 from markupsafe import Markup
-from sklearn.metrics import precision_recall_curve
 
 from fraudstream.lab import charts
 from fraudstream.lab.backtest import Backtest
 from fraudstream.lab.charts import Series
-from fraudstream.lab.evaluation import by_day, evaluate
+from fraudstream.lab.evaluation import by_day, evaluate, precision_recall
 from fraudstream.lab.inspection import importance, latency_ms
 from fraudstream.lab.measures import Outcomes
 from fraudstream.lab.pages import write_page
 from fraudstream_schemas.time import to_date, to_ms
 from fraudstream_scorer.model import Model
 
-_CURVE_POINTS, _TOP_INPUTS = 300, 15
+_TOP_INPUTS = 15
 _SCORE_BANDS = (0.003, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.95)
 
 
@@ -67,10 +66,8 @@ def write_report(path: Path, name: str, run: Backtest, result: dict[str, Any]) -
 def _precision_recall(outcomes: Outcomes, result: dict[str, Any]) -> Markup:
     series = []
     if outcomes.is_fraud.any():
-        precision, recall, _ = precision_recall_curve(outcomes.is_fraud, outcomes.scores, drop_intermediate=True)
-        kept = np.unique(np.linspace(0, len(recall) - 1, _CURVE_POINTS).astype(int))
         series = [
-            Series("any threshold", recall[kept], precision[kept]),
+            Series("any threshold", *precision_recall(outcomes)),
             Series("as decided", [result["recall"]], [result["precision"]], "dots"),
         ]
     return charts.line_chart(series, "recall", "precision", charts.percent, charts.percent)

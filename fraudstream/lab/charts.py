@@ -97,6 +97,23 @@ def bar_chart(values: Mapping[str, float], title: str = "", label: Label = numbe
     return _svg(width, top + 24 * len(values), title or "Bar chart", parts)
 
 
+def correlation_chart(names: Sequence[str], correlations: Sequence[Sequence[float]], cell: int = 22) -> Markup:
+    """A square of cells, each as strong as its correlation. Rows are numbered, and columns bear those numbers."""
+    left, top = round(6.6 * max(map(len, names), default=0)) + 40, 22
+    square = Markup('<rect x="{}" y="{}" width="{}" height="{}" fill="{}" opacity="{:.2f}"><title>{}</title></rect>')
+    parts = []
+    for row, (name, values) in enumerate(zip(names, correlations, strict=True)):
+        y = top + row * cell
+        parts += [
+            _text(left - 6, y + 15, f"{name} {row + 1}", "end"),
+            _text(left + (row + 0.5) * cell, 15, str(row + 1)),
+        ]
+        for column, value in enumerate(values):
+            colour, caption = COLOURS[int(value < 0)], f"{name} and {names[column]}: {value:+.2f}"
+            parts.append(square.format(left + column * cell, y, cell - 1, cell - 1, colour, abs(value), caption))
+    return _svg(left + len(names) * cell, top + len(names) * cell, "Correlation", parts)
+
+
 def _known(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 

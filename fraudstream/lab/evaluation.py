@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
 
 from fraudstream.lab.measures import Outcomes
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS
 
-_RESAMPLES = 200
+_RESAMPLES, _CURVE_POINTS = 200, 300
 CELLS = ("true_negatives", "false_positives", "false_negatives", "true_positives")
 
 
@@ -69,6 +69,13 @@ def evaluate(outcomes: Outcomes, top_cards: int) -> dict[str, Any]:
         "intervals": {name: np.nanquantile(spreads[name], [0.025, 0.975]).tolist() for name in known},
         "confusion_matrix": dict(zip(CELLS, grouped.counts().tolist(), strict=True)),
     }
+
+
+def precision_recall(outcomes: Outcomes) -> tuple[list[float], list[float]]:
+    """Recalls and their precisions, few enough to draw."""
+    precision, recall, _ = precision_recall_curve(outcomes.is_fraud, outcomes.scores, drop_intermediate=True)
+    kept = np.unique(np.linspace(0, len(recall) - 1, _CURVE_POINTS).astype(int))
+    return recall[kept].tolist(), precision[kept].tolist()
 
 
 def by_day(outcomes: Outcomes) -> dict[int, Outcomes]:

@@ -1,6 +1,7 @@
-"""What a model leans on, and how long it takes."""
+"""What a model leans on, how long it takes, and what its user should know of its training."""
 
 import timeit
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,21 @@ def importance(model: Model, rows: pa.RecordBatch) -> dict[str, float]:
     """Each input's mean absolute contribution to the log-odds, largest first."""
     means = np.abs(model.contributions(model.matrix(rows))).mean(axis=1)
     return {model.inputs.names[position]: float(means[position]) for position in np.argsort(-means)}
+
+
+def remarks(recipe: dict[str, Any]) -> list[str]:
+    said = [
+        f"{name} learnt from every fraud and a sample of {rows:,} genuine rows"
+        for name, rows in recipe.get("sampled", {}).items()
+    ]
+    if (cascade := recipe.get("cascade")) and cascade["passed_share"] == 1:
+        said.append("there is no cascade, since none kept to the allowed loss of recall")
+    elif cascade:
+        said.append(
+            f"the cascade clears {1 - cascade['passed_share']:.0%} of transactions, and changed recall on the "
+            f"validation rows by {0 - 100 * cascade['recall_loss']:+.1f} points"
+        )
+    return said
 
 
 def latency_ms(model: Model, rows: pa.RecordBatch, count: int) -> float:

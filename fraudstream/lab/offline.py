@@ -73,10 +73,14 @@ def features_of(stream: Stream, settings: Settings, on_rows: OnRows) -> Iterator
             yield pa.record_batch([batch["transaction_id"], *columns, batch["partial_history"]], schema=schema)
 
 
-def train_on(driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None) -> FirstModel:
-    """Trains on what the driver has seen, with the labels reported by `as_of_ms`."""
+def require_labels(stream: Stream) -> None:
     if not stream.labelled:
         raise CannotTrain(f"{stream.name} has no is_fraud column, so there is nothing to learn from")
+
+
+def train_on(driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None) -> FirstModel:
+    """Trains on what the driver has seen, with the labels reported by `as_of_ms`."""
+    require_labels(stream)
     trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms)
     closed_until_ms = driver.retrainer.progress.closed_until_ms
     left_out = stream.left_out | {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}

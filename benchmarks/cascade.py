@@ -1,0 +1,75 @@
+"""What the cascade costs in recall, and the rate at which it lets the dear models serve over Kafka.
+
+python -m benchmarks.cascade          simulated traffic: recall and rate
+python -m benchmarks.cascade FILE     a labelled file: recall alone
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from benchmarks.streaming.arena import open_arena
+from benchmarks.streaming.contenders import DEFAULT
+from benchmarks.streaming.loads import TRAINING, Load
+from benchmarks.streaming.models import Models
+from benchmarks.streaming.rates import measure_rate
+from fraudstream.cli.terminal import now_ms, show
+from fraudstream.lab.comparison.splits import FeaturedFile, Split
+from fraudstream.lab.driver import suited_to
+from fraudstream.settings import Settings
+from fraudstream_producer.file_format import FileFormat
+from fraudstream_producer.files import read_file
+from fraudstream_producer.simulator.scenarios import simulate
+from fraudstream_retrainer.budget import DEFAULT_SHARE
+from fraudstream_retrainer.fits import Rows
+from fraudstream_retrainer.methods.cascade import recall_at
+from fraudstream_retrainer.stage import merchant_snapshot
+from fraudstream_retrainer.training import TrainingPolicy
+from fraudstream_scorer.model import Model
+from fraudstream_scorer.parts.composites import Cascade
+from fraudstream_scorer.parts.storage import loaded
+
+ENTRANTS = (
+    TrainingPolicy(),
+    TrainingPolicy(model="stack", cascade=True),
+    TrainingPolicy(model="mars-ann-cbr", cascade=True),
+)
+LOAD = Load("cascade", "5,000 cards", 5_000, 100)
+_SECONDS = 10
+
+
+def recalls(model: Model, split: Split) -> dict[str, float | None]:
+    """On the test rows, at the same share of alerts with the cascade and without."""
+    part, names = loaded(model.bundle.model)
+    outcomes, matrix = split.outcomes, model.matrix(split.test)
+    rows = Rows(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
+    cascade = part if isinstance(part, Cascade) else None
+    return {
+        "cleared": cascade and float((cascade.screen.margins(matrix) < cascade.gate).mean()),
+        "recall alone": cascade and recall_at(cascade.dear.margins(matrix), rows, DEFAULT_SHARE),
+        "recall": recall_at(part.margins(matrix), rows, DEFAULT_SHARE),
+    }
+
+
+def main(file: str | None = None) -> None:
+    stream = read_file(Path(file), now_ms(), True, FileFormat()) if file else simulate(TRAINING)
+    results = {}
+    with TemporaryDirectory() as folder:
+        featured = FeaturedFile(stream, suited_to(stream, Settings.model_construct()), Path(folder), lambda rows: None)
+        split = featured.by_time()
+        for policy in ENTRANTS:
+            bundle = replace(featured.trainer, policy=policy).train(split.train, split.as_of_ms).bundle
+            results[policy.model] = recalls(Model(bundle), split)
+            if not file:
+                risk = merchant_snapshot(featured.trainer, split.as_of_ms)
+                with open_arena(Models(bundle, bundle, risk)) as arena:
+                    rate = measure_rate(arena, DEFAULT, LOAD, None, _SECONDS)
+                results[policy.model] |= {"a second": rate.per_second, "CPU s a million": rate.cpu_seconds}
+    show({"test frauds": int(split.outcomes.is_fraud.sum()), "model": results}, as_json=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The models side by side on one file."""
