@@ -1,13 +1,24 @@
-"""Settings: `fraudstream.toml`, overridden by `FRAUDSTREAM_...` in the environment."""
+"""Settings: `fraudstream.toml`, overridden by a folder of secrets, and that by `FRAUDSTREAM_...` in the environment."""
 
 import os
+import re
 import tomllib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_serializer, field_validator
+from pydantic import (
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import (
     BaseSettings,
+    NestedSecretsSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
     SettingsError,
@@ -28,15 +39,43 @@ from fraudstream_schemas.policy import Policy
 from fraudstream_schemas.time import Duration
 from fraudstream_schemas.topics import Topics
 
-FILE_VARIABLE = "FRAUDSTREAM_SETTINGS"
+_PREFIX = "FRAUDSTREAM_"
+FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
+
+# With another value for one of these, a payment could be skipped or decided twice, or a topic made by mistake.
+_NOT_PASSED = {
+    "bootstrap.servers": "use the setting kafka",
+    "metadata.broker.list": "use the setting kafka",
+    "group.id": "each role has a group, named after bus.namespace",
+    "transactional.id": "each worker has one, named after bus.namespace",
+    **dict.fromkeys(
+        (
+            "allow.auto.create.topics",
+            "auto.offset.reset",
+            "enable.auto.commit",
+            "enable.idempotence",
+            "isolation.level",
+        ),
+        "the guarantees depend on it, so remove it",
+    ),
+}
 
 
 class BusPolicy(Policy):
     # Begins the names of consumer groups and Redis keys, so that installations can share servers.
     namespace: str = Field(default="fraud", pattern=r"^[\w.-]+$")
     partitions: int = Field(default=6, ge=1)
+    # Renamed topics that we may create all the same, as names or patterns like `acme.fraud.*`.
+    own_topics: tuple[str, ...] = ()
     # Passed to every Kafka client as they are.
     client: dict[str, str | int | bool] = Field(default={}, repr=False)
+
+    @field_validator("client")
+    @classmethod
+    def _harmless(cls, client: dict[str, Any]) -> dict[str, Any]:
+        for name in client.keys() & _NOT_PASSED:
+            raise ValueError(f"{name} cannot be set here: {_NOT_PASSED[name]}")
+        return client
 
 
 class WorkerPolicy(Policy):
@@ -56,10 +95,14 @@ class ConsolePolicy(Policy):
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="FRAUDSTREAM_", env_nested_delimiter="__", extra="forbid", frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix=_PREFIX, env_nested_delimiter="__", extra="forbid", frozen=True, hide_input_in_errors=True
+    )
 
     kafka: str = "127.0.0.1:9092"
     redis: SecretStr = SecretStr("redis://127.0.0.1:6379")
+    redis_password: SecretStr | None = None
+    sentinel_password: SecretStr | None = None
     home: Path = Path(".fraudstream")
     listen: str = "127.0.0.1:8700"
     label_delay: Duration = Duration("7d")
@@ -84,6 +127,38 @@ class Settings(BaseSettings):
     def _over_the_mapping(cls, files: FileFormat, others: ValidationInfo) -> FileFormat:
         return files.over(others.data.get("mapping", FieldMapping()))
 
+    @field_validator("bus", "schema_registry", mode="before")
+    @classmethod
+    def _with_dotted_client_names(cls, group: Any) -> Any:
+        if isinstance(group, dict) and isinstance(group.get("client"), dict):
+            return group | {"client": dict(_dotted(group["client"]))}
+        return group
+
+    @field_validator("kafka")
+    @classmethod
+    def _without_credentials(cls, kafka: str) -> str:
+        if "@" in kafka:
+            raise ValueError("it takes hosts and ports only; give sasl.username and sasl.password in bus.client")
+        return kafka
+
+    @field_validator("redis")
+    @classmethod
+    def _password_escaped(cls, redis: SecretStr) -> SecretStr:
+        """Otherwise a part of the password is taken for the host, which errors name."""
+        if re.match(r"[^/]*//[^/?#]+[/?#].*@", redis.get_secret_value()):
+            raise ValueError("percent-encode the password in the URL, or give it in FRAUDSTREAM_REDIS_PASSWORD")
+        return redis
+
+    @model_validator(mode="after")
+    def _topics_apart(self) -> Self:
+        names = [*dict(self.topics).values(), f"{self.topics.features}.history", *filter(None, [self.rekey_from])]
+        for name in names:
+            if not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
+                raise ValueError(f"topics: {name!r} is not a topic's name")
+            if names.count(name) > 1:
+                raise ValueError(f"topics: {name} is named for two purposes")
+        return self
+
     @field_validator("listen")
     @classmethod
     def _host_and_port(cls, listen: str) -> str:
@@ -101,35 +176,64 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, TomlConfigSettingsSource(settings_cls, _settings_file())
+        secrets = NestedSecretsSettingsSource(file_secret_settings, os.environ.get(SECRETS_VARIABLE))
+        return init_settings, env_settings, secrets, TomlConfigSettingsSource(settings_cls, _settings_file())
 
     def environment(self) -> dict[str, str]:
-        """Variables that give a child process these same settings."""
-        variables = {"FRAUDSTREAM_REDIS": self.redis.get_secret_value()}
-        for name in self.model_fields_set - {"redis"}:
-            value = getattr(self, name)
-            text = value.model_dump_json() if isinstance(value, Policy) else str(value)
-            variables[f"FRAUDSTREAM_{name.upper()}"] = text
-        return dict(os.environ) | variables
+        """Variables that give a child process these settings and no others."""
+        variables = {name: value for name, value in os.environ.items() if not name.upper().startswith(_PREFIX)}
+        for name in self.model_fields_set:
+            if isinstance(value := getattr(self, name), Policy):
+                value = value.model_dump_json()
+            if value is not None:
+                text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+                variables[_PREFIX + name.upper()] = text
+        return variables | {FILE_VARIABLE: os.devnull}
+
+    def on_sandbox(self, kafka: str, redis: str) -> Self:
+        """For throwaway servers, where every topic is ours and the bank's credentials and registry have no place."""
+        return self.model_copy(
+            update={
+                "kafka": kafka,
+                "redis": SecretStr(redis),
+                "redis_password": None,
+                "bus": self.bus.model_copy(update={"client": {}, "own_topics": ("*",)}),
+                "schema_registry": SchemaRegistryPolicy(),
+            }
+        )
 
 
 def load_settings(**overrides: Any) -> Settings:
-    if FILE_VARIABLE in os.environ and not _settings_file().is_file():
+    if FILE_VARIABLE in os.environ and not (_settings_file().is_file() or _settings_file() == Path(os.devnull)):
         raise BadSetting(f"{FILE_VARIABLE} names {_settings_file()}, which is not a file")
+    if SECRETS_VARIABLE in os.environ and not Path(os.environ[SECRETS_VARIABLE]).is_dir():
+        raise BadSetting(f"{SECRETS_VARIABLE} must name a folder, with a file for each secret")
     try:
         return Settings(**{name: value for name, value in overrides.items() if value is not None})
     except ValidationError as error:
         faults = (
-            f"{'.'.join(map(str, fault['loc']))}: "
+            (f"{'.'.join(map(str, fault['loc']))}: " if fault["loc"] else "")
             + ("there is no such setting" if fault["type"] == "extra_forbidden" else fault["msg"])
             for fault in error.errors()
         )
-        raise BadSetting(f"Bad setting {'; '.join(faults).replace('Value error, ', '')}") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise BadSetting(f"Bad setting {'; '.join(faults).replace('Value error, ', '')}") from None
+    except tomllib.TOMLDecodeError as error:
         raise BadSetting(f"Cannot read {_settings_file()}: {error}") from error
+    except UnicodeDecodeError:
+        raise BadSetting(f"Cannot read {_settings_file()} or a file in {SECRETS_VARIABLE}: it is not UTF-8") from None
     except SettingsError as error:
         raise BadSetting(f"Bad setting in the environment: {error}") from error
 
 
 def _settings_file() -> Path:
     return Path(os.environ.get(FILE_VARIABLE, "fraudstream.toml"))
+
+
+def _dotted(client: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML nests a dotted name that is not quoted, and a variable's name has `_` for each dot."""
+    for name, value in client.items():
+        dotted = prefix + (name if name == "log_level" else name.replace("_", "."))
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{dotted}.")
+        else:
+            yield dotted, value

@@ -1,9 +1,11 @@
 """Kafka clients, configured once for all, and the topics that they need."""
 
+import re
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
@@ -22,12 +24,21 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
+from fraudstream.bus.causes import kafka_advice
+from fraudstream.bus.topic_plans import TopicPlan, topic_plans
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, Unreachable
-from fraudstream_schemas.time import DAY_MS
 
 TIMEOUT_SECONDS = 10
 
+GRANT = "`fraudstream acls` lists what to allow"
+
+_COMMON = {
+    # Otherwise a broker that allows it creates any topic that a producer names.
+    "allow.auto.create.topics": False,
+    "socket.nagle.disable": True,
+    "reconnect.backoff.max.ms": 1_000,
+}
 _PRODUCER = {
     # Java's partitioner, so that a card has one partition whoever sends it.
     "partitioner": "murmur2_random",
@@ -67,7 +78,8 @@ _PARTITIONERS = {"murmur2": murmur2, "consistent": consistent, "fnv1a": fnv1a}
 class Kafka:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.topics = settings, settings.topics
-        self.history_topic = f"{self.topics.features}.history"
+        self.plans = topic_plans(settings)
+        self.history_topic = self.plans["history"].name
         self._askers: dict[str, Consumer] = {}
 
     def group(self, role: str) -> str:
@@ -85,7 +97,7 @@ class Kafka:
 
     def partitions(self, topic: str) -> list[int]:
         if not (found := self._metadata().topics.get(topic)) or not found.partitions:
-            raise Unreachable(f"Kafka at {self.settings.kafka} has no topic {topic}; `fraudstream run` creates it")
+            raise Unreachable(f"Kafka at {self.settings.kafka} " + ". ".join(self.absence(topic)) + ".")
         return sorted(found.partitions)
 
     def partitions_of(self, keys: list[str], count: int) -> list[int]:
@@ -170,34 +182,42 @@ class Kafka:
         finally:
             consumer.close()
 
-    def create_topics(self) -> None:
-        """Creates those that are missing, and changes none that exists."""
+    def missing_topics(self) -> list[TopicPlan]:
+        """Those that do not exist, or that this user may not see."""
         existing = self._metadata().topics
-        if wanted := [topic for topic in self._new_topics() if topic.topic not in existing]:
-            for name, future in self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS).items():
-                error = future.exception()
-                if error and error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                    raise BadSetting(f"Cannot create the topic {name}: {error.args[0].str()}")
-            while not all(topic.topic in self._metadata().topics for topic in wanted):
-                self.admin.poll(0.05)
+        return [plan for plan in self.plans.values() if plan.name not in existing]
 
-    def _new_topics(self) -> Iterable[NewTopic]:
-        topics, many = self.topics, self.settings.bus.partitions
-        forever = {"retention.ms": "-1"}
-        # Redis is rebuilt from this topic, so it outlasts the history that cards keep.
-        history = {"retention.ms": str(self.settings.features.retention_ms + 7 * DAY_MS)}
-        plans: tuple[tuple[str, int, dict[str, str]], ...] = (
-            (topics.transactions, many, history),
-            (topics.features, many, history),
-            (self.history_topic, many, history),
-            (topics.decisions, many, {}),
-            (topics.alerts, many, history),
-            (topics.labels, 1, forever),
-            (topics.drift, 1, forever),
-            (topics.dead_letters, 1, forever),
-            (topics.control, 1, {"cleanup.policy": "compact"}),
+    def absence(self, topic: str) -> tuple[str, str]:
+        """Why a topic cannot be seen, and how to mend that."""
+        asked = self.admin.describe_topics(TopicCollection([topic]), request_timeout=TIMEOUT_SECONDS)
+        if (error := asked[topic].exception()) and error.args[0].code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            return f"does not let this user see the topic {topic}", f"Check the name. {GRANT}"
+        plan = next((plan for plan in self.plans.values() if plan.name == topic), None)
+        if not plan or plan.ours:
+            return f"has no topic {topic}", "`fraudstream run` creates it"
+        alike = get_close_matches(topic, self._metadata().topics.keys() - {p.name for p in self.plans.values()}, 1, 0.8)
+        return f"has no topic {topic}", (
+            f"Correct {plan.setting}{f' (is it {alike[0]}?)' if alike else ''}. "
+            "A topic under a name of yours is created only if bus.own_topics lists it"
         )
-        return [NewTopic(name, partitions, config=config) for name, partitions, config in plans]
+
+    def create_topics(self) -> None:
+        """Creates those of ours that are missing, if all of the bank's are there. It changes none that exists."""
+        if not (missing := self.missing_topics()):
+            return
+        if theirs := [plan for plan in missing if not plan.ours]:
+            self.partitions(theirs[0].name)
+        wanted = [NewTopic(plan.name, plan.partitions, config=plan.config) for plan in missing if plan.ours]
+        creations = self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS) if wanted else {}
+        for name, future in creations.items():
+            if (error := future.exception()) and (code := error.args[0].code()) != KafkaError.TOPIC_ALREADY_EXISTS:
+                advice = f" {GRANT}." if code == KafkaError.TOPIC_AUTHORIZATION_FAILED else ""
+                raise BadSetting(f"Cannot see or create the topic {name}: {error.args[0].str().rstrip('.')}.{advice}")
+        deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
+        while (missing := self.missing_topics()) and time.monotonic() < deadline:
+            self.admin.poll(0.05)
+        for plan in missing:
+            self.partitions(plan.name)
 
     def _ask(self, question: Callable[[AdminClient], Mapping[Any, Future[Any]]]) -> dict[Any, Any]:
         def ask() -> dict[Any, Any]:
@@ -225,20 +245,31 @@ class Kafka:
         try:
             return self.admin.list_topics(timeout=TIMEOUT_SECONDS / 2)
         except KafkaException as error:
+            cause = self._why_unreachable() or error.args[0].str()
             raise Unreachable(
-                f"Cannot reach Kafka at {self.settings.kafka} ({error.args[0].str()}). "
-                "Set FRAUDSTREAM_KAFKA, or start one with `fraudstream sandbox`."
+                f"Cannot reach Kafka at {self.settings.kafka} ({cause}). {kafka_advice(cause)}"
             ) from error
 
+    def _why_unreachable(self) -> str | None:
+        """A refused password or certificate is told only to a callback. Any call just times out."""
+        errors: list[KafkaError] = []
+        probe, deadline = self._client(AdminClient, {}, {"error_cb": errors.append}), time.monotonic() + 2
+        while not errors and time.monotonic() < deadline:
+            probe.poll(0.05)
+        # Without its timing, the same fault has the same words, and is logged once.
+        return re.sub(r"^\S+: |after \d+ms ", "", errors[0].str()) if errors else None
+
     def _client(self, kind: Any, defaults: dict[str, Any], options: dict[str, Any]) -> Any:
+        theirs = self.settings.bus.client
         # The client's own log repeats each failed connection many times a second; we report it once.
         # Its fatal errors reach us as exceptions, so they stay in a queue and off standard error.
-        quiet = {"log_level": 0, "log.queue": True}
-        common = quiet | {"bootstrap.servers": self.settings.kafka, "socket.nagle.disable": True}
+        quiet = {} if "debug" in theirs else {"log_level": 0, "log.queue": True}
         try:
-            return kind(common | {"reconnect.backoff.max.ms": 1_000} | defaults | self.settings.bus.client | options)
+            return kind(_COMMON | quiet | {"bootstrap.servers": self.settings.kafka} | defaults | theirs | options)
         except KafkaException as error:
-            raise BadSetting(f"Bad Kafka setting: {error.args[0].str()}") from error
+            cause = error.args[0].str()
+            # A value that it quotes may be a secret under the wrong name.
+            raise BadSetting(f"Bad setting bus.client: {re.sub(r'value .*(?= for )', 'value', cause)}") from None
 
 
 def at_end(message: Message) -> bool:

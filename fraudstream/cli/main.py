@@ -50,10 +50,13 @@ def main() -> None:
 def _message(error: Exception) -> str | None:
     """Words for a fault that the user can mend. Anything else is a bug, and keeps its traceback."""
     from confluent_kafka import KafkaException
-    from redis import RedisError
 
-    if isinstance(error, RedisError):
+    from fraudstream.bus.kafka import GRANT
+    from fraudstream.bus.redis import REDIS_ERRORS
+
+    if isinstance(error, REDIS_ERRORS):
         return f"Redis failed: {error}"
     if isinstance(error, KafkaException):
-        return f"Kafka failed: {error.args[0].str()}"
+        refused = "AUTHORIZATION_FAILED" in error.args[0].name()
+        return f"Kafka failed: {error.args[0].str()}" + (f". {GRANT}." if refused else "")
     return str(error) if isinstance(error, FraudstreamError | OSError) else None

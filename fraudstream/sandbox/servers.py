@@ -126,10 +126,12 @@ def kafka_server(
     return Server("Kafka", folder, port or free_port, [*jvm, "kafka.Kafka", file])
 
 
-def redis_server(folder: Path, port: int | None = None, options: Sequence[str] = ()) -> Server:
+def redis_server(
+    folder: Path, port: int | None = None, options: Sequence[str] = (), file: Path | None = None
+) -> Server:
     port = port or free_ports(1)[0]
-    place = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder)]
-    return Server("Redis", folder, port, [_program("redis-server"), *place, "--save", "", *options])
+    place = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--save", ""]
+    return Server("Redis", folder, port, [_program("redis-server"), *([file] if file else []), *place, *options])
 
 
 @dataclass(frozen=True)

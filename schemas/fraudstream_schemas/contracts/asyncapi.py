@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from fraudstream_schemas.topics import Topics
 
 _ARROW = "application/vnd.apache.arrow.stream"
-_BOTH_WAYS = ("send", "receive")
+_IN, _OUT, _BOTH_WAYS = ("receive",), ("send",), ("send", "receive")
 
 
 class _Channel(NamedTuple):
-    address: str
+    address: str | None
     description: str
     # The name of its JSON Schema. Without one, it holds Arrow batches.
     event: str | None
@@ -21,18 +21,27 @@ class _Channel(NamedTuple):
 def _channels(topics: Topics) -> dict[str, _Channel]:
     card = "The card, or for data without cards the transaction."
     return {
-        "transactions": _Channel(topics.transactions, "The payments to decide on.", "transaction", ("receive",), card),
+        "unkeyed": _Channel(
+            None, "The bank's payments under any key, if the setting `rekey_from` names a topic.", "transaction", _IN
+        ),
+        "transactions": _Channel(
+            topics.transactions,
+            "The payments to decide on: from the bank, or re-keyed, replayed or posted to the HTTP API.",
+            "transaction",
+            _BOTH_WAYS,
+            card,
+        ),
         "labels": _Channel(
             topics.labels, "What payments turned out to be, from the bank and from analysts.", "label", _BOTH_WAYS
         ),
         "decisions": _Channel(
-            topics.decisions, "One for each transaction. Read it with `read_committed`.", "decision", ("send",), card
+            topics.decisions, "One for each transaction. Read it with `read_committed`.", "decision", _OUT, card
         ),
         "alerts": _Channel(
-            topics.alerts, "Decisions other than `allow`. Read it with `read_committed`.", "alert", ("send",), card
+            topics.alerts, "Decisions other than `allow`. Read it with `read_committed`.", "alert", _OUT, card
         ),
-        "drift": _Channel(topics.drift, "A report for each day.", "drift-report", ("send",)),
-        "dead-letters": _Channel(topics.dead_letters, "Records that got no decision.", "dead-letter", ("send",)),
+        "drift": _Channel(topics.drift, "A report for each day.", "drift-report", _OUT),
+        "dead-letters": _Channel(topics.dead_letters, "Records that got no decision.", "dead-letter", _OUT),
         "control": _Channel(
             topics.control, "Internal: models, merchant risk, rules and lists.", "control", _BOTH_WAYS, "The record."
         ),

@@ -1,0 +1,51 @@
+"""The least that Kafka must allow an installation's user."""
+
+import shlex
+from typing import Literal, NamedTuple
+
+from fraudstream.bus.topic_plans import topic_plans
+from fraudstream.settings import Settings
+
+
+class Grant(NamedTuple):
+    """In the words of Kafka's admin API."""
+
+    resource: Literal["TOPIC", "GROUP", "TRANSACTIONAL_ID"]
+    name: str
+    operation: Literal["READ", "WRITE", "CREATE", "DESCRIBE_CONFIGS"]
+    # What needs it, if the aggregator, the scorer and the retrainer do not.
+    only_for: str | None = None
+
+    @property
+    def pattern(self) -> str:
+        return "LITERAL" if self.resource == "TOPIC" else "PREFIXED"
+
+
+def grants(settings: Settings) -> list[Grant]:
+    plans, prefix = topic_plans(settings), f"{settings.bus.namespace}."
+    only_for = {
+        ("transactions", "WRITE"): None if settings.rekey_from else "the HTTP API, replay and dead-letters resend",
+        ("labels", "WRITE"): "analysts' verdicts, replay and dead-letters resend",
+        ("decisions", "READ"): "the console",
+        ("alerts", "READ"): "the console",
+        ("drift", "READ"): "the console and status",
+        ("dead_letters", "READ"): "the console, status and dead-letters",
+        ("history", "WRITE"): "warm",
+    }
+    needed = [Grant("GROUP", prefix, "READ"), Grant("TRANSACTIONAL_ID", prefix, "WRITE")]
+    for purpose, plan in plans.items():
+        needed.append(Grant("TOPIC", plan.name, "READ", only_for.get((purpose, "READ"))))
+        if purpose != "rekey_from":
+            needed.append(Grant("TOPIC", plan.name, "WRITE", only_for.get((purpose, "WRITE"))))
+        if plan.ours:
+            needed.append(Grant("TOPIC", plan.name, "CREATE", "creating the topic"))
+        needed.append(Grant("TOPIC", plan.name, "DESCRIBE_CONFIGS", "doctor"))
+    return needed
+
+
+def acl_options(grant: Grant, principal: str) -> str:
+    """For `kafka-acls.sh`."""
+    operation = grant.operation.title().replace("_", "")
+    resource = f"--{grant.resource.lower().replace('_', '-')}"
+    options = ["--add", "--allow-principal", principal, "--operation", operation, resource, grant.name]
+    return shlex.join([*options, "--resource-pattern-type", grant.pattern.lower()])

@@ -1,0 +1,50 @@
+"""What to do about a connection that failed, by the words of the client library."""
+
+import re
+
+_KAFKA = {
+    "Unsupported SASL mechanism": "Set sasl.mechanism in bus.client to one that the broker supports.",
+    "not valid in current SASL state": "This listener uses no SASL. Check security.protocol in bus.client.",
+    "SASL": "The broker refused the credentials. Check sasl.username, sasl.password and sasl.mechanism in bus.client.",
+    "certificate verify failed": (
+        "The broker's certificate is not trusted, has expired, or is for another host name. "
+        "Set ssl.ca.location in bus.client, and use the name in the certificate."
+    ),
+    "alert (bad certificate|certificate|unknown ca)": (
+        "The broker wants a client certificate that it trusts. "
+        "Check ssl.certificate.location and ssl.key.location in bus.client."
+    ),
+    "SSL_HANDSHAKE": "This listener does not seem to speak TLS. Check the port, and security.protocol in bus.client.",
+    "Disconnected|brokers are down": (
+        "If the broker is up, its listener wants TLS or SASL: check security.protocol in bus.client."
+    ),
+    "": "Set FRAUDSTREAM_KAFKA, or start one with `fraudstream sandbox`.",
+}
+_REDIS = {
+    "sentinel.*(?i:auth|password)": "Check FRAUDSTREAM_SENTINEL_PASSWORD.",
+    "without any password configured": "This server wants no password. Remove it from the settings.",
+    "(?i:auth|password)": "It refused the credentials. Check FRAUDSTREAM_REDIS_PASSWORD, and the user in the URL.",
+    "no permissions": "Allow the user `+@all -@dangerous +info`.",
+    "Hostname mismatch|address mismatch": "Its certificate is for another host name. Use that name in the URL.",
+    "CERTIFICATE_VERIFY_FAILED": "Its certificate is not trusted. Add ?ssl_ca_certs=FILE to the URL.",
+    "alert.*(certificate|unknown ca)": (
+        "It wants a client certificate that it trusts. Add ssl_certfile and ssl_keyfile to the URL."
+    ),
+    "No such file|PEM lib|NO_CERTIFICATE": "A file that the URL names is missing, or is not what it should be.",
+    "reset by peer|closed by server": "If the server speaks TLS, begin the URL with rediss://.",
+    "Timeout connecting|WRONG_VERSION": "Check the address. If the server speaks no TLS, begin the URL with redis://.",
+    "no working master": "Check the master's name in the URL, or wait for the failover to end.",
+    "": "Set FRAUDSTREAM_REDIS, or start one with `fraudstream sandbox`.",
+}
+
+
+def kafka_advice(cause: str) -> str:
+    return _first(_KAFKA, cause)
+
+
+def redis_advice(cause: str) -> str:
+    return _first(_REDIS, cause)
+
+
+def _first(advice: dict[str, str], cause: str) -> str:
+    return next(words for pattern, words in advice.items() if re.search(pattern, cause))

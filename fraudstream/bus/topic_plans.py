@@ -1,0 +1,60 @@
+"""The topics that an installation needs: which are ours to create, and how."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from fraudstream.settings import Settings
+from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.topics import Topics
+
+FOREVER = -1
+
+
+@dataclass(frozen=True)
+class TopicPlan:
+    # The setting that names it.
+    setting: str
+    name: str
+    # Otherwise it is the bank's, which is never created: a misspelt name would give a topic that nobody uses.
+    ours: bool
+    partitions: int
+    # None is the broker's default.
+    retention_ms: int | None = None
+    compacted: bool = False
+
+    @property
+    def config(self) -> dict[str, str]:
+        retention = {} if self.retention_ms is None else {"retention.ms": str(self.retention_ms)}
+        return retention | {"cleanup.policy": "compact" if self.compacted else "delete"}
+
+
+def topic_plans(settings: Settings) -> dict[str, TopicPlan]:
+    topics, bus = settings.topics, settings.bus
+    # Redis is rebuilt from the transactions, so they outlast the history that cards keep.
+    many, history = bus.partitions, settings.features.retention_ms + 7 * DAY_MS
+
+    def claimed(name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in bus.own_topics)
+
+    def internal(field: str, partitions: int, retention_ms: int | None, compacted: bool = False) -> TopicPlan:
+        return TopicPlan(f"topics.{field}", getattr(topics, field), True, partitions, retention_ms, compacted)
+
+    def shared(field: str, partitions: int, retention_ms: int | None) -> TopicPlan:
+        name = getattr(topics, field)
+        ours = name in (getattr(Topics(), field), f"{bus.namespace}.{field}") or claimed(name)
+        return TopicPlan(f"topics.{field}", name, ours, partitions, retention_ms)
+
+    plans = {
+        "transactions": (internal if settings.rekey_from else shared)("transactions", many, history),
+        "labels": shared("labels", 1, FOREVER),
+        "decisions": shared("decisions", many, None),
+        "alerts": shared("alerts", many, history),
+        "features": internal("features", many, history),
+        "history": TopicPlan("topics.features", f"{topics.features}.history", True, many, history),
+        "drift": internal("drift", 1, FOREVER),
+        "dead_letters": internal("dead_letters", 1, FOREVER),
+        "control": internal("control", 1, None, compacted=True),
+    }
+    if source := settings.rekey_from:
+        plans["rekey_from"] = TopicPlan("rekey_from", source, claimed(source), many)
+    return plans
