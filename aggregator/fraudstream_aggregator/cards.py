@@ -3,20 +3,20 @@
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import compress, pairwise, repeat
+from itertools import compress, pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from fraudstream_aggregator import layout, windows
 from fraudstream_aggregator.events import Events
+from fraudstream_aggregator.index import CardIndex
 from fraudstream_aggregator.layout import END, OFFSET, SEEN_AT, START
 from fraudstream_schemas.columns import Array
 
 Loader = Callable[[list[str]], Sequence[bytes | None]]
 
-_NO_CARD, _UNKNOWN = -1, -2
-# A card's row, its id and its place in the index.
-_CARD_BYTES = 200
+_ROW_BYTES = 8 * layout.CARD_FIELDS
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,15 @@ class Checkpoint:
 
     offset: int
     clock: Array
-    forgotten_before: int
-    card_ids: list[str]
+    retention_ms: int
+    card_ids: pa.Array
     words: Array
     bounds: Array
     figures: Array
+
+    @property
+    def forgotten_before(self) -> int:
+        return int(self.clock[windows.NOW]) - self.retention_ms
 
     def states(self, start: int, stop: int) -> list[bytes]:
         bounds = self.bounds[start : stop + 1]
@@ -43,27 +47,23 @@ class Cards:
     def __init__(self, plan: windows.Plan, load: Loader | None = None, clock: Array | None = None) -> None:
         self._plan, self._load = plan, load
         self._clock = windows.new_clock() if clock is None else clock
-        self._ids: list[str] = []
-        self._slots: dict[str | None, int] = {None: _NO_CARD}
+        self._index = CardIndex()
         self._cards = np.empty((0, layout.CARD_FIELDS), np.int64)
         self._wide, self._narrow = _event_arrays(0)
         self._top = 0
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._index)
 
     @property
     def bytes_used(self) -> int:
-        return self._top * layout.EVENT_BYTES + len(self) * _CARD_BYTES
+        return self._top * layout.EVENT_BYTES + len(self) * _ROW_BYTES + self._index.bytes_used
 
-    def slots(self, card_ids: Sequence[str | None]) -> Array:
+    def slots(self, card_ids: pa.Array) -> Array:
         """Each card's place in memory, after loading those that had none."""
-        slots = np.fromiter(map(self._slots.get, card_ids, repeat(_UNKNOWN)), np.int64, len(card_ids))
-        unknown = slots == _UNKNOWN
-        if unknown.any():
-            absent = [card for card in compress(card_ids, unknown.tolist()) if card is not None]
-            self._admit(list(dict.fromkeys(absent)))
-            slots[unknown] = list(map(self._slots.__getitem__, absent))
+        known, slots = len(self), self._index.numbers(card_ids)
+        if len(self) > known:
+            self._admit(known, len(self))
         return slots
 
     def apply(
@@ -85,15 +85,16 @@ class Cards:
         bounds = np.concatenate([[0], np.cumsum(layout.STORED_FIELDS + counts * layout.EVENT_WORDS)])
         words = _mapped(int(bounds[-1]), np.int64)
         layout.pack(self._cards, slots, self._wide, self._narrow, words)
-        card_ids = list(map(self._ids.__getitem__, slots.tolist()))
+        card_ids = self._index.ids(slots)
         figures = windows.latest_figures(self._cards, slots, self._wide)
-        return Checkpoint(offset, self._clock.copy(), self._forgotten_before, card_ids, words, bounds, figures)
+        return Checkpoint(offset, self._clock.copy(), self._plan.retention_ms, card_ids, words, bounds, figures)
 
     def evict(self, stored_until: int, keep_bytes: int) -> None:
         """Drops the cards unused for longest, but none that changed from offset `stored_until` on."""
         cards = self._live
         newest_first = np.argsort(-cards[:, OFFSET])
-        sizes = layout.room(cards[:, END] - cards[:, START]) * layout.EVENT_BYTES + _CARD_BYTES
+        overhead = _ROW_BYTES + self._index.bytes_used // max(1, len(self))
+        sizes = layout.room(cards[:, END] - cards[:, START]) * layout.EVENT_BYTES + overhead
         keep = cards[:, OFFSET] >= stored_until
         keep[newest_first[np.cumsum(sizes[newest_first]) <= keep_bytes]] = True
         self._keep(keep)
@@ -105,9 +106,9 @@ class Cards:
             self._keep(~idle)
 
     def _keep(self, keep: Array) -> None:
-        self._cards = self._live[keep]
-        self._ids = list(compress(self._ids, keep.tolist()))
-        self._slots = {None: _NO_CARD} | dict(zip(self._ids, range(len(self)), strict=True))
+        self._cards, card_ids = self._live[keep], self._index.ids(np.flatnonzero(keep))
+        self._index = CardIndex()
+        self._index.numbers(card_ids)
         self._compact(extra=0)
 
     @property
@@ -118,14 +119,11 @@ class Cards:
     def _forgotten_before(self) -> int:
         return int(self._clock[windows.NOW]) - self._plan.retention_ms
 
-    def _admit(self, card_ids: list[str]) -> None:
-        states = self._load(card_ids) if self._load else ()
-        first, last = len(self), len(self) + len(card_ids)
+    def _admit(self, first: int, last: int) -> None:
+        states = self._load(self._index.ids(np.arange(first, last)).to_pylist()) if self._load else ()
         if last > len(self._cards):
             self._cards = np.resize(self._cards, (2 * last, layout.CARD_FIELDS))
         self._cards[first:last] = (layout.NEVER, layout.NEVER, layout.NEVER, 0, 0, 0)
-        self._ids += card_ids
-        self._slots.update(zip(card_ids, range(first, last), strict=True))
         if stored := list(filter(None, states)):
             slots = np.fromiter(compress(range(first, last), states), np.int64)
             words = np.frombuffer(b"".join(stored), np.int64)

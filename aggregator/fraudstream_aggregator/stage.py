@@ -36,7 +36,7 @@ class Aggregator:
     ) -> Sifted:
         """Applies each range of rows to its partition's cards. `silent` rows only fill the windows."""
         batch, policy = rows.batch, self.policy
-        events, card_ids = Events.of(batch), batch["card_id"].to_pylist()
+        events, card_ids = Events.of(batch), batch["card_id"]
         features = np.full((len(policy.names), len(batch)), np.nan)
         own, of_cards, of_merchants = np.split(features, np.cumsum([len(policy.own), len(policy.of_cards)]))
         slots, outcomes = np.empty(len(batch), np.int64), np.empty(len(batch), np.int8)
@@ -53,7 +53,7 @@ class Aggregator:
         versions = self._merchants.look_up(events.merchants, times, of_merchants)
         partial = outcomes == windows.PARTIAL
         if split := split_cards():
-            partial |= np.fromiter(map(split.__contains__, card_ids), bool, len(batch))
+            partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
         columns = dict(zip(policy.names, features.astype(self._dtype, copy=False), strict=True))
         rows = rows.holding(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
 

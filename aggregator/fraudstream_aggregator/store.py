@@ -16,7 +16,8 @@ import pyarrow as pa
 from redis import Redis, RedisCluster
 
 from fraudstream_aggregator.cards import Checkpoint
-from fraudstream_aggregator.layout import AMOUNT_SCALE
+from fraudstream_aggregator.layout import AMOUNT_SCALE, NEVER
+from fraudstream_aggregator.windows import STARTED_AT
 from fraudstream_schemas.columns import TIME, Array
 from fraudstream_schemas.encoding import encode, iso_times
 from fraudstream_schemas.errors import require_format
@@ -27,6 +28,8 @@ Client = Redis | RedisCluster
 # Lua unpacks at most 8,000 values, and short commands let other clients in between.
 CARDS_PER_COMMAND = 2_000
 _WORDS_PER_COMMAND = 500_000
+# All cards are looked over this many times while one grows idle, so it stays that much longer at most.
+_SWEEPS_A_RETENTION, _CARDS_PER_PAGE = 4, 500
 
 _GUARD = """
 local marker = redis.call('HMGET', KEYS[1], 'owner', 'writes', 'cards')
@@ -47,13 +50,13 @@ return redis.call('HMGET', KEYS[1], 'format', 'offset', 'reach', 'clock', 'topic
 _CHECK = _GUARD + "return 1"
 _WRITE = f"""{_GUARD}
 redis.call('HSET', KEYS[1], 'reach', ARGV[3])
-local added = redis.call('HSET', KEYS[2], unpack(ARGV, 4))
-{_COUNT}return added"""
+redis.call('HSET', KEYS[2], unpack(ARGV, 4))
+{_COUNT}return 1"""
 _MARK = f"""{_GUARD}
 redis.call('HSET', KEYS[1], unpack(ARGV, 3))
-{_COUNT}return 1"""
+{_COUNT}return redis.call('HLEN', KEYS[2])"""
 _SWEEP = f"""{_GUARD}
-local page, idle = redis.call('HSCAN', KEYS[2], ARGV[3], 'COUNT', 500), {{}}
+local page, idle = redis.call('HSCAN', KEYS[2], ARGV[3], 'COUNT', {_CARDS_PER_PAGE}), {{}}
 for i = 1, #page[2], 2 do
     if struct.unpack('<i8', page[2][i + 1]) < tonumber(ARGV[4]) then
         redis.call('HDEL', KEYS[2], page[2][i])
@@ -98,7 +101,7 @@ class PartitionStore:
         self._name = f"partition {partition}"
         self._keys = [f"{{{prefix}:{partition}}}:marker", f"{{{prefix}:{partition}}}:cards"]
         self._owner, self._writes, self._reach = secrets.token_hex(8), 0, 0
-        self._sweep_cursor = b"0"
+        self._sweep_cursor, self._swept_ms = b"0", NEVER
 
     def claim(self, discard: bool = False) -> Marker:
         """Takes the partition over. Its state is dropped if cards are missing from it, or on request."""
@@ -128,35 +131,39 @@ class PartitionStore:
     def write(self, checkpoint: Checkpoint) -> list[str]:
         """Stores the cards and then the marker, and returns the idle cards that it dropped."""
         self._reach = max(self._reach, checkpoint.offset)
-        start = added = 0
+        start = 0
         while start < len(checkpoint.card_ids):
             fitting = np.searchsorted(checkpoint.bounds, checkpoint.bounds[start] + _WORDS_PER_COMMAND)
             stop = min(int(fitting), start + CARDS_PER_COMMAND, len(checkpoint.card_ids))
-            card_ids = checkpoint.card_ids[start:stop]
+            card_ids = checkpoint.card_ids[start:stop].to_pylist()
             pairs = chain.from_iterable(zip(card_ids, checkpoint.states(start, stop), strict=True))
-            added += self._change(_WRITE, self._reach, *pairs)
+            self._change(_WRITE, self._reach, *pairs)
             self._show(card_ids, checkpoint.figures[:, start:stop])
             start = stop
         clock = checkpoint.clock.tobytes()
         marker = {"offset": checkpoint.offset, "reach": self._reach, "clock": clock, "topic": self._topic_id}
-        self._change(_MARK, *chain.from_iterable(marker.items()))
-        return self._sweep(checkpoint.forgotten_before, pages=1 + added // 200)
+        return self._sweep(checkpoint, cards=self._change(_MARK, *chain.from_iterable(marker.items())))
 
     def _show(self, card_ids: list[str], figures: Array) -> None:
         columns = [iso_times(pa.array(figures[0], TIME)).to_pylist()]
         for counts, totals in (figures[1:3], figures[3:5]):
             means = np.divide(totals, counts * AMOUNT_SCALE, out=np.full(len(counts), np.nan), where=counts > 0)
             columns += [counts.tolist(), (totals / AMOUNT_SCALE).tolist(), means.round(3).tolist()]
-        views = dict(zip(self._view_keys(card_ids), encode(map(CardFigures, *columns)), strict=True))
+        views = zip(self._view_keys(card_ids), encode(map(CardFigures, *columns)), strict=True)
         if isinstance(self._client, RedisCluster):
-            self._client.mset_nonatomic(views)
+            self._client.mset_nonatomic(dict(views))
         else:
-            self._client.mset(views)
+            self._client.execute_command("MSET", *chain.from_iterable(views))
 
-    def _sweep(self, forgotten_before: int, pages: int) -> list[str]:
-        """Looks at more cards than were added, so the idle ones cannot pile up."""
+    def _sweep(self, checkpoint: Checkpoint, cards: int) -> list[str]:
+        """Keeps pace with event time, by which cards grow idle."""
+        forgotten_before, started_at = checkpoint.forgotten_before, int(checkpoint.clock[STARTED_AT])
+        # Nothing is idle until the installation is as old as its cards' memory.
+        passed_ms = max(0, forgotten_before - max(self._swept_ms, started_at)) if self._swept_ms > NEVER else 0
+        due = cards * min(1, _SWEEPS_A_RETENTION * passed_ms / checkpoint.retention_ms)
+        self._swept_ms = forgotten_before
         idle: list[str] = []
-        for _ in range(pages):
+        for _ in range(1 + int(due / _CARDS_PER_PAGE)):
             self._sweep_cursor, dropped = self._change(_SWEEP, self._sweep_cursor, forgotten_before)
             idle += map(bytes.decode, dropped)
             if self._sweep_cursor == b"0":

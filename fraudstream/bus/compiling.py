@@ -1,6 +1,7 @@
 """Runs every kernel once. Compiling takes seconds, which a worker spends before it is given partitions."""
 
 import numpy as np
+import pyarrow as pa
 
 from fraudstream_aggregator.cards import Cards
 from fraudstream_aggregator.stage import Aggregator
@@ -14,7 +15,7 @@ def compile_aggregator(aggregator: Aggregator) -> None:
     cards = Cards(aggregator.plan)
     aggregator.aggregate(decode_transactions([_PAYMENT], 0), np.zeros(1, np.int64), [(cards, range(1))])
     states = cards.checkpoint(0, 1).states(0, 1)
-    Cards(aggregator.plan, lambda _: states).slots(["c"])
+    Cards(aggregator.plan, lambda _: states).slots(pa.array(["c"]))
 
 
 def compile_scorer(releases: Releases) -> None:

@@ -17,9 +17,14 @@ def fingerprints(texts: pa.Array | pa.ChunkedArray) -> Array:
         return np.concatenate([fingerprints(chunk) for chunk in texts.chunks])
     if texts.null_count:
         texts = texts.fill_null("")
+    return _fingerprint(*text_buffers(texts))
+
+
+def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
+    """For a kernel: where each text begins, with the last one's end, and all their bytes."""
     _, offsets, data = texts.buffers()
     ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
-    return _fingerprint(read_only(ends), read_only(np.frombuffer(data or b"", np.uint8)))
+    return read_only(ends), read_only(np.frombuffer(data or b"", np.uint8))
 
 
 def read_only(array: Array) -> Array:
