@@ -14,7 +14,7 @@ from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.model import Model
 
 # The first labels of a new fraud are too few to learn it from, so the answer is repeated as more come.
-ANSWER_DAYS = (0, 2, 5, 12)
+ANSWER_DAYS = (0, 1, 3, 6, 12)
 
 
 class Diagnostician:

@@ -22,7 +22,7 @@ class DriftPolicy(Policy):
     min_rows: int = Field(default=1_000, ge=1)
     persistence_days: int = Field(default=3, ge=1)
     # The excess of missed frauds, in standard deviations summed over days, that means that fraud has changed.
-    misses_alarm: float = Field(default=3.0, gt=0)
+    misses_alarm: float = Field(default=3.5, gt=0)
 
 
 class DriftMonitor:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_retrainer.archive import Archive
+from fraudstream_retrainer.segments import segment_codes
 from fraudstream_schemas.columns import Array, numbers, one_batch, times_ms
 from fraudstream_schemas.events import ANALYST_SOURCE, REPLAY_SOURCE
 from fraudstream_schemas.hashing import fingerprints
@@ -35,6 +36,7 @@ class Ledger:
     allowed: Array
     declined: Array
     by_id: Array
+    segments: Array
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,9 @@ def _ledger(table: pa.Table) -> Ledger:
     by_id[by_time] = np.arange(len(by_time))
     allowed, declined = decided(table, "allow")[rows], decided(table, "decline")[rows]
     merchants, cards = fingerprints(table["merchant_id"])[rows], holders(table)[rows]
-    return Ledger(rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id)
+    return Ledger(
+        rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id, segment_codes(table)[:, rows]
+    )
 
 
 def decided(rows: pa.RecordBatch | pa.Table, *actions: str) -> Array:

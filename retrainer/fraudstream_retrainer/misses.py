@@ -1,11 +1,14 @@
 """Watches the labels as they arrive: whether they still do, and how much fraud the model let through."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fraudstream_retrainer.drift import WEEK_MS
-from fraudstream_retrainer.history import History
+from fraudstream_retrainer.history import History, Ledger
+from fraudstream_retrainer.segments import NO_SEGMENT, segment_names
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.hashing import ABSENT
 from fraudstream_schemas.time import DAY_MS, day_start
@@ -14,6 +17,10 @@ _REACH_MS = 60 * DAY_MS
 _MIN_DAYS, _NEWEST_DAYS = 7, 3
 # A daily excess under this many standard deviations is let pass.
 _ALLOWANCE = 1.0
+# A segment with fewer misses in the newest days is not tested.
+_SEGMENT_MISSES = 3
+# The rows of an array of misses. Their segments' codes come last.
+_REPORTED, _TIME, _PLACE, _CARD, _MERCHANT, _SEGMENTS = range(6)
 _COMPROMISED_SHARE = 0.03
 # How unlikely a run of days without labels must be, by the share of days that had none before it.
 _SILENCE_CHANCE = 1e-4
@@ -32,19 +39,34 @@ def labels_stopped(history: History, now_ms: int) -> str | None:
 
 
 def fraud_changed(history: History, since_ms: int, now_ms: int, alarm: float, broken: Collection[int]) -> str | None:
-    """Whether a Page-Hinkley test has just seen a rise in missed frauds, among the payments `since_ms`.
+    """Whether missed frauds have just risen among the payments `since_ms`, as a whole or in one segment.
 
     It starts afresh each day, so it has no state to lose in a restart.
     """
+    days = list(_days_of_misses(history, max(since_ms, now_ms - _REACH_MS), now_ms, broken))
+    if len(days) < _MIN_DAYS + _NEWEST_DAYS:
+        return None
+    if detail := _rise([day.figures() for day in days], alarm):
+        return detail
+    newest = np.concatenate([day.misses for day in days[-_NEWEST_DAYS:]], axis=1)
+    for way, codes in enumerate(newest[_SEGMENTS:]):
+        for code, example, count in zip(*np.unique(codes, return_index=True, return_counts=True), strict=True):
+            if code == NO_SEGMENT or count < _SEGMENT_MISSES:
+                continue
+            if detail := _rise([day.figures((way, code)) for day in days], alarm):
+                return f"{segment_names(_row(history, *newest[[_TIME, _PLACE], example]))[way]}, {detail}"
+    return None
+
+
+def _rise(figures: list[tuple[int, int]], alarm: float) -> str | None:
+    """A Page-Hinkley test on each day's spread of misses and its payments."""
     from river.drift import PageHinkley
 
-    spread, traffic = _spread_of_misses(history, max(since_ms, now_ms - _REACH_MS), now_ms, broken)
-    if len(spread) < _MIN_DAYS + _NEWEST_DAYS:
-        return None
+    spread, traffic = np.array(figures).T
     # More payments may bring more misses, so a day busier than most has its misses scaled down.
-    expected = np.maximum(1, traffic / np.quantile(traffic, 0.75))
+    scaled = spread / np.maximum(1, traffic / max(1, np.quantile(traffic, 0.75)))
     # Counts have a standard deviation near 1 after this transform, or more if thefts come in waves.
-    levels = 2 * np.sqrt(spread / expected + 3 / 8)
+    levels = 2 * np.sqrt(scaled + 3 / 8)
     levels /= max(1, np.abs(np.diff(levels[:-_NEWEST_DAYS])).mean() * np.sqrt(np.pi) / 2)
     # The detector's running mean would soon follow a rise, unless it has had many usual days.
     levels = np.r_[np.full(_REACH_MS // DAY_MS, levels[:-_NEWEST_DAYS].mean()), levels]
@@ -57,28 +79,48 @@ def fraud_changed(history: History, since_ms: int, now_ms: int, alarm: float, br
     return None
 
 
-def _spread_of_misses(history: History, start_ms: int, now_ms: int, broken: Collection[int]) -> tuple[Array, Array]:
-    """For each day on which labels came: how widely its newly reported misses were spread, and the payments due."""
-    ledgers, parts = {}, [np.empty((4, 0), np.int64)]
+class _Day(NamedTuple):
+    """The misses newly reported on a day, and the payments whose labels were due on it."""
+
+    misses: Array
+    due: Ledger
+
+    def figures(self, segment: tuple[int, int] | None = None) -> tuple[int, int]:
+        """How widely the misses were spread, and the number of payments."""
+        misses, payments = self.misses, len(self.due.ids)
+        if segment:
+            way, code = segment
+            misses = misses[:, misses[_SEGMENTS + way] == code]
+            payments = int(np.count_nonzero(self.due.segments[way] == code))
+        # One theft hits many merchants and one bad terminal many cards, but a new kind of fraud does both.
+        return min(len(set(misses[_CARD].tolist())), len(set(misses[_MERCHANT].tolist()))), payments
+
+
+def _days_of_misses(history: History, start_ms: int, now_ms: int, broken: Collection[int]) -> Iterator[_Day]:
+    """For each day on which labels came."""
+    ledgers, parts = {}, []
     for ledger, frauds, reported in history.fraud_reports(start_ms, now_ms):
         if ledger.allowed.any() and (day := day_start(ledger.times[0])) not in broken:
             ledgers[day] = ledger
-            columns = reported, ledger.times[frauds], ledger.cards[frauds], ledger.merchants[frauds]
-            parts.append(np.stack(columns)[:, ledger.allowed[frauds]])
-    reported, times, cards, merchants = np.concatenate(parts, axis=1)
-    merchants = np.where(merchants == ABSENT, cards, merchants)
+            cards, merchants = ledger.cards[frauds], ledger.merchants[frauds]
+            columns = reported, ledger.times[frauds], frauds, cards, np.where(merchants == ABSENT, cards, merchants)
+            parts.append(np.vstack([*columns, ledger.segments[:, frauds]])[:, ledger.allowed[frauds]])
+    if not parts:
+        return
+    misses = np.concatenate(parts, axis=1)
+    reported, times, _, cards, merchants = misses[:_SEGMENTS]
     # A backlog of late labels is old news, not a wave of fraud.
     prompt = reported - times <= max(history.label_delay_ms, np.median(reported - times) if len(times) else 0) + DAY_MS
-    spread, traffic = [], []
     for day in history.feed_days(start_ms, now_ms).tolist():
         if due := ledgers.get(day_start(day - history.label_delay_ms)):
             last_week = (reported < day) & (reported >= day - WEEK_MS)
             known = _compromised(cards[last_week], merchants[last_week], due.merchants)
             new = prompt & (reported >= day) & (reported < day + DAY_MS) & ~np.isin(merchants, known)
-            # One theft hits many merchants and one bad terminal many cards, but a new kind of fraud does both.
-            spread.append(min(len(np.unique(cards[new])), len(np.unique(merchants[new]))))
-            traffic.append(len(due.ids))
-    return np.array(spread), np.array(traffic)
+            yield _Day(misses[:, new], due)
+
+
+def _row(history: History, time_ms: int, place: int) -> pa.RecordBatch:
+    return history.rows(day_start(time_ms), np.array([place]))
 
 
 def _compromised(cards: Array, merchants: Array, days_merchants: Array) -> Array:

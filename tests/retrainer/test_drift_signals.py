@@ -108,8 +108,18 @@ def test_misses_that_rise_with_traffic_raise_no_alarm(history):
 def test_an_outbreak_at_one_merchant_is_left_to_merchant_risk(history):
     for day in range(55):
         add_day(history, day, 100, merchant_id=lambda usual: usual[:90] + ["m-bad"] * 10)
-        report(history, day, [*range(day % 30 * 3, day % 30 * 3 + 3), *range(90, 100 if day >= 40 else 90)])
+        report(history, day, [*range(day % 30, 90, 30), *range(90, 100 if day >= 40 else 90)])
     assert alarm_days(history, 55) == []
+
+
+def test_a_rise_that_the_whole_hides_is_seen_in_its_segment_and_named(history):
+    rng = np.random.default_rng(0)
+    for day in range(45):
+        add_day(history, day, category=lambda usual: ["gift" if row % 50 == 0 else usual[row] for row in range(400)])
+        usual = [row for row in rng.choice(400, 30, replace=False) if row % 50]
+        report(history, day, [*usual, *range(0, 250 if day >= 40 else 0, 50)])
+    assert alarm_days(history, 52)[0] == 49
+    assert fraud_changed(history, 0, at(49), 3.5, []).startswith("with the category 'gift', missed frauds were")
 
 
 def test_a_backlog_of_late_labels_is_not_a_wave_of_fraud(history):

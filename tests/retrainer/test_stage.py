@@ -45,7 +45,7 @@ def test_new_fraud_is_named_soon_after_its_first_labels_and_answered_several_tim
     ((kind, day),) = alarms(answered)
     assert kind == "fraud changed"
     assert ONSET + 7 < day <= ONSET + 11
-    assert [day_of(entry.trained_at) - day for entry in answered.models] == [0, 2, 5, 12]
+    assert [day_of(entry.trained_at) - day for entry in answered.models] == [0, 1, 3, 6, 12]
     assert answered.figures()["to_new_fraud"] < 0.7 * unanswered.figures()["to_new_fraud"]
     assert unanswered.models == []
 
