@@ -20,9 +20,16 @@ KINDS = {
     "gift-cards": {"pattern": "gift-cards"},
     "just-under": {"pattern": "just-under"},
     "gradual-night-shift": {"pattern": "night-shift", "ramp_days": 14},
-    # These two were written after the policy was fixed.
+    # The policy's settings were chosen on the three above, with other seeds. These played no part.
     "split-purchase": {"pattern": "split-purchase"},
     "account-takeover": {"pattern": "account-takeover"},
+    # These were written after the policy was fixed.
+    "recurring-fuel-runs": {
+        "pattern": {"payments": 4, "gap": "3h", "amount": 2.5, "amount_spread": 0.2, "category": "fuel"},
+        "days": 8,
+        "every_days": 14,
+    },
+    "evening-sprees": {"pattern": {"payments": 5, "gap": "25m", "hours": (19, 23), "amount": 1.5, "amount_of": "card"}},
 }
 _BUDGETS = (0.01, 0.02)
 _LIVE_FROM_DAY, _FIRST_ONSET_DAY, _DAYS_BETWEEN_ONSETS, _DAYS_AFTER = 50, 65, 3, 31
