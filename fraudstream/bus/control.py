@@ -11,7 +11,7 @@ from confluent_kafka import Message
 
 from fraudstream.bus.commits import Committer, Outbox
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
-from fraudstream_schemas.control import ControlRecord, Tick, TickAnswer, decode_control
+from fraudstream_schemas.control import ControlRecord, KeyFingerprint, Tick, TickAnswer, decode_control
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_scorer.controls import Controls
@@ -49,6 +49,7 @@ class ControlListener:
     def __init__(self, kafka: Kafka) -> None:
         self.controls = Controls(kafka.settings.features)
         self.tick: Tick | None = None
+        self.has_card_key = False
         # The last answer's tick and offset.
         self.answer: tuple[str, int] = ("", -1)
         self._kafka, self._position = kafka, 0
@@ -116,6 +117,8 @@ class ControlListener:
             return
         if isinstance(record, Tick):
             self.tick = record
+        elif isinstance(record, KeyFingerprint):
+            self.has_card_key = True
         elif isinstance(record, TickAnswer):
             self.answer = record.id, message.offset() or 0
         else:

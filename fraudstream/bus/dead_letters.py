@@ -1,24 +1,35 @@
 """Records that get no decision, with their cause and origin."""
 
+from contextlib import suppress
 from typing import Any
 
+from fraudstream.bus.entry import Entry
+from fraudstream.bus.framing import BadFrame
 from fraudstream_schemas.decoding import Refusal
 from fraudstream_schemas.events import DeadLetter
 from fraudstream_schemas.limits import MAX_RECORD_BYTES
+from fraudstream_schemas.masking import masked_record
 
 _MAX_KEY_BYTES = _MAX_DETAIL_LENGTH = 1024
 
 
-def dead_letter(message: Any, refusal: Refusal, value: bytes | None = None) -> DeadLetter:
-    """A record past the size limit is cut short here, and stays whole at its origin."""
-    key, value = message.key(), value or message.value()
+def dead_letter(entry: Entry, message: Any, refusal: Refusal, safe_value: bytes | None = None) -> DeadLetter:
+    """The record stays whole at its origin. Here it is cut short past the size limit, and its numbers are masked."""
+    key, value, detail = message.key(), message.value(), refusal.detail.encode(errors="replace")
+    with suppress(BadFrame):
+        value = value and entry.framing.read(value)
+    size = len(safe_value or value or b"")
+    if entry.tokens.enabled:
+        key, value = key and masked_record(key), value and masked_record(value)
+        detail = masked_record(detail) or b""
+    value = safe_value or value
     return DeadLetter(
         refusal.cause,
-        refusal.detail[:_MAX_DETAIL_LENGTH],
+        detail.decode()[:_MAX_DETAIL_LENGTH],
         message.topic(),
         message.partition(),
         message.offset(),
         key and key[:_MAX_KEY_BYTES],
         value and value[:MAX_RECORD_BYTES],
-        truncated=len(value or b"") > MAX_RECORD_BYTES,
+        truncated=size > MAX_RECORD_BYTES or (size > 0 and value is None),
     )

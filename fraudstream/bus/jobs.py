@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,17 +16,18 @@ from fraudstream.bus.commits import Addressed, Outbox
 from fraudstream.bus.compiling import compile_aggregator, compile_scorer
 from fraudstream.bus.control import ControlListener
 from fraudstream.bus.dead_letters import dead_letter
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.leftovers import UNSCORED, Leftovers
 from fraudstream.bus.loop import Handled, Place
 from fraudstream.bus.partitions import Partitions
 from fraudstream.bus.pulse import Pulse
-from fraudstream.bus.warming import decode_messages
 from fraudstream_aggregator.stage import Aggregator
+from fraudstream_schemas.card_numbers import compile_searches
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.decoding import Refusal, Sifted
 from fraudstream_schemas.encoding import arrow_messages, encode, events, record_keys
-from fraudstream_schemas.events import DeadLetter, Transaction
+from fraudstream_schemas.events import Alert, DeadLetter, Decision, Transaction
 from fraudstream_scorer.stage import score
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class _Outputs:
     """The steps that both jobs share."""
 
     def __init__(self, kafka: Kafka, listener: ControlListener, pulse: Pulse, scoring: bool) -> None:
-        self._counts = pulse.counts
+        self._counts, self._framing = pulse.counts, entry_to(kafka).framing
         self._topics, self._controls = kafka.topics, listener.controls
         self._feature_partitions = len(kafka.partitions(kafka.topics.features))
         self.scoring = scoring
@@ -54,8 +55,11 @@ class _Outputs:
             return rows
         scored = score(rows, self._controls)
         alerts = scored.alerts()
-        outbox.add(self._topics.decisions, encode(scored.decisions()), record_keys(scored.rows.batch))
-        outbox.add(self._topics.alerts, encode(alerts), [alert.card_id or alert.transaction_id for alert in alerts])
+        for topic, kind, records, keys in (
+            (self._topics.decisions, Decision, scored.decisions(), record_keys(scored.rows.batch)),
+            (self._topics.alerts, Alert, alerts, [alert.card_id or alert.transaction_id for alert in alerts]),
+        ):
+            outbox.add(topic, self._framing.write(topic, kind, encode(records)), keys)
         self._counts.update(decisions=len(scored.rows.batch), alerts=len(alerts))
         return scored.rows
 
@@ -88,7 +92,9 @@ class Aggregating:
         self._aggregator = Aggregator(kafka.settings.features, listener.controls.merchants)
         self._partitions = Partitions(kafka, self._aggregator)
         self._outputs = _Outputs(kafka, listener, pulse, scoring=leftovers is not None)
+        self._entry = entry_to(kafka)
         compile_aggregator(self._aggregator)
+        compile_searches()
 
     def take(self, partitions: list[int], places: Callable[[], list[Place]]) -> dict[int, int]:
         places = cache(places)
@@ -119,7 +125,7 @@ class Aggregating:
         if control := headers.highest(messages).get(headers.CONTROL, 0):
             self._listener.reach(control)
 
-        rows, repeats = decode_messages(messages), self._aggregator.repeats
+        rows, repeats = self._entry.transactions(messages), self._aggregator.repeats
         spans = _spans(rows, bounds)
         rows = self._aggregator.aggregate(
             rows,
@@ -140,7 +146,7 @@ class Aggregating:
                 outbox.offsets.append(TopicPartition(self.topic, partition.number, last + 1, note))
                 self._outputs.pass_on(rows.batch[span.start : span.stop], partition.number, last + 1, control, outbox)
         refusals = [refusal for refusal in sorted(rows.refusals) if not repeated[refusal.position]]
-        self._outputs.refuse([dead_letter(messages[refusal.position], refusal) for refusal in refusals], outbox)
+        self._outputs.refuse([dead_letter(self._entry, messages[each.position], each) for each in refusals], outbox)
         return Handled(outbox, held)
 
     def _hold_back(self, messages: list[Any]) -> dict[int, int]:
@@ -162,6 +168,8 @@ class Scoring:
         self.topic, self._kafka, self._listener = kafka.topics.features, kafka, listener
         self._outputs, self._pulse = _Outputs(kafka, listener, pulse, scoring=True), pulse
         self._lacking: set[str] = set()
+        self._entry = entry_to(kafka)
+        compile_searches()
 
     def take(self, partitions: list[int], places: Callable[[], list[Place]]) -> dict[int, int]:
         return {place.partition: place.committed for place in places()}
@@ -190,15 +198,15 @@ class Scoring:
             if headers.SOURCE not in marks or "partial_history" not in batch.schema.names:
                 raise NotABatch("no aggregator wrote it")
         except NotABatch as error:
-            self._outputs.refuse([dead_letter(message, Refusal(0, "malformed", str(error)))], outbox)
+            self._outputs.refuse([dead_letter(self._entry, message, Refusal(0, "malformed", str(error)))], outbox)
             return
         if control := marks.get(headers.CONTROL, 0):
             self._listener.reach(control)
-        batch = self._flagged_if_lacking(batch)
+        batch = self._flagged_if_lacking(self._entry.tokens.rows(batch))
         rows = self._outputs.decide(Sifted.whole(batch), outbox)
         self._outputs.pass_on(rows.batch, marks[headers.SOURCE], marks.get(headers.SOURCE_OFFSET), control, outbox)
         refused = batch.take(np.array([refusal.position for refusal in rows.refusals], np.int64))
-        letters = map(dead_letter, [message] * len(refused), rows.refusals, encode(events(Transaction, refused)))
+        letters = map(partial(dead_letter, self._entry, message), rows.refusals, encode(events(Transaction, refused)))
         self._outputs.refuse(list(letters), outbox)
 
     def _flagged_if_lacking(self, batch: pa.RecordBatch) -> pa.RecordBatch:

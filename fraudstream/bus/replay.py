@@ -17,6 +17,7 @@ from confluent_kafka import KafkaError
 from fraudstream.bus import headers
 from fraudstream.bus.commits import Outbox
 from fraudstream.bus.control import ControlListener, add_control
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.warming import Warmer
 from fraudstream_producer.pacing import Pace
@@ -24,9 +25,9 @@ from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, timeline
 from fraudstream_schemas.columns import slices, times_ms
 from fraudstream_schemas.control import Tick
-from fraudstream_schemas.encoding import encode, events, record_keys
+from fraudstream_schemas.encoding import encode, events
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.events import Label, Transaction
+from fraudstream_schemas.events import Label
 from fraudstream_schemas.time import to_datetime
 
 log = logging.getLogger(__name__)
@@ -56,12 +57,14 @@ class Replay:
         self._warm_from_ms, self._decide_from_ms = warm_from_ms, decide_from_ms
         self._failures: list[KafkaError] = []
         self._producer = kafka.producer(on_delivery=lambda error, _: self._failures.append(error))
+        self._entry, self._partitions = entry_to(kafka), len(kafka.partitions(kafka.topics.transactions))
         self._listener: ControlListener | None = None
         self._warmer: Warmer | None = None
         self._control_offset, self._started, self._deciding = 0, 0.0, False
         self._cancelled, self.sent = Event(), Replayed()
 
     def run(self, stream: Stream, label_delay_ms: int) -> Replayed:
+        self._entry.tokens.agree()
         with ExitStack() as stack:
             if stream.times[-1] >= self._decide_from_ms:
                 self._follow_retrainer(stack)
@@ -120,15 +123,15 @@ class Replay:
     def _send(self, batch: pa.RecordBatch, marks: list[tuple[str, bytes]] | None) -> None:
         produce = partial(self._producer.produce, headers=marks) if marks else self._producer.produce  # type: ignore[arg-type]
         for piece in slices(batch, _ROWS_AT_ONCE):
-            values = encode(events(Transaction, piece))
-            deque(map(produce, repeat(self._kafka.topics.transactions), values, record_keys(piece)), maxlen=0)
+            records = self._entry.records(self._entry.tokens.rows(piece), self._partitions)
+            deque(map(produce, repeat(self._kafka.topics.transactions), *records), maxlen=0)
             if len(self._producer) > _MAX_UNSENT:
                 self._flush()
             self._on_sent(len(piece))
 
     def _send_labels(self, batch: pa.RecordBatch) -> None:
-        outbox = Outbox()
-        outbox.add(self._kafka.topics.labels, encode(events(Label, batch)), batch["transaction_id"].to_pylist())
+        outbox, values = Outbox(), self._entry.label_records(encode(events(Label, batch)))
+        outbox.add(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist())
         outbox.produce(self._producer)
         self.sent.labels += len(batch)
 

@@ -14,6 +14,7 @@ from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.commits import Committer, Outbox
 from fraudstream.bus.control import ControlListener, add_control
 from fraudstream.bus.dead_letters import dead_letter
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
 from fraudstream.bus.loop import keep_running
 from fraudstream.bus.membership import Membership
@@ -21,11 +22,12 @@ from fraudstream.bus.pulse import Pulse
 from fraudstream_retrainer.clock import EventClock
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.journal import Journal
+from fraudstream_retrainer.sealing import Sealer
 from fraudstream_retrainer.stage import DayClose, Retrainer
 from fraudstream_retrainer.training import Trainer
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.control import Release, Tick, TickAnswer
-from fraudstream_schemas.decoding import Refusal, decode_labels
+from fraudstream_schemas.decoding import Refusal
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import DeadLetter
@@ -64,7 +66,7 @@ class _Session:
 
     def __init__(self, kafka: Kafka, home: Home, pulse: Pulse) -> None:
         self._kafka, self._home, self._topics, self._pulse = kafka, home, kafka.topics, pulse
-        self._clock, self._leading = EventClock(), False
+        self._clock, self._leading, self._entry = EventClock(), False, entry_to(kafka)
         self._letters: list[DeadLetter] = []
         self._flushed_at, self._unflushed = time.monotonic(), False
 
@@ -111,6 +113,10 @@ class _Session:
         settings, topic_ids = self._kafka.settings, self._kafka.topic_id(self._topics.features)
         self._journal = Journal.read(self._home.journal).on_cluster(topic_ids)
         unsent = self._journal.settle(self._published_receipt())
+        self._sealed_for_key = self._listener.has_card_key
+        self._entry.tokens.agree(needed=self._sealed_for_key)
+        self._sealer = Sealer(self._entry.tokens)
+        self._sealer.seal(self._home.folder / "archive")
         self._history = self._home.history(settings.label_delay.ms, self._journal.flushed)
         trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
         registry, progress = self._home.registry, self._journal.progress
@@ -142,9 +148,11 @@ class _Session:
         # Compared with None, since a record without a value is false too.
         first = self._reader.poll(0.01)
         self._take_in([] if first is None else [first, *self._reader.consume(2_000, 0)])
-        if seeds := self._home.adopt_seeds(self._history):
+        if self._listener.has_card_key and not self._sealed_for_key:
+            # The first card number has come, so the labels that are already archived may hold some.
             self._commit(DayClose())
-            self._home.discard_seeds(seeds)
+            self._open()
+        self._adopt_seeds()
         tick = self._listener.tick
         if tick and tick.id != self._listener.answer[0] and self._reached(tick):
             self._close_day(to_ms(tick.time), TickAnswer(tick.id))
@@ -155,6 +163,15 @@ class _Session:
             or self._history.transactions.waiting_bytes > _FLUSH_BYTES
         ):
             self._commit(DayClose())
+
+    def _adopt_seeds(self) -> None:
+        if not (waiting := list(self._home.folder.glob("seeds/[0-9a-f]*"))):
+            return
+        for seed in waiting:
+            self._sealer.seal(seed)
+        seeds = self._home.adopt_seeds(self._history)
+        self._commit(DayClose())
+        self._home.discard_seeds(seeds)
 
     def _quarter_ms(self) -> int:
         """By the events' own clock, once the labels that have arrived are read."""
@@ -178,19 +195,19 @@ class _Session:
             elif (marks := headers.highest([message])).get(headers.SCORED) == 1:
                 self._archive(message, marks)
         if labels:
-            decoded = decode_labels([message.value() for message in labels])
-            self._history.labels.add(decoded.batch)
+            decoded = self._entry.read_labels([message.value() for message in labels])
+            self._history.labels.add(self._sealer.labels(decoded.batch))
             self._pulse.counts["labels"] += len(decoded.batch)
-            self._letters += [dead_letter(labels[refusal.position], refusal) for refusal in decoded.refusals]
+            self._letters += [dead_letter(self._entry, labels[each.position], each) for each in decoded.refusals]
 
     def _archive(self, message: Any, marks: dict[str, int]) -> None:
         try:
             batch = read_batch(message.value())
         except NotABatch as error:
-            self._letters.append(dead_letter(message, Refusal(0, "malformed", str(error))))
+            self._letters.append(dead_letter(self._entry, message, Refusal(0, "malformed", str(error))))
             return
         if len(batch):
-            self._history.transactions.add(batch)
+            self._history.transactions.add(self._sealer.transactions(batch))
             self._clock.observe(message.partition(), times_ms(batch), time.monotonic())
             self._pulse.counts["archived_rows"] += len(batch)
         source, reached = marks.get(headers.SOURCE, 0), self._journal.reached

@@ -8,19 +8,18 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
-from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
-from confluent_kafka import Message
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
+from fraudstream.bus.card_key import tokens_on
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.redis import connect_redis
 from fraudstream_aggregator.store import PartitionStore
 from fraudstream_schemas.columns import TRANSACTIONS, numbers, times_ms
-from fraudstream_schemas.decoding import Sifted, decode_transactions
 from fraudstream_schemas.encoding import arrow_messages
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.hashing import fingerprints
@@ -38,6 +37,8 @@ class Warmer:
 
     def __init__(self, kafka: Kafka) -> None:
         self._kafka, self._redis = kafka, connect_redis(kafka.settings)
+        self._tokens = tokens_on(kafka)
+        self._tokens.agree()
         self._log_starts = kafka.offsets(kafka.topics.transactions, end=False)
         self._history_partitions = len(kafka.partitions(kafka.history_topic))
         ids, times = [np.empty(0, np.int64)], []
@@ -52,13 +53,14 @@ class Warmer:
         self._producer.begin_transaction()
 
     def add(self, batch: pa.RecordBatch) -> None:
+        batch = self._tokens.rows(batch)
         self._latest_ms = times_ms(batch).max(initial=self._latest_ms)
         ids = fingerprints(batch["transaction_id"])
         logged = self._logged_ids.searchsorted(ids, "left") < self._logged_ids.searchsorted(ids, "right")
         batch = batch.select(TRANSACTIONS.names).cast(TRANSACTIONS)
         batch = batch.filter(~logged & numbers(batch["card_id"].is_valid()))
         cards = batch["card_id"].dictionary_encode()
-        homes = self._kafka.partitions_of(cards.dictionary.to_pylist(), len(self._log_starts))
+        homes = self._tokens.homes(cards.dictionary.to_pylist(), len(self._log_starts))
         sources = np.array(homes, np.int64)[numbers(cards.indices)]
         for source in np.unique(sources).tolist():
             marks = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}
@@ -91,7 +93,7 @@ def history_before(kafka: Kafka, source: int, log_start: int) -> Iterator[pa.Rec
         if stale := marks.get(headers.SOURCE_OFFSET) != log_start:
             continue
         try:
-            yield read_batch(message.value())
+            yield tokens_on(kafka).rows(read_batch(message.value()))
         except NotABatch as error:
             log.error("Offset %s of %s is ignored: %s", message.offset(), kafka.history_topic, error)
     if stale:
@@ -102,9 +104,4 @@ def logged_transactions(kafka: Kafka) -> Iterator[pa.RecordBatch]:
     """Every readable record of the transactions topic, each partition in its order."""
     with closing(kafka.read_all(kafka.topics.transactions)) as messages:
         while some := list(islice(messages, _RECORDS_AT_ONCE)):
-            yield decode_messages(some).batch
-
-
-def decode_messages(messages: list[Message]) -> Sifted:
-    stamps = np.fromiter(map(itemgetter(1), map(Message.timestamp, messages)), np.int64, len(messages))
-    return decode_transactions(list(map(Message.value, messages)), stamps)
+            yield entry_to(kafka).transactions(some).batch

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from fraudstream.cli.terminal import stderr
+from fraudstream_schemas.masking import masked
 
 
 class _ConsoleHandler(logging.Handler):
@@ -12,14 +13,15 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         style = "red" if record.levelno >= logging.ERROR else "yellow" if record.levelno > logging.INFO else None
-        stderr.print(self.format(record), soft_wrap=True, style=style)
+        stderr.print(masked(self.format(record)), soft_wrap=True, style=style)
 
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         level = record.levelname.lower()
-        return json.dumps({"time": time, "level": level, "logger": record.name, "message": super().format(record)})
+        message = masked(super().format(record))
+        return json.dumps({"time": time, "level": level, "logger": record.name, "message": message})
 
 
 def log_as_text() -> None:

@@ -26,6 +26,7 @@ def _file_options(
         list[str] | None, _option("--column", "FIELD=NAME", "The file's name for a field, such as amount=Betrag.")
     ] = None,
     ignore: Annotated[list[str] | None, _option("--ignore", "NAME", "A column to leave out.")] = None,
+    time_format: Annotated[str | None, _option("--time-format", "FORMAT", "Such as %d.%m.%Y %H:%M.")] = None,
     date_order: Annotated[str | None, _option("--date-order", "dmy|mdy|ymd", "How to read 01/02/03.")] = None,
     time_unit: Annotated[
         str | None, _option("--time-unit", "UNIT", "Of times that are numbers: s, ms, us, ns, elapsed or excel.")
@@ -72,8 +73,10 @@ class ReadsFiles(TyperCommand):
 def read_stream(path: Path, use_labels: bool = True) -> "Stream":
     from fraudstream.settings import load_settings
     from fraudstream_producer.files import read_file
+    from fraudstream_schemas.tokens import CardTokens
 
-    stream = read_file(path, now_ms(), use_labels, load_settings(files=_flags.get({})).files)
+    settings = load_settings(files=_flags.get({}))
+    stream = read_file(path, now_ms(), use_labels, settings.files, CardTokens(settings.cards, settings.home))
     for line in (*stream.notes, *(f"Set aside {path.name}, {row}" for row in stream.set_aside[:])):
         stderr.print(line, soft_wrap=True)
     if len(stream.set_aside) > len(stream.set_aside[:]):

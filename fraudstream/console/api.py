@@ -88,7 +88,7 @@ def list_alerts(
 ) -> Response:
     """A page of alerts, newest first."""
     with visit.console.database.reading() as connection:
-        found = queue.newest_alerts(connection, limit + 1, cursor, card_id)
+        found = queue.newest_alerts(connection, limit + 1, cursor, card_id and visit.console.tokens.sought(card_id))
     page = [FiledAlert(*msgspec.structs.astuple(each.alert), each.case_id, each.is_fraud) for each in found[:limit]]  # type: ignore[call-arg]
     return _json(msgspec.json.encode(AlertPage(page, found[limit - 1].id if len(found) > limit else None)))
 

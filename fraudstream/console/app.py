@@ -32,7 +32,8 @@ def create_app(console: Console) -> FastAPI:
 
 
 def _answer_fault(request: Request, fault: Exception) -> Response:
-    status, message = _explained(fault)
+    status, words = _explained(fault)
+    message = request.app.state.console.tokens.masked(words)
     if request.url.path.startswith(("/v1/", "/openapi.json")):
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
         return JSONResponse({"error": message}, status, headers)

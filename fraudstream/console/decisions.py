@@ -8,25 +8,29 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from confluent_kafka import OFFSET_END, KafkaError, KafkaException, TopicPartition
 from sqlalchemy import bindparam, delete, select
 
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
 from fraudstream.console.database import Database, now_ms, upsert
 from fraudstream.console.errors import Busy, Conflict, DeadlineMissed, Refused
 from fraudstream.console.tables import answers
+from fraudstream_schemas.card_numbers import compile_searches
 from fraudstream_schemas.decoding import decode_transactions
+from fraudstream_schemas.encoding import events
 from fraudstream_schemas.events import DeadLetter, Transaction
-from fraudstream_schemas.time import DAY_MS, to_datetime, to_ms
+from fraudstream_schemas.time import DAY_MS
 
 MAX_WAITING = 20_000
 KEPT_MS = DAY_MS
 # How many of a partition's last decisions are searched for a repeat's first answer: few, then many.
 LOOK_BACK = (5_000, 1_000_000)
 _GIVE_UP_SECONDS = 300
+_UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _STORED = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
 
 
@@ -34,12 +38,20 @@ class _Named(msgspec.Struct, gc=False):
     transaction_id: str
 
 
+class _Request(NamedTuple):
+    name: str
+    digest: bytes
+    value: bytes
+    key: str
+    partition: int
+
+
 @dataclass
 class _Waiting:
     """It outlives its request, so that a decision which comes too late is there for the retry."""
 
-    body: bytes
     digest: bytes
+    key: str = ""
     answer: Future[bytes | Refused] = field(default_factory=Future)
     sent_at: float = field(default_factory=time.monotonic)
     place: tuple[int, int] | None = None
@@ -60,19 +72,19 @@ class DecisionDesk:
             **{"linger.ms": 0, "delivery.report.only.error": False, "message.timeout.ms": 1_000 * TIMEOUT_SECONDS}
         )
         self._waiting: dict[str, _Waiting] = {}
+        self._entry, self._partitions = entry_to(kafka), len(kafka.partitions(kafka.topics.transactions))
+        compile_searches()
         self._drained_at = 0.0
         self._named = msgspec.json.Decoder(_Named).decode
 
     async def decide(self, body: bytes, deadline_ms: int) -> bytes:
-        """The decision, exactly as the decisions topic has it."""
-        transaction, digest = _checked(body)
-        name = transaction.transaction_id
+        """The decision, as the decisions topic has it, in JSON."""
         try:
             async with asyncio.timeout(deadline_ms / 1000):
-                waiting = self._waiting.get(name) or await asyncio.to_thread(self._stored, name)
-                waiting = waiting or self._waiting.get(name) or self._send(transaction, body, digest)
-                if waiting.digest != digest:
-                    raise Conflict(f"The transaction {name} was sent before, with other content")
+                request, waiting = await asyncio.to_thread(self._received, body)
+                waiting = waiting or self._waiting.get(request.name) or self._send(request)
+                if waiting.digest != request.digest:
+                    raise Conflict(f"The transaction {request.name} was sent before, with other content")
                 answer = await asyncio.shield(asyncio.wrap_future(waiting.answer))
         except TimeoutError:
             raise DeadlineMissed(
@@ -136,25 +148,25 @@ class DecisionDesk:
                     each.handled_at = each.handled_at or time.monotonic()
                     # Its dead letter, if it has one, must be seen first.
                     if self._drained_at > each.handled_at + 0.05:
-                        due.append((each, partition))
+                        due.append(each)
             for reach in LOOK_BACK:
-                if partitions := {partition for each, partition in due if not each.answer.done()}:
-                    self._search(partitions, reach, stop)
-            for each, _ in due:
+                if keys := [each.key for each in due if not each.answer.done()]:
+                    self._search(keys, reach, stop)
+            for each in due:
                 each.searched = True
 
     def _stored(self, name: str) -> _Waiting | None:
         with self._database.reading() as connection:
             if not (row := connection.execute(_STORED, {"id": name}).first()):
                 return None
-        waiting = _Waiting(b"", row.digest)
+        waiting = _Waiting(row.digest)
         waiting.settle(row.body)
         return waiting
 
-    def _send(self, transaction: Transaction, body: bytes, digest: bytes) -> _Waiting:
+    def _send(self, request: _Request) -> _Waiting:
         if len(self._waiting) >= MAX_WAITING:
             raise Busy(f"{MAX_WAITING:,} transactions already wait for a decision, so this one was not sent")
-        waiting = self._waiting[transaction.transaction_id] = _Waiting(body, digest)
+        waiting = self._waiting[request.name] = _Waiting(request.digest, request.key)
 
         def delivered(error: KafkaError | None, message: Any) -> None:
             if error:
@@ -162,18 +174,17 @@ class DecisionDesk:
             else:
                 waiting.place = message.partition(), message.offset()
 
-        key = transaction.card_id or transaction.transaction_id
         try:
-            self._producer.produce(self._topics.transactions, body, key, on_delivery=delivered)
+            self._producer.produce(
+                self._topics.transactions, request.value, request.key, request.partition, on_delivery=delivered
+            )
         except (BufferError, KafkaException) as error:
             waiting.settle(Busy(f"Kafka did not take the transaction: {error}"))
         return waiting
 
-    def _search(self, partitions: set[int], reach: int, stop: Event) -> None:
+    def _search(self, keys: list[str], reach: int, stop: Event) -> None:
         topic, ends = self._topics.decisions, self._kafka.offsets(self._topics.decisions)
-        # Both topics have the same keys, so with as many partitions a card has the same number in each.
-        if len(ends) != len(self._kafka.partitions(self._topics.transactions)):
-            partitions = set(ends)
+        partitions = set(self._kafka.partitions_of(keys, len(ends)))
         options: dict[str, Any] = {
             "auto.offset.reset": "earliest",
             "enable.partition.eof": True,
@@ -187,28 +198,48 @@ class DecisionDesk:
                 partitions -= {each.partition() for each in messages if at_end(each)}
 
     def _see(self, messages: Iterable[Any], searching: bool = False) -> None:
+        letters = []
         for message in messages:
-            with suppress(ValueError, RecursionError, msgspec.DecodeError):
+            with suppress(*_UNREADABLE):
                 if at_end(message):
                     continue
                 if message.topic() == self._topics.dead_letters:
-                    self._refuse(msgspec.json.decode(message.value() or b"", type=DeadLetter))
+                    letters.append(msgspec.json.decode(message.value() or b"", type=DeadLetter))
                     continue
-                waiting = self._waiting.get(self._named(message.value() or b"").transaction_id)
+                decision = self._entry.framing.read(message.value())
+                waiting = self._waiting.get(self._named(decision).transaction_id)
                 # An old decision is not the answer to a request that may yet turn out to differ from it.
                 if waiting and (waiting.handled_at or not searching):
-                    waiting.settle(message.value())
+                    waiting.settle(decision)
+        if letters:
+            self._refuse(letters)
 
-    def _refuse(self, letter: DeadLetter) -> None:
-        waiting = self._waiting.get(self._named(letter.value or b"").transaction_id)
-        if waiting and (letter.value == waiting.body or letter.topic == self._topics.features):
-            waiting.settle((Conflict if letter.cause == "id_reused" else Refused)(letter.detail))
+    def _refuse(self, letters: list[DeadLetter]) -> None:
+        """A letter from the transactions topic is known by its place, since its ids may be masked."""
+        self._producer.poll(0)
+        placed = {each.place: each for each in self._waiting.copy().values()}
+        for letter in letters:
+            waiting = (
+                placed.get((letter.partition, letter.offset)) if letter.topic == self._topics.transactions else None
+            )
+            if letter.topic == self._topics.features:
+                with suppress(*_UNREADABLE):
+                    waiting = self._waiting.get(self._named(letter.value or b"").transaction_id)
+            if waiting:
+                waiting.settle((Conflict if letter.cause == "id_reused" else Refused)(letter.detail))
 
+    def _checked(self, body: bytes) -> _Request:
+        """If the aggregator would take it. The digest is of its content, however that is spelt."""
+        rows = decode_transactions([body], now_ms())
+        if rows.refusals:
+            raise Refused(rows.refusals[0].detail)
+        batch = self._entry.tokens.rows(rows.batch)
+        (transaction,) = events(Transaction, batch)
+        digest = hashlib.sha256(msgspec.json.encode(transaction, order="sorted")).digest()[:16]
+        (value,), (key,), (partition,) = self._entry.records(batch, self._partitions)
+        return _Request(transaction.transaction_id, digest, value, key, partition)
 
-def _checked(body: bytes) -> tuple[Transaction, bytes]:
-    """The transaction, if the aggregator would take it, and a digest of its content however that is spelt."""
-    if refusals := decode_transactions([body], now_ms()).refusals:
-        raise Refused(refusals[0].detail)
-    transaction = msgspec.json.decode(body, type=Transaction)
-    transaction.event_time = to_datetime(to_ms(transaction.event_time))
-    return transaction, hashlib.sha256(msgspec.json.encode(transaction, order="sorted")).digest()[:16]
+    def _received(self, body: bytes) -> tuple[_Request, _Waiting | None]:
+        """Off the event loop, since the database, the registry or the card key may keep it waiting."""
+        request = self._checked(body)
+        return request, self._waiting.get(request.name) or self._stored(request.name)

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 from sqlalchemy import Connection, bindparam, insert, select, update
 
 from fraudstream.console.database import upsert
 from fraudstream.console.tables import alerts, cases, labels, storable
 from fraudstream_schemas.events import Alert, Label
-from fraudstream_schemas.time import to_ms
+from fraudstream_schemas.time import to_datetime, to_ms
+from fraudstream_schemas.tokens import CardTokens
 
 # The search text is in an index, and PostgreSQL limits an entry's size.
 _SEARCH_LENGTH = 600
@@ -87,6 +89,35 @@ def file_labels(connection: Connection, arrived: Iterable[Label]) -> None:
             new.on_conflict_do_update(index_elements=["transaction_id"], set_=changed, where=later),
             list(latest.values()),
         )
+
+
+def without_numbers(
+    connection: Connection, arrived: list[Label], filed: list[Alert], tokens: CardTokens
+) -> list[Label]:
+    """A label's id may hold a card number, so it is disguised until an alert shows that it is safe.
+
+    With those that `arrived` come the labels that have waited for an alert that was just `filed`.
+    """
+    if not ((arrived or filed) and tokens.fingerprint()):
+        return arrived
+
+    def disguises(texts: Iterable[str]) -> dict[str, str]:
+        plain = list(texts)
+        pairs = zip(plain, tokens.label_ids(pa.array(plain, pa.string())).to_pylist(), strict=True)
+        return {text: disguised for text, disguised in pairs if text != disguised}
+
+    awaited = {disguised: name for name, disguised in disguises(alert.transaction_id for alert in filed).items()}
+    waiting = connection.execute(select(labels).where(labels.c.transaction_id.in_(awaited)))
+    safe = [
+        Label(awaited[row.transaction_id], row.is_fraud, to_datetime(row.reported_ms), row.source) for row in waiting
+    ]
+    hidden = disguises(text for label in arrived for text in (label.transaction_id, label.source))
+    for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(hidden))):
+        hidden.pop(known, None)
+    for label in arrived:
+        name, source = (hidden.get(text, text) for text in (label.transaction_id, label.source))
+        safe.append(Label(name, label.is_fraud, label.reported_at, source))
+    return safe
 
 
 def _with(group: Sequence[Alert], before: Any) -> dict[str, Any]:

@@ -14,10 +14,12 @@ from sqlalchemy import Connection, insert, select, update
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import Kafka, at_end
 from fraudstream.console import tallies
+from fraudstream.console.card_migration import safe_alert
 from fraudstream.console.database import Database, upsert
-from fraudstream.console.filing import file_alerts, file_labels
+from fraudstream.console.filing import file_alerts, file_labels, without_numbers
 from fraudstream.console.tables import drift_reports, positions
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.encoding import encode
@@ -44,6 +46,7 @@ class _Intake:
 
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._topics = kafka, database, kafka.topics
+        self._entry = entry_to(kafka)
         topics = (self._topics.alerts, self._topics.labels, self._topics.drift, self._topics.features)
         self._ids = {topic: kafka.topic_id(topic) for topic in topics}
         places = [(topic, partition) for topic in topics for partition in kafka.partitions(topic)]
@@ -75,13 +78,16 @@ class _Intake:
             by_topic[message.topic()].append(message)
         reached = {(message.topic(), message.partition()): message.offset() + 1 for message in messages}
         batches = list(_scored_batches(by_topic[topics.features]))
+        tokens, alerts = self._entry.tokens, self._decoded(by_topic[topics.alerts], Alert)
+        alerts, labels = [safe_alert(alert, tokens) for alert in alerts], self._labels(by_topic[topics.labels])
+        reports = encode(self._decoded(by_topic[topics.drift], DriftReport))
         with self._database.writing() as connection:
             for place, offset in sorted(reached.items()):
                 self._advance(connection, *place, offset)
-            if by_topic[topics.alerts]:
-                file_alerts(connection, _decoded(by_topic[topics.alerts], Alert))
-            file_labels(connection, _decoded(by_topic[topics.labels], Label))
-            if reports := encode(_decoded(by_topic[topics.drift], DriftReport)):
+            if alerts:
+                file_alerts(connection, alerts)
+            file_labels(connection, without_numbers(connection, labels, alerts, tokens))
+            if reports:
                 connection.execute(insert(drift_reports), [{"body": body} for body in reports])
             if batches:
                 tallies.count(connection, batches)
@@ -96,13 +102,26 @@ class _Intake:
         if not connection.execute(unmoved.values(next_offset=offset)).rowcount:
             raise _Overtaken
 
+    def _decoded(self, messages: list[Any], kind: type[Record]) -> list[Record]:
+        records = []
+        for message in messages:
+            try:
+                records.append(msgspec.json.decode(self._entry.framing.read(message.value()), type=kind))
+            except (ValueError, RecursionError, msgspec.DecodeError) as error:
+                _pass_over(message, error)
+        return records
 
-def _decoded(messages: list[Any], kind: type[Record]) -> Iterator[Record]:
-    for message in messages:
-        try:
-            yield msgspec.json.decode(message.value() or b"", type=kind)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            log.warning("The console passes over offset %s of %s: %s", message.offset(), message.topic(), error)
+    def _labels(self, messages: list[Any]) -> list[Label]:
+        if not messages:
+            return []
+        rows = self._entry.read_labels([message.value() for message in messages])
+        for refusal in rows.refusals:
+            _pass_over(messages[refusal.position], refusal.detail)
+        return [Label(**row) for row in rows.batch.to_pylist()]
+
+
+def _pass_over(message: Any, cause: object) -> None:
+    log.warning("The console passes over offset %s of %s: %s", message.offset(), message.topic(), cause)
 
 
 def _scored_batches(messages: list[Any]) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -111,4 +130,4 @@ def _scored_batches(messages: list[Any]) -> Iterator[tuple[int, pa.RecordBatch]]
             if headers.number(message, headers.SCORED) == 1 and len(batch := read_batch(message.value())):
                 yield message.timestamp()[1], batch.select(tallies.COLUMNS)
         except (NotABatch, KeyError) as error:
-            log.warning("The console passes over offset %s of %s: %s", message.offset(), message.topic(), error)
+            _pass_over(message, error)

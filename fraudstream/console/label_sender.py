@@ -6,6 +6,7 @@ import msgspec
 from confluent_kafka import KafkaError
 from sqlalchemy import delete, select
 
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.console.database import Database
 from fraudstream.console.tables import unsent_labels
@@ -24,8 +25,8 @@ def send_labels(kafka: Kafka, database: Database, stop: Event) -> None:
                 rows = connection.execute(select(unsent_labels).order_by(unsent_labels.c.id).limit(5_000)).all()
             if not rows:
                 continue
-            for row in rows:
-                producer.produce(kafka.topics.labels, row.body, msgspec.json.decode(row.body)["transaction_id"])
+            for row, value in zip(rows, entry_to(kafka).label_records([row.body for row in rows]), strict=True):
+                producer.produce(kafka.topics.labels, value, msgspec.json.decode(row.body)["transaction_id"])
             if producer.flush(TIMEOUT_SECONDS / 2) or failures:
                 cause = failures[0].str() if failures else "no answer"
                 raise Unreachable(f"Verdicts are kept until Kafka takes them: {cause}")

@@ -13,7 +13,9 @@ from fraudstream_retrainer.history import FRAUD, GENUINE, History
 from fraudstream_retrainer.home import Home
 from fraudstream_schemas.columns import Array, numbers
 from fraudstream_schemas.time import to_date
+from fraudstream_schemas.tokens import CardTokens
 from fraudstream_scorer.conditions import Conditions
+from fraudstream_scorer.rule_cards import with_tokens
 
 PREVIEW_DAYS = 30
 # Days are taken from the newest, until they hold this many transactions.
@@ -61,7 +63,7 @@ class Preview:
 def preview(settings: Settings, condition: str) -> Preview | None:
     """None where there is no archive, as when no retrainer runs."""
     conditions = Conditions(settings.features.names)
-    conditions.add(condition)
+    conditions.add(with_tokens(condition, CardTokens(settings.cards, settings.home).sought))
     for _ in range(3):
         try:
             return _preview(Home(settings.home).history(settings.label_delay.ms), conditions)

@@ -12,6 +12,7 @@ from fraudstream.console.errors import NotFound
 from fraudstream.console.tables import alerts, cases, labels
 from fraudstream_schemas.events import Alert
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
+from fraudstream_schemas.tokens import CardTokens
 
 PAGE_CASES = 50
 MAX_SHOWN_ALERTS = 100
@@ -37,6 +38,13 @@ class Filed:
     verdict_by: str | None
     is_fraud: bool | None
     source: str | None
+
+
+def sought(connection: Connection, words: str, tokens: CardTokens) -> str:
+    """A search for a card's number is one for its token. An alert's id stays, whatever it looks like."""
+    if not words or connection.scalar(select(alerts.c.id).where(alerts.c.transaction_id == words.strip())):
+        return words
+    return tokens.sought(words)
 
 
 def queue(connection: Connection, filters: Filters, name: str) -> tuple[list[Row[Any]], bool]:

@@ -14,6 +14,7 @@ from markupsafe import Markup
 
 from fraudstream.console.access import SESSION_COOKIE, csrf_token
 from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.tokens import in_brief
 
 _NOTHING = "\N{EN DASH}"
 
@@ -72,6 +73,7 @@ def _templates() -> Environment:
         "percent": lambda share: _formatted(share, ".2%" if 0 < (share or 0) < 0.1 else ".0%"),
         "score": lambda score: _formatted(score, ".3f"),
         "when": _when,
+        "card": in_brief,
         "counted": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
         "relative": lambda url: f"{url.path}?{url.query}",
     }

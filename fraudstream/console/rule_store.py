@@ -2,39 +2,39 @@
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import closing
-from dataclasses import dataclass, field
 from threading import Lock
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import KafkaError, KafkaException
 
-from fraudstream.bus.commits import Committer, Outbox
+from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.control import add_control
+from fraudstream.bus.editing import Edition, editing, list_records
 from fraudstream.bus.kafka import Kafka
 from fraudstream.console import audit
 from fraudstream.console.database import Database, now_ms
 from fraudstream.console.errors import Conflict, NotFound, Refused, TooLarge
-from fraudstream_schemas.columns import TEXT_FIELDS, TIME, one_batch
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, decode_control, in_chunks, joined
-from fraudstream_schemas.encoding import from_arrow, to_arrow
+from fraudstream_schemas.columns import TEXT_FIELDS, TIME
+from fraudstream_schemas.control import ControlRecord, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import Duration
+from fraudstream_schemas.tokens import CardTokens
 from fraudstream_scorer.conditions import Conditions
 from fraudstream_scorer.lists import ENTRIES, LIST_NAMES
+from fraudstream_scorer.rule_cards import with_tokens
 
 MAX_RULES, MAX_ENTRIES = 200, 1_000_000
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
 
 
-@dataclass
-class Published:
-    version: int = 0
-    rules: dict[str, Rule] = field(default_factory=dict)
-    entries: pa.Table = field(default_factory=ENTRIES.empty_table)
+class Published(Edition):
+    def __init__(self, tokens: CardTokens, **edition: Any) -> None:
+        super().__init__(**edition)
+        self._tokens = tokens
 
     def rule(self, name: str) -> Rule:
         if name not in self.rules:
@@ -42,36 +42,26 @@ class Published:
         return self.rules[name]
 
     def search(self, words: str) -> pa.Table:
-        return self.entries.filter(pc.match_substring(self.entries["value"], words, ignore_case=True))
+        spellings = words, self._tokens.sought(words)
+        found = (pc.match_substring(self.entries["value"], each, ignore_case=True) for each in spellings)
+        return self.entries.filter(pc.or_(*found))
 
 
 class RuleStore:
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._lock = kafka, database, Lock()
+        self._tokens = tokens_on(kafka)
 
     def read(self) -> Published:
-        published, chunks, lists = Published(), dict[int, Chunk](), list[Chunk]()
-        for message in self._kafka.read_all(self._kafka.topics.control):
-            if not (message.key() or b"").startswith((b"rules/", b"lists")):
-                continue
-            try:
-                record = decode_control(message.value() or b"")
-            except (ValueError, msgspec.DecodeError):
-                continue  # As the scorers do.
-            if isinstance(record, Chunk):
-                chunks[record.index] = record
-            elif isinstance(record, Lists):
-                published.version, lists, chunks = record.version, list(chunks.values()), {}
-            elif isinstance(record, Rules):
-                published.version, published.rules = record.version, {rule.name: rule for rule in record.rules}
-        if lists:
-            published.entries = pa.table(from_arrow(joined(lists)))
-        return published
+        return Published(self._tokens, **vars(Edition.read(self._kafka)))
 
     def put_rule(self, rule: Rule, replace: bool = False) -> int:
         """Each change returns the version that it made."""
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
             raise Refused("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
+        if self._tokens.masked(rule.name) != rule.name:
+            raise Refused("A rule's name is on every decision that it makes, so it cannot hold a card number")
+        rule = msgspec.structs.replace(rule, condition=with_tokens(rule.condition, self._tokens.card))
         _require_among("action", rule.action, ACTIONS)
         Conditions(self._kafka.settings.features.names).add(rule.condition)
 
@@ -95,11 +85,13 @@ class RuleStore:
     def add_entries(self, name: str, field: str, values: Collection[str], lasting: str, note: str, by: str) -> int:
         """A value is on one list at most, so this replaces any entry that it has. Expired entries go too."""
         _require_among("list", name, LIST_NAMES)
-        listed = _values(field, values)
+        listed = _values(field, values, self._tokens)
         if len(note) > MAX_TEXT_LENGTH:
             raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
         expiry = pa.scalar(now_ms() + _lifetime_ms(lasting) if lasting else None, TIME)
-        name_, field_, *others = (pa.repeat(each, len(listed)) for each in (name, field, expiry, note, by))
+        name_, field_, *others = (
+            pa.repeat(each, len(listed)) for each in (name, field, expiry, self._tokens.masked(note), by)
+        )
         new = pa.table([name_, field_, listed, *others], schema=ENTRIES)
 
         def change(before: Published) -> list[ControlRecord]:
@@ -107,30 +99,25 @@ class RuleStore:
             kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(now_ms(), TIME)).fill_null(True))
             if len(new) + len(kept) > MAX_ENTRIES:
                 raise TooLarge(f"The lists would hold {len(new) + len(kept):,} entries; the limit is {MAX_ENTRIES:,}")
-            return _list_records(before.version + 1, pa.concat_tables([new, kept]))
+            return list_records(before.version + 1, pa.concat_tables([new, kept]))
 
         detail = f"{_in_brief(field, listed)}, {f'for {lasting}' if lasting else 'for good'}"
         return self._publish(change, by, f"added to the {name} list", detail)
 
     def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
-        listed = _values(field, values)
+        listed = _values(field, values, self._tokens)
 
         def change(before: Published) -> list[ControlRecord]:
             if len(kept := _without(before.entries, field, listed)) == len(before.entries):
                 raise NotFound(f"No list holds {_in_brief(field, listed)}")
-            return _list_records(before.version + 1, kept)
+            return list_records(before.version + 1, kept)
 
         return self._publish(change, by, "removed from the lists", _in_brief(field, listed))
 
     def _publish(self, change: Callable[[Published], list[ControlRecord]], by: str, action: str, detail: str) -> int:
-        # Every editor takes the same transactional id before it reads. That fences any editor that read
-        # earlier, so no change is built on a version that another has replaced.
         try:
-            with self._lock, closing(Committer(self._kafka, self._kafka.group("rules"))) as committer:
-                before, outbox = self.read(), Outbox()
-                add_control(outbox, self._kafka, change(before))
-                committer.commit(outbox)
-                committer.wait()
+            with self._lock, editing(self._kafka) as outbox:
+                add_control(outbox, self._kafka, change(before := self.read()))
         except KafkaException as error:
             if error.args[0].code() in _FENCED:
                 raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
@@ -140,19 +127,15 @@ class RuleStore:
         return before.version + 1
 
 
-def _list_records(version: int, entries: pa.Table) -> list[ControlRecord]:
-    record = Lists(version)
-    return [*in_chunks(record.blob, to_arrow(one_batch(entries), compression="lz4")), record]
-
-
-def _values(field: str, values: Collection[str]) -> pa.Array:
+def _values(field: str, values: Collection[str], tokens: CardTokens) -> pa.Array:
     _require_among("field", field, TEXT_FIELDS)
     distinct = list(dict.fromkeys(filter(None, values)))
     if not 0 < len(distinct) <= MAX_ENTRIES:
         raise Refused(f"Give from 1 to {MAX_ENTRIES:,} values")
     if len(longest := max(distinct, key=len)) > MAX_TEXT_LENGTH:
-        raise TooLarge(f"The value {longest[:20]}... is longer than {MAX_TEXT_LENGTH} characters")
-    return pa.array(distinct, pa.string())
+        raise TooLarge(f"The value {tokens.masked(longest)[:20]}... is longer than {MAX_TEXT_LENGTH} characters")
+    listed = pa.array(distinct, pa.string())
+    return tokens.cards(listed).unique() if field == "card_id" else listed
 
 
 def _lifetime_ms(lasting: str) -> int:

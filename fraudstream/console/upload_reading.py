@@ -19,6 +19,7 @@ from fraudstream_producer.files import read_file
 from fraudstream_producer.reader.formats import open_source
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.errors import BadFile
+from fraudstream_schemas.tokens import CardTokens
 
 MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS = 50 * 2**20, 500_000
 _MAX_UNPACKED_BYTES = 10 * MAX_UPLOAD_BYTES
@@ -36,16 +37,16 @@ def format_with(form: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
         raise Refused(f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}") from error
 
 
-def read_upload(name: str, content: BinaryIO, form: FileFormat) -> Stream:
+def read_upload(name: str, content: BinaryIO, form: FileFormat, tokens: CardTokens) -> Stream:
     """The user's name for the file appears in messages, and never in a path."""
     with TemporaryDirectory() as folder:
         with (path := Path(folder, "uploaded-file")).open("wb") as copy:
             shutil.copyfileobj(content, copy)
         try:
             _require_small(path, form)
-            stream = read_file(path, now_ms(), form=form)
+            stream = read_file(path, now_ms(), form=form, tokens=tokens)
         except BadFile as error:
-            raise BadFile(str(error).replace(str(path), path.name).replace(path.name, name)) from error
+            raise BadFile(tokens.masked(str(error).replace(str(path), path.name).replace(path.name, name))) from None
     stream.notes[:] = [note.replace(path.name, name) for note in stream.notes]
     if not len(stream):
         raise BadFile(f"{name} has no usable rows. {' '.join(stream.set_aside[:1])}")

@@ -27,6 +27,7 @@ from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.home import Home
 from fraudstream_schemas.columns import TRANSACTIONS
 from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.tokens import CardTokens
 
 KEPT_DAYS = 7
 _SHOWN = ("event_time", "card_id", "merchant_id", "amount")
@@ -51,15 +52,16 @@ class Upload(msgspec.Struct):
 class Uploads:
     """An upload is seen by its owner and by admins."""
 
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self._settings, self._database = settings, database
-        self._folder, self._scoring = own_folder(settings) / "uploads", Lock()
+    def __init__(self, settings: Settings, database: Database, tokens: CardTokens) -> None:
+        self._settings, self._database, self._tokens = settings, database, tokens
+        self.folder, self._scoring = own_folder(settings) / "uploads", Lock()
 
     def score(self, name: str, content: BinaryIO, form: FileFormat, user: User) -> Upload:
+        name = self._tokens.masked(name)
         if not self._scoring.acquire(timeout=30):
             raise Busy("Another file is being scored. Try again in a moment.")
         try:
-            upload = self._score(read_upload(name, content, form), name, user)
+            upload = self._score(read_upload(name, content, form, self._tokens), name, user)
         finally:
             self._scoring.release()
         with self._database.writing() as connection:
@@ -85,7 +87,7 @@ class Uploads:
 
     def as_csv(self, upload_id: str, user: User) -> bytes:
         upload, rows = self.result(upload_id, user)
-        with TemporaryDirectory(dir=self._folder) as folder:
+        with TemporaryDirectory(dir=self.folder) as folder:
             with writing(path := Path(folder, "result.csv"), _RESULT) as writer:
                 for batch in rows.to_batches():
                     writer.write_batch(batch)
@@ -122,4 +124,4 @@ class Uploads:
                 self._path(upload_id).unlink(missing_ok=True)
 
     def _path(self, upload_id: str) -> Path:
-        return self._folder / f"{upload_id}.parquet"
+        return self.folder / f"{upload_id}.parquet"

@@ -1,19 +1,25 @@
 """Lists the records that got no decision, and sends them again."""
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import takewhile
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from fraudstream.bus.dead_letters import dead_letter
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.operations.printable import printable
-from fraudstream_schemas.decoding import decode_labels, decode_transactions
-from fraudstream_schemas.encoding import record_keys
+from fraudstream_retrainer.sealing import Sealer
+from fraudstream_schemas.decoding import Refusal
+from fraudstream_schemas.encoding import encode, events
 from fraudstream_schemas.errors import FraudstreamError
-from fraudstream_schemas.events import DeadLetter
+from fraudstream_schemas.events import DeadLetter, Label
+from fraudstream_schemas.masking import STARS, masked
 
-_SHOWN_BYTES = 2_000
+_SHOWN_LENGTH = 2_000
 
 
 class CannotResend(FraudstreamError):
@@ -35,7 +41,7 @@ def described(name: str, letter: DeadLetter) -> dict[str, Any]:
         "cause": letter.cause,
         "detail": printable(letter.detail),
         "origin": f"{letter.topic} {letter.partition}:{letter.offset}",
-        "record": printable((letter.value or b"")[:_SHOWN_BYTES].decode(errors="backslashreplace")),
+        "record": printable(masked((letter.value or b"").decode(errors="backslashreplace"))[:_SHOWN_LENGTH]),
     }
 
 
@@ -49,18 +55,56 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
     if fixed is not None and len(chosen) != 1:
         raise CannotResend(f"--fixed replaces one dead letter, and {len(chosen)} are chosen")
 
-    topics, refused, failures = kafka.topics, {}, []
+    entry, topics, refused, failures = entry_to(kafka), kafka.topics, {}, []
+    entry.tokens.agree()
     producer = kafka.producer(on_delivery=lambda error, _: failures.append(error))
+    originals, partitions = _originals(kafka, chosen.values()), len(kafka.partitions(topics.transactions))
     for name, letter in chosen.items():
-        value, is_label = letter.value if fixed is None else fixed, letter.topic == topics.labels
-        rows = decode_labels([value]) if is_label else decode_transactions([value], now_ms)
-        if rows.refusals:
-            refused[name] = printable(rows.refusals[0].detail)
+        original = originals.get(_place(letter))
+        old_key, value = (original.key(), original.value()) if original is not None else (letter.key, letter.value)
+        if fixed is None and original is None and (letter.truncated or STARS.encode() in (value or b"")):
+            refused[name] = f"{letter.topic} no longer has the record, and the letter has only part of it; use --fixed"
             continue
-        key = (rows.batch["transaction_id"].to_pylist() if is_label else record_keys(rows.batch))[0].encode()
-        # The same key goes to the same partition, whichever partitioner first sent it.
-        partition = letter.partition if letter.topic == topics.transactions and key == letter.key else -1
-        producer.produce(topics.labels if is_label else topics.transactions, value, key, partition=partition)
+        values, is_label = [value if fixed is None else fixed], letter.topic == topics.labels
+        rows = (
+            entry.read_labels(values) if is_label else entry.read_transactions(letter.topic, values, np.array([now_ms]))
+        )
+        if rows.refusals:
+            refused[name] = printable(entry.tokens.masked(rows.refusals[0].detail))
+        elif is_label:
+            (label,) = events(Label, Sealer(entry.tokens).labels(rows.batch))
+            producer.produce(topics.labels, entry.label_records(encode([label]))[0], label.transaction_id)
+        else:
+            (value,), (key,), (partition,) = entry.records(rows.batch, partitions)
+            # The same card goes to the same partition, whichever partitioner first sent it.
+            if letter.topic == topics.transactions and key == entry.tokens.sought(
+                (old_key or b"").decode(errors="replace")
+            ):
+                partition = letter.partition
+            producer.produce(topics.transactions, value, key, partition)
     if producer.flush(3 * TIMEOUT_SECONDS) or failures:
         raise CannotResend(f"Kafka did not take every record: {failures[0].str() if failures else 'no answer'}")
     return {"sent": len(chosen) - len(refused), "still_refused": refused}
+
+
+def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, int, int], Any]:
+    """The records that are still where they came from. A letter's own copy is masked."""
+    wanted = {_place(letter): letter for letter in letters if letter.topic != kafka.topics.features}
+    found = {}
+    for topic, partition in {place[:2] for place in wanted}:
+        offsets = [place[2] for place in wanted if place[:2] == (topic, partition)]
+        last = max(offsets)
+        if topic not in kafka.admin.list_topics(timeout=TIMEOUT_SECONDS).topics:
+            continue
+        starts = {partition: min(offsets)} if partition in kafka.partitions(topic) else {}
+        with closing(kafka.read_all(topic, starts)) as messages:
+            for message in takewhile(lambda message: (message.offset() or 0) <= last, messages):  # noqa: B023
+                letter = wanted.get((topic, partition, message.offset() or 0))
+                # A topic that was made anew has other records at the same offsets.
+                if letter and dead_letter(entry_to(kafka), message, Refusal(0, "", "")).value == letter.value:
+                    found[_place(letter)] = message
+    return found
+
+
+def _place(letter: DeadLetter) -> tuple[str, int, int]:
+    return letter.topic, letter.partition, letter.offset

@@ -26,13 +26,16 @@ from fraudstream.operations.roles import start_roles
 from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import NoServers, sandbox
 from fraudstream.settings import Settings
+from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.registry import Entry
+from fraudstream_schemas.card_key import CardKey
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Alert, Decision
+from fraudstream_schemas.formats import SchemaRegistryPolicy
 from fraudstream_schemas.time import to_ms
 from fraudstream_scorer.stage import Scored
 
@@ -93,9 +96,16 @@ class Demo:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-demo-")))
         addresses, state = self.state.addresses, self.state
         places = {"kafka": addresses["kafka"], "redis": SecretStr(addresses["redis"]), "home": folder}
-        settings = self.settings.model_copy(
-            update=places | {"bus": self.settings.bus.model_copy(update={"client": {}})}
-        )
+        # The stream is already read, so its tokens are made and the bank's bus has no part in the demo.
+        key = CardKey(self.settings.cards, self.settings.home).read()
+        own = {
+            "bus": self.settings.bus.model_copy(update={"client": {}}),
+            "cards": self.settings.cards.model_copy(update={"key": key and SecretStr(key)}),
+            "mapping": FieldMapping(),
+            "schema_registry": SchemaRegistryPolicy(),
+            "rekey_from": None,
+        }
+        settings = self.settings.model_copy(update=places | own)
         self.settings = settings
         kafka, home = Kafka(settings), Home(folder)
         kafka.create_topics()

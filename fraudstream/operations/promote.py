@@ -1,11 +1,20 @@
 """Promoting, pinning and rolling back by hand."""
 
+from fraudstream.bus import releasing
+from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.releasing import promote, roll_back
+from fraudstream.bus.releasing import roll_back
 from fraudstream_retrainer.registry import Registry
+from fraudstream_schemas.control import Release
 from fraudstream_schemas.errors import BadBundle
 
 __all__ = ["pin", "promote", "roll_back"]
+
+
+def promote(kafka: Kafka, registry: Registry, version: str, why: str) -> Release:
+    # A model's seed has tokens, which must be the ones that the workers make.
+    tokens_on(kafka).agree()
+    return releasing.promote(kafka, registry, version, why)
 
 
 def pin(kafka: Kafka, registry: Registry, version: str | None, why: str) -> None:

@@ -10,14 +10,17 @@ from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.jobs import Aggregating, Scoring
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.leftovers import Leftovers
 from fraudstream.bus.loop import Worker
 from fraudstream.bus.pulse import Pulse
 from fraudstream.bus.redis import connect_redis
+from fraudstream.bus.rekeying import Rekeying, source_topic
 from fraudstream.bus.slow_path import run_retrainer
 from fraudstream.operations import watchdog
+from fraudstream.operations.card_migration import migrate_redis, migrate_rules
 from fraudstream.operations.metrics import serving_metrics
 from fraudstream.sandbox.processes import Child
 from fraudstream.settings import Settings
@@ -38,15 +41,27 @@ def run_roles(
     runners = _runners(kafka, roles, pulses, skip_gap)
     with serving_metrics(metrics, pulses) if metrics else nullcontext():
         if not watchdog.restarted():
-            if "aggregator" in roles:
-                connect_redis(settings).close()
-            kafka.create_topics()
+            _prepare(kafka, roles)
         watchdog.watch(pulses, stop)
         # A batch makes many short-lived objects and no cycles, and the commit thread needs the lock only briefly.
         gc.freeze()
         gc.set_threshold(200_000)
         sys.setswitchinterval(0.001)
         _run_together(runners, pulses, stop)
+
+
+def _prepare(kafka: Kafka, roles: Collection[str]) -> None:
+    tokens = entry_to(kafka).tokens
+    if "aggregator" in roles:
+        connect_redis(kafka.settings).close()
+        if kafka.settings.rekey_from:
+            source_topic(kafka)
+    kafka.create_topics()
+    # A scorer alone is given tokens, and makes none.
+    tokens.agree(needed=set(roles) != {"scorer"})
+    if "aggregator" in roles:
+        migrate_redis(kafka)
+        migrate_rules(kafka)
 
 
 def _runners(kafka: Kafka, roles: Collection[str], pulses: dict[str, Pulse], skip_gap: bool) -> list[Runner]:
@@ -59,6 +74,9 @@ def _runners(kafka: Kafka, roles: Collection[str], pulses: dict[str, Pulse], ski
         if leftovers:
             scorer = Worker(kafka, partial(Scoring, kafka, Pulse(counts=pulse.counts)), Pulse(), skip_gap)
             runners.append((name, partial(leftovers.run, scorer.run)))
+        if kafka.settings.rekey_from:
+            pulse = pulses["rekeyer"] = Pulse()
+            runners.append(("rekeyer", Worker(kafka, partial(Rekeying, kafka, pulse), pulse, skip_gap).run))
     elif "scorer" in roles:
         pulse = pulses["scorer"] = Pulse()
         runners.append(("scorer", Worker(kafka, partial(Scoring, kafka, pulse), pulse, skip_gap).run))

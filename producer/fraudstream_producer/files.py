@@ -1,11 +1,15 @@
 """The one reader of files: any table of transactions becomes a stream, in memory that hardly grows with it."""
 
 import csv
+import secrets
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from pydantic import SecretStr
 
 from fraudstream_producer.file_format import FileFormat
 from fraudstream_producer.reader import ids
@@ -15,35 +19,65 @@ from fraudstream_producer.reader.rows import RowReader
 from fraudstream_producer.reader.source import Source
 from fraudstream_producer.reader.spool import Spool, in_time_order
 from fraudstream_producer.stream import Stream
+from fraudstream_schemas.card_key import CardPolicy
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.errors import BadFile
+from fraudstream_schemas.masking import masked
+from fraudstream_schemas.tokens import CardTokens
 
 
-def read_file(path: Path, now_ms: int, use_labels: bool = True, form: FileFormat | None = None) -> Stream:
-    """Checks every row before it returns, so that a command never stops halfway through a file."""
+def read_file(
+    path: Path, now_ms: int, use_labels: bool = True, form: FileFormat | None = None, tokens: CardTokens | None = None
+) -> Stream:
+    """Checks every row before it returns, so that a command never stops halfway through a file.
+
+    Card numbers become `tokens`, or without them tokens that hold for this process alone.
+    """
     form = form or FileFormat()
     try:
-        return _read(open_source(path, form), now_ms, use_labels, form)
+        with _masking_faults():
+            return _read(open_source(path, form), now_ms, use_labels, form, tokens)
     except UnicodeError as error:
         raise BadFile(
             f"{path.name} is neither a table in {form.encoding} nor Parquet or a workbook. "
             "If it is text, name its encoding, such as --encoding cp1252 or --encoding utf-16."
         ) from error
     except (OSError, pa.ArrowException, csv.Error) as error:
-        raise BadFile(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+        raise BadFile(masked(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}")) from None
 
 
 def read_table(
-    name: str, table: pa.Table, now_ms: int, use_labels: bool = True, form: FileFormat | None = None
+    name: str,
+    table: pa.Table,
+    now_ms: int,
+    use_labels: bool = True,
+    form: FileFormat | None = None,
+    tokens: CardTokens | None = None,
 ) -> Stream:
-    return _read(table_source(name, table.schema, table.to_batches), now_ms, use_labels, form or FileFormat())
+    with _masking_faults():
+        source = table_source(name, table.schema, table.to_batches)
+        return _read(source, now_ms, use_labels, form or FileFormat(), tokens)
 
 
-def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat) -> Stream:
+@contextmanager
+def _masking_faults() -> Iterator[None]:
+    """A file without a header has a card number among its columns' names."""
+    try:
+        yield
+    except BadFile as error:
+        raise BadFile(masked(str(error))) from None
+
+
+@cache
+def _passing_tokens() -> CardTokens:
+    return CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path())
+
+
+def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, tokens: CardTokens | None) -> Stream:
     reader, spool = RowReader(source, form, now_ms, use_labels), Spool()
     needs_ids = "transaction_id" not in reader.layout.fields
     time_parts, content_parts, labelled = [np.empty(0, np.int64)], [np.empty(0, np.int64)], False
-    for rows in reader.batches():
+    for rows in map((tokens or _passing_tokens()).rows, reader.batches()):
         spool.add(rows)
         time_parts.append(times_ms(rows).copy())
         labelled |= rows["is_fraud"].null_count < len(rows)
@@ -62,5 +96,5 @@ def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat) -> St
     def batches() -> Iterator[pa.RecordBatch]:
         return (without(rows, give_aways) for rows in ordered())
 
-    left_out = reader.layout.left_out | reader.attributes.left_out()
-    return Stream(source.name, times, batches, labelled, left_out, reader.set_aside, reader.notes())
+    left_out = {masked(name): why for name, why in (reader.layout.left_out | reader.attributes.left_out()).items()}
+    return Stream(source.name, times, batches, labelled, left_out, reader.set_aside, list(map(masked, reader.notes())))

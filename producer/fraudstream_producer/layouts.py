@@ -75,7 +75,13 @@ def known_keys(columns: Mapping[str, str]) -> set[str]:
     return {*_keys(" ".join(NAMES.values())), *map(key, columns.values())} - {""}
 
 
-def lay_out(file: str, headers: Sequence[str], columns: Mapping[str, str], ignore: Iterable[str]) -> Layout:
+def lay_out(
+    file: str,
+    headers: Sequence[str],
+    columns: Mapping[str, str],
+    ignore: Iterable[str],
+    required: Iterable[str] = REQUIRED,
+) -> Layout:
     ignored = set(map(key, ignore))
     left_out = {header: "ignored on request" for header in headers if key(header) in ignored}
     places: dict[str, int] = {}
@@ -87,7 +93,7 @@ def lay_out(file: str, headers: Sequence[str], columns: Mapping[str, str], ignor
                 f"{file} has two columns named {header!r}, numbers {first + 1} and {place + 1}. "
                 f"Rename one, or leave both out with --ignore {header!r}."
             )
-    fields = _match_fields(file, headers, places, columns)
+    fields = _match_fields(file, headers, places, columns, required)
     attributes = {}
     for place, header in enumerate(headers):
         if place in fields.values() or header in left_out:
@@ -107,7 +113,7 @@ def lay_out(file: str, headers: Sequence[str], columns: Mapping[str, str], ignor
 
 
 def _match_fields(
-    file: str, headers: Sequence[str], places: dict[str, int], columns: Mapping[str, str]
+    file: str, headers: Sequence[str], places: dict[str, int], columns: Mapping[str, str], required: Iterable[str]
 ) -> dict[str, int]:
     listed = ", ".join(repr(header[:40]) for header in headers[:50])
     fields = {}
@@ -122,7 +128,7 @@ def _match_fields(
         found = [places[name] for name in _keys(names) if name in places and places[name] not in fields.values()]
         if found and field not in columns:
             fields[field] = found[0]
-    if missing := [field for field in REQUIRED if field not in fields]:
+    if missing := [field for field in required if field not in fields]:
         flags = " ".join(f"--column {field}=NAME" for field in missing)
         raise BadFile(f"{file} has no {' or '.join(missing)} column. Its columns are {listed}. Say which with {flags}.")
     return fields

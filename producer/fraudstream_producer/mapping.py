@@ -1,6 +1,9 @@
 """How a bank writes its payments, in files and on topics alike."""
 
+import re
 from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -36,6 +39,15 @@ class FieldMapping(Policy):
     @classmethod
     def _known_label_fields(cls, columns: dict[str, str]) -> dict[str, str]:
         return _among(LABEL_FIELDS, columns)
+
+    @field_validator("time_format")
+    @classmethod
+    def _names_a_day(cls, pattern: str | None) -> str | None:
+        sample = datetime(2024, 11, 23, tzinfo=UTC)
+        with suppress(ValueError, re.error):
+            if pattern is None or datetime.strptime(sample.strftime(pattern), pattern).date() == sample.date():
+                return pattern
+        raise ValueError(f"{pattern!r} is not a format with a year, a month and a day; write one like %d.%m.%Y %H:%M")
 
     @field_validator("time_zone")
     @classmethod

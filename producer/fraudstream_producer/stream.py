@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.columns import Array, one_batch, slices, times_ms
+from fraudstream_schemas.masking import masked
 
 BATCH_ROWS = 65_536
 _NAMED_ROWS = 5
@@ -22,7 +23,7 @@ class SetAside:
 
     def add(self, count: int, reasons: Iterable[str]) -> None:
         self.count += count
-        self._first += islice(reasons, _NAMED_ROWS - len(self._first))
+        self._first += islice(map(masked, reasons), _NAMED_ROWS - len(self._first))
 
     def __len__(self) -> int:
         return self.count

@@ -22,6 +22,8 @@ _SILENT_EXPECTED = 9
 # Labels seldom come later than this, so older days are not searched for them.
 LABEL_REACH_MS = 200 * DAY_MS
 _CACHED_ROWS = 20_000_000
+# Where a transaction's id might hold a card number, its labels are kept under this column's id instead.
+LABEL_ID = "label_id"
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,8 @@ class History:
 
 
 def _ledger(table: pa.Table) -> Ledger:
-    ids, times = fingerprints(table["transaction_id"]), times_ms(table)
+    names = [table[name] for name in (LABEL_ID, "transaction_id") if name in table.schema.names]
+    ids, times = fingerprints(pc.coalesce(*names)), times_ms(table)
     # Ordering by id among equal times makes training independent of the order of arrival.
     _, newest = np.unique(ids[::-1], return_index=True)
     rows = len(ids) - 1 - newest

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from typing import ClassVar
 
 import msgspec
 from msgspec import Struct
@@ -136,7 +137,19 @@ class TickAnswer(Record, tag="tick_answer", frozen=True):
         return "tick-answer"
 
 
-ControlRecord = Chunk | Release | MerchantChanges | Rules | Lists | Tick | TickAnswer
+class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
+    """Names the key from which this installation makes cards' tokens."""
+
+    PREFIX: ClassVar[str] = "card-key/"
+
+    fingerprint: str
+
+    @property
+    def key(self) -> str:
+        return self.PREFIX + self.fingerprint
+
+
+ControlRecord = Chunk | Release | MerchantChanges | Rules | Lists | Tick | TickAnswer | KeyFingerprint
 
 
 class _Stamp(Struct):

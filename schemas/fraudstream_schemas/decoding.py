@@ -18,6 +18,7 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ROWS_AT_ONCE = 1_000
 _TRANSACTION = msgspec.json.Decoder(Transaction)
 _LABEL = msgspec.json.Decoder(Label)
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
 
 
 class Refusal(NamedTuple):
@@ -40,6 +41,17 @@ class Sifted:
     def whole(cls, batch: pa.RecordBatch) -> "Sifted":
         return cls(batch, np.arange(len(batch)), [])
 
+    @classmethod
+    def merged(cls, parts: Iterable[tuple[Array, "Sifted"]]) -> "Sifted":
+        """Each part was made of the inputs at its places."""
+        batches, positions, refusals = [], [], []
+        for places, part in parts:
+            batches.append(part.batch)
+            positions.append(places[part.positions])
+            refusals += [each._replace(position=int(places[each.position])) for each in part.refusals]
+        order = np.argsort(joined := np.concatenate(positions))
+        return cls(pa.concat_batches(batches).take(order), joined[order], refusals)
+
     def dropping(self, unwanted: Array) -> "Sifted":
         if not unwanted.any():
             return self
@@ -60,7 +72,15 @@ def decode_transactions(values: Sequence[bytes | None], received_ms: Array | int
 
 
 def decode_labels(values: Sequence[bytes | None]) -> Sifted:
-    rows = _decode(values, _LABEL, LABELS)
+    return refuse_impossible_reports(_decode(values, _LABEL, LABELS))
+
+
+def decode_objects(values: Sequence[bytes | None]) -> tuple[list[dict[str, Any]], Array, list[Refusal]]:
+    """JSON objects of any layout, with their positions, and the inputs that are none."""
+    return _one_by_one(values, _OBJECT)
+
+
+def refuse_impossible_reports(rows: Sifted) -> Sifted:
     times = times_ms(rows.batch, "reported_at")
     impossible = (times < 0) | (times > LAST_TIME_MS)
     return rows.refusing(impossible, "impossible_time", "reported_at is before 1970 or after 3000")
@@ -81,6 +101,11 @@ def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: p
             return Sifted.whole(_to_columns(map(decoder.decode, values), schema))
     except (ValueError, TypeError, msgspec.DecodeError):
         pass
+    events, positions, refusals = _one_by_one(values, decoder)
+    return Sifted(_to_columns(events, schema), positions, refusals)
+
+
+def _one_by_one(values: Sequence[Any], decoder: msgspec.json.Decoder[Any]) -> tuple[list[Any], Array, list[Refusal]]:
     events, positions, refusals = [], [], []
     for position, value in enumerate(values):
         if limit := _limit_passed(value or b""):
@@ -91,7 +116,7 @@ def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: p
             positions.append(position)
         except (ValueError, msgspec.DecodeError) as error:
             refusals.append(Refusal(position, "malformed", str(error)))
-    return Sifted(_to_columns(events, schema), np.array(positions, np.int64), refusals)
+    return events, np.array(positions, np.int64), refusals
 
 
 def _limit_passed(value: bytes) -> str | None:

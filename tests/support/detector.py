@@ -53,6 +53,11 @@ class Detector(ExitStack):
     def redis(self):
         return connect_redis(self.settings)
 
+    def change(self, **settings):
+        """For the roles and commands that start from now on."""
+        self.settings = self.settings.model_copy(update=settings)
+        self.kafka = Kafka(self.settings)
+
     def start(self, *roles):
         return self._adopt(start_roles(self.settings, self._next_log(roles), *roles))
 

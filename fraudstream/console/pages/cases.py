@@ -25,6 +25,9 @@ _COUNTED_CASES, _LISTED_PAYMENTS, _LISTED_DEEDS = 100_000, 12, 100
 @router.get("/")
 def queue_page(visit: Analyst, filters: Annotated[Filters, Query()]) -> Response:
     with visit.console.database.reading() as connection:
+        if (words := queue.sought(connection, filters.q, visit.console.tokens)) != filters.q:
+            # The page's links repeat its address.
+            return see(f"/?{visit.request.url.include_query_params(q=words).query}")
         cases, more = queue.queue(connection, filters, visit.user.name)
         waiting = queue.open_cases(connection, _COUNTED_CASES)
     return render(
@@ -55,7 +58,7 @@ def release(visit: Analyst, case_id: Number) -> Response:
 
 @router.post("/cases/{case_id}/notes")
 def add_note(visit: Analyst, case_id: Number) -> Response:
-    note = visit.field("note")
+    note = visit.console.tokens.masked(visit.field("note"))
     return _act(visit, case_id, lambda connection: casework.add_note(connection, case_id, visit.user, note))
 
 
@@ -108,7 +111,7 @@ def _case_page(visit: Visit, case_id: int, alert_id: int | None, **trouble: Any)
         figures=figures,
         reasons=plots.reasons(shown.alert.reasons),
         timeline=plots.timeline([each for each in payments if each.fingerprint not in alerted], alerts),
-        draft=visit.field("note"),
+        draft=visit.console.tokens.masked(visit.field("note")),
         longest_note=casework.MAX_NOTE_LENGTH,
         **trouble,
     )

@@ -32,7 +32,7 @@ def add_entries(visit: Annotated[Visit, Depends(Admits(form_bytes=MAX_PASTED_BYT
             draft["list"], draft["field"], values, draft["lasting"], draft["note"], visit.user.name
         )
     except Refused as error:
-        return _page(visit, "", draft, status=error.status, error=str(error))
+        return _page(visit, "", draft, status=error.status, error=visit.console.tokens.masked(str(error)))
     return see("/lists")
 
 
@@ -44,7 +44,10 @@ def remove_entry(visit: Admin) -> Response:
 
 def _page(visit: Visit, words: str, draft: dict[str, str], **trouble: Any) -> Response:
     published = visit.console.rules.read()
-    found = published.search(words)
+    found, tokens = published.search(words), visit.console.tokens
+    if draft.get("field", "card_id") == "card_id":
+        draft = draft | {"values": tokens.sought(draft["values"])}
+    draft = draft | {"note": tokens.masked(draft.get("note", ""))}
     with visit.console.database.reading() as connection:
         hits = tallies.totals(connection)
     return render(
@@ -54,7 +57,7 @@ def _page(visit: Visit, words: str, draft: dict[str, str], **trouble: Any) -> Re
         hits=hits,
         entries=found[:_SHOWN].to_pylist(),
         found=len(found),
-        words=words,
+        words=tokens.sought(words),
         draft=draft,
         fields=TEXT_FIELDS,
         now=to_datetime(now_ms()),

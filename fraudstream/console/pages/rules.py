@@ -14,6 +14,7 @@ from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.events import Action
 from fraudstream_scorer.conditions import NUMBER_FIELDS
+from fraudstream_scorer.rule_cards import with_tokens
 from fraudstream_scorer.rule_syntax import MAX_CONDITION_LENGTH, BadRule
 
 router = APIRouter()
@@ -30,6 +31,7 @@ def rules_page(visit: Analyst, edit: str = "") -> Response:
 def preview_rule(visit: Analyst) -> Response:
     draft = _draft(visit)
     try:
+        draft = msgspec.structs.replace(draft, condition=with_tokens(draft.condition, visit.console.tokens.sought))
         result = preview(visit.console.settings, draft.condition)
     except BadRule as error:
         return _page(visit, draft, visit.field("editing"), status=422, fault=str(error))
@@ -70,7 +72,9 @@ def _draft(visit: Visit) -> Rule:
 def _page(
     visit: Visit, draft: Rule | None, editing: str, fault: str = "", previewed: bool = False, **outcome: Any
 ) -> Response:
-    published = visit.console.rules.read()
+    published, masked = visit.console.rules.read(), visit.console.tokens.masked
+    if draft and fault:
+        draft = msgspec.structs.replace(draft, name=masked(draft.name), condition=masked(draft.condition))
     with visit.console.database.reading() as connection:
         hits = tallies.totals(connection)
     return render(
@@ -80,7 +84,7 @@ def _page(
         hits=hits,
         draft=draft or (published.rule(editing) if editing else _BLANK),
         editing=editing,
-        fault=fault,
+        fault=masked(fault),
         previewed=previewed,
         names=[*NUMBER_FIELDS, *TEXT_FIELDS, *visit.console.settings.features.names],
         longest=MAX_CONDITION_LENGTH,

@@ -14,6 +14,7 @@ from fraudstream_producer.stream import SetAside
 from fraudstream_schemas.columns import Array, numbers
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
+from fraudstream_schemas.masking import masked
 
 # What databases, spreadsheets and data frames write for no value. `NA` is also Namibia.
 _NO_ID = ("null", "NULL", "None", "nan", "NaN", "n/a", "N/A", "#N/A", r"\N", "<NA>")
@@ -84,6 +85,7 @@ class Cells:
     def _say(self, at: int, problem: str) -> str:
         if (value := as_text(self.values[at : at + 1])[0].as_py()) is None:
             return f"{self.header} is empty"
+        value = masked(value)
         return f"{self.header} {value[:_SHOWN_CHARACTERS]!r}{'...' * (len(value) > _SHOWN_CHARACTERS)} {problem}"
 
 

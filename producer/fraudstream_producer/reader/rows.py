@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from fraudstream_producer.file_format import FileFormat
 from fraudstream_producer.layouts import lay_out
+from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.reader.attributes import Attributes
 from fraudstream_producer.reader.cells import Cells, Faults, as_text, matches, present, read_labels, read_texts
 from fraudstream_producer.reader.numerals import DECIMAL_FLAGS, Numerals
@@ -17,7 +18,7 @@ from fraudstream_schemas.columns import ROWS, TEXT_FIELDS, TIME, filled, numbers
 from fraudstream_schemas.limits import MAX_AHEAD_MS, MAX_AMOUNT
 from fraudstream_schemas.time import DAY_MS
 
-_LIMITS = {"amount": MAX_AMOUNT, "lat": 90, "lon": 180}
+LIMITS = {"amount": MAX_AMOUNT, "lat": 90, "lon": 180}
 # A clock, or a count of seconds, which has other than the eight digits of a compact date.
 _HAS_CLOCK = r":|^(\d{1,7}|\d{9,}|\d+[.,]\d+)([eE]\+?\d+)?$|^\d{8}[T ]\d"
 _LABEL_FIELDS = ("is_fraud", "reported_at")
@@ -28,7 +29,7 @@ class RowReader:
         self._source, self._form, self._now_ms = source, form, now_ms
         self.layout = lay_out(source.name, source.headers, form.columns, form.ignore)
         self._fields = {name: at for name, at in self.layout.fields.items() if use_labels or name not in _LABEL_FIELDS}
-        numeric = [*self._places(*_LIMITS), *self.layout.attributes.values()]
+        numeric = [*self._places(*LIMITS), *self.layout.attributes.values()]
         self._numerals = Numerals(source, form.decimal, numeric)
         self._times = Times(source, form, self._places("event_time", "reported_at"))
         self.attributes = Attributes(list(self.layout.attributes), self._numerals)
@@ -74,8 +75,8 @@ class RowReader:
         cells = {field: cells_at(place) for field, place in self._fields.items()}
         columns = self._read_times(cells)
         for field, each in cells.items():
-            if field in _LIMITS:
-                columns[field] = self._read_number(field, each, block)
+            if field in LIMITS:
+                columns[field] = read_number(field, each, block, self._numerals, self._form)
             elif field in ("transaction_id", *TEXT_FIELDS):
                 columns[field] = read_texts(each, is_id=field.endswith("_id"))
             elif field == "is_fraud":
@@ -87,20 +88,6 @@ class RowReader:
             self.attributes.compare(signals, numbers(columns["is_fraud"].fill_null(False)))
         rows = filled(ROWS, columns | {"attributes": pack_attributes(signals, len(block.rows))})
         return rows.filter(~faults.bad) if faults.bad.any() else rows
-
-    def _read_number(self, field: str, cells: Cells, block: Block) -> pa.Array:
-        values, strays = self._numerals.read(cells, block, is_money=field == "amount")
-        if strays.any():
-            marked = strays & matches(cells.texts, r"^\D?[\d.,]+$")
-            cells.refuse(marked, "is not a number with the column's decimal mark", DECIMAL_FLAGS)
-            cells.refuse(strays, "is not a number")
-        if field == "amount":
-            cells.refuse(np.isnan(values), "is not a number")
-            if self._form.minor_units:
-                cells.refuse(values != np.floor(values), "is not a whole number of minor units", "--minor-units 0")
-                values = values / 10**self._form.minor_units
-        cells.refuse(np.abs(values) > _LIMITS[field], f"is outside -{_LIMITS[field]:,.0f} to {_LIMITS[field]:,.0f}")
-        return pa.array(values, mask=np.isnan(values))
 
     def _read_times(self, cells: dict[str, Cells]) -> dict[str, pa.Array]:
         event = joined(cells["event_time"], cells["time_of_day"]) if "time_of_day" in cells else cells["event_time"]
@@ -120,3 +107,18 @@ class RowReader:
                 report.refuse(early & ~same_day, "is before the transaction", "--column reported_at=")
             columns["reported_at"] = pa.array(reported, TIME, mask=~known)
         return columns
+
+
+def read_number(field: str, cells: Cells, block: Block, numerals: Numerals, form: FieldMapping) -> pa.Array:
+    values, strays = numerals.read(cells, block, is_money=field == "amount")
+    if strays.any():
+        marked = strays & matches(cells.texts, r"^\D?[\d.,]+$")
+        cells.refuse(marked, "is not a number with the column's decimal mark", DECIMAL_FLAGS)
+        cells.refuse(strays, "is not a number")
+    if field == "amount":
+        cells.refuse(np.isnan(values), "is not a number")
+        if form.minor_units:
+            cells.refuse(values != np.floor(values), "is not a whole number of minor units", "--minor-units 0")
+            values = values / 10**form.minor_units
+    cells.refuse(np.abs(values) > LIMITS[field], f"is outside -{LIMITS[field]:,.0f} to {LIMITS[field]:,.0f}")
+    return pa.array(values, mask=np.isnan(values))

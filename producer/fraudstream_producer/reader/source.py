@@ -58,10 +58,10 @@ def column_of(values: Sequence[Any]) -> pa.Array:
             return pa.array(values)
         except (OverflowError, pa.ArrowInvalid):
             pass  # A whole number too long for 64 bits, or for a float.
-    return pa.array([None if value is None else _spell(value) for value in values], pa.string())
+    return pa.array([None if value is None else spell(value) for value in values], pa.string())
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
     if value.is_integer() and abs(value) <= 2**53:

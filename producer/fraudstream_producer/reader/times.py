@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_producer.file_format import FileFormat
 from fraudstream_producer.layouts import key
+from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.reader.cells import Cells, as_text, matches, present
 from fraudstream_producer.reader.dates import Dates, possible_orders
 from fraudstream_producer.reader.source import Source
 from fraudstream_schemas.columns import Array, numbers
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, to_ms
 
 # Each unit's length, and its zero. The ULB data counts from its first transaction, in September 2013.
 _UNITS = {
@@ -32,13 +34,14 @@ _EXCEL_DAYS = (30_000, 60_000)
 _LAST_MS = 253_402_300_799_999
 _COUNT = r"^-?\d+([.,]\d+)?([eE]\+?\d+)?$"
 _COMPACT_DATE = r"^(19|20)\d\d[01]\d[0-3]\d(\d{6})?$"
+_ISO_TIME = r"^\d{4}-\d\d-\d\dT"
 _UNIT_FLAGS = "--time-unit elapsed (seconds from any start), excel (a spreadsheet's days), s, ms, us or ns"
 
 
 class Times:
     """All the time columns of a file share one date order."""
 
-    def __init__(self, source: Source, form: FileFormat, places: Sequence[int]) -> None:
+    def __init__(self, source: Source, form: FieldMapping, places: Sequence[int]) -> None:
         self._source, self._form, self._places = source, form, places
         self._units: dict[int, str] = {}
 
@@ -46,6 +49,26 @@ class Times:
         """Milliseconds in UTC, and which rows have any."""
         if pa.types.is_timestamp(cells.values.type):
             return self._typed(cells, cells.values), present(cells.values)
+        if self._form.time_format:
+            return self._formatted(cells, self._form.time_format)
+        return self._in_any_spelling(cells)
+
+    def _formatted(self, cells: Cells, pattern: str) -> tuple[Array, Array]:
+        """ISO 8601 cannot be misread, so it is taken too."""
+        distinct = cells.filled.dictionary_encode()
+        parsed = pa.array([_parsed(text, pattern) for text in distinct.dictionary.to_pylist()], pa.int64())
+        parsed, known = parsed.take(distinct.indices), present(cells.filled)
+        times, fits = numbers(parsed.fill_null(0)), present(parsed)
+        if "%z" not in pattern:
+            times = self._from_local(cells, times, fits)
+        iso = ~fits & matches(cells.filled, _ISO_TIME)
+        cells.refuse(known & ~fits & ~iso, f"is not a real time in the format {pattern}", "--time-format")
+        if iso.any():
+            others = replace(cells, values=pc.if_else(iso, cells.filled, None))
+            times = np.where(iso, self._in_any_spelling(others)[0], times)
+        return times, known
+
+    def _in_any_spelling(self, cells: Cells) -> tuple[Array, Array]:
         texts, known = cells.filled, present(cells.filled)
         for zone in ("UTC", None):
             # Arrow is slow to fail on a whole column, so the first cells try alone.
@@ -127,6 +150,33 @@ class Times:
             flags = "--repeated-hour first or --repeated-hour second"
             cells.refuse(first != second, f"came twice in {zone}, as the clocks went back", flags)
         return np.where(local, second if self._form.repeated_hour == "second" else first, times)
+
+
+class StatedTimes(Times):
+    """For a topic, where no other row can show a unit or an order. The settings say which, or the time is refused."""
+
+    def _counted(self, cells: Cells, counts: Array) -> Array:
+        if self._form.time_unit:
+            return super()._counted(cells, counts)
+        cells.refuse(counts, "is a number, and mapping.time_unit is not set")
+        return np.zeros(len(counts), np.int64)
+
+    def _spelled(self, cells: Cells, spelled: Array) -> Array:
+        if not self._form.date_order:
+            unordered = spelled & Dates(cells.filled).unordered
+            cells.refuse(unordered, "has no order of its own, and mapping.date_order is not set")
+        return super()._spelled(cells, spelled)
+
+    @cached_property
+    def _orders(self) -> list[str]:
+        return ["dmy"]
+
+
+def _parsed(text: str, pattern: str) -> int | None:
+    try:
+        return to_ms(datetime.strptime(text, pattern))
+    except (ValueError, OverflowError):
+        return None
 
 
 def joined(date: Cells, clock: Cells) -> Cells:

@@ -1,0 +1,81 @@
+"""What a record costs on its way in: `python -m benchmarks.entry`. CPU time of one thread, and no servers."""
+
+import argparse
+import json
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from pydantic import SecretStr
+
+from fraudstream_producer.mapped import MappedRecords
+from fraudstream_producer.mapping import FieldMapping
+from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_schemas.decoding import decode_transactions
+from fraudstream_schemas.tokens import CardTokens
+
+ROWS, NOW_MS = 20_000, 2_000_000_000_000
+MAPPING = FieldMapping(
+    columns={"transaction_id": "auth.ref", "event_time": "auth.at", "amount": "cents", "card_id": "card.pan"},
+    minor_units=2,
+)
+
+
+def card_number(index: int) -> str:
+    digits = f"4539{index:011}"
+    doubled = "".join(str(int(digit) * (2 - place % 2)) for place, digit in enumerate(digits))
+    return digits + str(-sum(map(int, doubled)) % 10)
+
+
+def records(card: Callable[[int], str], theirs: bool = False) -> list[bytes]:
+    """Every card is new, and every transaction's id is a long number."""
+    rows = []
+    for index in range(ROWS):
+        name, moment = f"{10**17 + index}", f"2026-03-01T12:{index // 1000:02}:00.{index % 1000:03}Z"
+        ours = {"transaction_id": name, "event_time": moment, "amount": 42.5, "card_id": card(index)}
+        mapped = {"auth": {"ref": name, "at": moment}, "cents": 4250, "card": {"pan": card(index)}}
+        rows.append((mapped if theirs else ours) | {"merchant_id": f"m-{index % 500}", "category": "grocery"})
+    return [json.dumps(row).encode() for row in rows]
+
+
+def microseconds(work: Callable[[], object], repeats: int) -> float:
+    work()
+    spent = []
+    for _ in range(7):
+        started = time.thread_time()
+        for _ in range(repeats):
+            work()
+        spent.append((time.thread_time() - started) / repeats)
+    return 1e6 * float(np.median(spent))
+
+
+def costs(size: int) -> dict[str, float]:
+    tokens, reader = CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path()), MappedRecords(MAPPING)
+    named, numbered, theirs = (
+        each[:size] for each in (records("c-{}".format), records(card_number), records(card_number, True))
+    )
+    names, numbers = (decode_transactions(each, NOW_MS).batch for each in (named, numbered))
+    stamps = np.full(size, NOW_MS)
+    assert tokens.rows(numbers)["card_id"][-1].as_py().startswith("tok_")
+    assert reader.transactions(theirs, stamps).batch.equals(numbers)
+    steps: dict[str, Callable[[], object]] = {
+        "Decoding plain JSON": lambda: decode_transactions(named, stamps),
+        "Looking for card numbers, where there are none": lambda: tokens.rows(names),
+        "Making tokens, where every card id is a new number": lambda: tokens.rows(numbers),
+        "Decoding JSON through a mapping": lambda: reader.transactions(theirs, stamps),
+    }
+    return {name: microseconds(work, 200 if size == 1 else 2) / size for name, work in steps.items()}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    busy, alone = costs(ROWS), costs(1)
+    print(f"| Step | µs a record, in a batch of {ROWS:,} | µs for a batch of one |\n|---|---|---|")
+    for name in busy:
+        print(f"| {name} | {busy[name]:.3f} | {alone[name]:.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""A topic's records in the bank's own layout. Each is read as a file of that one row would be, and nothing is guessed.
+
+So a model trained on an export finds the same fields and attributes on the bus, whatever shares a record's batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream_producer.layouts import Layout, key, lay_out
+from fraudstream_producer.mapping import LABEL_FIELDS, FieldMapping
+from fraudstream_producer.reader.attributes import Attributes
+from fraudstream_producer.reader.cells import Cells, Faults, present, read_labels, read_texts
+from fraudstream_producer.reader.numerals import Numerals
+from fraudstream_producer.reader.rows import LIMITS, read_number
+from fraudstream_producer.reader.source import Block, Source, spell
+from fraudstream_producer.reader.times import StatedTimes, joined
+from fraudstream_schemas.columns import ATTRIBUTES, LABELS, TEXT_FIELDS, TIME, TRANSACTIONS, Array, filled
+from fraudstream_schemas.decoding import (
+    Refusal,
+    Sifted,
+    decode_objects,
+    refuse_impossible_reports,
+    refuse_impossible_times,
+)
+from fraudstream_schemas.errors import BadFile
+
+# Where a file is ambiguous its other rows are asked. A record has none.
+_NO_FILE, _NO_BLOCK = Source("the record", [], lambda: iter(())), Block([], np.empty(0, np.int64))
+
+Paths = tuple[str, ...]
+
+
+class _Refusals(Faults):
+    def __init__(self, length: int) -> None:
+        self.bad, self.details = np.zeros(length, bool), dict[int, str]()
+
+    def refuse(self, faulty: Array, why: Callable[[int], str], flag: str | None, always_skip: bool) -> None:
+        self.details |= {at: why(at) for at in np.flatnonzero(faulty & ~self.bad).tolist()}
+        self.bad |= faulty
+
+    def about(self, at: int, text: str) -> str:
+        return text
+
+
+class _Fields:
+    """A batch's values by field, and its other values as entries with a row and a name."""
+
+    def __init__(self, values: Sequence[bytes | None], layout_of: Callable[[Paths], Layout], form: FieldMapping):
+        records, self._positions, self._refusals = decode_objects(values)
+        self.length, self.faults, self._form = len(records), _Refusals(len(records)), form
+        self.values: dict[str, Array] = defaultdict(lambda: np.full(len(records), None, object))
+        self.others: list[tuple[list[int], str, Sequence[Any]]] = []
+        shapes: dict[Paths, dict[int, Any]] = defaultdict(dict)
+        for row, record in enumerate(records):
+            flat = _flattened(record, "", {})
+            shapes[tuple(flat)][row] = flat.values()
+        for paths, group in shapes.items():
+            rows, columns = list(group), list(zip(*group.values(), strict=True))
+            try:
+                layout = layout_of(paths)
+            except BadFile as error:
+                self.faults.bad[rows] = True
+                self.faults.details |= dict.fromkeys(rows, str(error))
+                continue
+            for field, place in layout.fields.items():
+                self.values[field][rows] = columns[place]
+            self.others += [(rows, name, columns[place]) for name, place in layout.attributes.items()]
+
+    def cells(self, field: str) -> Cells:
+        values, as_number = self.values[field].tolist(), field in LIMITS
+        kinds = set(map(type, values)) - {type(None)}
+        if as_number and kinds == {float}:
+            column = pa.array(values, pa.float64())
+        else:
+            comma = as_number and self._form.decimal == "comma"
+            column = pa.array(values if kinds <= {str} else [_text(value, comma) for value in values], pa.string())
+        return Cells(self._form.columns.get(field) or field, 0, column, self.faults)
+
+    def ids(self) -> pa.Array:
+        ids = read_texts(cells := self.cells("transaction_id"), is_id=True)
+        cells.refuse(~present(ids), "is no id")
+        return ids
+
+    def times(self, cells: Cells) -> pa.Array:
+        times, known = StatedTimes(_NO_FILE, self._form, ()).read(cells)
+        cells.refuse(~known, "is not a time")
+        return pa.array(times, TIME)
+
+    def sifted(self, batch: pa.RecordBatch) -> Sifted:
+        refusals = [Refusal(int(self._positions[row]), "malformed", why) for row, why in self.faults.details.items()]
+        return Sifted(batch, self._positions, self._refusals + refusals).dropping(self.faults.bad)
+
+
+class MappedRecords:
+    def __init__(self, form: FieldMapping) -> None:
+        self._form, self._numerals = form, Numerals(_NO_FILE, form.decimal or "point", ())
+        self._transaction_layout = lru_cache(1024)(self._lay_out_transaction)
+        self._label_layout = lru_cache(1024)(self._lay_out_label)
+
+    def transactions(self, values: Sequence[bytes | None], received_ms: Array) -> Sifted:
+        fields = _Fields(values, self._transaction_layout, self._form)
+        time = fields.cells("event_time")
+        if "time_of_day" in fields.values:
+            clock = fields.cells("time_of_day")
+            both = pc.if_else(clock.filled.is_valid(), joined(time, clock).values, time.values)
+            time = Cells(time.header, 0, both, time.faults)
+        columns = {"transaction_id": fields.ids(), "event_time": fields.times(time)}
+        for field in (field for field in LIMITS if field == "amount" or field in fields.values):
+            columns[field] = read_number(field, fields.cells(field), _NO_BLOCK, self._numerals, self._form)
+        for field in (field for field in TEXT_FIELDS if field in fields.values):
+            columns[field] = read_texts(fields.cells(field), is_id=field.endswith("_id"))
+        if fields.others:
+            columns["attributes"] = self._attributes(fields)
+        return refuse_impossible_times(fields.sifted(filled(TRANSACTIONS, columns)), received_ms)
+
+    def labels(self, values: Sequence[bytes | None]) -> Sifted:
+        fields = _Fields(values, self._label_layout, self._form.model_copy(update={"columns": {}}))
+        if self._form.label_columns.get("is_fraud") == "":
+            # A feed of frauds alone. Analysts' verdicts on the same topic still say which they are.
+            fields.values["is_fraud"][np.equal(fields.values["is_fraud"], None)] = True  # type: ignore[call-overload]
+        verdicts = read_labels(cells := fields.cells("is_fraud"))
+        columns = {"transaction_id": fields.ids(), "reported_at": fields.times(fields.cells("reported_at"))}
+        cells.refuse(~present(verdicts), "is not a label")
+        columns |= {"is_fraud": verdicts, "source": read_texts(fields.cells("source"), False).fill_null("bank")}
+        return refuse_impossible_reports(fields.sifted(filled(LABELS, columns)))
+
+    def _lay_out_transaction(self, paths: Paths) -> Layout:
+        found = set(map(key, paths))
+        columns = {field: name if key(name) in found else "" for field, name in self._form.columns.items()}
+        return lay_out(_NO_FILE.name, paths, columns, self._form.ignore, required=())
+
+    def _lay_out_label(self, paths: Paths) -> Layout:
+        """Our own names serve where the bank's are absent, since analysts' verdicts share the topic."""
+        found = set(map(key, paths))
+        named = {field: field for field in LABEL_FIELDS}, self._form.columns, self._form.label_columns
+        columns = {
+            field: name
+            for names in named
+            for field, name in names.items()
+            if field in LABEL_FIELDS and name and key(name) in found
+        }
+        return lay_out(_NO_FILE.name, paths, columns, (), required=())
+
+    def _attributes(self, fields: _Fields) -> pa.Array:
+        rows = np.concatenate([rows for rows, _, _ in fields.others])
+        owners = np.repeat(np.arange(len(fields.others)), [len(rows) for rows, _, _ in fields.others])
+        cells = [cell for _, _, column in fields.others for cell in column]
+        values = np.array([cell if type(cell) in (float, bool) else np.nan for cell in cells], np.float64)
+        if spelt := {at: str(cell) for at, cell in enumerate(cells) if type(cell) in (str, int)}:
+            texts = Cells("", 0, pa.array(spelt.values(), pa.string()), fields.faults)
+            values[list(spelt)] = Attributes([""], self._numerals).read("", texts, _NO_BLOCK)
+        kept = np.flatnonzero(np.isfinite(values))
+        kept = kept[np.argsort(rows[kept], kind="stable")]
+        ends = np.searchsorted(rows[kept], np.arange(fields.length + 1)).astype(np.int32)
+        names = pa.array([name for _, name, _ in fields.others], pa.string()).take(owners[kept])
+        return pa.MapArray.from_arrays(ends, names, values[kept], type=ATTRIBUTES)
+
+
+def _flattened(record: dict[str, Any], prefix: str, flat: dict[str, Any]) -> dict[str, Any]:
+    for name, value in record.items():
+        if type(value) is dict:
+            _flattened(value, f"{prefix}{name}.", flat)
+        elif type(value) is not list:
+            flat[prefix + name] = value
+    return flat
+
+
+def _text(value: Any, comma: bool) -> str | None:
+    if value is None:
+        return None
+    return spell(value).replace(".", ",") if comma and type(value) is float else spell(value)

@@ -1,0 +1,68 @@
+"""Hides card numbers in text that has no fields to go by. This needs no key."""
+
+import base64
+import re
+
+STARS = 12 * "*"
+
+_GAP = r"[ \t\xa0\u2000-\u2015\u202f-]"
+_IN_PROSE = re.compile(rf"(?<!\d)(?:\d{{12,}}|\d{{4}}(?:{_GAP}\d{{4,6}}){{2}}(?:{_GAP}\d{{1,4}}){{0,2}})(?!\d)")
+
+# Between the digits may be punctuation, or an escape for it. Commas, colons and quotes end a number.
+_ESCAPE = r"%[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\[nrt]"
+_IN_A_RECORD = re.compile(rf"\d(?:(?:{_ESCAPE}|[^\w,:\"%\\]|_)*+\d){{11,}}")
+_ESCAPED_DIGIT = re.compile(r"(?:\\u003|%3)([0-9])")
+_FRACTION = re.compile(r"\d{1,6}\.(\d+)")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}")
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_AS_CHARACTERS, _AS_NIBBLES = re.compile(rb"\d(?:[ -]?\d){11}"), re.compile(r"[2-6]\d{14}")
+
+
+def masked(text: str) -> str:
+    """For a log, a message or a note: `************1111`. Other ids stay readable, bar the one in ten that pass."""
+
+    def hidden(match: re.Match[str]) -> str:
+        run = match[0]
+        return run if run.isdecimal() and len(run) < 20 and not _checks(run) else _starred(run)
+
+    return _IN_PROSE.sub(hidden, text)
+
+
+def masked_record(record: bytes) -> bytes | None:
+    """For a record that may be broken anywhere, so every run of twelve digits is hidden, checked or not.
+
+    None for one that is not text, since a number can be packed into bytes in any number of ways.
+    """
+    try:
+        text = record.decode()
+    except UnicodeDecodeError:
+        return None
+    if _NOT_TEXT.search(text):
+        return None
+    text = _IN_A_RECORD.sub(_unless_a_fraction, _ESCAPED_DIGIT.sub(r"\1", text))
+    return _BASE64.sub(_unless_harmless, text).encode()
+
+
+def _checks(digits: str) -> bool:
+    """Luhn's check."""
+    doubled = (sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
+    return (sum(map(int, digits[::-2])) + sum(doubled)) % 10 == 0
+
+
+def _starred(run: str) -> str:
+    return STARS + re.sub(rf"{_ESCAPE}|\D", "", run)[-4:]
+
+
+def _unless_a_fraction(match: re.Match[str]) -> str:
+    fraction = _FRACTION.fullmatch(match[0])
+    exponent = match.string[match.end() : match.end() + 1] in ("e", "E")
+    if fraction and not exponent and len(fraction[1]) < 20 and masked(fraction[1]) == fraction[1]:
+        return match[0]
+    return _starred(match[0])
+
+
+def _unless_harmless(match: re.Match[str]) -> str:
+    word = match[0]
+    readings = (base64.b64decode(word[start:] + "AAA"[: -len(word[start:]) % 4]) for start in range(4))
+    holding = any(_AS_CHARACTERS.search(data) or _AS_NIBBLES.search(data.hex()) for data in readings)
+    return STARS if holding else word

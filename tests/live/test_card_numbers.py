@@ -1,0 +1,271 @@
+"""Card numbers go in by every way there is, and are in nothing that we wrote."""
+
+import base64
+import gzip
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from confluent_kafka import murmur2
+
+from fraudstream.bus.card_key import BusTokens, WrongKey, fingerprints
+from fraudstream.bus.editing import Edition
+from fraudstream.bus.kafka import Kafka
+from fraudstream.console.database import Database
+from fraudstream.console.roles import Role
+from fraudstream.console.rule_store import RuleStore
+from fraudstream.lab.output import writing
+from fraudstream.sandbox.processes import free_ports
+from fraudstream_retrainer.history import FRAUD
+from fraudstream_retrainer.home import Home
+from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_schemas.control import Rule
+from fraudstream_schemas.time import DAY_MS, day_start
+from fraudstream_schemas.tokens import CardTokens
+from tests.console.support import Site
+from tests.support.detector import eventually, says
+from tests.support.numbers import (
+    AMEX,
+    KEY,
+    MASTERCARD,
+    VISA,
+    everything_in_redis,
+    everything_on,
+    everything_under,
+    grouped,
+    leaks,
+    with_check_digit,
+)
+from tests.support.rows import NOON_MS, NOW_MS, payment
+
+PATIENTLY = "/v1/decisions?deadline_ms=60000"
+CHANCE = with_check_digit("470000000000123")
+
+
+def label(name):
+    return {"transaction_id": name, "is_fraud": True, "reported_at": "2026-03-03T00:00:00Z"}
+
+
+def sent_by_the_bank(detector, topic, records):
+    """Keyed by the number, as its producer would. Returns their places, which are not ours to answer for."""
+    places, options = set(), {"delivery.report.only.error": False}
+    producer = detector.kafka.producer(
+        on_delivery=lambda _, sent: places.add((sent.partition(), sent.offset())), **options
+    )
+    for key, record in records:
+        producer.produce(topic, json.dumps(record) if isinstance(record, dict) else record, key)
+    assert producer.flush(30) == 0
+    return places
+
+
+def frauds_in_the_archive(detector):
+    history, day = Home(detector.settings.home).history(DAY_MS), day_start(NOON_MS)
+    if day not in history.transactions.days():
+        return set()
+    return set(history.rows(day, history.outcomes(day, NOW_MS)[day] == FRAUD)["transaction_id"].to_pylist())
+
+
+def as_numbers(stream, path):
+    """Saves the simulated stream with a number for each card, and returns the numbers."""
+    rows = stream.whole().drop_columns(["attributes", "reported_at"])
+    cards = rows["card_id"].dictionary_encode()
+    numbers = [with_check_digit(f"4539{index * 7919:011}") for index in range(1, len(cards.dictionary) + 1)]
+    rows = rows.set_column(rows.schema.get_field_index("card_id"), "card_id", pa.array(numbers).take(cards.indices))
+    with writing(path, rows.schema) as writer:
+        writer.write_batch(rows)
+    return numbers
+
+
+def broken_records():
+    good = json.dumps(payment("broken", card=AMEX))
+    return [
+        good[:-3],
+        good.replace(f'"{AMEX}"', AMEX),
+        good.replace("2026", "2099"),
+        json.dumps(payment(AMEX, card=None)),
+        json.dumps(payment("swapped", amount=AMEX, card=grouped(AMEX, "-"))),
+        json.dumps(payment("huge", card=AMEX, note=AMEX * 20_000)),
+        f"broken,2026-03-02,5,{grouped(AMEX)}",
+        base64.b64encode(good.encode()),
+        gzip.compress(good.encode(), compresslevel=0),
+        good.encode("utf-16"),
+        b"\x02\x00" + bytes.fromhex(AMEX + "f"),
+        b"\0\0\0\0\1" + int(AMEX).to_bytes(8),
+    ]
+
+
+def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_factory):
+    bank_files, said, topics = tmp_path_factory.mktemp("bank"), [], detector.topics
+    numbers = [VISA, MASTERCARD, AMEX, *as_numbers(stream, history := bank_files / "history.csv")[:20]]
+    (small := bank_files / "small.csv").write_text(
+        f"id,time,amount,pan,Karte\nfile-1,2026-03-02 12:00:05,7,{grouped(VISA)},{VISA}\nfile-2,2026-03-02 12:00:06,{AMEX},{AMEX},\n"
+    )
+
+    def run(*arguments, status=0):
+        done = detector.cli(*arguments)
+        assert done.returncode == status, done.stderr
+        said.append((str(arguments[:2]), (done.stdout + done.stderr).encode()))
+        return done.stdout
+
+    def visit(response, status=200):
+        assert response.status_code == status, response.text
+        said.append((f"page {len(said)}", response.content + repr(response.headers).encode()))
+        return response
+
+    run("train", history, "--promote")
+    run("warm", history)
+    detector.change(listen=f"127.0.0.1:{free_ports(1)[0]}")
+    tokens, workers = (
+        CardTokens(CardPolicy(), detector.settings.home),
+        detector.start("aggregator", "scorer", "retrainer"),
+    )
+    site = Site(detector)
+    admin, service = site.client(Role.admin), site.client(Role.service)
+    visit(admin.post("/lists", data={"list": "block", "field": "card_id", "values": grouped(VISA), "note": VISA}), 303)
+    rule = {"name": "watch", "condition": f'card_id == "{MASTERCARD}"', "action": "review", "mode": "live"}
+    visit(admin.post("/rules", data=rule), 303)
+    tries = (payment(f"try-{number}", card=MASTERCARD, cvv=VISA) for number in range(10_000))
+    eventually(lambda: visit(service.post(PATIENTLY, json=next(tries))).json()["decided_by"] == "rule:watch")
+
+    good = [
+        payment(f"{VISA}-1", 1, card=VISA, device_id=VISA, pan=VISA, attributes={"pan": int(VISA)}),
+        payment(CHANCE, 2, card=grouped(VISA, "-")),
+        payment(CHANCE, 3, card=VISA),
+    ]
+    records = [(VISA, each) for each in good] + [(AMEX, each) for each in broken_records()]
+    theirs = {topics.transactions: sent_by_the_bank(detector, topics.transactions, records)}
+    labels = [label(f"{VISA}-1"), label(CHANCE), {"transaction_id": f"{VISA}-2"}]
+    theirs[topics.labels] = sent_by_the_bank(detector, topics.labels, [(VISA, each) for each in labels])
+    run("replay", small, status=1)
+    run("replay", small, "--skip-bad-rows")
+    visit(service.post(PATIENTLY, json=payment("by-http", 9, card=grouped(VISA), note=VISA)))
+    visit(service.post(PATIENTLY, json=payment(f"{VISA}-1", 10, card=VISA)), 409)
+    visit(service.post(PATIENTLY, json=payment("bad", card=int(VISA))), 422)
+
+    # However it came, the card has one history and one place on the block list.
+    renamed, token = tokens.label_ids(pa.array([f"{VISA}-1"]))[0].as_py(), tokens.card(VISA)
+    decided = [row for row in detector.features().values() if row["card_id"] == token]
+    assert [(row["transaction_id"], row["card_count_1h"], row["decided_by"]) for row in decided] == [
+        (name, earlier, "list:block") for earlier, name in enumerate([renamed, CHANCE, "file-1", "by-http"])
+    ]
+    warmed = visit(
+        service.post(PATIENTLY, json=payment("warmed", (stream.times[-1] - NOON_MS) / 1000, card=numbers[3]))
+    )
+    assert detector.features()["warmed"]["card_count_30d"] > 0 and not warmed.json()["partial_history"]
+    assert not detector.redis.exists(f"{{{detector.settings.bus.namespace}:homes}}:split")
+    eventually(lambda: frauds_in_the_archive(detector) >= {renamed, CHANCE})
+
+    def labelled():
+        alerts = visit(admin.get("/v1/alerts", params={"card_id": VISA})).json()["alerts"]
+        return {each["transaction_id"] for each in alerts if each["is_fraud"]} == {renamed, CHANCE} and alerts
+
+    case = f"/cases/{eventually(labelled)[0]['case_id']}"
+    assert case in visit(admin.get("/", params={"q": grouped(VISA)}, follow_redirects=True)).text
+    assert "…1881" in visit(admin.get("/")).text
+    assert token in visit(admin.get("/lists", params={"q": VISA, "card": VISA})).text
+    visit(admin.post(f"{case}/notes", data={"note": f"She read out {grouped(VISA)}"}), 303)
+    visit(admin.post(f"/v1/alerts/{VISA}/verdict", json={"is_fraud": True}), 404)
+    visit(admin.post("/rules/preview", data=rule))
+    visit(admin.post("/rules", data=rule | {"condition": f"card_id == {VISA}"}), 422)
+    upload = {"file": (f"{VISA}.csv", small.read_bytes())}
+    visit(admin.post("/uploads", files=upload), 422)
+    result = visit(admin.post("/uploads", files=upload, data={"skip_bad_rows": "true"}), 303).headers["location"]
+    for page in (case, result, f"{result}/result.csv", "/uploads", "/rules", "/audit", "/health"):
+        visit(admin.get(page))
+
+    detector.wait_for(topics.dead_letters, len(broken_records()) + 3)
+    letters = json.loads(run("dead-letters", "list", "--json"))["letters"]
+    (fixed := bank_files / "fixed.json").write_text(json.dumps(payment("mended", card=AMEX, pan=AMEX)))
+    run("dead-letters", "resend", next(each["name"] for each in letters if "2099" in each["record"]), "--fixed", fixed)
+    assert json.loads(run("dead-letters", "resend", "--cause", "id_reused", "--json"))["sent"] == 2
+    assert json.loads(run("explain", renamed, "--json"))["matches"]
+    run("explain", VISA, status=1)
+    run("score", small, "--skip-bad-rows", "--out", "scores.csv")
+    detector.checkpointed()
+    assert detector.features()["mended"]["card_id"] == tokens.card(AMEX)
+    assert (workers.stop(), site.child.stop()) == (0, 0)
+
+    written = [
+        *said,
+        *everything_under(detector.folder),
+        *everything_in_redis(detector.redis, detector.settings.bus.namespace),
+    ]
+    for topic in (*topics.model_dump().values(), detector.kafka.history_topic):
+        written += everything_on(detector.kafka, topic, theirs.get(topic, ()))
+    assert leaks(written, numbers) == {}
+    # The same search does find them where the bank put them.
+    found = leaks([*everything_on(detector.kafka, topics.transactions), *everything_under(bank_files)], numbers)
+    assert set().union(*found.values()) == set(numbers) - {MASTERCARD}
+
+
+def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
+    def tokens(**cards):
+        update = {"cards": CardPolicy(**cards), "home": tmp_path / "elsewhere"}
+        return BusTokens(Kafka(detector.settings.model_copy(update=update)))
+
+    tokens().agree(needed=True)
+    assert fingerprints(detector.kafka) == []
+    assert tokens(key=KEY).homes([tokens(key=KEY).card(VISA)], 1_000) == [murmur2(VISA.encode(), 1_000)]
+    for cards in ({}, {"key": KEY.upper()}, {"tokenise": False}):
+        with pytest.raises(WrongKey, match="FRAUDSTREAM_CARDS__KEY"):
+            tokens(**cards).agree(needed=True)
+    with pytest.raises(WrongKey):
+        tokens().card(VISA)
+    assert not (tmp_path / "elsewhere").exists()
+
+    detector.change(cards=CardPolicy(key=KEY.upper()))
+    refused = detector.cli("run", "aggregator")
+    assert (refused.returncode, len(refused.stderr.splitlines()), KEY.upper() in refused.stderr) == (1, 1, False)
+    assert detector.ask("adopt-key")["replaced"] == tokens(key=KEY).fingerprint()
+    tokens(key=KEY.upper()).agree(needed=True)
+
+
+def test_state_from_before_tokens_is_migrated(detector, first_model):
+    topics, namespace = detector.topics, detector.settings.bus.namespace
+    detector.change(cards=CardPolicy(tokenise=False), listen=f"127.0.0.1:{free_ports(1)[0]}")
+    detector.publish(first_model.records("first"))
+    with closing(Database(detector.settings)) as database:
+        store = RuleStore(detector.kafka, database)
+        store.add_entries("block", "card_id", [VISA], "", "", "test")
+        store.put_rule(Rule("watch", f'card_id == "{MASTERCARD}"', "review"))
+    workers, site = detector.start("aggregator", "scorer", "retrainer"), Site(detector)
+    detector.send([payment(f"{VISA}-1", card=VISA), payment(CHANCE, card=MASTERCARD)])
+    detector.send([label(f"{VISA}-1"), label(CHANCE)], topics.labels)
+    eventually(lambda: len(frauds_in_the_archive(detector)) == 2)
+    eventually(lambda: len(site.client(Role.admin).get("/v1/alerts").json()["alerts"]) == 2)
+    detector.checkpointed()
+    assert (workers.stop(), site.child.stop()) == (0, 0)
+    site.database.close()
+
+    def stored():
+        edition = repr(Edition.read(detector.kafka).rule_records).encode()
+        return [
+            *everything_under(detector.settings.home),
+            *everything_in_redis(detector.redis, namespace),
+            ("", edition),
+        ]
+
+    assert len(leaks(stored(), [VISA, MASTERCARD])) >= 8
+    # A release from before tokens had no fingerprint, and the log cannot rebuild what Redis has.
+    producer = detector.kafka.producer()
+    producer.produce(topics.control, None, "card-key/none")
+    producer.flush()
+    Path(detector.settings.home, "archive", "sealed").unlink()
+    detector.delete_records(topics.transactions)
+
+    detector.change(cards=CardPolicy())
+    workers = detector.start("aggregator", "scorer", "retrainer")
+    says(workers, "The retrainer is at work")
+    site.start()
+    bank = site.client(Role.service)
+    answers = [bank.post(PATIENTLY, json=payment(card[-4:], 60, card=card)).json() for card in (VISA, MASTERCARD)]
+    assert [each["decided_by"] for each in answers] == ["list:block", "rule:watch"]
+    assert [detector.features()[each["transaction_id"]]["card_count_1h"] for each in answers] == [1, 1]
+    assert len(frauds_in_the_archive(detector)) == 2
+    alerts = eventually(lambda: len(got := site.client(Role.admin).get("/v1/alerts").json()["alerts"]) == 4 and got)
+    assert len({each["case_id"] for each in alerts}) == 2 and sum(bool(each["is_fraud"]) for each in alerts) == 2
+    detector.checkpointed()
+    assert (workers.stop(), site.child.stop()) == (0, 0)
+    assert leaks(stored(), [VISA, MASTERCARD]) == {}

@@ -1,0 +1,78 @@
+"""Card numbers for tests, and a search for them in whatever was written."""
+
+import base64
+import re
+from itertools import count
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+KEY = "a key for tests, of thirty-two characters and more"
+VISA, MASTERCARD, AMEX = "4012888888881881", "5105105105105100", "378282246310005"
+
+
+def is_valid(digits):
+    doubled = "".join(str(int(digit) * (1 + place % 2)) for place, digit in enumerate(reversed(digits)))
+    return sum(map(int, doubled)) % 10 == 0
+
+
+def with_check_digit(digits):
+    return next(f"{digits}{last}" for last in count() if is_valid(f"{digits}{last}"))
+
+
+def grouped(number, gap=" "):
+    return gap.join(re.findall(r".{1,4}", number))
+
+
+def as_text(table):
+    return repr(table.to_pylist()).encode()
+
+
+def unpacked(data):
+    """The bytes, and all that Arrow, Parquet and base64 within them hold."""
+    yield data
+    if data.startswith(b"PAR1"):
+        yield as_text(pq.read_table(pa.BufferReader(data)))
+    elif data.startswith(b"\xff\xff\xff\xff"):
+        yield as_text(pa.ipc.open_stream(data).read_all())
+    for word in re.findall(rb'"(?:key|value|data)":"([A-Za-z0-9+/]+=*)"', data):
+        if len(word) % 4 == 0:
+            yield from unpacked(base64.b64decode(word))
+
+
+def found_in(data, numbers):
+    """Those of the numbers that are there as digits in any grouping, or packed, even without their check digit."""
+    found = set()
+    for piece in unpacked(data):
+        joined = re.sub(rb"[ .\0_+-]|\\u00a0|%20", b"", piece)
+        long_runs = b" ".join(re.findall(rb"\d{11,}", joined))
+        for number in numbers:
+            packed = bytes.fromhex(number[: len(number) // 2 * 2]), int(number).to_bytes(8)
+            if number[:-1].encode() in long_runs or any(form in piece for form in packed):
+                found.add(number)
+    return found
+
+
+def everything_in_redis(redis, namespace):
+    for key in redis.scan_iter(f"*{namespace}*"):
+        read = {b"hash": redis.hgetall, b"set": redis.smembers, b"string": redis.get}[redis.type(key)]
+        yield f"Redis {key}", key + repr(read(key)).encode()
+
+
+def everything_on(kafka, topic, sent_by_the_bank=frozenset()):
+    for message in kafka.read_all(topic):
+        if (message.partition(), message.offset()) not in sent_by_the_bank:
+            for part in (message.key(), message.value(), repr(message.headers()).encode()):
+                yield f"{topic} {message.partition()}:{message.offset()}", part or b""
+
+
+def everything_under(folder):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            yield str(path), str(path).encode() + b" " + (data := path.read_bytes())
+            if data.startswith(b"PAR1"):
+                yield str(path), data
+
+
+def leaks(places, numbers):
+    return {place: found for place, data in places if (found := found_in(data, numbers))}
