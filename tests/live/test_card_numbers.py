@@ -100,7 +100,8 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
     bank_files, said, topics = tmp_path_factory.mktemp("bank"), [], detector.topics
     numbers = [VISA, MASTERCARD, AMEX, *as_numbers(stream, history := bank_files / "history.csv")[:20]]
     (small := bank_files / "small.csv").write_text(
-        f"id,time,amount,pan,Karte\nfile-1,2026-03-02 12:00:05,7,{grouped(VISA)},{VISA}\nfile-2,2026-03-02 12:00:06,{AMEX},{AMEX},\n"
+        f"id,time,amount,pan,Karte\nfile-1,2026-03-02 12:00:05,7,{grouped(VISA)},{VISA}\n"
+        f"file-2,2026-03-02 12:00:06,{AMEX},{AMEX},\n"
     )
 
     def run(*arguments, status=0):
