@@ -1,0 +1,1 @@
+"""Finds cards that act together, and merchants that defrauded cards had in common."""
