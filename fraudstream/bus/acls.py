@@ -38,14 +38,22 @@ def grants(settings: Settings) -> list[Grant]:
         if purpose != "rekey_from":
             needed.append(Grant("TOPIC", plan.name, "WRITE", only_for.get((purpose, "WRITE"))))
         if plan.ours:
-            needed.append(Grant("TOPIC", plan.name, "CREATE", "creating the topic"))
+            needed.append(Grant("TOPIC", plan.name, "CREATE", "creating our topics"))
         needed.append(Grant("TOPIC", plan.name, "DESCRIBE_CONFIGS", "doctor"))
     return needed
 
 
-def acl_options(grant: Grant, principal: str) -> str:
-    """For `kafka-acls.sh`."""
-    operation = grant.operation.title().replace("_", "")
-    resource = f"--{grant.resource.lower().replace('_', '-')}"
-    options = ["--add", "--allow-principal", principal, "--operation", operation, resource, grant.name]
-    return shlex.join([*options, "--resource-pattern-type", grant.pattern.lower()])
+def acl_script(needed: list[Grant], principal: str) -> str:
+    """A shell script, whose own arguments tell `kafka-acls.sh` how to reach the cluster."""
+    kinds: dict[tuple[str | None, str, str, str], list[str]] = {}
+    for grant in sorted(needed, key=lambda grant: grant.only_for or ""):
+        resource = [f"--{grant.resource.lower().replace('_', '-')}", grant.name]
+        kinds.setdefault((grant.only_for, grant.resource, grant.operation, grant.pattern), []).extend(resource)
+    lines = ["#!/bin/sh -e"]
+    for (only_for, _, operation, pattern), resources in kinds.items():
+        if (heading := f"# Only for {only_for}" if only_for else "# For the detector") not in lines:
+            lines += ["", heading]
+        allow = ["--add", "--allow-principal", principal, "--operation", operation.title().replace("_", "")]
+        prefixed = ["--resource-pattern-type", "prefixed"] if pattern == "PREFIXED" else []
+        lines.append(f'kafka-acls.sh "$@" {shlex.join([*allow, *prefixed, *resources])}')
+    return "\n".join(lines)

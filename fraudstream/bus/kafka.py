@@ -72,7 +72,7 @@ _NO_LEADER = (
     KafkaError.COORDINATOR_NOT_AVAILABLE,
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
 )
-_PARTITIONERS = {"murmur2": murmur2, "consistent": consistent, "fnv1a": fnv1a}
+PARTITIONERS = {"murmur2": murmur2, "consistent": consistent, "fnv1a": fnv1a}
 
 
 class Kafka:
@@ -103,7 +103,7 @@ class Kafka:
     def partitions_of(self, keys: list[str], count: int) -> list[int]:
         """Where our producers would send each key."""
         name = str((_PRODUCER | self.settings.bus.client)["partitioner"])
-        if not (partitioner := _PARTITIONERS.get(name.removesuffix("_random"))):
+        if not (partitioner := PARTITIONERS.get(name.removesuffix("_random"))):
             raise BadSetting(f"The partitioner {name} does not keep a card on one partition")
         return [partitioner(key.encode(), count) for key in keys]
 

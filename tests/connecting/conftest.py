@@ -1,8 +1,10 @@
 import secrets
+from pathlib import Path
 
 import pytest
 
 from fraudstream.bus.acls import grants
+from fraudstream.sandbox.servers import maven_build
 from fraudstream.settings import Settings
 from fraudstream_schemas.topics import Topics
 from tests.support.programs import installed
@@ -21,6 +23,13 @@ def certificates(tmp_path_factory):
 def broker(tmp_path_factory, certificates):
     with installed(), SecuredBroker(tmp_path_factory.mktemp("broker"), certificates) as running:
         yield running
+
+
+@pytest.fixture(scope="package")
+def bank_jars():
+    with installed():
+        pom = Path(__file__).with_name("bank") / "pom.xml"
+        return maven_build("Bank", pom, "dependency:copy-dependencies", "-DoutputDirectory=target")
 
 
 @pytest.fixture

@@ -81,3 +81,9 @@ def test_a_bad_setting_is_named_and_its_secret_is_not(monkeypatch, name, value, 
         connect_redis(load_settings()) if name == "REDIS" else Kafka(load_settings()).admin
     assert cause in str(raised.value)
     assert SECRET not in str(raised.value)
+
+
+def test_the_manuals_example_is_accepted():
+    manual = (Path(__file__).parents[2] / "docs" / "connecting.md").read_text()
+    Path("fraudstream.toml").write_text(manual.partition("```toml")[2].partition("```")[0])
+    assert load_settings().bus.client["sasl.mechanism"] == "SCRAM-SHA-512"

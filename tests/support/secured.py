@@ -111,7 +111,8 @@ class SecuredBroker(ExitStack):
         eventually(lambda: name in self.topics())
 
     def topics(self):
-        return set(self.admin.list_topics(timeout=30).topics)
+        """Without those that the broker makes for itself."""
+        return {name for name in self.admin.list_topics(timeout=30).topics if not name.startswith("__")}
 
     def rulings(self, user):
         """The authorizer's lines about the user."""

@@ -1,0 +1,1 @@
+"""Checks an installation against its servers, and says how to mend each finding. It writes nothing."""

@@ -1,0 +1,53 @@
+"""Runs the checks in order. One that cannot be made is a finding, and the others go on."""
+
+from collections.abc import Iterable
+
+from confluent_kafka import KafkaError, KafkaException
+
+from fraudstream.bus.kafka import GRANT, Kafka
+from fraudstream.bus.redis import REDIS_ERRORS
+from fraudstream.operations.doctor import servers, topics
+from fraudstream.operations.doctor.findings import Finding, fault
+from fraudstream.operations.doctor.sample import Sample
+from fraudstream_schemas.errors import FraudstreamError
+
+
+def examine(kafka: Kafka, sample_size: int) -> list[Finding]:
+    findings: list[Finding] = []
+
+    def attempt(check: str, found: Iterable[Finding]) -> bool:
+        """Whether the check ran to its end."""
+        try:
+            findings.extend(found)
+        except KafkaException as error:
+            cause: KafkaError = error.args[0]
+            mend = f"{GRANT}." if "AUTHORIZATION" in cause.name() else "Look at the brokers, and try again."
+            findings.append(fault(check, f"Kafka failed: {cause.str()}.", mend))
+        except REDIS_ERRORS as error:
+            findings.append(fault(check, f"Redis failed: {error}", servers.REDIS_NEEDS))
+        except FraudstreamError as error:
+            # Our errors give the cause, and then what to do.
+            detail, stop, mend = str(error).partition("). " if "). " in str(error) else ". ")
+            findings.append(fault(check, detail + stop.strip(), mend or "Check its settings, and that it is up."))
+        else:
+            return True
+        return False
+
+    settings = kafka.settings
+    attempt("redis", servers.redis(settings))
+    readable = attempt("registry", servers.registry(settings))
+    if not attempt("kafka", servers.kafka(kafka)):
+        return findings
+    missing = kafka.missing_topics()
+    present = {purpose: plan for purpose, plan in kafka.plans.items() if plan not in missing}
+    attempt("topics", topics.shapes(kafka, present, missing))
+    attempt("acls", topics.permissions(kafka, present))
+    attempt("retention", topics.retention(kafka, present))
+    attempt("offsets", topics.gaps(kafka, present))
+    sample = Sample(kafka, present, sample_size)
+    attempt("card key", sample.card_key())
+    attempt("model", sample.live_model())
+    if readable:
+        attempt("records", sample.transactions())
+        attempt("labels", sample.labels())
+    return findings

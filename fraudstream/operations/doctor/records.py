@@ -1,0 +1,142 @@
+"""Whether readable transactions are keyed, timed and filled in as the detector needs. No value of one is quoted."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import Message
+
+from fraudstream.bus.card_key import BusTokens
+from fraudstream.bus.kafka import PARTITIONERS, Kafka
+from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
+from fraudstream_schemas.card_numbers import CardNumbers
+from fraudstream_schemas.columns import Array, numbers, times_ms, unpack_attributes
+from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, SHARES
+from fraudstream_scorer.model import Model
+
+_HOUR_MS = 3_600_000
+# Fewer records say nothing about a field's usual values.
+_ENOUGH = 30
+_FAR = 8
+# For each field, the words in the names of the inputs that are missing without it.
+_READ_BY = {
+    "merchant_id": ("merchant_",),
+    "category": ("category",),
+    "channel": ("channel",),
+    "country": ("country",),
+    "currency": ("currency",),
+    "device_id": ("device",),
+    "lat": ("travel_speed",),
+    "lon": ("travel_speed",),
+}
+
+
+def keys(kafka: Kafka, tokens: BusTokens, batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
+    topic, homes = kafka.topics.transactions, dict[str, set[int | None]]()
+    for card, message in zip(batch["card_id"].to_pylist(), messages, strict=True):
+        if card:
+            homes.setdefault(card, set()).add(message.partition())
+    if not homes:
+        return
+    rekey = f'Key each payment by its card, or set rekey_from = "{topic}" and give topics.transactions another name.'
+    if split := sum(len(partitions) > 1 for partitions in homes.values()):
+        detail = (
+            f"{split:,} of {len(homes):,} cards came on several partitions, and are scored on part of their history."
+        )
+        yield fault("keys", detail, rekey)
+        return
+    count, seen = len(kafka.partitions(topic)), [partition for (partition,) in homes.values()]
+    if tokens.homes(list(homes), count) == seen:
+        yield ok("keys", f"Each of {len(homes):,} cards keeps to the partition that we would give it.")
+        return
+    plain = [key.encode() for key in tokens.partition_keys(list(homes))]
+    detail = "Cards are not on the partitions that `warm`, `replay` and the HTTP API would give them."
+    for name, partitioner in PARTITIONERS.items():
+        if [partitioner(key, count) for key in plain] == seen:
+            yield warning(
+                "keys", detail, f'Set partitioner = "{name}_random" in [bus.client], as your producers have it.'
+            )
+            return
+    if keyless := sum(message.key() is None for message in messages):
+        yield fault("keys", f"{keyless:,} of {len(messages):,} records have no key, so cards will be split.", rekey)
+    else:
+        yield warning("keys", f"{detail} The key is not the card's id, or it has another partitioner.", rekey)
+
+
+def times(batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
+    """Live payments that all lag or lead by the same few hours have their time in another zone."""
+    hours = (times_ms(batch) - np.array([message.timestamp()[1] for message in messages])) / _HOUR_MS
+    low, middle, high = np.quantile(hours, [0.25, 0.5, 0.75])
+    if 0.45 < abs(middle) < 14.1 and high - low < 0.1:
+        yield warning(
+            "times",
+            f"Payments are dated {abs(middle):.1f} hours {'after' if middle > 0 else 'before'} they reached Kafka.",
+            "If their times are local and name no zone, set time_zone in [mapping].",
+        )
+
+
+def bare_numbers(batch: pa.RecordBatch) -> Iterator[Finding]:
+    """One in ten long ids has a valid check digit by chance."""
+    cards = batch["card_id"].drop_null().unique()
+    if len(cards) >= 5 and (CardNumbers.of(cards).lengths > 0).mean() > 0.9:
+        yield warning(
+            "card numbers",
+            "The card ids look like real numbers, and with cards.tokenise = false they are stored as they come.",
+            "Unless they are tokens of the same form, remove that setting.",
+        )
+
+
+def fields(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
+    findings = [*_absent(model, batch), *(_unlike(model, batch) if len(batch) >= _ENOUGH else ())]
+    yield from findings or [ok("fields", f"They are as {model.version} knows them from training.")]
+
+
+def _absent(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
+    names, reference = model.inputs.names, model.bundle.manifest.reference
+    if model.inputs.needs_card and (cardless := batch["card_id"].null_count):
+        finding = fault if cardless > len(batch) / 100 else warning
+        detail = f"{cardless:,} of {len(batch):,} payments have no card_id, and would be dead letters."
+        yield finding("fields", detail, "Name the card's field in [mapping] columns.")
+
+    def usual_share(inputs: list[str]) -> float:
+        return max((1 - reference[name].shares[-1] if name in reference else 0 for name in inputs), default=0)
+
+    shares = {
+        field: (1 - batch[field].null_count / len(batch), [n for n in names if any(word in n for word in words)])
+        for field, words in _READ_BY.items()
+    }
+    shares |= {name: (float(np.mean(~np.isnan(values))), [name]) for name, values in _attributes(model, batch).items()}
+    for field, (share, inputs) in shares.items():
+        if (usual := usual_share(inputs)) * len(batch) >= _ENOUGH / 3 and share < usual / _FAR:
+            yield fault(
+                "fields",
+                f"{field} is in {share:.0%} of payments. The model uses it, and had it in {usual:.0%} or more.",
+                "Name the field in [mapping] columns, or train without it.",
+            )
+
+
+def _unlike(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
+    usual, now = float(np.median(model.inputs.amount_quantiles)), float(np.median(numbers(batch["amount"])))
+    if usual > 0 and now > 0 and not 1 / _FAR < now / usual < _FAR:
+        yield fault(
+            "fields",
+            f"The median amount is {now / usual:.2g} times that in training.",
+            "Set minor_units in [mapping], so that the topic and the training file give the same unit.",
+        )
+    for name, known in model.inputs.shares.items():
+        values = batch[SHARES[name]].drop_null()
+        if name in model.inputs.names and len(values) >= _ENOUGH and sum(known.values()) > 0.5:
+            strange = 1 - numbers(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
+            if strange > 0.8:
+                yield fault(
+                    "fields",
+                    f"{strange:.0%} of payments have a {SHARES[name]} that the model has never seen.",
+                    "Spell the codes on the topic as in the training file, or train again.",
+                )
+
+
+def _attributes(model: Model, batch: pa.RecordBatch) -> dict[str, Array]:
+    names = [name for name in model.inputs.names if name.startswith(ATTRIBUTE_PREFIX)]
+    values = unpack_attributes(batch["attributes"], [name.removeprefix(ATTRIBUTE_PREFIX) for name in names])
+    return dict(zip(names, values, strict=True))

@@ -1,0 +1,121 @@
+"""The newest real records, read as the workers read them."""
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+
+from confluent_kafka import Message
+from pydantic import SecretStr
+
+from fraudstream.bus.card_key import BusTokens, fingerprints
+from fraudstream.bus.control import ControlListener
+from fraudstream.bus.entry import Entry
+from fraudstream.bus.kafka import Kafka
+from fraudstream.operations.doctor import records
+from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
+from fraudstream.operations.doctor.topics import Plans
+from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_schemas.decoding import Sifted
+from fraudstream_schemas.masking import masked_record
+from fraudstream_scorer.model import Model
+
+# More unreadable records than this share are a wrong setting, not a stray record.
+_STRAY = 0.01
+
+
+class _QuietTokens(BusTokens):
+    """Makes no key, and publishes no fingerprint."""
+
+    def __init__(self, kafka: Kafka) -> None:
+        super().__init__(kafka)
+        if not self.fingerprint():
+            self.key.policy = CardPolicy(key=SecretStr(secrets.token_urlsafe(32)))
+
+    def agree(self, needed: bool = False) -> None:
+        """`Sample.card_key` reports on that."""
+
+
+class Sample:
+    def __init__(self, kafka: Kafka, present: Plans, size: int) -> None:
+        self._kafka, self._present, self._size = kafka, present, size
+        self._model: Model | None = None
+
+    def card_key(self) -> Iterator[Finding]:
+        # With a fingerprint on the bus already, agreeing publishes none.
+        if "control" in self._present and fingerprints(self._kafka):
+            BusTokens(self._kafka).agree(needed=True)
+            yield ok("card key", "This machine agrees with the detector.")
+
+    def live_model(self) -> Iterator[Finding]:
+        if "control" in self._present:
+            with ControlListener(self._kafka) as listener:
+                live = listener.controls.releases.latest()
+            self._model = live.model if live else None
+        if self._model:
+            yield ok("model", f"{self._model.version} is live, and the settings declare its features.")
+        else:
+            detail = "No model that these settings can serve is live, so scorers wait."
+            yield fault("model", detail, "Run `fraudstream train FILE --promote`.")
+
+    def transactions(self) -> Iterator[Finding]:
+        rekeyed = "rekey_from" in self._kafka.plans
+        if not (plan := self._present.get("rekey_from" if rekeyed else "transactions")):
+            return
+        if not (messages := self._newest(plan.name)):
+            yield warning("records", f"{plan.name} is empty.", "Run this again once payments arrive.")
+            return
+        entry = self._entry()
+        rows = entry.transactions(messages)
+        yield from _readable("records", plan.name, rows, "columns")
+        if len(rows.batch):
+            kept = [messages[position] for position in rows.positions.tolist()]
+            if not rekeyed:
+                yield from records.keys(self._kafka, entry.tokens, rows.batch, kept)
+            yield from records.times(rows.batch, kept)
+            if not entry.tokens.enabled:
+                yield from records.bare_numbers(rows.batch)
+            if self._model:
+                yield from records.fields(self._model, rows.batch)
+
+    def labels(self) -> Iterator[Finding]:
+        if not (plan := self._present.get("labels")):
+            return
+        if messages := self._newest(plan.name):
+            rows = self._entry().read_labels([message.value() for message in messages])
+            yield from _readable("labels", plan.name, rows, "label_columns")
+        else:
+            detail = f"{plan.name} is empty, and without labels the model is never retrained."
+            yield warning("labels", detail, "Send chargebacks and confirmed frauds to it.")
+
+    def _entry(self) -> Entry:
+        entry = Entry(self._kafka)
+        entry.tokens = _QuietTokens(self._kafka)
+        return entry
+
+    def _newest(self, topic: str) -> list[Message]:
+        firsts, ends = self._kafka.offsets(topic, end=False), self._kafka.offsets(topic)
+        # A transaction's marker takes an offset too.
+        each = self._size // len(ends) + 2
+        starts = {partition: max(first, ends[partition] - each) for partition, first in firsts.items()}
+        with closing(self._kafka.read_all(topic, starts)) as messages:
+            return list(messages)
+
+
+def _readable(check: str, topic: str, rows: Sifted, setting: str) -> Iterator[Finding]:
+    total = len(rows.batch) + len(rows.refusals)
+    if not rows.refusals:
+        yield ok(check, f"The newest {total:,} records of {topic} can all be read.")
+    finding = fault if len(rows.refusals) > _STRAY * total else warning
+    counts, examples = (
+        Counter(each.cause for each in rows.refusals),
+        {each.cause: each.detail for each in rows.refusals},
+    )
+    for cause, count in counts.most_common():
+        example = (masked_record(examples[cause].encode(errors="replace")) or b"").decode()[:200]
+        mend = {
+            "malformed": f"Give your fields' {setting} and time format in [mapping]. Avro needs schema_registry.",
+            "too_large": "Send smaller records.",
+        }.get(cause, "Check time_unit, time_format and time_zone in [mapping], and the producer's clock.")
+        detail = f"{count:,} of the newest {total:,} records of {topic} would be dead letters ({cause}: {example})."
+        yield finding(check, detail, mend)

@@ -1,0 +1,66 @@
+"""Whether each server answers, and is fit for the work."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from redis import RedisCluster
+
+from fraudstream.bus.framing import BadFrame, Framing
+from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.redis import connect_redis
+from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
+from fraudstream.settings import Settings
+
+REDIS_NEEDS = "Allow the user `+@all -@dangerous +info` on the keys `~NAMESPACE:* ~{NAMESPACE:*`."
+_NEARLY_FULL = 0.8
+# A registry that works says that it has no such schema. Asking needs no right that a worker lacks.
+_UNKNOWN_SCHEMA = b"\0\x7f\xff\xff\xff\0"
+
+
+def kafka(kafka: Kafka) -> Iterator[Finding]:
+    kafka.missing_topics()
+    brokers = len(kafka.admin.list_topics(timeout=TIMEOUT_SECONDS).brokers)
+    protocol = str(kafka.settings.bus.client.get("security.protocol", "plaintext")).upper()
+    yield ok("kafka", f"{brokers} broker(s) at {kafka.settings.kafka}, over {protocol}.")
+
+
+def registry(settings: Settings) -> Iterator[Finding]:
+    if settings.schema_registry.url:
+        with suppress(BadFrame):
+            Framing(settings.schema_registry).read(_UNKNOWN_SCHEMA)
+        yield ok("registry", f"It answers. We write {settings.schema_registry.write}.")
+
+
+def redis(settings: Settings) -> Iterator[Finding]:
+    with closing(connect_redis(settings)) as client:
+        for key in (f"{{{settings.bus.namespace}:0}}:marker", f"{settings.bus.namespace}:card:"):
+            client.eval("return redis.call('EXISTS', KEYS[1])", 1, key)
+        # INFO has the eviction policy too, and managed services that block CONFIG allow it.
+        nodes: dict[str, Any]
+        if isinstance(client, RedisCluster):
+            nodes = {f"Node {node.name}": client.get_redis_connection(node).info() for node in client.get_primaries()}
+        else:
+            nodes = {"Redis": client.info()}
+    findings = [finding for name, info in nodes.items() for finding in _node(name, info)]
+    yield from findings or [ok("redis", f"{len(nodes)} server(s), which run scripts and evict nothing.")]
+
+
+def _node(name: str, info: dict[str, Any]) -> Iterator[Finding]:
+    limit, policy = info.get("maxmemory", 0), info.get("maxmemory_policy", "noeviction")
+    if info.get("role") == "slave":
+        yield fault("redis", f"{name} is a replica.", "Name the master, or its sentinels with redis+sentinel://.")
+    if policy != "noeviction":
+        # Our keys have no expiry, which the volatile policies look for.
+        finding = fault if limit and policy.startswith("allkeys") else warning
+        yield finding(
+            "redis",
+            f"{name} has the eviction policy {policy}. Each eviction of our keys makes a worker stop and rebuild.",
+            "Run `CONFIG SET maxmemory-policy noeviction`, and put that in the server's settings.",
+        )
+    if limit and info["used_memory"] > _NEARLY_FULL * limit:
+        yield warning(
+            "redis",
+            f"{name} uses {info['used_memory'] / limit:.0%} of its memory limit. When it is full, decisions stop.",
+            "Raise maxmemory, or add nodes to the cluster.",
+        )

@@ -1,0 +1,139 @@
+"""Whether the topics exist, may be used, and keep what the detector needs of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from confluent_kafka import KafkaError, TopicCollection
+from confluent_kafka.admin import ConfigResource  # type: ignore[attr-defined]
+
+from fraudstream.bus.acls import grants
+from fraudstream.bus.kafka import GRANT, TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.topic_plans import FOREVER, TopicPlan
+from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
+from fraudstream_schemas.encoding import MAX_MESSAGE_BYTES
+from fraudstream_schemas.time import DAY_MS
+
+Plans = dict[str, TopicPlan]
+
+_LARGE_RECORDS = ("features", "history", "control", "dead_letters")
+_IF_SHORT = {
+    "transactions": "If Redis is lost, the windows cannot be rebuilt from it without `fraudstream warm`.",
+    "features": "A retrainer that is down for longer misses payments for good.",
+    "labels": "A retrainer that is down for longer, or a new one, misses labels for good.",
+    "dead_letters": "Older dead letters cannot be sent again.",
+}
+
+
+def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[Finding]:
+    findings, to_create = [], []
+    for plan in missing:
+        cause, mend = kafka.absence(plan.name)
+        if plan.ours and GRANT not in mend:
+            to_create.append(plan.name)
+        else:
+            findings.append(fault("topics", f"Kafka {cause}.", f"{mend}."))
+    if to_create:
+        detail = f"These topics of ours do not exist yet: {', '.join(to_create)}."
+        findings.append(warning("topics", detail, "`fraudstream run` and `fraudstream train --promote` create them."))
+    cluster = kafka.admin.list_topics(timeout=TIMEOUT_SECONDS)
+    for purpose, plan in present.items():
+        partitions = list(cluster.topics[plan.name].partitions.values())
+        if purpose == "control" and len(partitions) > 1:
+            detail = f"{plan.name} has {len(partitions)} partitions, so its records have no one order."
+            findings.append(fault("topics", detail, "Create it again with one partition, and promote the model again."))
+        if any(partition.leader < 0 for partition in partitions):
+            findings.append(fault("topics", f"A partition of {plan.name} has no leader.", "Start its broker."))
+        if len(cluster.brokers) > 1 and any(len(partition.replicas) == 1 for partition in partitions):
+            detail = f"{plan.name} has one replica, so it goes down with one broker."
+            findings.append(warning("topics", detail, "Add replicas with kafka-reassign-partitions.sh."))
+    yield from findings or [ok("topics", f"All {len(present)} exist.")]
+
+
+def permissions(kafka: Kafka, present: Plans) -> Iterator[Finding]:
+    """Kafka does not tell a user what it may do with a transactional id."""
+    asking: dict[str, Any] = {"include_authorized_operations": True, "request_timeout": TIMEOUT_SECONDS}
+    names, group = [plan.name for plan in present.values()], kafka.group("aggregator")
+    described = kafka.admin.describe_topics(TopicCollection(names), **asking) if names else {}
+    allowed = {name: {each.name for each in told.result().authorized_operations} for name, told in described.items()}
+    lacking: dict[str | None, list[str]] = {}
+    for grant in grants(kafka.settings):
+        if grant.name in allowed and grant.operation in {"READ", "WRITE"} - allowed[grant.name]:
+            lacking.setdefault(grant.only_for, []).append(f"{grant.operation.lower()} {grant.name}")
+    if not _may_join(kafka.admin.describe_consumer_groups([group], **asking)[group]):
+        lacking.setdefault(None, []).append(f"join the group {group}")
+    for purpose, actions in lacking.items():
+        detail = f"This user may not {' or '.join(actions)}."
+        if purpose:
+            yield warning("acls", f"{detail} That is needed only for {purpose}.", f"{GRANT}.")
+        else:
+            yield fault("acls", detail, f"{GRANT}.")
+    if not lacking:
+        yield ok("acls", "This user may read and write the topics as needed.")
+
+
+def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
+    resources = {purpose: ConfigResource("topic", plan.name) for purpose, plan in present.items()}
+    asked = kafka.admin.describe_configs([*resources.values()], request_timeout=TIMEOUT_SECONDS) if present else {}
+    findings, hidden = list[Finding](), []
+    for purpose, plan in present.items():
+        if _refused(answer := asked[resources[purpose]], KafkaError.TOPIC_AUTHORIZATION_FAILED):
+            hidden.append(plan.name)
+        else:
+            config = {name: str(entry.value) for name, entry in answer.result().items()}
+            findings += _kept(purpose, plan, config, kafka.settings.features.retention_ms)
+    if hidden:
+        detail = f"Not checked, since this user may not read the settings of {', '.join(hidden)}."
+        findings.append(warning("retention", detail, "Allow DescribeConfigs on them."))
+    yield from findings or ([ok("retention", "Each topic keeps what the detector needs.")] if present else [])
+
+
+def gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
+    for role, purpose in (("aggregator", "transactions"), ("rekeyer", "rekey_from")):
+        if plan := present.get(purpose):
+            firsts, committed = kafka.offsets(plan.name, end=False), kafka.committed(role, plan.name)
+            if lost := sum(max(0, firsts[partition] - offset) for partition, offset in committed.items()):
+                yield fault(
+                    "offsets",
+                    f"{lost:,} offsets of {plan.name} were deleted before the {role} handled them.",
+                    "Send those payments again if you can, and then start it once with --skip-gap.",
+                )
+
+
+def _kept(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int) -> Iterator[Finding]:
+    def setting(change: str) -> str:
+        return f"kafka-configs.sh --alter --topic {plan.name} --add-config {change}"
+
+    policy, kept_ms = config.get("cleanup.policy", "delete"), int(config.get("retention.ms", FOREVER))
+    limited = int(config.get("retention.bytes", FOREVER)) != FOREVER
+    if purpose in _LARGE_RECORDS and int(config.get("max.message.bytes", 2**31)) < MAX_MESSAGE_BYTES + 100_000:
+        detail = (
+            f"{plan.name} takes records of at most {int(config['max.message.bytes']):,} bytes, and ours are larger."
+        )
+        yield fault("retention", detail, setting("max.message.bytes=1048588"))
+    if plan.compacted:
+        if "delete" in policy and (kept_ms != FOREVER or limited):
+            detail = f"{plan.name} expires its records, and with them the live model."
+            yield fault("retention", detail, setting("cleanup.policy=compact"))
+    elif "compact" in policy and purpose != "labels":
+        detail = f"{plan.name} is compacted, so it keeps only the last record of each key and takes none without."
+        yield fault("retention", detail, setting("cleanup.policy=delete"))
+    elif purpose in _IF_SHORT and "delete" in policy:
+        if kept_ms != FOREVER and (kept_ms < history_ms or purpose == "dead_letters"):
+            detail = f"{plan.name} keeps {kept_ms / DAY_MS:.3g} days. {_IF_SHORT[purpose]}"
+            yield warning("retention", detail, setting(f"retention.ms={plan.retention_ms}"))
+        if limited:
+            detail = f"{plan.name} is limited by size, so it may keep less than its time. {_IF_SHORT[purpose]}"
+            yield warning("retention", detail, setting("retention.bytes=-1"))
+
+
+def _may_join(answer: Any) -> bool:
+    """Of a group that does not exist yet, Kafka tells only whether the user may see it."""
+    if answer.exception():
+        return not _refused(answer, KafkaError.GROUP_AUTHORIZATION_FAILED)
+    operations = answer.result().authorized_operations
+    return not operations or any(each.name == "READ" for each in operations)
+
+
+def _refused(answer: Any, code: int) -> bool:
+    error = answer.exception()
+    return bool(error) and error.args[0].code() == code

@@ -1,0 +1,192 @@
+"""`doctor` against real servers, each with something wrong."""
+
+import json
+import re
+import socket
+from datetime import datetime
+
+import pytest
+from confluent_kafka import TopicPartition
+from redis import Redis
+
+from fraudstream.bus.card_key import BusTokens
+from fraudstream.bus.kafka import Kafka
+from fraudstream.operations.doctor.examination import examine
+from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_schemas.time import DAY_MS, to_ms
+from tests.connecting.cards import card_number
+from tests.support.detector import Detector, cli
+from tests.support.rows import between, transactions_of
+
+
+@pytest.fixture
+def payments(stream, cut_ms):
+    rows = transactions_of(between(stream, cut_ms, cut_ms + DAY_MS)).to_pylist()
+    return [row | {"event_time": row["event_time"].isoformat()} for row in rows]
+
+
+@pytest.fixture
+def installation(bank, first_model, tmp_path):
+    def install(*arguments, **others):
+        detector = Detector(bank(*arguments, **others), tmp_path)
+        detector.publish(first_model.records("first"))
+        return detector
+
+    return install
+
+
+def complaints(kafka, check):
+    """Each as one line. Every one must say how to mend it."""
+    findings = [each for each in examine(kafka, 2_000) if each.level != "ok"]
+    assert all(each.mend for each in findings)
+    return "\n".join(f"{each.level}: {each.detail} {each.mend}" for each in findings if each.check in check.split("|"))
+
+
+def test_a_sound_installation_passes_and_the_doctor_writes_and_shows_no_card_number(installation, payments, broker):
+    detector, numbers = installation(), {}
+    detector.send(
+        [each | {"card_id": numbers.setdefault(each["card_id"], card_number(len(numbers)))} for each in payments]
+    )
+    detector.send([{"card_id": card_number(0), "transaction_id": "t", "event_time": card_number(0), "amount": 1}])
+    label = {"transaction_id": "t", "is_fraud": True, "reported_at": "2026-03-06T09:00:00Z"}
+    detector.send([label], detector.topics.labels)
+
+    def state():
+        ends = {plan.name: detector.kafka.offsets(plan.name) for plan in detector.kafka.plans.values()}
+        return ends, broker.topics(), detector.redis.dbsize(), detector.settings.home.exists()
+
+    before, as_json, as_text = state(), detector.cli("doctor", "--json"), detector.cli("doctor")
+
+    assert state() == before
+    assert (as_json.returncode, as_text.returncode) == (0, 0)
+    findings = json.loads(as_json.stdout)["findings"]
+    assert [(each["check"], each["level"]) for each in findings if each["level"] != "ok"] == [("records", "warning")]
+    assert {"kafka", "redis", "topics", "acls", "retention", "model", "keys", "fields", "labels"} < {
+        each["check"] for each in findings
+    }
+    assert "Mend: " in as_text.stdout
+    assert "400000" not in as_json.stdout + as_json.stderr + as_text.stdout + as_text.stderr
+
+
+def test_each_server_that_refuses_is_a_finding_of_its_own(bank):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        settings = bank(redis_password="wrong", schema_registry={"url": f"http://127.0.0.1:{silent.getsockname()[1]}"})
+        wrong = {"FRAUDSTREAM_BUS__CLIENT__SASL_PASSWORD": "wrong"}
+        done = cli("doctor", "--json", environment=settings.environment() | wrong)
+    mends = {each["check"]: each["mend"] for each in json.loads(done.stdout)["findings"] if each["level"] == "fault"}
+    assert done.returncode == 1 and mends.keys() == {"kafka", "redis", "registry"}
+    assert "sasl.password" in mends["kafka"] and "FRAUDSTREAM_REDIS_PASSWORD" in mends["redis"]
+
+
+def test_before_the_first_run_it_names_what_is_missing_and_creates_nothing(bank, broker, namespace):
+    before, said = broker.topics(), complaints(Kafka(bank({"labels": f"{namespace}.chargebacks"})), "topics|model")
+    assert f"fault: Kafka has no topic {namespace}.chargebacks. Correct topics.labels" in said
+    assert "warning: These topics of ours do not exist yet" in said
+    assert "train FILE --promote" in said
+    assert broker.topics() == before
+
+
+def test_topics_that_would_lose_records_are_named_with_the_command_that_mends_them(bank, broker, namespace):
+    broker.create_topic(f"{namespace}.transactions", config={"retention.ms": str(3 * DAY_MS)})
+    broker.create_topic(f"{namespace}.control", partitions=2)
+    broker.create_topic(f"{namespace}.alerts", config={"cleanup.policy": "compact"})
+    broker.create_topic(f"{namespace}.features", config={"max.message.bytes": "100000", "retention.bytes": "1000000"})
+    said = complaints(Kafka(bank()), "topics|retention")
+    for words in (
+        "transactions keeps 3 days",
+        f"--topic {namespace}.transactions --add-config retention.ms={39 * DAY_MS}",
+        "control has 2 partitions",
+        "control expires its records",
+        "alerts is compacted",
+        "at most 100,000 bytes",
+        "features is limited by size",
+    ):
+        assert words in said
+
+
+def test_missing_rights_are_faults_unless_only_an_extra_needs_them(installation, namespace):
+    withheld = {("WRITE", f"{namespace}.alerts"), ("WRITE", f"{namespace}.labels")}
+    detector = installation(
+        allowed=lambda grant: (grant.operation, grant.name) not in withheld and grant.only_for != "doctor"
+    )
+    said = complaints(detector.kafka, "acls|retention")
+    assert f"fault: This user may not write {namespace}.alerts." in said
+    assert f"warning: This user may not write {namespace}.labels. That is needed only for analysts" in said
+    assert "Allow DescribeConfigs" in said
+
+
+def test_a_group_that_may_not_be_joined_is_a_fault(bank, namespace):
+    kafka = Kafka(bank(allowed=lambda grant: grant.resource != "GROUP"))
+    assert f"fault: This user may not join the group {namespace}.aggregator." in complaints(kafka, "acls")
+
+
+def test_an_eviction_policy_is_seen_by_a_user_who_may_not_run_config(bank, redis):
+    Redis.from_url(redis.url, password=redis.password).config_set("maxmemory-policy", "allkeys-lru", "maxmemory", "1gb")
+    assert "fault: Redis has the eviction policy allkeys-lru" in complaints(Kafka(bank()), "redis")
+
+
+@pytest.mark.parametrize(
+    ("changed", "check", "words"),
+    [
+        (lambda each: each | {"amount": each["amount"] * 100}, "fields", "minor_units"),
+        (lambda each: each | {"merchant_id": None}, "fields", "merchant_id is in 0% of payments"),
+        (lambda each: each | {"category": "5411"}, "fields", "category that the model has never seen"),
+        (lambda each: each | {"card_id": None}, "fields", "have no card_id"),
+        (
+            lambda each: {name.upper(): value for name, value in each.items()},
+            "records",
+            "columns and time format in [mapping]",
+        ),
+        (lambda each: each | {"event_time": "2999-01-01T00:00:00Z"}, "records", "future_time"),
+    ],
+)
+def test_records_that_the_model_would_misread_are_faults(installation, payments, changed, check, words):
+    detector = installation()
+    detector.send(map(changed, payments))
+    said = complaints(detector.kafka, check)
+    assert said.startswith("fault") and words in said
+
+
+def test_the_mapping_mends_what_it_found(installation, payments):
+    detector = installation(mapping={"minor_units": 2, "columns": {"amount": "sum.cents"}})
+    detector.send(each | {"amount": None, "sum": {"cents": round(each["amount"] * 100)}} for each in payments)
+    assert complaints(detector.kafka, "records|fields|keys") == ""
+
+
+@pytest.mark.parametrize(
+    ("partitioner", "words"),
+    [("random", "fault: .* several partitions.*rekey_from"), ("consistent", '"consistent_random"')],
+)
+def test_cards_that_are_split_or_placed_by_another_partitioner(installation, payments, partitioner, words):
+    detector = installation()
+    detector.send(payments, partitioner=partitioner, **{"sticky.partitioning.linger.ms": 0})
+    assert re.search(words, complaints(detector.kafka, "keys"))
+
+
+def test_with_rekeying_it_reads_the_banks_topic_and_minds_no_keys(installation, payments, broker, namespace):
+    broker.create_topic(source := f"{namespace}.source")
+    detector = installation(rekey_from=source)
+    producer = Kafka(detector.settings.model_copy(update={"kafka": broker.inside})).producer(
+        **{"security.protocol": "plaintext"}
+    )
+    for each in payments:
+        # As if the times were local, two hours east, and named no zone.
+        stamp_ms = to_ms(datetime.fromisoformat(each["event_time"])) - 7_200_000
+        producer.produce(source, json.dumps(each), each["transaction_id"], timestamp=stamp_ms)
+    assert producer.flush(30) == 0
+    assert complaints(detector.kafka, "keys|records|times").startswith("warning: Payments are dated 2.0 hours after")
+
+
+def test_another_card_key_and_a_gap_in_the_log_are_faults(installation, payments, broker):
+    detector = installation(cards={"key": "a" * 32})
+    BusTokens(detector.kafka).agree()
+    detector.send(payments)
+    consumer = detector.kafka.consumer("aggregator")
+    consumer.commit(offsets=[TopicPartition(detector.topics.transactions, 0, 1)], asynchronous=False)
+    consumer.close()
+    for deleted in broker.admin.delete_records([TopicPartition(detector.topics.transactions, 0, 5)]).values():
+        deleted.result()
+    elsewhere = detector.settings.model_copy(update={"cards": CardPolicy(key="b" * 32)})
+    said = complaints(Kafka(elsewhere), "card key|offsets")
+    assert "FRAUDSTREAM_CARDS__KEY" in said and "4 offsets" in said
