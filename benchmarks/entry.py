@@ -1,20 +1,25 @@
-"""What a record costs on its way in: `python -m benchmarks.entry`. CPU time of one thread, and no servers."""
+"""What a record costs on its way in: `python -m benchmarks.entry`. CPU time of one thread, without Kafka."""
 
 import argparse
 import json
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from pydantic import SecretStr
 
+from fraudstream.bus.framing import Framing
 from fraudstream_producer.mapped import MappedRecords
 from fraudstream_producer.mapping import FieldMapping
 from fraudstream_schemas.card_key import CardPolicy
 from fraudstream_schemas.decoding import decode_transactions
+from fraudstream_schemas.events import Transaction
+from fraudstream_schemas.formats import SchemaRegistryPolicy
 from fraudstream_schemas.tokens import CardTokens
+from tests.support.registry import stand_in_server
 
 ROWS, NOW_MS = 20_000, 2_000_000_000_000
 MAPPING = FieldMapping(
@@ -51,7 +56,7 @@ def microseconds(work: Callable[[], object], repeats: int) -> float:
     return 1e6 * float(np.median(spent))
 
 
-def costs(size: int) -> dict[str, float]:
+def costs(size: int, registry: str) -> dict[str, float]:
     tokens, reader = CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path()), MappedRecords(MAPPING)
     named, numbered, theirs = (
         each[:size] for each in (records("c-{}".format), records(card_number), records(card_number, True))
@@ -66,12 +71,19 @@ def costs(size: int) -> dict[str, float]:
         "Making tokens, where every card id is a new number": lambda: tokens.rows(numbers),
         "Decoding JSON through a mapping": lambda: reader.transactions(theirs, stamps),
     }
-    return {name: microseconds(work, 200 if size == 1 else 2) / size for name, work in steps.items()}
+    steps["Disguising long transaction ids for their labels, in the retrainer"] = lambda: tokens.label_ids(numbers[0])
+    for name in ("avro", "protobuf"):
+        framing = Framing(SchemaRegistryPolicy.model_validate({"url": registry, "write": name}))
+        write = partial(framing.write, name, Transaction, named)
+        steps[f"{name.title()}: reading, on top of JSON"] = partial(framing.read_all, write(), True)
+        steps[f"{name.title()}: writing, on top of JSON"] = write
+    return {name: microseconds(work, 200 if size == 1 else 1) / size for name, work in steps.items()}
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    busy, alone = costs(ROWS), costs(1)
+    with stand_in_server() as registry:
+        busy, alone = costs(ROWS, registry.url), costs(1, registry.url)
     print(f"| Step | µs a record, in a batch of {ROWS:,} | µs for a batch of one |\n|---|---|---|")
     for name in busy:
         print(f"| {name} | {busy[name]:.3f} | {alone[name]:.0f} |")

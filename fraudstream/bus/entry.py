@@ -40,8 +40,7 @@ class Entry:
         return self.read_transactions(messages[0].topic() or "", list(map(Message.value, messages)), stamps)
 
     def read_transactions(self, topic: str, values: Sequence[bytes | None], received_ms: Array) -> Sifted:
-        faults: dict[int, str] = {}
-        plain = self.framing.read_all(values, faults.__setitem__)
+        plain, faults = self.framing.read_all(values, nulls=True)
         if topic != self._mapped_topic:
             rows = decode_transactions(plain, received_ms)
         else:
@@ -54,8 +53,7 @@ class Entry:
         return _explained(rows.holding(self.tokens.rows(rows.batch)), plain, faults)
 
     def read_labels(self, values: Sequence[bytes | None]) -> Sifted:
-        faults: dict[int, str] = {}
-        plain = self.framing.read_all(values, faults.__setitem__)
+        plain, faults = self.framing.read_all(values, nulls=False)
         return _explained(self._mapped.labels(plain) if self._maps_labels else decode_labels(plain), plain, faults)
 
     def records(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:

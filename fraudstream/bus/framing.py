@@ -1,6 +1,6 @@
 """Records in Schema Registry's framing, to and from the JSON in which the rest of fraudstream takes events."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fraudstream_schemas.extras import importing_extra
@@ -40,14 +40,15 @@ class Framing:
             return value or b""
         return self._registry.read(value, nulls)
 
-    def read_all(self, values: Sequence[bytes | None], on_fault: Callable[[int, str], None]) -> Sequence[bytes | None]:
+    def read_all(self, values: Sequence[bytes | None], nulls: bool) -> tuple[Sequence[bytes | None], dict[int, str]]:
+        """A record that cannot be read becomes an empty one. The cause comes beside them, by its position."""
         if not self._registry:
-            return values
-        plain: list[bytes | None] = []
+            return values, {}
+        plain, faults = [], {}
         for position, value in enumerate(values):
             try:
-                plain.append(self.read(value, nulls=False))
+                plain.append(self.read(value, nulls))
             except BadFrame as error:
-                on_fault(position, str(error))
-                plain.append(None)
-        return plain
+                plain.append(b"")
+                faults[position] = str(error)
+        return plain, faults

@@ -16,7 +16,6 @@ from fraudstream.bus.loop import Handled, Place
 from fraudstream.bus.pulse import Pulse
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.encoding import encode
-from fraudstream_schemas.errors import BadSetting
 
 
 @dataclass
@@ -35,7 +34,7 @@ class Rekeying:
     role = "rekeyer"
 
     def __init__(self, kafka: Kafka, pulse: Pulse, _listener: ControlListener) -> None:
-        self.topic, self._topics = source_topic(kafka), kafka.topics
+        self.topic, self._topics = kafka.settings.rekey_from or "", kafka.topics
         self._entry, self._pulse = entry_to(kafka), pulse
         self._partitions = len(kafka.partitions(kafka.topics.transactions))
 
@@ -60,12 +59,3 @@ class Rekeying:
         outbox.offsets = [TopicPartition(self.topic, *position) for position in positions.items()]
         self._pulse.counts.update(records=len(messages), dead_letters=len(letters))
         return Handled(outbox, {})
-
-
-def source_topic(kafka: Kafka) -> str:
-    topic = kafka.settings.rekey_from or ""
-    if topic in kafka.topics.model_dump().values():
-        raise BadSetting(f"rekey_from names {topic}, which is also under [topics]. It must be the bank's own topic.")
-    if topic not in kafka.admin.list_topics(timeout=10).topics:
-        raise BadSetting(f"rekey_from names {topic}, but Kafka at {kafka.settings.kafka} has no such topic")
-    return topic

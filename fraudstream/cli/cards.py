@@ -12,8 +12,9 @@ app = typer.Typer()
 
 @app.command()
 def token(
-    number: Annotated[
-        str | None, typer.Argument(help="Without it, one a line from standard input, which no shell history keeps.")
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NUMBER]", help="By default, one a line from standard input."),
     ] = None,
     transaction_id: Annotated[
         bool, typer.Option("--transaction-id", help="It is a transaction's id that holds its card's number.")
@@ -27,7 +28,7 @@ def token(
     from fraudstream_schemas.errors import BadSetting
     from fraudstream_schemas.tokens import CardTokens
 
-    settings = load_settings()
+    settings, number = load_settings(), " ".join(words) if words else None
     tokens = CardTokens(settings.cards, settings.home)
     if not tokens.enabled:
         raise BadSetting("cards.tokenise is false, so card ids are kept as they come")

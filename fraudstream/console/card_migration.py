@@ -37,7 +37,11 @@ def migrate(database: Database, uploads: Path, tokens: CardTokens) -> None:
         for row in connection.execute(select(answers.c.transaction_id, answers.c.body)).all() if migrated else ():
             if (card := msgspec.json.decode(row.body)["card_id"]) and tokens.card(card) != card:
                 connection.execute(delete(answers).where(answers.c.transaction_id == row.transaction_id))
-        for row in connection.execute(select(audit.c.id, audit.c.detail)).all() if any(migrated) else ():
+        deeds = select(audit.c.id, audit.c.detail)
+        # A list or a rule may have named a card that never had a case.
+        for row in connection.execute(
+            deeds if any(migrated) else deeds.where(audit.c.detail.contains("card_id"))
+        ).all():
             if (detail := tokens.masked(row.detail)) != row.detail:
                 connection.execute(update(audit).where(audit.c.id == row.id).values(detail=detail))
     if any(migrated):

@@ -30,6 +30,8 @@ KEPT_MS = DAY_MS
 # How many of a partition's last decisions are searched for a repeat's first answer: few, then many.
 LOOK_BACK = (5_000, 1_000_000)
 _GIVE_UP_SECONDS = 300
+# The topic may gain partitions, which moves cards for the bank's producer too.
+_RECOUNT_SECONDS = 60
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _STORED = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
 
@@ -74,7 +76,7 @@ class DecisionDesk:
         self._waiting: dict[str, _Waiting] = {}
         self._entry, self._partitions = entry_to(kafka), len(kafka.partitions(kafka.topics.transactions))
         compile_searches()
-        self._drained_at = 0.0
+        self._drained_at, self._counted_at = 0.0, time.monotonic()
         self._named = msgspec.json.Decoder(_Named).decode
 
     async def decide(self, body: bytes, deadline_ms: int) -> bytes:
@@ -135,6 +137,8 @@ class DecisionDesk:
         """A repeat gets no second decision. So a record that was handled in silence has one further back."""
         while not stop.wait(0.1):
             now = time.monotonic()
+            if now - self._counted_at > _RECOUNT_SECONDS:
+                self._counted_at, self._partitions = now, len(self._kafka.partitions(self._topics.transactions))
             silent = [
                 (each, *each.place)
                 for each in self._waiting.copy().values()

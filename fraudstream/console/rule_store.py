@@ -25,7 +25,7 @@ from fraudstream_schemas.time import Duration
 from fraudstream_schemas.tokens import CardTokens
 from fraudstream_scorer.conditions import Conditions
 from fraudstream_scorer.lists import ENTRIES, LIST_NAMES
-from fraudstream_scorer.rule_cards import with_tokens
+from fraudstream_scorer.rule_cards import tests_leading_digits, with_tokens
 
 MAX_RULES, MAX_ENTRIES = 200, 1_000_000
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
@@ -61,6 +61,8 @@ class RuleStore:
             raise Refused("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
         if self._tokens.masked(rule.name) != rule.name:
             raise Refused("A rule's name is on every decision that it makes, so it cannot hold a card number")
+        if tests_leading_digits(rule.condition) and self._tokens.enabled and self._tokens.fingerprint():
+            raise Refused("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
         rule = msgspec.structs.replace(rule, condition=with_tokens(rule.condition, self._tokens.card))
         _require_among("action", rule.action, ACTIONS)
         Conditions(self._kafka.settings.features.names).add(rule.condition)

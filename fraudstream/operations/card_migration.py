@@ -17,8 +17,8 @@ from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.redis import connect_redis
 from fraudstream_schemas.control import KeyFingerprint, Rule, Rules
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.tokens import CardTokens
-from fraudstream_scorer.rule_cards import with_tokens
+from fraudstream_schemas.tokens import NOT_TOKENISING, CardTokens
+from fraudstream_scorer.rule_cards import tests_leading_digits, with_tokens
 from fraudstream_scorer.rule_syntax import BadRule
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,11 @@ def migrate_rules(kafka: Kafka) -> None:
     tokens = tokens_on(kafka)
     if not tokens.enabled:
         return
-    if _safe_entries(edition := Edition.read(kafka), tokens) is None and not _unsafe_rules(edition, tokens):
+    edition = Edition.read(kafka)
+    for rule in edition.rules.values() if tokens.fingerprint() else ():
+        if tests_leading_digits(rule.condition):
+            log.warning("The rule %s tests a card number's first digits, which its token does not have", rule.name)
+    if _safe_entries(edition, tokens) is None and not _unsafe_rules(edition, tokens):
         return
     with editing(kafka) as outbox:
         edition = Edition.read(kafka)
@@ -109,7 +113,7 @@ def _safe_entries(edition: Edition, tokens: CardTokens) -> pa.Table | None:
 
 
 def adopt_key(kafka: Kafka) -> dict[str, Any]:
-    """Makes these settings' key the detector's. Redis is emptied, so the workers rebuild it with the new tokens."""
+    """Makes these settings' key the detector's. Old tokens leave Redis, so the workers rebuild it from the log."""
     if kafka.members("aggregator") or kafka.members("scorer") or kafka.members("retrainer"):
         raise BadSetting("Stop every role first: one that goes on with the old key would split its cards' histories")
     tokens, namespace = CardTokens(kafka.settings.cards, kafka.settings.home), kafka.settings.bus.namespace
@@ -119,7 +123,10 @@ def adopt_key(kafka: Kafka) -> dict[str, Any]:
     if published[:1] != [own]:
         redis: Any
         with closing(connect_redis(kafka.settings)) as redis:
-            for pattern in (f"{{{namespace}:*", f"{namespace}:card:*", f"{namespace}:tokenised"):
+            redis.unlink(f"{namespace}:tokenised")
+            # Numbers are renamed at the next start, but another key's tokens cannot be.
+            had_tokens = published[:1] not in ([], [NOT_TOKENISING])
+            for pattern in (f"{{{namespace}:*", f"{namespace}:card:*") if had_tokens else ():
                 keys = redis.scan_iter(pattern, _PAGE)
                 while page := list(islice(keys, _PAGE)):
                     redis.unlink(*page)

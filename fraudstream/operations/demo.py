@@ -35,7 +35,6 @@ from fraudstream_schemas.card_key import CardKey
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Alert, Decision
-from fraudstream_schemas.formats import SchemaRegistryPolicy
 from fraudstream_schemas.time import to_ms
 from fraudstream_scorer.stage import Scored
 
@@ -95,17 +94,11 @@ class Demo:
     def _over_kafka(self, stack: ExitStack) -> Outcomes:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-demo-")))
         addresses, state = self.state.addresses, self.state
-        places = {"kafka": addresses["kafka"], "redis": SecretStr(addresses["redis"]), "home": folder}
-        # The stream is already read, so its tokens are made and the bank's bus has no part in the demo.
+        # The stream's tokens are already made, with the key of the real home.
         key = CardKey(self.settings.cards, self.settings.home).read()
-        own = {
-            "bus": self.settings.bus.model_copy(update={"client": {}}),
-            "cards": self.settings.cards.model_copy(update={"key": key and SecretStr(key)}),
-            "mapping": FieldMapping(),
-            "schema_registry": SchemaRegistryPolicy(),
-            "rekey_from": None,
-        }
-        settings = self.settings.model_copy(update=places | own)
+        cards = self.settings.cards.model_copy(update={"key": key and SecretStr(key)})
+        own = {"home": folder, "cards": cards, "mapping": FieldMapping(), "rekey_from": None}
+        settings = self.settings.on_sandbox(addresses["kafka"], addresses["redis"]).model_copy(update=own)
         self.settings = settings
         kafka, home = Kafka(settings), Home(folder)
         kafka.create_topics()

@@ -17,7 +17,7 @@ from fraudstream.bus.leftovers import Leftovers
 from fraudstream.bus.loop import Worker
 from fraudstream.bus.pulse import Pulse
 from fraudstream.bus.redis import connect_redis
-from fraudstream.bus.rekeying import Rekeying, source_topic
+from fraudstream.bus.rekeying import Rekeying
 from fraudstream.bus.slow_path import run_retrainer
 from fraudstream.operations import watchdog
 from fraudstream.operations.card_migration import migrate_redis, migrate_rules
@@ -54,8 +54,6 @@ def _prepare(kafka: Kafka, roles: Collection[str]) -> None:
     tokens = entry_to(kafka).tokens
     if "aggregator" in roles:
         connect_redis(kafka.settings).close()
-        if kafka.settings.rekey_from:
-            source_topic(kafka)
     kafka.create_topics()
     # A scorer alone is given tokens, and makes none.
     tokens.agree(needed=set(roles) != {"scorer"})

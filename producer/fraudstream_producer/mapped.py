@@ -145,7 +145,7 @@ class MappedRecords:
             for field, name in names.items()
             if field in LABEL_FIELDS and name and key(name) in found
         }
-        return lay_out(_NO_FILE.name, paths, columns, (), required=())
+        return lay_out(_NO_FILE.name, paths, dict.fromkeys(LABEL_FIELDS, "") | columns, (), required=())
 
     def _attributes(self, fields: _Fields) -> pa.Array:
         rows = np.concatenate([rows for rows, _, _ in fields.others])

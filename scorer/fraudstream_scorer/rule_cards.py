@@ -1,5 +1,6 @@
 """A rule may name a card by its number, and is kept with the token."""
 
+import re
 from collections.abc import Callable
 
 from lark import Token
@@ -17,3 +18,7 @@ def with_tokens(condition: str, token_of: Callable[[str], str]) -> str:
     for start, end in sorted({(text.start_pos or 0, text.end_pos or 0) for text in texts}, reverse=True):
         condition = condition[: start + 1] + token_of(condition[start + 1 : end - 1]) + condition[end - 1 :]
     return condition
+
+
+def tests_leading_digits(condition: str) -> bool:
+    return bool(re.search(r"""\bcard_id\s+(?i:starts\s+with)\s*["']\d{4}""", condition))

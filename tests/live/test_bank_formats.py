@@ -1,11 +1,15 @@
 """The bank's topics as they are: its field names, its formats, and its keys."""
 
 import json
+import re
+import tomllib
 from datetime import UTC, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import httpx
 import msgspec
+import numpy as np
 import pytest
 from confluent_kafka import murmur2
 from confluent_kafka.admin import NewTopic
@@ -19,6 +23,8 @@ from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.framing import BadFrame, Framing
 from fraudstream.console.roles import Role
 from fraudstream.sandbox.processes import free_ports
+from fraudstream.settings import Settings
+from fraudstream_producer.mapped import MappedRecords
 from fraudstream_producer.mapping import FieldMapping
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
@@ -155,7 +161,7 @@ def test_a_worker_waits_for_its_registry(detector, first_model, protobuf_registr
 def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, first_model):
     topics, source = detector.topics, f"{detector.settings.bus.namespace}.theirs"
     detector.change(rekey_from=source, mapping=FieldMapping(minor_units=2))
-    assert "has no such topic" in detector.cli("run", "aggregator").stderr
+    assert "Correct rekey_from" in detector.cli("run", "aggregator").stderr
     detector.kafka.admin.create_topics([NewTopic(source, 4)])[source].result()
     detector.publish(first_model.records("first"))
     cards = [with_check_digit(f"45390000000000{number}") for number in range(7)]
@@ -189,3 +195,12 @@ def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, 
     assert sums[0] == sums[1]
     assert [letter["topic"] for letter in detector.wait_for(topics.dead_letters, 2)] == [source] * 2
     assert leaks(everything_on(detector.kafka, topics.transactions), cards) == {}
+
+
+def test_the_documented_mapping_reads_the_documented_record():
+    page = (Path(__file__).parents[2] / "docs" / "events.md").read_text()
+    examples = [Settings(**tomllib.loads(text)) for text in re.findall(r"(?s)```toml\n(.*?)```", page)]
+    record = re.search(r"(?s)```text\n(.*?)```", page)[1].encode()
+    (row,) = MappedRecords(examples[0].mapping).transactions([record], np.array([NOON_MS])).batch.to_pylist()
+    assert (row["transaction_id"], row["event_time"].hour, row["amount"]) == ("881", 12, 42.5)
+    assert row["attributes"] == [("risk", 0.3)]

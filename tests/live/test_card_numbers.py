@@ -170,6 +170,7 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
     visit(admin.post(f"/v1/alerts/{VISA}/verdict", json={"is_fraud": True}), 404)
     visit(admin.post("/rules/preview", data=rule))
     visit(admin.post("/rules", data=rule | {"condition": f"card_id == {VISA}"}), 422)
+    visit(admin.post("/rules", data=rule | {"name": "bin", "condition": 'card_id starts with "401288"'}), 422)
     upload = {"file": (f"{VISA}.csv", small.read_bytes())}
     visit(admin.post("/uploads", files=upload), 422)
     result = visit(admin.post("/uploads", files=upload, data={"skip_bad_rows": "true"}), 303).headers["location"]
@@ -223,6 +224,7 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
     tokens(key=KEY.upper()).agree(needed=True)
 
 
+@pytest.mark.long
 def test_state_from_before_tokens_is_migrated(detector, first_model):
     topics, namespace = detector.topics, detector.settings.bus.namespace
     detector.change(cards=CardPolicy(tokenise=False), listen=f"127.0.0.1:{free_ports(1)[0]}")

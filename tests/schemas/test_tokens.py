@@ -147,7 +147,7 @@ def test_one_command_gives_the_token_that_files_get():
     Path("f.csv").write_text(f"id,time,amount,card\n{VISA}-1,2024-01-01 10:00,5,{VISA}\n")
     assert cli("features", "f.csv", "--out", "out.csv").returncode == 0
     tokens = CardTokens(CardPolicy(), Path(".fraudstream"))
-    assert cli("token", grouped(VISA)).stdout == tokens.card(VISA) + "\n"
+    assert cli("token", *grouped(VISA).split()).stdout == tokens.card(VISA) + "\n"
     assert cli("token", "--transaction-id", f"{VISA}-1").stdout.strip() in Path("out.csv").read_text().split('"')
     mistyped = cli("token", VISA[:-1] + "2")
     assert (mistyped.returncode, VISA[:-1] in mistyped.stderr) == (1, False)
