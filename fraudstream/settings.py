@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 from pydantic import (
     Field,
@@ -42,6 +43,7 @@ from fraudstream_schemas.topics import Topics
 _PREFIX = "FRAUDSTREAM_"
 FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
 
+_CREDENTIALS = r"(?<=://)([^/]*)@"
 # With another value for one of these, a payment could be skipped or decided twice, or a topic made by mistake.
 _NOT_PASSED = {
     "bootstrap.servers": "use the setting kafka",
@@ -141,13 +143,24 @@ class Settings(BaseSettings):
             raise ValueError("it takes hosts and ports only; give sasl.username and sasl.password in bus.client")
         return kafka
 
-    @field_validator("redis")
+    @field_validator("redis", "schema_registry")
     @classmethod
-    def _password_escaped(cls, redis: SecretStr) -> SecretStr:
-        """Otherwise a part of the password is taken for the host, which errors name."""
-        if re.match(r"[^/]*//[^/?#]+[/?#].*@", redis.get_secret_value()):
-            raise ValueError("percent-encode the password in the URL, or give it in FRAUDSTREAM_REDIS_PASSWORD")
-        return redis
+    def _password_escaped(cls, setting: SecretStr | SchemaRegistryPolicy) -> SecretStr | SchemaRegistryPolicy:
+        """Otherwise a part of the password is taken for the host or the port, which errors name."""
+        url = setting if isinstance(setting, SecretStr) else setting.url
+        if url and re.search(r"://[^/?#]+[/?#]((?!://).)*@", url.get_secret_value()):
+            raise ValueError("percent-encode the password in the URL, or give it as a secret of its own")
+        return setting
+
+    @field_validator("schema_registry")
+    @classmethod
+    def _password_out_of_the_url(cls, registry: SchemaRegistryPolicy) -> SchemaRegistryPolicy:
+        """The HTTP client logs each URL that it asks for."""
+        url = registry.url.get_secret_value() if registry.url else ""
+        if not (found := re.search(_CREDENTIALS, url)):
+            return registry
+        client = {"basic.auth.user.info": unquote(found[1])} | registry.client
+        return registry.model_copy(update={"url": SecretStr(re.sub(_CREDENTIALS, "", url)), "client": client})
 
     @model_validator(mode="after")
     def _topics_apart(self) -> Self:

@@ -36,6 +36,12 @@ _REDIS = {
     "no working master": "Check the master's name in the URL, or wait for the failover to end.",
     "": "Set FRAUDSTREAM_REDIS, or start one with `fraudstream sandbox`.",
 }
+_REGISTRY = {
+    "status 40[13]": "It refused the credentials. Check basic.auth.user.info in schema_registry.client.",
+    "CERTIFICATE_VERIFY_FAILED": "Set ssl.ca.location in schema_registry.client, and use the name in its certificate.",
+    "WRONG_VERSION": "It speaks no TLS, so begin schema_registry.url with http://.",
+    "": "Check schema_registry.url, and that the registry is up.",
+}
 
 
 def kafka_advice(cause: str) -> str:
@@ -44,6 +50,10 @@ def kafka_advice(cause: str) -> str:
 
 def redis_advice(cause: str) -> str:
     return _first(_REDIS, cause)
+
+
+def registry_advice(cause: str) -> str:
+    return _first(_REGISTRY, cause)
 
 
 def _first(advice: dict[str, str], cause: str) -> str:

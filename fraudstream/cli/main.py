@@ -58,5 +58,5 @@ def _message(error: Exception) -> str | None:
         return f"Redis failed: {error}"
     if isinstance(error, KafkaException):
         refused = "AUTHORIZATION_FAILED" in error.args[0].name()
-        return f"Kafka failed: {error.args[0].str()}" + (f". {GRANT}." if refused else "")
+        return f"Kafka failed: {error.args[0].str().rstrip('.')}." + (f" {GRANT}." if refused else "")
     return str(error) if isinstance(error, FraudstreamError | OSError) else None

@@ -1,5 +1,6 @@
 """The ACLs that `fraudstream acls` prints are enough for everything, and each of them is used."""
 
+import json
 import os
 import re
 import shlex
@@ -13,7 +14,7 @@ from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import java, kafka_jars
 from fraudstream_schemas.time import DAY_MS
 from tests.support.detector import Detector, cli, eventually
-from tests.support.rows import between
+from tests.support.rows import between, payment
 
 pytestmark = pytest.mark.long
 
@@ -47,3 +48,15 @@ def test_the_printed_acls_are_all_that_is_needed_and_no_more(
     used = set(re.findall(r"is Allowed operation = (\w+) .*resourceName=([^,]+),.*operation=\1,", rulings))
     assert used == {(grant.operation, grant.name) for grant in grants(settings)}
     assert "is Denied" not in rulings
+
+
+def test_rekeying_only_reads_the_banks_topic(bank, broker, namespace, first_model, tmp_path):
+    broker.create_topic(source := f"{namespace}-bank.payments")
+    settings = bank(allowed=lambda grant: not grant.only_for or grant.operation == "CREATE", rekey_from=source)
+    administrator = Detector(settings.on_sandbox(broker.inside, settings.redis.get_secret_value()), tmp_path)
+    with Detector(settings, tmp_path) as detector:
+        detector.publish(first_model.records("first"))
+        worker = detector.start("aggregator", "scorer")
+        administrator.send([json.dumps(payment(number, number)) for number in range(20)], source)
+        assert len(administrator.wait_for(detector.topics.decisions, 20)) == 20
+        assert "Waiting to start again" not in worker.log.read_text()

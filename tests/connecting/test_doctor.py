@@ -2,8 +2,9 @@
 
 import json
 import re
-import socket
 from datetime import datetime
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
 from confluent_kafka import TopicPartition
@@ -68,15 +69,22 @@ def test_a_sound_installation_passes_and_the_doctor_writes_and_shows_no_card_num
     assert "400000" not in as_json.stdout + as_json.stderr + as_text.stdout + as_text.stderr
 
 
-def test_each_server_that_refuses_is_a_finding_of_its_own(bank):
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        settings = bank(redis_password="wrong", schema_registry={"url": f"http://127.0.0.1:{silent.getsockname()[1]}"})
-        wrong = {"FRAUDSTREAM_BUS__CLIENT__SASL_PASSWORD": "wrong"}
+class Unauthorised(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(401)
+
+
+def test_each_server_that_refuses_is_a_finding_of_its_own_without_the_password(bank):
+    with HTTPServer(("127.0.0.1", 0), Unauthorised) as registry:
+        Thread(target=registry.handle_request, daemon=True).start()
+        url = f"http://me:hunter2@127.0.0.1:{registry.server_port}"
+        settings = bank(redis_password="hunter2", schema_registry={"url": url})
+        wrong = {"FRAUDSTREAM_BUS__CLIENT__SASL_PASSWORD": "hunter2"}
         done = cli("doctor", "--json", environment=settings.environment() | wrong)
     mends = {each["check"]: each["mend"] for each in json.loads(done.stdout)["findings"] if each["level"] == "fault"}
     assert done.returncode == 1 and mends.keys() == {"kafka", "redis", "registry"}
-    assert "sasl.password" in mends["kafka"] and "FRAUDSTREAM_REDIS_PASSWORD" in mends["redis"]
+    assert all("refused the credentials" in mend for mend in mends.values())
+    assert "hunter2" not in done.stdout + done.stderr
 
 
 def test_before_the_first_run_it_names_what_is_missing_and_creates_nothing(bank, broker, namespace):

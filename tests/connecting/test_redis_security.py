@@ -8,6 +8,7 @@ import pytest
 from redis import Redis, RedisCluster
 
 from fraudstream.bus.redis import connect_redis
+from fraudstream.operations.doctor import servers
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import redis_server
 from fraudstream.settings import Settings
@@ -70,11 +71,14 @@ def test_a_cluster_is_found_through_tls_and_a_password(certificates, started, tm
     client_of(nodes[0]).execute_command("CLUSTER MEET", "127.0.0.1", nodes[1].port, ports[1])
     eventually(lambda: all(client_of(node).cluster("INFO")["cluster_state"] == "ok" for node in nodes))
 
-    cluster = connect_redis(Settings(redis=nodes[0].url, redis_password=secret))
+    cluster = connect_redis(settings := Settings(redis=nodes[0].url, redis_password=secret))
 
     assert isinstance(cluster, RedisCluster)
     cluster.mset_nonatomic({f"key-{number}": number for number in range(20)})
     assert all(client_of(node).dbsize() for node in nodes)
+    client_of(nodes[1]).config_set("maxmemory-policy", "allkeys-lru")
+    (finding,) = servers.redis(settings)
+    assert f"{nodes[1].port} has the eviction policy" in finding.detail
 
 
 def test_a_failover_that_loses_writes_changes_no_feature(bank, first_model, certificates, started, tmp_path):

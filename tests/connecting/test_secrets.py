@@ -58,6 +58,7 @@ def test_a_child_on_the_sandbox_gets_none_of_the_banks_credentials(monkeypatch):
         ("REDIS", f"http://:{SECRET}@{OURS}", "wrong scheme, port or option"),
         ("REDIS", f"redis://{OURS}?{SECRET}=1", "wrong scheme, port or option"),
         ("REDIS", f"redis+sentinel://:{SECRET}@{OURS}", "redis+sentinel://"),
+        ("SCHEMA_REGISTRY__URL", f"http://127.0.0.1:{SECRET}/x@{OURS}", "percent-encode"),
         ("KAFKA", f"user:{SECRET}@{OURS}", "hosts and ports only"),
         ("BUS__CLIENT__SASL_PASWORD", SECRET, "sasl.pasword"),
         ("BUS__CLIENT__SECURITY_PROTOCOL", SECRET, "security.protocol"),
@@ -87,3 +88,9 @@ def test_the_manuals_example_is_accepted():
     manual = (Path(__file__).parents[2] / "docs" / "connecting.md").read_text()
     Path("fraudstream.toml").write_text(manual.partition("```toml")[2].partition("```")[0])
     assert load_settings().bus.client["sasl.mechanism"] == "SCRAM-SHA-512"
+
+
+def test_the_registrys_password_is_taken_out_of_its_urls():
+    registry = load_settings(schema_registry={"url": "https://me:a%2Fb@one/api,https://me:a%2Fb@two"}).schema_registry
+    assert registry.url.get_secret_value() == "https://one/api,https://two"
+    assert registry.client == {"basic.auth.user.info": "me:a/b"}

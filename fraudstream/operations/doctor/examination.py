@@ -28,7 +28,7 @@ def examine(kafka: Kafka, sample_size: int) -> list[Finding]:
         except FraudstreamError as error:
             # Our errors give the cause, and then what to do.
             detail, stop, mend = str(error).partition("). " if "). " in str(error) else ". ")
-            findings.append(fault(check, detail + stop.strip(), mend or "Check its settings, and that it is up."))
+            findings.append(fault(check, detail + stop.strip(), mend or "Check its settings."))
         else:
             return True
         return False

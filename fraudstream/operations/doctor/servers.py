@@ -6,11 +6,13 @@ from typing import Any
 
 from redis import RedisCluster
 
+from fraudstream.bus.causes import registry_advice
 from fraudstream.bus.framing import BadFrame, Framing
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.settings import Settings
+from fraudstream_schemas.errors import Unreachable
 
 REDIS_NEEDS = "Allow the user `+@all -@dangerous +info` on the keys `~NAMESPACE:* ~{NAMESPACE:*`."
 _NEARLY_FULL = 0.8
@@ -27,8 +29,11 @@ def kafka(kafka: Kafka) -> Iterator[Finding]:
 
 def registry(settings: Settings) -> Iterator[Finding]:
     if settings.schema_registry.url:
-        with suppress(BadFrame):
-            Framing(settings.schema_registry).read(_UNKNOWN_SCHEMA)
+        try:
+            with suppress(BadFrame):
+                Framing(settings.schema_registry).read(_UNKNOWN_SCHEMA)
+        except Unreachable as error:
+            raise Unreachable(f"{error}. {registry_advice(str(error))}") from error
         yield ok("registry", f"It answers. We write {settings.schema_registry.write}.")
 
 
