@@ -3,6 +3,7 @@
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
+import hiredis
 from redis import Redis, RedisCluster, RedisError
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
@@ -20,6 +21,13 @@ REDIS_ERRORS = (RedisError, RedisClusterException)
 _SENTINEL, _SENTINEL_PORT = "+sentinel", 26379
 
 
+class _Packer:
+    """Leaves the arguments to hiredis. redis-py looks at each in Python, which takes most of a checkpoint's time."""
+
+    def pack(self, command: str, *arguments: Any) -> list[bytes]:
+        return [hiredis.pack_command((*command.split(), *arguments))]
+
+
 def connect_redis(settings: Settings) -> Client:
     """Finds out by itself whether the server is one node of a cluster."""
     url = settings.redis.get_secret_value()
@@ -29,6 +37,7 @@ def connect_redis(settings: Settings) -> Client:
         "socket_connect_timeout": 3,
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
+        "command_packer": _Packer(),
     }
     if settings.redis_password:
         options["password"] = settings.redis_password.get_secret_value()
