@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pytest
 from confluent_kafka import murmur2
 from confluent_kafka.admin import NewTopic
@@ -20,12 +21,18 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from fraudstream.bus.card_key import tokens_on
+from fraudstream.bus.entry import entry_to
 from fraudstream.bus.framing import BadFrame, Framing
+from fraudstream.bus.replay import Replay
+from fraudstream.bus.warming import logged_transactions
 from fraudstream.console.roles import Role
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
 from fraudstream_producer.mapped import MappedRecords
 from fraudstream_producer.mapping import FieldMapping
+from fraudstream_producer.pacing import Pace
+from fraudstream_producer.stream import Stream
+from fraudstream_schemas.columns import TRANSACTIONS
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
 from fraudstream_schemas.formats import SchemaRegistryPolicy
@@ -34,7 +41,7 @@ from tests.console.support import Site, alert
 from tests.support.detector import eventually, says
 from tests.support.numbers import VISA, everything_on, grouped, leaks, with_check_digit
 from tests.support.registry import stand_in_server
-from tests.support.rows import NOON_MS, features_by_id, payment
+from tests.support.rows import NOON_MS, between, features_by_id, payment, transactions_of
 
 BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
 MAPPING = FieldMapping(
@@ -204,3 +211,17 @@ def test_the_documented_mapping_reads_the_documented_record():
     (row,) = MappedRecords(examples[0].mapping).transactions([record], np.array([NOON_MS])).batch.to_pylist()
     assert (row["transaction_id"], row["event_time"].hour, row["amount"]) == ("881", 12, 42.5)
     assert row["attributes"] == [("risk", 0.3)]
+
+
+@pytest.mark.parametrize(("mapping", "first_byte"), [(FieldMapping(), b"\0"), (MAPPING, b"{")])
+def test_what_a_replay_sends_is_read_back_unchanged(detector, stream, registry, mapping, first_byte):
+    detector.change(mapping=mapping, schema_registry=SchemaRegistryPolicy(url=registry, write="avro"))
+    part = between(stream, int(stream.times[-300]))
+    part = Stream.of("part", part.whole().set_column(len(TRANSACTIONS), "is_fraud", pa.repeat(True, len(part))))
+    sent = Replay(detector.kafka, Pace()).run(part, 0)
+
+    read = pa.Table.from_batches(logged_transactions(detector.kafka)).sort_by("transaction_id")
+    assert read.to_pylist() == pa.table(transactions_of(part)).sort_by("transaction_id").to_pylist()
+    values = [message.value() for message in detector.kafka.read_all(detector.topics.labels)]
+    assert {value[:1] for value in values} == {first_byte}
+    assert entry_to(detector.kafka).read_labels(values).batch["is_fraud"].true_count == sent.labels > 0
