@@ -1,6 +1,7 @@
 """What a record costs on its way in: `python -m benchmarks.entry`. CPU time of one thread, without Kafka."""
 
 import argparse
+import gc
 import json
 import secrets
 import time
@@ -82,6 +83,8 @@ def costs(size: int, registry: str) -> dict[str, float]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
+    # As in a worker.
+    gc.set_threshold(200_000)
     with stand_in_server() as registry:
         busy, alone = costs(ROWS, registry.url), costs(1, registry.url)
     print(f"| Step | µs a record, in a batch of {ROWS:,} | µs for a batch of one |\n|---|---|---|")

@@ -25,7 +25,8 @@ class _Packer:
     """Leaves the arguments to hiredis. redis-py looks at each in Python, which takes most of a checkpoint's time."""
 
     def pack(self, command: str, *arguments: Any) -> list[bytes]:
-        return [hiredis.pack_command((*command.split(), *arguments))]
+        words: Any = (*command.split(), *arguments)
+        return [hiredis.pack_command(words)]
 
 
 def connect_redis(settings: Settings) -> Client:

@@ -7,9 +7,11 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
-import httpx
 import msgspec
 from confluent_kafka.schema_registry import SchemaRegistryClient
+
+# The client's own choice of httpx or httpx2, whose errors are unrelated.
+from confluent_kafka.schema_registry.common._httpx_compat import httpx
 from confluent_kafka.schema_registry.common.serde import SchemaId
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 from confluent_kafka.serialization import MessageField, SerializationContext

@@ -35,7 +35,7 @@ def sandbox(
 
     with servers.sandbox(kafka_port, redis_port) as running:
         addresses = running.addresses
-        Kafka(load_settings(**addresses)).create_topics()
+        Kafka(load_settings().on_sandbox(**addresses)).create_topics()
         stop = stop_on_signal()
         if as_json:
             show(addresses, as_json)

@@ -19,6 +19,8 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
     """Rates are measured over `seconds`."""
     topics = kafka.topics
     reads = {"aggregator": topics.transactions, "scorer": topics.features, "retrainer": topics.features}
+    if kafka.settings.rekey_from:
+        reads = {"rekeyer": kafka.settings.rekey_from} | reads
     # Says at once if Kafka or the topics are missing.
     kafka.partitions(topics.transactions)
     workers = {role: kafka.members(role) for role in reads}

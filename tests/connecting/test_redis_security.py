@@ -115,8 +115,8 @@ def test_a_failover_that_loses_writes_changes_no_feature(bank, first_model, cert
         detector.checkpointed()
         master.kill()
         detector.send(payments[60:])
-        eventually(lambda: client_of(replica).info("replication")["role"] == "master")
         eventually(lambda: "Rebuilding partition" in worker.log.read_text())
+        assert client_of(replica).info("replication")["role"] == "master"
         detector.checkpointed()
 
         decided = sorted(int(each["transaction_id"]) for each in detector.read(detector.topics.decisions))
