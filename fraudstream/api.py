@@ -1,0 +1,138 @@
+"""Train, score and backtest on a pandas DataFrame. None of it needs a server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import msgspec
+import pandas as pd
+import pyarrow as pa
+
+from fraudstream.cli.backtest import moment
+from fraudstream.cli.terminal import now_ms
+from fraudstream.lab import backtest as lab
+from fraudstream.lab.backtest_report import figures
+from fraudstream.lab.frames import Frame
+from fraudstream.lab.offline import FirstModel, decisions_of, model_records, scoring_path, train_file
+from fraudstream.lab.output import decision_rows
+from fraudstream.settings import Settings, load_settings
+from fraudstream_retrainer.home import Home
+from fraudstream_retrainer.registry import Entry
+from fraudstream_schemas.control import ControlRecord
+from fraudstream_scorer import model as scorer
+
+# Any of `fraudstream.toml`, which it overrides, such as `{"label_delay": "3d"}`.
+Overrides = Mapping[str, Any] | None
+
+
+class Model:
+    """What `train` and `load` return. `left_out` says why `train` did not use a column."""
+
+    def __init__(self, trained: FirstModel, records: list[ControlRecord], home: Path) -> None:
+        self._trained, self._records, self._home = trained, records, home
+        manifest = trained.bundle.manifest
+        self.version: str = trained.bundle.version
+        self.method: str = manifest.training.method
+        self.inputs: list[str] = list(manifest.inputs.names)
+        self.left_out: dict[str, str] = trained.left_out
+        self.validation_average_precision: float = manifest.training.validation["average_precision"]
+
+    def __repr__(self) -> str:
+        return f"<fraudstream.Model {self.version}: {self.method} on {len(self.inputs)} inputs>"
+
+    def save(self) -> Path:
+        """Puts it among the home folder's models, where `fraudstream models promote` finds it."""
+        registry, bundle = Home(self._home).registry, self._trained.bundle
+        if self.version not in (entry.version for entry in registry.entries()):
+            registry.save(bundle, self._trained.merchant_risk)
+            as_of = bundle.manifest.training.as_of
+            registry.record(Entry(self.version, as_of, "train in Python", promoted=False, why="saved from Python"))
+        return registry.folder / self.version
+
+
+@dataclass(frozen=True)
+class Backtest:
+    """`decisions` is as from `score`, for the rows decided in the test. `figures` is as from `backtest --json`."""
+
+    decisions: pd.DataFrame
+    figures: dict[str, Any]
+
+
+def train(
+    transactions: pd.DataFrame,
+    *,
+    method: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    settings: Overrides = None,
+) -> Model:
+    """A model from labelled transactions. `columns` names a field's column, as in `{"amount": "Betrag"}`."""
+    chosen = _settings(settings, columns, method)
+    stream = Frame("transactions", transactions, chosen, now_ms(), use_labels=True).stream
+    with TemporaryDirectory() as folder:
+        trained = train_file(stream, chosen, Path(folder), now_ms(), lambda rows: None)
+    return Model(trained, trained.records("score"), chosen.home)
+
+
+def load(version: str | None = None, *, settings: Overrides = None) -> Model:
+    """A model of the home folder: the one named, or else the live one, or else the newest."""
+    home = _settings(settings).home
+    registry = Home(home).registry
+    model, records = model_records(registry, version)
+    return Model(FirstModel(model.bundle, registry.merchant_risk(model.version), {}), records, home)
+
+
+def score(
+    transactions: pd.DataFrame,
+    model: Model,
+    *,
+    history: pd.DataFrame | None = None,
+    columns: Mapping[str, str] | None = None,
+    settings: Overrides = None,
+) -> pd.DataFrame:
+    """`transaction_id`, `score`, `decision` and `reasons` under each row's index. `history` warms the windows."""
+    chosen = _settings(settings, columns)
+    frame = Frame("transactions", transactions, chosen, now_ms(), use_labels=False)
+    earlier = None if history is None else Frame("history", history, chosen, now_ms(), use_labels=False).stream
+    path = scoring_path(chosen, scorer.Model(model._trained.bundle), model._records)
+    return frame.beside_rows(map(decision_rows, decisions_of(frame.stream, path, lambda rows: None, earlier)))
+
+
+def backtest(
+    transactions: pd.DataFrame,
+    test_from: str | date = "80%",
+    *,
+    test_until: str | date | None = None,
+    train_from: str | date | None = None,
+    retrain: Literal["never", "monthly", "psi", "daily", "auto"] | None = None,
+    method: str | None = None,
+    top_cards: int = 100,
+    columns: Mapping[str, str] | None = None,
+    settings: Overrides = None,
+) -> Backtest:
+    """The live loop over labelled transactions. A moment is a date, a time, or a share of the rows such as `"80%"`."""
+    chosen = _settings(settings, columns, method, retrain)
+    frame = Frame("transactions", transactions, chosen, now_ms(), use_labels=True)
+    until_ms, train_from_ms = (moment(frame.stream, str(each)) if each else None for each in (test_until, train_from))
+    period, decided = lab.Period(moment(frame.stream, str(test_from)), until_ms, train_from_ms), list[pa.RecordBatch]()
+    run = lab.backtest(frame.stream, chosen, period, on_scored=lambda scored, _: decided.append(decision_rows(scored)))
+    return Backtest(frame.beside_rows(decided).dropna(subset="score"), msgspec.to_builtins(figures(run, top_cards)))
+
+
+def _settings(
+    overrides: Overrides,
+    columns: Mapping[str, str] | None = None,
+    method: str | None = None,
+    retrain: str | None = None,
+) -> Settings:
+    given = dict(overrides or {})
+    for group, name, value in (
+        ("files", "columns", columns),
+        ("training", "model", method),
+        ("retrain", "policy", retrain),
+    ):
+        if value:
+            given[group] = {**given.get(group, {}), name: value}
+    return load_settings(**given)
