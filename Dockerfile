@@ -2,10 +2,10 @@ FROM python:3.11.13-slim-bookworm
 
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[console]' && rm -rf /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[console,methods,postgres,registry]' && rm -rf /source
 
-RUN useradd --create-home fraudstream && install -d -o fraudstream /data
-USER fraudstream
+RUN useradd --create-home --uid 10001 fraudstream && install -d -o fraudstream /data
+USER 10001
 ENV FRAUDSTREAM_HOME=/data NUMBA_CACHE_DIR=/home/fraudstream/.cache/numba
 WORKDIR /data
 ENTRYPOINT ["fraudstream"]

@@ -7,6 +7,8 @@ x-role: &role
   environment: &settings
     FRAUDSTREAM_KAFKA: kafka:29092
     FRAUDSTREAM_REDIS: redis://redis:6379
+  # Workers keep nothing there, but all must read the one card key.
+  volumes: ["home:/data"]
   depends_on:
     kafka: {condition: service_healthy}
     redis: {condition: service_healthy}
@@ -62,7 +64,6 @@ services:
   retrainer:
     <<: *role
     command: [run, retrainer, --metrics, "0.0.0.0:9100"]
-    volumes: ["home:/data"]
 
   console:
     <<: *role
@@ -71,7 +72,6 @@ services:
       <<: *settings
       FRAUDSTREAM_LISTEN: 0.0.0.0:8700
     ports: ["127.0.0.1:8700:8700"]
-    volumes: ["home:/data"]
 
   # docker compose run --rm producer replay --scenario new-fraud
   producer:
@@ -80,7 +80,6 @@ services:
     restart: "no"
     healthcheck: {disable: true}
     command: [replay, --scenario, new-fraud, --rate, "1000"]
-    volumes: ["home:/data"]
 
 volumes:
   kafka:
