@@ -8,6 +8,7 @@ from fraudstream.console.card_migration import migrate
 from fraudstream.console.database import Database
 from fraudstream.console.decisions import DecisionDesk
 from fraudstream.console.rule_store import RuleStore
+from fraudstream.console.surroundings import Surveyor
 from fraudstream.console.throttle import Throttle
 from fraudstream.console.uploads import Uploads
 
@@ -19,4 +20,5 @@ class Console:
         self.accounts, self.throttle = Accounts(database), Throttle()
         self.cards, self.desk = CardReader(kafka), DecisionDesk(kafka, database)
         self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
+        self.surveyor = Surveyor(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

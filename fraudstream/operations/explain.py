@@ -16,6 +16,8 @@ from fraudstream.bus.control import readable_control
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.warming import history_before, logged_transactions
 from fraudstream.lab.driver import FastPath
+from fraudstream.lab.past_cases import PastCase, past_cases
+from fraudstream.settings import Settings
 from fraudstream_retrainer.archive import Archive
 from fraudstream_retrainer.home import Home
 from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms
@@ -24,7 +26,10 @@ from fraudstream_schemas.encoding import events
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Decision, Reason, Transaction
 from fraudstream_schemas.time import DAY_MS
+from fraudstream_scorer.inputs import Inputs
 from fraudstream_scorer.reasons import top_reasons
+
+_READINGS = 3
 
 
 class NoDecision(FraudstreamError):
@@ -39,6 +44,8 @@ class Explanation:
     reasons: list[Reason]
     # The card's payments that came earlier in the log and lie within its longest window.
     earlier_payments: list[Transaction]
+    # The most alike of the payments before it whose outcome is known.
+    nearest_cases: list[PastCase]
     matches: bool
     # Each value that came out differently, as it was `recorded` and as it is `recomputed`.
     differences: dict[str, dict[str, Any]]
@@ -71,9 +78,19 @@ def explain(kafka: Kafka, transaction_id: str) -> Explanation:
         {name: _plain(recorded[name]) for name in names},
         top_reasons(in_force.model, row.select(TRANSACTIONS.names), in_force.model.matrix(row))[0],
         list(events(Transaction, earlier.filter(in_window))),
+        _nearest_cases(settings, in_force.model.inputs, row),
         not differences,
         differences,
     )
+
+
+def _nearest_cases(settings: Settings, inputs: Inputs, row: pa.RecordBatch) -> list[PastCase]:
+    for _ in range(_READINGS):
+        # The retrainer may merge the files that were listed, and then leaves them alone for a while.
+        with suppress(FileNotFoundError):
+            cases = past_cases(settings, inputs, int(times_ms(row)[0]))
+            return cases.nearest(row) if cases else []
+    return []
 
 
 def _decided_row(kafka: Kafka, archive: Archive, transaction_id: str) -> pa.RecordBatch:

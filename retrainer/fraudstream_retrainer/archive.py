@@ -35,6 +35,7 @@ class Archive:
         self._cache: OrderedDict[int, pa.Table] = OrderedDict()
         self._changes: dict[int, int] = defaultdict(int)
         self._cached_bytes = self.waiting_bytes = 0
+        self._rows_a_day: int | None = None
         found = {day: list(day.glob("[0-9]*.parquet")) for day in folder.glob("????-??-??")}
         # A crash leaves at most one flush unrecorded. More means that the record is lost, not that the files are spare.
         if flushed is not None and any(_span(part)[1] > flushed + 1 for parts in found.values() for part in parts):
@@ -56,6 +57,10 @@ class Archive:
 
     def days(self) -> list[int]:
         return sorted(self._parts.keys() | self._waiting.keys())
+
+    def narrow(self, days: Iterable[int], rows_a_day: int) -> None:
+        """For a reader that is short of time: only these days, and of each so many rows from its latest files."""
+        self._parts, self._rows_a_day = {day: self._parts[day] for day in days}, rows_a_day
 
     def changes(self, day: int) -> int:
         """A number that grows whenever the day gains rows."""
@@ -108,7 +113,7 @@ class Archive:
 
     def _stored(self, day: int) -> pa.Table:
         if day not in self._cache:
-            self._cache[day] = concatenated(list(map(_read, self._parts[day])))
+            self._cache[day] = concatenated(_read_latest(self._parts[day], self._rows_a_day))
             self._cached_bytes += self._cache[day].nbytes
             while self._cached_bytes > _CACHE_BYTES and len(self._cache) > 1:
                 self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
@@ -121,10 +126,22 @@ def concatenated(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default")
 
 
-def _read(part: Path, columns: list[str] | None = None) -> pa.Table:
+def _read_latest(parts: list[Path], limit: int | None) -> list[pa.Table]:
+    tables: list[pa.Table] = []
+    for part in reversed(parts):
+        if limit is None or limit > 0:
+            tables.append(_read(part, limit=limit))
+            limit = limit and limit - len(tables[-1])
+    return tables[::-1]
+
+
+def _read(part: Path, columns: list[str] | None = None, limit: int | None = None) -> pa.Table:
     try:
-        table = pq.ParquetFile(part).read(columns)
-        require_format(f"The archive file {part}", int((table.schema.metadata or {})[_FORMAT_KEY]), ARCHIVE_FORMAT)
+        file = pq.ParquetFile(part)
+        stamp = int((file.schema_arrow.metadata or {})[_FORMAT_KEY])
+        require_format(f"The archive file {part}", stamp, ARCHIVE_FORMAT)
+        whole = limit is None or limit >= file.metadata.num_rows
+        table = file.read(columns) if whole else pa.table(next(file.iter_batches(limit, columns=columns)))
     except (pa.ArrowInvalid, KeyError) as error:
         raise BadFile(f"The archive file {part} is damaged, or not ours: {error}") from error
     return table.replace_schema_metadata()

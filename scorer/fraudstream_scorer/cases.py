@@ -48,12 +48,14 @@ class CaseBase:
         kept = np.sort(np.argsort(later_alike, kind="stable")[:limit])
         return CaseBase(points[kept], is_fraud[kept])
 
-    def nearest(self, queries: Array, count: int) -> Neighbours:
+    def nearest(self, queries: Array, count: int, among: int | None = None) -> Neighbours:
+        """With `among`, only the first so many cases are searched."""
         if np.ndim(queries) != 2 or np.shape(queries)[1] != len(self._columns):
             raise ValueError(f"a query needs {len(self._columns)} values, as the cases have")
         if count < 1:
             raise ValueError("a search needs at least one neighbour")
-        cases, squared = _nearest(self._columns, np.array(queries, np.float32, order="C"), count)
+        searched = len(self) if among is None else min(among, len(self))
+        cases, squared = _nearest(self._columns, np.array(queries, np.float32, order="C"), count, searched)
         return Neighbours(cases, np.sqrt(squared))
 
     def votes(self, queries: Array, count: int, radius: float = np.inf) -> tuple[Array, Array]:
@@ -70,11 +72,11 @@ class CaseBase:
 
 
 @kernel
-def _nearest(columns: Array, queries: Array, count: int) -> tuple[Array, Array]:
+def _nearest(columns: Array, queries: Array, count: int, searched: int) -> tuple[Array, Array]:
     cases = np.full((len(queries), count), NONE)
     best = np.full((len(queries), count), np.inf, np.float32)
     block = np.empty(_BLOCK, np.float32)
-    for end in range(columns.shape[1], 0, -_BLOCK):
+    for end in range(searched, 0, -_BLOCK):
         start = max(0, end - _BLOCK)
         squared = block[: end - start]
         for query in range(len(queries)):

@@ -30,6 +30,10 @@ def test_fraud_needs_a_majority_and_a_tie_is_genuine(outcomes, fraud):
     assert on_a_line([1, 2, 3, 4, 50], outcomes + "F").says_fraud([[0]], 4).tolist() == [fraud]
 
 
+def test_a_search_can_leave_out_the_later_cases():
+    assert on_a_line([5, 3, 1], "GGG").nearest([[0]], 3, among=2).cases.tolist() == [[1, 0, NONE]]
+
+
 def test_only_close_cases_vote():
     base = on_a_line([1, 5, 6], "FGG")
     assert base.says_fraud([[0], [100]], 3, radius=2).tolist() == [True, False]

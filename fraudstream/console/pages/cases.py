@@ -8,12 +8,14 @@ import pyarrow as pa
 from fastapi import APIRouter, Query, Response
 from sqlalchemy import Connection
 
-from fraudstream.console import audit, casework, plots, queue
+from fraudstream.console import audit, casework, plots, queue, related_cases
 from fraudstream.console.access import Analyst, Number, Visit
 from fraudstream.console.card_history import spent
 from fraudstream.console.errors import Refused
+from fraudstream.console.group_plot import DRAWN_CARDS, group_plot
 from fraudstream.console.queue import Filters
 from fraudstream.console.rendering import render, see
+from fraudstream_schemas.events import Alert
 from fraudstream_schemas.hashing import fingerprints
 from fraudstream_schemas.time import to_ms
 
@@ -113,5 +115,23 @@ def _case_page(visit: Visit, case_id: int, alert_id: int | None, **trouble: Any)
         timeline=plots.timeline([each for each in payments if each.fingerprint not in alerted], alerts),
         draft=visit.console.tokens.masked(visit.field("note")),
         longest_note=casework.MAX_NOTE_LENGTH,
+        **_surroundings(visit, shown.alert),
         **trouble,
     )
+
+
+def _surroundings(visit: Visit, alert: Alert) -> dict[str, Any]:
+    around = visit.console.surveyor.around(alert)
+    members = around.group.members[:DRAWN_CARDS] if around.group else []
+    with visit.console.database.reading() as connection:
+        card_cases = related_cases.latest_cases(connection, [member["card_id"] for member in members])
+        filed = related_cases.filed_alerts(connection, [each.transaction_id for each in around.neighbours])
+    standing = {card: related_cases.standing(case) for card, case in card_cases.items()}
+    return {
+        "around": around,
+        "members": members,
+        "card_cases": card_cases,
+        "standing": standing,
+        "filed": filed,
+        "group_plot": around.group and group_plot(around.group, standing),
+    }
