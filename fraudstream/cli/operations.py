@@ -53,6 +53,16 @@ def explain(transaction_id: Annotated[str, typer.Argument(metavar="ID")], as_jso
         columns = ("transaction_id", "event_time", "amount", "merchant_id")
         result["earlier_payments"] = len(payments)
         result["latest"] = [{name: each.get(name) for name in columns} for each in payments[-_SHOWN_PAYMENTS:]]
+        result["nearest_cases"] = [
+            {
+                "nearest_past_case": case["transaction_id"],
+                "date": case["event_time"][:10],
+                "amount": case["amount"],
+                "outcome": "fraud" if case["is_fraud"] else "genuine",
+                "distance": case["distance"],
+            }
+            for case in result["nearest_cases"]
+        ]
         result["attributes"] = result["transaction"].pop("attributes", {})
         result["differences"] = [{"differs": name, **values} for name, values in result["differences"].items()]
     show(result if as_json else printable(result), as_json)

@@ -56,7 +56,7 @@ def section(page, name):
 def test_a_case_shows_its_cards_group_with_their_cases(site, cases):
     group = section(page_of(site, cases["c-1"]), "group")
     assert "acts together with 5 other cards" in group and group.count("<circle") == 6
-    assert f'href="{cases["c-2"]}"' in group and "c-7" not in group
+    assert f'href="{cases["c-2"]}"' in group and "c-7" not in group and "None" not in group
     assert "&lt;b&gt;c-6" in group and "&lt;u&gt;phone" in group and not re.search("<[biu]>", group)
     assert not section(page_of(site, cases["c-7"]), "group")
 

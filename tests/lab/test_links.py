@@ -134,6 +134,15 @@ def test_a_breached_merchant_is_named_and_a_busy_one_is_not(planter, traffic):
     assert point.merchant_id == breached and point.defrauded >= 0.8 * len(visits) > 3 * point.expected
 
 
+def test_a_shop_is_not_blamed_for_the_frauds_of_the_shop_next_door(planter):
+    regulars, start_ms = planter.ring("regulars", 30), planter.times[0]
+    planter.pay(regulars, merchant_id="bakery", event_time=start_ms + DAY_MS)
+    planter.pay(regulars, merchant_id="butcher", event_time=start_ms + 5 * DAY_MS, is_fraud=True)
+    assert [point.merchant_id for point in common_points(Payments.of([planter.table()]))] == ["bakery"]
+    planter.pay(regulars, merchant_id="butcher", event_time=start_ms + 40 * DAY_MS)
+    assert common_points(Payments.of([planter.table()])) == []
+
+
 def test_the_command_writes_grouped_cards_only(planter):
     rings.one_device(planter, ring := planter.ring("device", 4))
     planter.table().to_pandas().to_csv("rows.csv", index=False)

@@ -48,7 +48,7 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
     archived = live.ask("explain", alert["transaction_id"])
     assert archived["matches"] and shown["nearest_cases"] == [] and len(archived["nearest_cases"]) == 5
     assert all(each["event_time"] < alert["event_time"] for each in archived["nearest_cases"])
-    assert "is fraud" in live.cli("explain", alert["transaction_id"]).stdout
+    assert "nearest past case" in live.cli("explain", alert["transaction_id"]).stdout
 
     # Without the history that warmed the card, the features cannot come out the same.
     live.delete_records(live.kafka.history_topic)

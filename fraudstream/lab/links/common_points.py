@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from fraudstream.lab.links.chance import surprise_of
+from fraudstream.lab.links.chance import Habit, keys_of, overlap, surprise_of
 from fraudstream.lab.links.payments import MISSING, Payments
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, to_date
@@ -14,6 +15,8 @@ from fraudstream_schemas.time import DAY_MS, to_date
 # How long before its fraud a card may have been copied, and the length of the periods in which a breach is sought.
 _SPAN_MS = 30 * DAY_MS
 _LEAST_CARDS = 3
+# The cosine of two merchants' customers from which they are neighbours.
+_NEXT_DOOR = 0.2
 # The chance that a file with no breach names a merchant.
 _FALSE_ALARM = 0.01
 # How much merchants' customers differ in risk anyway.
@@ -58,9 +61,13 @@ def common_points(payments: Payments) -> list[CommonPoint]:
     bar, ends = math.log(max(1, len(places)) / _FALSE_ALARM), np.r_[starts[1:], len(rows)]
     waiting = [(-math.inf, place) for place in np.flatnonzero(np.bincount(place_of, struck) >= _LEAST_CARDS).tolist()]
     explained, found = np.zeros(len(payments), bool), dict[int, CommonPoint]()
+    genuine = payments.tally(payments.merchants.codes, ~payments.is_fraud).sign()
+    customers = Habit.of(csr_array(genuine.T), np.ones(payments.card_count))
     while waiting:
         earlier, place = heapq.heappop(waiting)
         visits = starts[place] + np.flatnonzero(struck[starts[place] : ends[place]])
+        merchant = int(places[place] // width)
+        visits = visits[~_struck_next_door(customers, merchant, payments.merchants.codes[onsets[visits]])]
         victims = visits[~explained[onsets[visits]]]
         if len(victims) < _LEAST_CARDS or (surprise := surprise_of(len(victims), expected[place], _DOUBT)) < bar:
             continue
@@ -68,11 +75,22 @@ def common_points(payments: Payments) -> list[CommonPoint]:
             heapq.heappush(waiting, (-surprise, place))
             continue
         explained[onsets[victims]] = True
-        merchant, cards = int(places[place] // width), int(last[starts[place] : ends[place]].sum())
+        cards = int(last[starts[place] : ends[place]].sum())
         dates = to_date(times[visits].min()), to_date(times[visits].max())
         name = payments.merchants.texts[merchant].as_py()
         found.setdefault(merchant, CommonPoint(name, len(visits), cards, round(float(expected[place]), 2), *dates))
     return list(found.values())
+
+
+def _struck_next_door(customers: Habit, merchant: int, venues: Array) -> Array:
+    """Which frauds took place, with others, at a merchant that has much the same customers. That one is to blame."""
+
+    def is_next_door(venue: int) -> bool:
+        sizes = len(keys_of(customers, merchant)) * len(keys_of(customers, venue))
+        return overlap(customers, merchant, venue) > _NEXT_DOOR * math.sqrt(sizes)
+
+    distinct, frauds = np.unique(venues[(venues != merchant) & (venues != MISSING)], return_counts=True)
+    return np.isin(venues, [venue for venue in distinct[frauds > 1].tolist() if is_next_door(venue)])
 
 
 def _visits(payments: Payments) -> tuple[Array, Array, Array]:
