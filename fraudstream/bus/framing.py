@@ -29,6 +29,10 @@ class Framing:
 
             self._registry = registry.Registry(policy)
 
+    def check(self) -> None:
+        if self._registry:
+            self._registry.check()
+
     def write(self, topic: str, kind: type[Any], values: list[bytes]) -> list[bytes]:
         if not (self._registry and self._framed and values):
             return values

@@ -21,7 +21,8 @@ from fraudstream_schemas.contracts.avro import avro_schema
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.formats import SchemaRegistryPolicy
 
-_NO_SUCH_SCHEMA, _SCHEMA_REFUSED = 40403, (409, 422)
+_NO_SUCH_SCHEMA, _SCHEMA_REFUSED, _NAME_REFUSED = 40403, (409, 422), (400, 404, 422)
+_UNUSED_ID = 2**31 - 1
 # The worker does the waiting, so that it can still be stopped.
 _CLIENT = {"timeout": 5, "max.retries": 0}
 _BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
@@ -63,6 +64,14 @@ class Registry:
                 ) from error
             raise _unreachable(error) from error
 
+    def check(self) -> None:
+        """A registry that works says that it has no such schema. Asking needs no right that a worker lacks."""
+        try:
+            self._client.get_schema(_UNUSED_ID)
+        except Exception as error:
+            if not (isinstance(error, SchemaRegistryError) and error.error_code == _NO_SUCH_SCHEMA):
+                raise _unreachable(error) from error
+
     def _connect(self) -> Any:
         url = self._policy.url.get_secret_value() if self._policy.url else ""
         try:
@@ -89,9 +98,12 @@ class Registry:
 
                 return ProtobufReader(self._descriptor_client, _schema(self._descriptor_client, name, "serialized"))
         except Exception as error:  # Such as a proxy's page in place of the answer.
-            if isinstance(error, SchemaRegistryError) and error.error_code == _NO_SUCH_SCHEMA:
-                raise BadFrame("the Schema Registry does not have the schema that the record names") from error
-            raise _unreachable(error) from error
+            if not (isinstance(error, SchemaRegistryError) and error.http_status_code in _NAME_REFUSED):
+                raise _unreachable(error) from error
+            if error.error_code != _NO_SUCH_SCHEMA:
+                # A wrong URL gives this answer, but so does an id out of range, or a GUID to an older registry.
+                self.check()
+            raise BadFrame("the Schema Registry does not have the schema that the record names") from error
         if kind == "JSON":
             from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 

@@ -1,13 +1,13 @@
 """Whether each server answers, and is fit for the work."""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from redis import RedisCluster
 
 from fraudstream.bus.causes import registry_advice
-from fraudstream.bus.framing import BadFrame, Framing
+from fraudstream.bus.framing import Framing
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
@@ -16,8 +16,6 @@ from fraudstream_schemas.errors import Unreachable
 
 REDIS_NEEDS = "Allow the user `+@all -@dangerous +info` on the keys `~NAMESPACE:* ~{NAMESPACE:*`."
 _NEARLY_FULL = 0.8
-# A registry that works says that it has no such schema. Asking needs no right that a worker lacks.
-_UNKNOWN_SCHEMA = b"\0\x7f\xff\xff\xff\0"
 
 
 def kafka(kafka: Kafka) -> Iterator[Finding]:
@@ -30,8 +28,7 @@ def kafka(kafka: Kafka) -> Iterator[Finding]:
 def registry(settings: Settings) -> Iterator[Finding]:
     if settings.schema_registry.url:
         try:
-            with suppress(BadFrame):
-                Framing(settings.schema_registry).read(_UNKNOWN_SCHEMA)
+            Framing(settings.schema_registry).check()
         except Unreachable as error:
             raise Unreachable(f"{error}. {registry_advice(str(error))}") from error
         yield ok("registry", f"It answers. We write {settings.schema_registry.write}.")
