@@ -7,7 +7,7 @@ the offset at which the log began when it was sent. Once retention has moved tha
 import logging
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +42,7 @@ class Warmer:
         self._log_starts = kafka.offsets(kafka.topics.transactions, end=False)
         self._history_partitions = len(kafka.partitions(kafka.history_topic))
         ids, times = [np.empty(0, np.int64)], []
-        for batch in filter(len, logged_transactions(kafka)):
+        for batch in filter(len, chain(_yet_to_be_rekeyed(kafka), logged_transactions(kafka))):
             ids.append(fingerprints(batch["transaction_id"]))
             times.append(int(np.median(times_ms(batch)[:101])))
         self._logged_ids, self._log_begins_ms = np.unique(np.concatenate(ids)), min(times, default=0)
@@ -102,6 +102,16 @@ def history_before(kafka: Kafka, source: int, log_start: int) -> Iterator[pa.Rec
 
 def logged_transactions(kafka: Kafka) -> Iterator[pa.RecordBatch]:
     """Every readable record of the transactions topic, each partition in its order."""
-    with closing(kafka.read_all(kafka.topics.transactions)) as messages:
+    return _transactions(kafka, kafka.topics.transactions)
+
+
+def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
+    """These will be in the log. Were they history too, they would come as repeats and get no decision."""
+    if source := kafka.settings.rekey_from:
+        yield from _transactions(kafka, source, kafka.offsets(source, end=False) | kafka.committed("rekeyer", source))
+
+
+def _transactions(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
+    with closing(kafka.read_all(topic, starts)) as messages:
         while some := list(islice(messages, _RECORDS_AT_ONCE)):
             yield entry_to(kafka).transactions(some).batch

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
-from confluent_kafka import murmur2
+from confluent_kafka import TopicPartition, murmur2
 from confluent_kafka.admin import NewTopic
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
@@ -26,6 +27,7 @@ from fraudstream.bus.framing import BadFrame, Framing
 from fraudstream.bus.replay import Replay
 from fraudstream.bus.warming import logged_transactions
 from fraudstream.console.roles import Role
+from fraudstream.operations.warm import warm
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
 from fraudstream_producer.mapped import MappedRecords
@@ -41,7 +43,7 @@ from tests.console.support import Site, alert
 from tests.support.detector import eventually, says
 from tests.support.numbers import VISA, everything_on, grouped, leaks, with_check_digit
 from tests.support.registry import stand_in_server
-from tests.support.rows import NOON_MS, between, features_by_id, payment, transactions_of
+from tests.support.rows import NOON_MS, batch_of, between, features_by_id, payment, transactions_of
 
 BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
 MAPPING = FieldMapping(
@@ -112,6 +114,12 @@ def test_a_registry_that_refuses_or_is_away_blames_no_record(registry):
         Framing(SchemaRegistryPolicy(url=registry, write="avro")).write("taken", Transaction, value)
     with pytest.raises(Unreachable):
         Framing(SchemaRegistryPolicy(url=registry.replace("apis", "wrong"))).read(b"\0\0\0\0\1\0")
+
+
+@pytest.mark.parametrize("stray", [b"\0\xff\xfe\xfd\xfc and so on", b"\1 is how this record happens to begin"])
+def test_a_record_that_only_looks_framed_is_blamed_and_not_the_registry(registry, stray):
+    with pytest.raises(BadFrame, match="does not have the schema"):
+        Framing(SchemaRegistryPolicy(url=registry)).read(stray)
 
 
 def test_the_banks_avro_is_decided_on_and_every_role_follows_the_format(detector, first_model, registry):
@@ -202,6 +210,18 @@ def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, 
     assert sums[0] == sums[1]
     assert [letter["topic"] for letter in detector.wait_for(topics.dead_letters, 2)] == [source] * 2
     assert leaks(everything_on(detector.kafka, topics.transactions), cards) == {}
+
+
+def test_warming_leaves_out_the_payments_that_have_yet_to_be_rekeyed(detector):
+    source = f"{detector.settings.bus.namespace}.theirs"
+    detector.change(rekey_from=source)
+    detector.kafka.admin.create_topics([NewTopic(source, 1)])[source].result()
+    past = [payment("only in the file", -120), payment("copied, and since expired", -60), payment("waiting", 0)]
+    detector.send(past[1:], source)
+    with closing(detector.kafka.consumer("rekeyer")) as consumer:
+        eventually(lambda: detector.kafka.committed("rekeyer", source) == {})
+        consumer.commit(offsets=[TopicPartition(source, 0, 1)], asynchronous=False)
+    assert warm(detector.kafka, [batch_of(past)], lambda rows: None)["warmed"] == 2
 
 
 def test_the_documented_mapping_reads_the_documented_record():
