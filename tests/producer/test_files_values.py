@@ -16,6 +16,7 @@ from fraudstream.cli.main import app
 from fraudstream_producer.files import read_file
 from fraudstream_schemas.errors import BadFile, BadSetting
 from tests.support.files import read, rows_of, values_of, with_column
+from tests.support.numbers import with_check_digit
 from tests.support.rows import NOW_MS
 
 
@@ -239,3 +240,11 @@ def test_flags_add_to_the_settings():
     assert [second[header.index(name)] for name in ("amount", "card_amount_sum_24h")] == ["2", "10.5"]
     for flag in ("--column=amount", "--column=sum=Betrag", "--time-zone=Mars", "--encoding=none"):
         assert isinstance(CliRunner().invoke(app, [*command, flag]).exception, BadSetting)
+
+
+def test_card_numbers_that_a_spreadsheet_has_rounded_are_refused():
+    numbers = [with_check_digit(f"4539{index * 7919:011}") for index in range(1, 9)]
+    with pytest.raises(BadFile, match=r"row 2: card_id .* has lost digits"):
+        read(with_column("card_id", *(number[:15] + "0" for number in numbers)))
+    whole = [number for index in range(200) if (number := with_check_digit(f"4539{index:011}")).endswith("0")]
+    assert len(set(values_of(read(with_column("card_id", *whole)), "card_id"))) == len(whole) > 8

@@ -22,6 +22,7 @@ _NO_VALUE = (*_NO_ID, "NA", "NaT", "-", "?")
 _FRAUD = ("1", "true", "t", "yes", "y", "fraud", "fraudulent")
 _GENUINE = ("0", "false", "f", "no", "n", "genuine", "legit", "legitimate", "not fraud", "non-fraud", "normal")
 _SHOWN_CHARACTERS = 60
+LOST_DIGITS = "has lost digits as a number; save the column as text"
 
 
 class Faults:
@@ -110,19 +111,19 @@ def present(values: pa.Array) -> Array:
 
 def read_texts(cells: Cells, is_id: bool) -> pa.Array:
     """A whole number is its digits, whatever type or spelling a data frame gave it."""
-    texts, lost = cells.texts, "has lost digits as a number; save the column as text"
+    texts = cells.texts
     if pa.types.is_floating(cells.values.type):
         values = numbers(cells.values)
         whole = np.isfinite(values) & (values == np.floor(values))
         exact = whole & (np.abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1))
-        cells.refuse(whole & ~exact, lost)
+        cells.refuse(whole & ~exact, LOST_DIGITS)
         digits = pa.array(np.where(exact, values, 0).astype(np.int64)).cast(pa.string())
         texts = pc.if_else(exact, digits, _without(texts, ("nan",)))
     elif not pa.types.is_integer(cells.values.type):
         characters = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
         # A look at the bytes spares most columns the patterns.
         if is_id and ord("+") in characters:
-            cells.refuse(matches(texts, r"^\d([.,]\d+)?[eE]\+\d+$"), lost)
+            cells.refuse(matches(texts, r"^\d([.,]\d+)?[eE]\+\d+$"), LOST_DIGITS)
         if ord(".") in characters:
             texts = pc.replace_substring_regex(texts, r"^(\d+)\.0$", r"\1")
         if characters.max(initial=0) > 127:

@@ -4,16 +4,27 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fraudstream_producer.file_format import FileFormat
 from fraudstream_producer.layouts import lay_out
 from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.reader.attributes import Attributes
-from fraudstream_producer.reader.cells import Cells, Faults, as_text, matches, present, read_labels, read_texts
+from fraudstream_producer.reader.cells import (
+    LOST_DIGITS,
+    Cells,
+    Faults,
+    as_text,
+    matches,
+    present,
+    read_labels,
+    read_texts,
+)
 from fraudstream_producer.reader.numerals import DECIMAL_FLAGS, Numerals
 from fraudstream_producer.reader.source import Block, Source
 from fraudstream_producer.reader.times import Times, joined
 from fraudstream_producer.stream import SetAside
+from fraudstream_schemas.card_numbers import CardNumbers
 from fraudstream_schemas.columns import ROWS, TEXT_FIELDS, TIME, filled, numbers, pack_attributes
 from fraudstream_schemas.limits import MAX_AHEAD_MS, MAX_AMOUNT
 from fraudstream_schemas.time import DAY_MS
@@ -22,6 +33,7 @@ LIMITS = {"amount": MAX_AMOUNT, "lat": 90, "lon": 180}
 # A clock, or a count of seconds, which has other than the eight digits of a compact date.
 _HAS_CLOCK = r":|^(\d{1,7}|\d{9,}|\d+[.,]\d+)([eE]\+?\d+)?$|^\d{8}[T ]\d"
 _LABEL_FIELDS = ("is_fraud", "reported_at")
+_FEW_CARDS = 5
 
 
 class RowReader:
@@ -81,6 +93,8 @@ class RowReader:
                 columns[field] = read_texts(each, is_id=field.endswith("_id"))
             elif field == "is_fraud":
                 columns[field] = read_labels(each)
+        if "card_id" in cells:
+            _refuse_rounded(cells["card_id"], columns["card_id"])
         if "transaction_id" in cells:
             cells["transaction_id"].refuse(~present(columns["transaction_id"]), "is no id", "--column transaction_id=")
         signals = {name: self.attributes.read(name, cells_at(at), block) for name, at in self.layout.attributes.items()}
@@ -107,6 +121,14 @@ class RowReader:
                 report.refuse(early & ~same_day, "is before the transaction", "--column reported_at=")
             columns["reported_at"] = pa.array(reported, TIME, mask=~known)
         return columns
+
+
+def _refuse_rounded(cells: Cells, card_ids: pa.Array) -> None:
+    """A spreadsheet keeps 15 digits and makes the rest zeros. Such a number would get no token."""
+    cards = card_ids.unique()
+    long = cards.filter(matches(cards, r"^[2-6]\d{15,18}$"))
+    if matches(long, r"^\d{15}0+$").all() and np.count_nonzero(CardNumbers.of(long).lengths == 0) >= _FEW_CARDS:
+        cells.refuse(numbers(pc.is_in(card_ids, long)), LOST_DIGITS)
 
 
 def read_number(field: str, cells: Cells, block: Block, numerals: Numerals, form: FieldMapping) -> pa.Array:

@@ -31,7 +31,7 @@ _UNITS = {
 _UNIT_SIZES = (3e8, 3e11, 3e14, 3e17)
 _ELAPSED_HEADERS = ("time", "transactiondt")
 _EXCEL_DAYS = (30_000, 60_000)
-_LAST_MS = 253_402_300_799_999
+_LAST_MS, _BEYOND_ANY_UNIT = 253_402_300_799_999, 1e30
 _COUNT = r"^-?\d+([.,]\d+)?([eE]\+?\d+)?$"
 _COMPACT_DATE = r"^(19|20)\d\d[01]\d[0-3]\d(\d{6})?$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\dT"
@@ -96,7 +96,7 @@ class Times:
 
     def _counted(self, cells: Cells, counts: Array) -> Array:
         texts = pc.replace_substring(pc.if_else(counts, cells.filled, "0"), ",", ".")
-        values = numbers(texts.cast(pa.float64()))
+        values = numbers(texts.cast(pa.float64())).clip(-_BEYOND_ANY_UNIT, _BEYOND_ANY_UNIT)
         if not (unit := self._form.time_unit or self._units.get(cells.place)):
             unit = self._units[cells.place] = self._unit_of(cells, values, counts)
         if not self._form.time_unit:
