@@ -6,10 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.hashing import read_only
+from fraudstream_schemas.hashing import text_buffers
 from fraudstream_schemas.kernels import kernel, step
 
 SHORTEST, LONGEST = 12, 19
+# The fewest digits that a card scheme issues today.
+_SHORTEST_ISSUED = 14
 
 
 class CardNumbers(NamedTuple):
@@ -29,16 +31,36 @@ class CardNumbers(NamedTuple):
         return _search(*_bytes_of(texts), self.values, self.lengths)
 
 
+def written_out(texts: pa.Array, is_id: bool) -> Array | None:
+    """Which texts hold any card's number, or None if none does. An id is searched only if it has a space.
+
+    With no card to compare it to, a number must be one that a scheme could issue, in one piece or in a card's groups.
+    """
+    if texts.null_count == len(texts) or len(texts.buffers()[2] or b"") < _SHORTEST_ISSUED:
+        return None
+    found, count = _written_out(*_bytes_of(texts), is_id)
+    return found if count else None
+
+
 def compile_searches() -> None:
     """So that no transaction waits for it."""
-    CardNumbers.of(texts := pa.array(["0"])).repeated_in(texts)
+    CardNumbers.of(texts := pa.array([LONGEST * "0"])).repeated_in(texts)
+    written_out(texts, is_id=True)
 
 
 def _bytes_of(texts: pa.Array) -> tuple[Array, Array]:
-    _, offsets, data = (texts.fill_null("") if texts.null_count else texts).buffers()
-    start = 0 if texts.null_count else texts.offset
-    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * start) if len(texts) else np.zeros(1, np.int32)
-    return read_only(ends), read_only(np.frombuffer(data or b"", np.uint8))
+    return text_buffers(texts.fill_null("") if texts.null_count else texts)
+
+
+@step
+def _is_letter(byte: int) -> bool:
+    return 97 <= (byte | 32) <= 122
+
+
+@step
+def _luhn(total: int, pending: int, digit: int) -> tuple[int, int]:
+    """Luhn's sum if this digit is the last, and if one more follows."""
+    return pending + digit, total + 2 * digit - 9 * (digit > 4)
 
 
 @step
@@ -55,7 +77,6 @@ def _gap(data: Array, at: int) -> int:
 
 @step
 def _number(data: Array, at: int, end: int) -> tuple[np.uint64, int]:
-    # Luhn's sum if the latest digit is the last, and if one more follows.
     value, length, total, pending = np.uint64(0), 0, 0, 0
     while at < end and length <= LONGEST:
         digit: int = data[at] - 48
@@ -63,7 +84,7 @@ def _number(data: Array, at: int, end: int) -> tuple[np.uint64, int]:
         if not size:
             return value, 0
         if 0 <= digit <= 9:
-            total, pending = pending + digit, total + 2 * digit - 9 * (digit > 4)
+            total, pending = _luhn(total, pending, digit)
             value, length = value * np.uint64(10) + np.uint64(digit), length + 1
         at += size
     return value, length if SHORTEST <= length <= LONGEST and total % 10 == 0 else 0
@@ -91,6 +112,46 @@ def _search(ends: Array, data: Array, values: Array, lengths: Array) -> Array:
                 window, digits = (window if window < top else window % top) * np.uint64(10), digits + 1
                 window += np.uint64(byte - 48)
                 found[row] |= window == values[row] and digits >= np.int64(lengths[row])
-            elif 97 <= (byte | 32) <= 122:
+            elif _is_letter(byte):
                 window, digits = np.uint64(0), 0
     return found
+
+
+@step
+def _issued_at(data: Array, at: int, end: int) -> bool:
+    prefix: int = 10 * (data[at] - 48) + data[at + 1] - 48
+    # Only American Express and Diners Club have fewer than 16 digits. No scheme begins like a year.
+    shortest = _SHORTEST_ISSUED if 30 <= prefix < 40 else 16
+    length, total, pending, grouped = 0, 0, 0, False
+    while 22 <= prefix < 70 and at < end and length < LONGEST:
+        digit: int = data[at] - 48
+        if 0 <= digit <= 9:
+            total, pending = _luhn(total, pending, digit)
+            at, length = at + 1, length + 1
+            ended = at == end or not (48 <= data[at] <= 57 or _is_letter(data[at]))
+            if ended and length >= shortest and total % 10 == 0:
+                return True
+        elif _gap(data, at) and (length == 4 or (grouped and (length % 4 == 0 or length == 10))):
+            at, grouped = at + _gap(data, at), True
+        else:
+            break
+    return False
+
+
+@kernel
+def _written_out(ends: Array, data: Array, is_id: bool) -> tuple[Array, int]:
+    found = np.zeros(len(ends) - 1, np.bool_)
+    if is_id and not np.count_nonzero(data[ends[0] : ends[-1]] == 32):
+        return found, 0
+    for row in range(len(found)):
+        start, end = int(ends[row]), int(ends[row + 1])
+        at = start
+        while at <= end - _SHORTEST_ISSUED and not found[row]:
+            if _is_letter(data[at + _SHORTEST_ISSUED - 1]):
+                # No number can lie across a letter, so most words are passed over unread.
+                at += _SHORTEST_ISSUED
+                continue
+            if 48 <= data[at] <= 57 and (at == start or not 48 <= data[at - 1] <= 57) and _issued_at(data, at, end):
+                found[row] = not is_id or (data[start:end] == 32).any()
+            at += 1
+    return found, int(np.count_nonzero(found))

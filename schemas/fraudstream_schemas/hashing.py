@@ -23,7 +23,8 @@ def fingerprints(texts: pa.Array | pa.ChunkedArray) -> Array:
 def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
     """For a kernel: where each text begins, with the last one's end, and all their bytes."""
     _, offsets, data = texts.buffers()
-    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    # An empty array need have no buffers.
+    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset) if len(texts) else np.zeros(1, np.int32)
     return read_only(ends), read_only(np.frombuffer(data or b"", np.uint8))
 
 

@@ -23,7 +23,7 @@ def masked(text: str) -> str:
 
     def hidden(match: re.Match[str]) -> str:
         run = match[0]
-        return run if run.isdecimal() and len(run) < 20 and not _checks(run) else _starred(run)
+        return run if run.isdecimal() and len(run) < 20 and not _checks(run) else starred(run)
 
     return _IN_PROSE.sub(hidden, text)
 
@@ -49,7 +49,7 @@ def _checks(digits: str) -> bool:
     return (sum(map(int, digits[::-2])) + sum(doubled)) % 10 == 0
 
 
-def _starred(run: str) -> str:
+def starred(run: str) -> str:
     return STARS + re.sub(rf"{_ESCAPE}|\D", "", run)[-4:]
 
 
@@ -58,7 +58,7 @@ def _unless_a_fraction(match: re.Match[str]) -> str:
     exponent = match.string[match.end() : match.end() + 1] in ("e", "E")
     if fraction and not exponent and len(fraction[1]) < 20 and masked(fraction[1]) == fraction[1]:
         return match[0]
-    return _starred(match[0])
+    return starred(match[0])
 
 
 def _unless_harmless(match: re.Match[str]) -> str:

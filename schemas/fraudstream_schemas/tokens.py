@@ -7,6 +7,7 @@ takes it for a number again.
 
 import hmac
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_schemas.card_key import CardKey, CardPolicy
-from fraudstream_schemas.card_numbers import LONGEST, SHORTEST, CardNumbers
+from fraudstream_schemas.card_numbers import LONGEST, SHORTEST, CardNumbers, written_out
 from fraudstream_schemas.columns import ATTRIBUTES, TEXT_FIELDS, Array, attribute_entries, numbers
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
-from fraudstream_schemas.masking import masked
+from fraudstream_schemas.masking import masked, starred
 
 # The fingerprint of an installation whose ids are tokens already.
 NOT_TOKENISING = "none"
@@ -52,12 +53,13 @@ class CardTokens:
             return batch
         cards = batch["card_id"]
         found, changed = CardNumbers.of(cards), {}
-        if found.lengths.any():
-            changed["card_id"] = self._replaced(cards, found)
-            for name in _OTHER_TEXTS:
-                if (repeats := found.repeated_in(batch[name])).any():
-                    changed[name] = self._disguised(batch[name], repeats)
-        if batch["attributes"].null_count < len(batch) and (safe := self._attributes(batch, found)) is not None:
+        own = found if found.lengths.any() else None
+        if own:
+            changed["card_id"] = self._replaced(cards, own)
+        for name in _OTHER_TEXTS:
+            if (safe := self._cleared(name, texts := batch[name], own)) is not texts:
+                changed[name] = safe
+        if batch["attributes"].null_count < len(batch) and (safe := self._attributes(batch, own)) is not None:
             changed["attributes"] = safe
         for name, column in changed.items():
             batch = batch.set_column(batch.schema.get_field_index(name), batch.schema.field(name), column)
@@ -120,6 +122,15 @@ class CardTokens:
         tokens = pa.StringArray.from_buffers(len(values), pa.py_buffer(ends), pa.py_buffer(spelt))
         return tokens if len(tokens) == len(ids) else pc.replace_with_mask(ids, pa.array(chosen), tokens)
 
+    def _cleared(self, field: str, texts: pa.Array, own: CardNumbers | None) -> pa.Array:
+        """Without the number of each row's `own` card, or any that is plainly another's."""
+        if own:
+            texts = self._disguised(texts, own.repeated_in(texts))
+        if (others := written_out(texts, is_id=field.endswith("_id"))) is None:
+            return texts
+        # A transaction's id must stay unique. The rest take no key, which a bank without numbers may not have shared.
+        return self._disguised(texts, others) if field == "transaction_id" else _rewritten(texts, others, _starred)
+
     def _disguised(self, texts: pa.Array, chosen: Array) -> pa.Array:
         """Depends on the text alone, so that a transaction and its label still meet."""
         if not (self.enabled and chosen.any()):
@@ -133,18 +144,14 @@ class CardTokens:
             result = _LONG_RUN.sub(lambda run: reference(run[0]), text)
             return result if len(result) <= MAX_TEXT_LENGTH else reference(text)
 
-        changed = pa.array(map(disguised, texts.filter(chosen).to_pylist()), pa.string())
-        return pc.replace_with_mask(texts, pa.array(chosen), changed)
+        return _rewritten(texts, chosen, disguised)
 
-    def _attributes(self, batch: pa.RecordBatch, found: CardNumbers) -> pa.Array | None:
+    def _attributes(self, batch: pa.RecordBatch, own: CardNumbers | None) -> pa.Array | None:
         """A whole number as long as a card's keeps the seven digits that a model sees of it. None if all are safe."""
         rows, names, values = attribute_entries(batch["attributes"])
         sizes = np.abs(values)
         long = np.flatnonzero((sizes >= 10.0 ** (SHORTEST - 1)) & (sizes <= 10.0**LONGEST))
-        safe_names = names
-        if found.lengths.any():
-            own = CardNumbers(found.values[rows], found.lengths[rows])
-            safe_names = self._disguised(names, own.repeated_in(names))
+        safe_names = self._cleared("attributes", names, own and CardNumbers(own.values[rows], own.lengths[rows]))
         if safe_names is names and not len(long):
             return None
         values = values.copy()
@@ -157,6 +164,15 @@ class CardTokens:
 def in_brief(card_id: str | None) -> str | None:
     """For a narrow column, where a token would lose its last four digits."""
     return f"{card_id[:10]}…{card_id[-4:]}" if card_id and _TOKEN.fullmatch(card_id) else card_id
+
+
+def _rewritten(texts: pa.Array, chosen: Array, rewrite: Callable[[str], str]) -> pa.Array:
+    changed = pa.array(map(rewrite, texts.filter(chosen).to_pylist()), pa.string())
+    return pc.replace_with_mask(texts, pa.array(chosen), changed)
+
+
+def _starred(text: str) -> str:
+    return _LONG_RUN.sub(lambda run: starred(run[0]), text)[:MAX_TEXT_LENGTH]
 
 
 def _derived(secret: str, purpose: str) -> bytes:

@@ -75,6 +75,26 @@ def test_other_ids_that_pass_the_check_by_chance_stay():
     assert with_tokens(condition, TOKENS.card) == expected
 
 
+@pytest.mark.parametrize("card", [VISA, "c-1", None])
+@pytest.mark.parametrize("other", [MASTERCARD, grouped(MASTERCARD), grouped(MASTERCARD, " - "), "3782 822463 10005"])
+def test_any_cards_number_leaves_words_and_the_fields_that_hold_no_ids(card, other):
+    words = {"merchant_id": f"P2P 12 {other} 07/29", "device_id": f"nº {other}", "category": other}
+    (row,) = sealed(payment(f"to {other}", card=card, attributes={f"x{other}": 1}, **words))
+    assert not found_in(repr(row).encode(), [MASTERCARD, AMEX])
+    assert row["category"] == f"************{other[-4:]}"
+    assert TOKENS.label_ids(pa.array([f"to {other}"])).to_pylist() == [row["transaction_id"]]
+    assert sealed(row | {"event_time": payment("")["event_time"], "attributes": dict(row["attributes"])}) == [row]
+
+
+def test_words_with_other_long_numbers_stay_and_a_masked_merchant_needs_no_key():
+    stamp, imei = with_check_digit("202603011200001"), with_check_digit("86693803564380")
+    texts = [f"{stamp} ATM", f"IMEI {imei}", f"to {VISA[:-1]}2", f"to {VISA}ab", f"{VISA[:6]} {VISA[6:]}"]
+    batch = batch_of([payment(text, merchant_id=text, category=text) for text in texts])
+    assert TOKENS.rows(batch) is batch
+    rows = CardTokens(CardPolicy(), Path("home")).rows(batch_of([payment("a", merchant_id=f"to {VISA}")]))
+    assert rows["merchant_id"].to_pylist() == ["to ************1881"] and not Path("home").exists()
+
+
 def test_the_key_is_made_by_the_first_number_and_only_its_owner_can_read_it():
     tokens, batch = CardTokens(CardPolicy(), Path("home")), batch_of([payment(VISA)])
     assert tokens.rows(batch) is batch and tokens.sought(VISA) == "************1881" and not Path("home").exists()
