@@ -146,9 +146,9 @@ def _ledger(table: pa.Table) -> Ledger:
     by_id[by_time] = np.arange(len(by_time))
     allowed, declined = decided(table, "allow")[rows], decided(table, "decline")[rows]
     merchants, cards = fingerprints(table["merchant_id"])[rows], holders(table)[rows]
-    return Ledger(
-        rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id, segment_codes(table)[:, rows]
-    )
+    # Only misses are segmented, and a run without decisions archives too few columns for it.
+    segments = segment_codes(table)[:, rows] if allowed.any() else np.empty((0, len(rows)), np.int16)
+    return Ledger(rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id, segments)
 
 
 def decided(rows: pa.RecordBatch | pa.Table, *actions: str) -> Array:
