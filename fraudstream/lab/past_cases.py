@@ -5,18 +5,21 @@ from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.special import ndtri
 
 from fraudstream.settings import Settings
+from fraudstream_retrainer.archive import concatenated
 from fraudstream_retrainer.history import FRAUD, GENUINE, History
 from fraudstream_retrainer.home import Home
-from fraudstream_schemas.columns import Array, times_ms
+from fraudstream_schemas.columns import LABELS, Array, times_ms
+from fraudstream_schemas.events import ANALYST_SOURCE
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.cases import NONE, CaseBase
 from fraudstream_scorer.inputs import InputReader, Inputs
 
 DAYS, NEIGHBOURS = 30, 5
-MAX_ROWS = 400_000
+MAX_ROWS, _SEARCHED_A_DAY = 400_000, 500_000
 # Labels that came this long after the last payment are not read.
 _LABEL_REACH_MS = 60 * DAY_MS
 _SHOWN = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
@@ -89,19 +92,33 @@ class PastCases:
 
 def past_cases(settings: Settings, inputs: Inputs, until_ms: int | None = None) -> PastCases | None:
     """From the archive's last days, or those up to `until_ms`. None if no outcome is known."""
-    history = Home(settings.home).history(settings.label_delay.ms)
+    history = _history(settings)
     days = [day for day in history.transactions.days() if until_ms is None or day <= until_ms][-DAYS:]
     if not days:
         return None
     history.transactions.narrow(days, MAX_ROWS // len(days))
-    decided = []
-    for day, known in history.outcomes(days[0], _latest_ms(history, days[-1]) + 1).items():
+    label_days = [day for day in history.labels.days() if days[0] <= day <= days[-1] + _LABEL_REACH_MS]
+    _add_judged(settings, history, days, label_days)
+    reported = [times_ms(history.labels.read(day), "reported_at").max() for day in label_days[-1:]]
+    latest_ms, decided = int(max([history.ledger(days[-1]).times[-1], *reported])), []
+    for day, known in history.outcomes(days[0], latest_ms + 1).items():
         if (chosen := (known == FRAUD) | (known == GENUINE)).any():
             decided.append((history.rows(day, chosen), known[chosen] == FRAUD))
     return PastCases(inputs, decided) if decided else None
 
 
-def _latest_ms(history: History, last_day: int) -> int:
-    label_days = [day for day in history.labels.days() if day <= last_day + _LABEL_REACH_MS]
-    reported = [times_ms(history.labels.read(day), "reported_at").max() for day in label_days[-1:]]
-    return int(max([history.ledger(last_day).times[-1], *reported]))
+def _history(settings: Settings) -> History:
+    return Home(settings.home).history(settings.label_delay.ms)
+
+
+def _add_judged(settings: Settings, history: History, days: list[int], label_days: list[int]) -> None:
+    """Analysts' verdicts are the best cases, so they are sought much further into a day that was cut short."""
+    labels = concatenated([LABELS.empty_table(), *map(history.labels.read, label_days)])
+    judged = labels.filter(pc.equal(labels["source"], ANALYST_SOURCE))["transaction_id"]
+    for day in days if len(judged) else ():
+        if len(history.transactions.read(day)) >= MAX_ROWS // len(days):
+            # Opened anew, so that one such day at most is in memory.
+            archive = _history(settings).transactions
+            archive.narrow([day], _SEARCHED_A_DAY)
+            rows = archive.read(day)
+            history.transactions.add(rows.filter(pc.is_in(rows["transaction_id"], judged.combine_chunks())))

@@ -54,10 +54,15 @@ def test_a_recent_payment_counts_once_an_analyst_has_judged_it(settings, history
         assert (first.transaction_id, first.is_fraud, first.distance) == ("20-0", verdict, 0)
 
 
-def test_a_large_archive_is_read_in_part(settings, history, monkeypatch):
+def test_a_large_archive_is_read_in_part_but_its_verdicts_count(settings, history, monkeypatch):
     monkeypatch.setattr(module, "MAX_ROWS", 20 * 10)
     rows = [int(case.transaction_id.split("-")[1]) for case in nearest(settings, history, 19, 50)]
     assert len(rows) == 5 and max(rows) < 10
+
+    add_day(history, 20, amount=np.r_[np.ones(398), 777, 777], lat=np.zeros(400))
+    report(history, 20, [398], on_day=20.4, source=ANALYST_SOURCE)
+    history.flush(2)
+    assert nearest(settings, history, 20, 399)[0].transaction_id == "20-398"
 
 
 def test_without_an_archive_or_any_outcome_there_are_no_cases(settings):
