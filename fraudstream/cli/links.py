@@ -28,12 +28,14 @@ def links(
     from fraudstream.lab.links.groups import MEMBERS, find_groups
     from fraudstream.lab.links.payments import Payments
     from fraudstream.lab.output import writing
+    from fraudstream.settings import load_settings
+    from fraudstream_schemas.tokens import CardTokens
 
     if out.resolve() == file.resolve():
         raise BadSetting(f"--out names {file} itself, which would be lost")
     with writing(out, MEMBERS) as writer:
-        stream = read_stream(file)
-        payments = Payments.of(stream.batches())
+        settings, stream = load_settings(), read_stream(file)
+        payments = Payments.of(stream.batches(), CardTokens(settings.cards, settings.home))
         if not len(payments):
             raise BadFile(
                 f"{file.name} has no card_id, so there are no cards to link. Say which with --column card_id=NAME."

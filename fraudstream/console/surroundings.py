@@ -20,6 +20,7 @@ from fraudstream_schemas.columns import one_batch
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.events import Alert
 from fraudstream_schemas.time import day_start, to_ms
+from fraudstream_schemas.tokens import CardTokens
 
 LINKED_DAYS, _LINKED_ROWS = 60, 1_000_000
 _FIRST_WAIT_SECONDS = 1.0
@@ -90,7 +91,7 @@ def _latest_groups(settings: Settings) -> Groups | None:
             archive.narrow(days, room)
             parts.append(archive.read(day))
             room -= len(parts[-1])
-    return find_groups(Payments.of(parts)) if parts else None
+    return find_groups(Payments.of(parts, CardTokens(settings.cards, settings.home))) if parts else None
 
 
 def _group_of(groups: Groups, card_id: str | None) -> Group | None:

@@ -104,6 +104,15 @@ def test_a_merchant_numbered_like_a_card_is_no_transfer():
     assert (groups(""), groups("account-")) == ([], [1] * 4)
 
 
+def test_transfers_between_card_numbers_are_followed_by_their_tokens():
+    cards = ["4111111111111111", "5555555555554444", "4012888888881881"]
+    rows = {"card_id": cards, "merchant_id": np.roll(cards, 1), "amount": 100, "event_time": "2026-01-01T12:00"}
+    pd.DataFrame(rows).to_csv("rows.csv", index=False)
+    assert cli("links", "rows.csv", "--out", "groups.csv").returncode == 0
+    written = pd.read_csv("groups.csv")
+    assert written.money_both_ways.tolist() == [1] * 3 and not any(card in written.to_csv() for card in cards)
+
+
 def test_a_bridge_between_two_rings_does_not_merge_them():
     pairs = [(one, other) for base in (0, 6) for one in range(base, base + 6) for other in range(one + 1, base + 6)]
     first, second = np.transpose([*pairs, (5, 6)])

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from fraudstream_schemas.columns import ROWS, Array, numbers, times_ms
+from fraudstream_schemas.tokens import CardTokens
 
 COLUMNS = ["transaction_id", "event_time", "amount", "card_id", "merchant_id", "device_id", "is_fraud"]
 MISSING = -1
@@ -41,7 +42,7 @@ class Payments:
     is_fraud: Array
 
     @classmethod
-    def of(cls, parts: Iterable[pa.RecordBatch | pa.Table]) -> "Payments":
+    def of(cls, parts: Iterable[pa.RecordBatch | pa.Table], tokens: CardTokens | None = None) -> "Payments":
         tables = [pa.table(part.select([name for name in COLUMNS if name in part.schema.names])) for part in parts]
         rows = pa.concat_tables([ROWS.empty_table().select(COLUMNS), *tables], promote_options="default")
         rows = rows.filter(pc.not_equal(rows["card_id"], ""))
@@ -49,6 +50,10 @@ class Payments:
         _, firsts = np.unique(ids, return_index=True)
         rows = rows.take(firsts[np.argsort(times_ms(rows)[firsts], kind="stable")])
         cards, merchants, devices = (Names.of(rows[name]) for name in ("card_id", "merchant_id", "device_id"))
+        if tokens and tokens.fingerprint():
+            # A transfer names the card that it goes to by its number.
+            payees = tokens.cards(merchants.texts)
+            merchants = Names(merchants.codes, pc.if_else(pc.is_in(payees, cards.texts), payees, merchants.texts))
         cents = np.round(numbers(rows["amount"]) * 100).astype(np.int64)
         return cls(times_ms(rows), cents, cards, merchants, devices, numbers(rows["is_fraud"].fill_null(False)))
 
