@@ -3,13 +3,16 @@
 import json
 import os
 import shutil
+import socket
 
 import pandas as pd
 import pyarrow as pa
 import pytest
 
 from fraudstream.sandbox.processes import free_ports
+from fraudstream.sandbox.servers import NoServers, redis_server
 from tests.support.detector import cli
+from tests.support.programs import installed
 
 
 @pytest.fixture
@@ -92,3 +95,11 @@ def test_a_fault_gets_one_clear_message_and_leaves_no_output(tmp_path, arguments
     assert cause in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
     assert not list(tmp_path.glob("*out.*"))
+
+
+def test_the_sandbox_takes_no_other_server_for_its_own(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        with installed():
+            server = redis_server(tmp_path, taken.getsockname()[1])
+        with pytest.raises(NoServers, match="in use"):
+            server.start()

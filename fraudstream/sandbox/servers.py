@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import logging
+import os
 import re
 import shutil
 import socket
@@ -77,6 +78,11 @@ class Server:
         self.name, self.folder, self.port, self._command = name, folder, port, command
 
     def start(self) -> None:
+        try:
+            # Otherwise whatever has the port would be taken for this server.
+            socket.create_server(("127.0.0.1", self.port)).close()
+        except OSError as error:
+            raise NoServers(f"{self.name} cannot have port {self.port}: {os.strerror(error.errno or 0)}.") from error
         self.child = Child(self._command, self.folder / f"{self.name.lower()}.log")
         deadline = time.monotonic() + _START_SECONDS
         while self.child.running and time.monotonic() < deadline:
