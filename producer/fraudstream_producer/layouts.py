@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_TEXT_LENGTH
+from fraudstream_schemas.masking import CARD_SECRET
 
 _DATES = "trans_date transaction_date txn_date tx_date date"
 _CLOCKS = "trans_time transaction_time txn_time tx_time time"
@@ -43,8 +44,9 @@ _FIELDS_LEFT_OUT = {
 }
 _WORDS_LEFT_OUT = {
     GIVES_AWAY: r"^(tx_?|is_?)?(fraud|chargeback|label)_?(scenario|type|kind|flag|reason|amount|date)?$",
+    "a card's secret": f"{CARD_SECRET}$",
     "an id": r"^(unnamed.*|index.*|level_0|row|no)?$|(?<!pa)(?<!val)(?<!vo)(?<!br)(?<!rap)id$|_(num|no)$|number$"
-    r"|(^|_)(zip|zip_?code|post_?code|postal_?code|ssn|phone|iban|acct|account|cvv)$",
+    r"|(^|_)(zip|zip_?code|post_?code|postal_?code|ssn|phone|iban|acct|account|pan)$",
     "a second place": r"(^|_)(lat|lon|long|latitude|longitude)$",
     "a copy of the time": r"^(unix|epoch|tx_?time)|timestamp|datetime|(^|_)(date|dob)$|_at$",
 }
@@ -82,11 +84,11 @@ def lay_out(
     ignore: Iterable[str],
     required: Iterable[str] = REQUIRED,
 ) -> Layout:
-    ignored = set(map(key, ignore))
+    ignored, chosen = set(map(key, ignore)), set(map(key, columns.values()))
     left_out = {header: "ignored on request" for header in headers if key(header) in ignored}
     places: dict[str, int] = {}
     for place, header in enumerate(headers):
-        if header.startswith(NESTED) or header in left_out or not key(header):
+        if (header.startswith(NESTED) and key(header) not in chosen) or header in left_out or not key(header):
             continue
         if (first := places.setdefault(key(header), place)) != place:
             raise BadFile(

@@ -1,6 +1,5 @@
 """The secret from which cards' tokens are made."""
 
-import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from tempfile import NamedTemporaryFile
 from pydantic import SecretStr, field_serializer
 
 from fraudstream_schemas.errors import BadSetting
+from fraudstream_schemas.files import sync
 from fraudstream_schemas.policy import Policy
 
 _SHORTEST = 32
@@ -46,9 +46,11 @@ class CardKey:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with NamedTemporaryFile("w", dir=self.path.parent, prefix=".") as draft:
                 print(secrets.token_urlsafe(32), file=draft, flush=True)
-                os.fsync(draft.fileno())
+                sync(Path(draft.name))
                 with suppress(FileExistsError):
                     self.path.hardlink_to(draft.name)
+            # Tokens will reach the bus, and must not outlive their key through a power cut.
+            sync(self.path.parent)
         except OSError as error:
             raise BadSetting(
                 f"Card numbers need a key, and {self.path} cannot be written: {error.strerror}. "

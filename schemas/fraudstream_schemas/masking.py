@@ -4,6 +4,8 @@ import base64
 import re
 
 STARS = 12 * "*"
+# How the name of a field ends that no one may store: a security code, a PIN or a magnetic stripe.
+CARD_SECRET = r"(?:(?:cvv|cvc)_?2?|security_?code|pin_?(?:block|code|data)|track_?[12](?:_?data)?|\bpin|card_?pin)"
 
 _GAP = r"[ \t\xa0\u2000-\u2015\u202f-]"
 _IN_PROSE = re.compile(rf"(?<!\d)(?:\d{{12,}}|\d{{4}}(?:{_GAP}\d{{4,6}}){{2}}(?:{_GAP}\d{{1,4}}){{0,2}})(?!\d)")
@@ -14,6 +16,7 @@ _IN_A_RECORD = re.compile(rf"\d(?:(?:{_ESCAPE}|[^\w,:\"%\\]|_)*+\d){{11,}}")
 _ESCAPED_DIGIT = re.compile(r"(?:\\u003|%3)([0-9])")
 _FRACTION = re.compile(r"\d{1,6}\.(\d+)")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}")
+_SECRET_FIELD = re.compile(rf"""({CARD_SECRET}\\?["']? ?[:=>] ?\\?["']?)[^\s"'\\,&<}}]+""", re.IGNORECASE)
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _AS_CHARACTERS, _AS_NIBBLES = re.compile(rb"\d(?:[ -]?\d){11}"), re.compile(r"[2-6]\d{14}")
 
@@ -40,7 +43,7 @@ def masked_record(record: bytes) -> bytes | None:
     if _NOT_TEXT.search(text):
         return None
     text = _IN_A_RECORD.sub(_unless_a_fraction, _ESCAPED_DIGIT.sub(r"\1", text))
-    return _BASE64.sub(_unless_harmless, text).encode()
+    return _BASE64.sub(_unless_harmless, _SECRET_FIELD.sub(rf"\1{STARS}", text)).encode()
 
 
 def _checks(digits: str) -> bool:

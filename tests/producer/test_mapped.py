@@ -46,6 +46,19 @@ def test_a_topic_gives_the_rows_that_its_export_does():
     assert dict(first["attributes"]) == {"risk_score": 0.5, "risk_3ds": 1}
 
 
+def test_a_cards_secrets_are_no_attributes_but_the_results_of_their_checks_are():
+    secrets = {"cvv2": "123", "cardCvc": 123, "security code": 123, "pin": 1234, "pinBlock": "0412", "track2": "12"}
+    card = {"card": secrets | {"pan": 4012888888881881}, "cvv_match": True, "chip_and_pin": False}
+    (row,) = mapped([record(**secrets, **card)], **BANK).batch.to_pylist()
+    assert dict(row["attributes"]) == {"cvv_match": 1, "chip_and_pin": 0}
+
+
+def test_a_field_may_lie_under_the_name_attributes():
+    records = [{"id": "a", "time": "2026-03-02T12:00:00Z", "attributes": {"amount": 5, "risk": 1}}]
+    (row,) = mapped(records, columns={"amount": "attributes.amount"}).batch.to_pylist()
+    assert (row["amount"], row["attributes"]) == (5, [("risk", 1)])
+
+
 @pytest.mark.parametrize(
     ("faulty", "words"),
     [

@@ -145,6 +145,12 @@ def test_a_record_that_is_not_text_is_withheld(record):
     assert masked_record(record) is None
 
 
+@pytest.mark.parametrize("field", ['"cvv2": "737"', '"cardCvc":737', "pin=7373", '"PIN_BLOCK": "73AB73CD73EF7373"'])
+def test_a_broken_record_keeps_no_secret_of_its_card(field):
+    kept = masked_record(f'{{"shopping": 5, {field}, "cvv_result": "M"'.encode())
+    assert b"73" not in kept and kept.startswith(b'{"shopping": 5, ') and kept.endswith(b'"cvv_result": "M"')
+
+
 def test_what_is_no_card_number_stays_readable():
     record = json.dumps(payment("t-1", merchant_id="m", attributes={"V1": -1.3598071336738})).encode()
     assert masked_record(record) == record
