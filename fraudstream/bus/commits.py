@@ -1,46 +1,45 @@
 """Outputs and input offsets, committed together in one Kafka transaction."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import repeat
 from threading import Event, Thread
-from typing import Any, NamedTuple
+from typing import Any
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
 
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.sending import Records
 from fraudstream_schemas.errors import Unreachable
-
-
-class Addressed(NamedTuple):
-    topic: str
-    partition: int
-    value: bytes
-    headers: dict[str, str]
 
 
 @dataclass
 class Outbox:
-    keyed: list[tuple[str, Iterable[str | None], Sequence[bytes | None]]] = field(default_factory=list)
-    addressed: list[Addressed] = field(default_factory=list)
+    """What one Kafka transaction holds."""
+
+    records: list[Records] = field(default_factory=list)
     offsets: list[TopicPartition] = field(default_factory=list)
 
-    def add(self, topic: str, values: Sequence[bytes | None], keys: Iterable[str | None] | None = None) -> None:
+    def add(
+        self,
+        topic: str,
+        values: Sequence[bytes | None],
+        keys: Iterable[str | None] | None = None,
+        partitions: Iterable[int] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         if values:
-            self.keyed.append((topic, keys or repeat(None), values))
+            self.records.append(Records(topic, values, keys, partitions, headers))
 
     def produce(self, producer: Producer) -> None:
-        for topic, partition, value, headers in self.addressed:
-            producer.produce(topic, value, partition=partition, headers=headers)  # type: ignore[arg-type]
-        for topic, keys, values in self.keyed:
-            deque(map(producer.produce, repeat(topic), values, keys), maxlen=0)
+        # Those with headers are large batches, which can travel while the many small records are handed over.
+        for records in sorted(self.records, key=lambda records: not records.headers):
+            records.produce(producer)
 
     def __bool__(self) -> bool:
-        return bool(self.keyed or self.addressed or self.offsets)
+        return bool(self.records or self.offsets)
 
 
 class Commit:
@@ -98,6 +97,15 @@ class Committer:
         with suppress(KafkaException):
             self._producer.abort_transaction(2)
         self._producer.purge()
+
+
+@contextmanager
+def transaction(kafka: Kafka, name: str) -> Iterator[Outbox]:
+    """Sends all that is put in the outbox, or none of it. An earlier transaction of this name can no longer commit."""
+    with closing(Committer(kafka, kafka.group(name))) as committer:
+        yield (outbox := Outbox())
+        committer.commit(outbox)
+        committer.wait()
 
 
 def _retrying(call: Callable[[], None]) -> None:

@@ -9,8 +9,9 @@ from typing import Self
 import msgspec
 from confluent_kafka import Message
 
-from fraudstream.bus.commits import Committer, Outbox
+from fraudstream.bus.commits import Outbox, transaction
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
+from fraudstream.bus.sending import Records
 from fraudstream_schemas.control import ControlRecord, KeyFingerprint, Tick, TickAnswer, decode_control
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import Unreachable
@@ -19,20 +20,19 @@ from fraudstream_scorer.controls import Controls
 log = logging.getLogger(__name__)
 
 
-def add_control(outbox: Outbox, kafka: Kafka, records: Iterable[ControlRecord]) -> None:
+def control_records(kafka: Kafka, records: Iterable[ControlRecord]) -> Records:
     records = list(records)
-    outbox.add(kafka.topics.control, encode(records), [record.key for record in records])
+    return Records(kafka.topics.control, encode(records), [record.key for record in records])
+
+
+def add_control(outbox: Outbox, kafka: Kafka, records: Iterable[ControlRecord]) -> None:
+    outbox.add(*control_records(kafka, records))
 
 
 def publish_control(kafka: Kafka, records: Iterable[ControlRecord]) -> None:
     """All of the records or none."""
-    outbox, committer = Outbox(), Committer(kafka, kafka.group(f"publisher-{secrets.token_hex(6)}"))
-    add_control(outbox, kafka, records)
-    try:
-        committer.commit(outbox)
-        committer.wait()
-    finally:
-        committer.close()
+    with transaction(kafka, f"publisher-{secrets.token_hex(6)}") as outbox:
+        add_control(outbox, kafka, records)
 
 
 def readable_control(message: Message) -> ControlRecord | None:

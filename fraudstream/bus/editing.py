@@ -1,17 +1,16 @@
 """The rules and lists as the control topic has them, for whoever changes them."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Self
 
-import msgspec
 import pyarrow as pa
 
-from fraudstream.bus.commits import Committer, Outbox
+from fraudstream.bus.commits import Outbox, transaction
+from fraudstream.bus.control import readable_control
 from fraudstream.bus.kafka import Kafka
 from fraudstream_schemas.columns import one_batch
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, decode_control, in_chunks, joined
+from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, in_chunks, joined
 from fraudstream_schemas.encoding import from_arrow, to_arrow
 from fraudstream_scorer.lists import ENTRIES
 
@@ -30,13 +29,9 @@ class Edition:
         for message in kafka.read_all(kafka.topics.control):
             if not (key := (message.key() or b"").decode(errors="replace")).startswith(("rules/", "lists")):
                 continue
-            if not (value := message.value()):
+            if not message.value():
                 edition.rule_records = [record for record in edition.rule_records if record.key != key]
-                continue
-            try:
-                record = decode_control(value)
-            except (ValueError, msgspec.DecodeError):
-                continue  # As the scorers do.
+            record = readable_control(message)
             if isinstance(record, Chunk):
                 chunks[record.index] = record
             elif isinstance(record, Lists):
@@ -49,17 +44,13 @@ class Edition:
         return edition
 
 
-@contextmanager
-def editing(kafka: Kafka) -> Iterator[Outbox]:
+def editing(kafka: Kafka) -> AbstractContextManager[Outbox]:
     """Read the edition within this, and put the change in the outbox.
 
     Every editor takes the same transactional id before it reads. That fences any editor that read earlier, so no
     change is built on a version that another has replaced.
     """
-    with closing(Committer(kafka, kafka.group("rules"))) as committer:
-        yield (outbox := Outbox())
-        committer.commit(outbox)
-        committer.wait()
+    return transaction(kafka, "rules")
 
 
 def list_records(version: int, entries: pa.Table) -> list[ControlRecord]:

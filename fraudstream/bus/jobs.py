@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from confluent_kafka import Message, TopicPartition
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
-from fraudstream.bus.commits import Addressed, Outbox
+from fraudstream.bus.commits import Outbox
 from fraudstream.bus.compiling import compile_aggregator, compile_scorer
 from fraudstream.bus.control import ControlListener
 from fraudstream.bus.dead_letters import dead_letter
@@ -22,6 +22,7 @@ from fraudstream.bus.leftovers import UNSCORED, Leftovers
 from fraudstream.bus.loop import Handled, Place
 from fraudstream.bus.partitions import Partitions
 from fraudstream.bus.pulse import Pulse
+from fraudstream.bus.stateless import Stateless
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_schemas.card_numbers import compile_searches
 from fraudstream_schemas.columns import Array
@@ -74,11 +75,10 @@ class _Outputs:
             headers.CONTROL: str(control),
             headers.SCORED: str(int(self.scoring)),
         }
-        messages = list(arrow_messages(batch))
-        for index, message in enumerate(messages, start=1):
-            progress = {headers.SOURCE_OFFSET: str(offset)} if offset and index == len(messages) else {}
-            partition = source % self._feature_partitions
-            outbox.addressed.append(Addressed(self._topics.features, partition, message, marks | progress))
+        *messages, last = arrow_messages(batch)
+        topic, partitions = self._topics.features, repeat(source % self._feature_partitions)
+        outbox.add(topic, messages, None, partitions, marks)
+        outbox.add(topic, [last], None, partitions, marks | ({headers.SOURCE_OFFSET: str(offset)} if offset else {}))
 
 
 class Aggregating:
@@ -159,7 +159,7 @@ class Aggregating:
         return held
 
 
-class Scoring:
+class Scoring(Stateless):
     """Reads the batches of features that aggregators wrote without decisions."""
 
     role = "scorer"
@@ -171,15 +171,6 @@ class Scoring:
         self._entry = entry_to(kafka)
         compile_searches()
 
-    def take(self, partitions: list[int], places: Callable[[], list[Place]]) -> dict[int, int]:
-        return {place.partition: place.committed for place in places()}
-
-    def tend(self, await_commit: Callable[[], None], idle: bool) -> None:
-        """A scorer keeps no state."""
-
-    def release(self, cleanly: bool) -> None:
-        """A scorer keeps no state."""
-
     def handle(self, messages: list[Any]) -> Handled:
         outbox = Outbox()
         if self._outputs.waiting_for_model:
@@ -188,9 +179,7 @@ class Scoring:
             if (marks := headers.highest([message])).get(headers.SCORED) != 1:
                 self._score(message, marks, outbox)
         self._pulse.counts["records"] += len(messages)
-        positions = {message.partition(): message.offset() + 1 for message in messages}
-        outbox.offsets = [TopicPartition(self.topic, *position) for position in positions.items()]
-        return Handled(outbox, {})
+        return self._done_with(messages, outbox)
 
     def _score(self, message: Any, marks: dict[str, int], outbox: Outbox) -> None:
         try:

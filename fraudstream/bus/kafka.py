@@ -1,13 +1,12 @@
-"""Kafka clients, configured once for all, and the topics that they need."""
+"""An installation's Kafka cluster: its clients, its topics and their offsets."""
 
-import re
 import time
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
@@ -18,13 +17,11 @@ from confluent_kafka import (
     Producer,
     TopicCollection,
     TopicPartition,
-    consistent,
-    fnv1a,
-    murmur2,
 )
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fraudstream.bus.causes import kafka_advice
+from fraudstream.bus.clients import new_client, partitioner_of, why_unreachable
 from fraudstream.bus.topic_plans import TopicPlan, topic_plans
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, Unreachable
@@ -33,35 +30,6 @@ TIMEOUT_SECONDS = 10
 
 GRANT = "`fraudstream acls` lists what to allow"
 
-_COMMON = {
-    # Otherwise a broker that allows it creates any topic that a producer names.
-    "allow.auto.create.topics": False,
-    "socket.nagle.disable": True,
-    "reconnect.backoff.max.ms": 1_000,
-}
-_PRODUCER = {
-    # Java's partitioner, so that a card has one partition whoever sends it.
-    "partitioner": "murmur2_random",
-    "enable.idempotence": True,
-    "linger.ms": 5,
-    # A transaction begun just after another is refused at first, and the default waits 100 ms to retry.
-    "retry.backoff.ms": 1,
-    "retry.backoff.max.ms": 200,
-    "queue.buffering.max.messages": 0,
-    "delivery.report.only.error": True,
-    # A dead worker's open transaction holds up readers, and its successor, for this long and up to 10 s more.
-    "transaction.timeout.ms": 8_000,
-}
-_CONSUMER = {
-    "isolation.level": "read_committed",
-    "enable.auto.commit": False,
-    # Any other choice would skip expired records without a word.
-    "auto.offset.reset": "error",
-    "fetch.queue.backoff.ms": 5,
-    "fetch.wait.max.ms": 100,
-    "session.timeout.ms": 10_000,
-    "heartbeat.interval.ms": 500,
-}
 _NO_LEADER = (
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.LEADER_NOT_AVAILABLE,
@@ -72,7 +40,6 @@ _NO_LEADER = (
     KafkaError.COORDINATOR_NOT_AVAILABLE,
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
 )
-PARTITIONERS = {"murmur2": murmur2, "consistent": consistent, "fnv1a": fnv1a}
 
 
 class Kafka:
@@ -86,25 +53,23 @@ class Kafka:
         return f"{self.settings.bus.namespace}.{role}"
 
     def producer(self, **options: Any) -> Producer:
-        return self._client(Producer, _PRODUCER, options)
+        return new_client(Producer, self.settings, options)
 
     def consumer(self, role: str = "reader", **options: Any) -> Consumer:
-        return self._client(Consumer, _CONSUMER | {"group.id": self.group(role)}, options)
+        return new_client(Consumer, self.settings, {"group.id": self.group(role)} | options)
 
     @cached_property
     def admin(self) -> AdminClient:
-        return self._client(AdminClient, {}, {})
+        return new_client(AdminClient, self.settings, {})
 
     def partitions(self, topic: str) -> list[int]:
         if not (found := self._metadata().topics.get(topic)) or not found.partitions:
-            raise Unreachable(f"Kafka at {self.settings.kafka} " + ". ".join(self.absence(topic)) + ".")
+            self._refuse_without(topic)
         return sorted(found.partitions)
 
     def partitions_of(self, keys: list[str], count: int) -> list[int]:
         """Where our producers would send each key."""
-        name = str((_PRODUCER | self.settings.bus.client)["partitioner"])
-        if not (partitioner := PARTITIONERS.get(name.removesuffix("_random"))):
-            raise BadSetting(f"The partitioner {name} does not keep a card on one partition")
+        partitioner = partitioner_of(self.settings)
         return [partitioner(key.encode(), count) for key in keys]
 
     def topic_id(self, topic: str) -> str:
@@ -206,18 +171,20 @@ class Kafka:
         if not (missing := self.missing_topics()):
             return
         if theirs := [plan for plan in missing if not plan.ours]:
-            self.partitions(theirs[0].name)
-        wanted = [NewTopic(plan.name, plan.partitions, config=plan.config) for plan in missing if plan.ours]
-        creations = self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS) if wanted else {}
-        for name, future in creations.items():
+            self._refuse_without(theirs[0].name)
+        wanted = [NewTopic(plan.name, plan.partitions, config=plan.config) for plan in missing]
+        for name, future in self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS).items():
             if (error := future.exception()) and (code := error.args[0].code()) != KafkaError.TOPIC_ALREADY_EXISTS:
                 advice = f" {GRANT}." if code == KafkaError.TOPIC_AUTHORIZATION_FAILED else ""
                 raise BadSetting(f"Cannot see or create the topic {name}: {error.args[0].str().rstrip('.')}.{advice}")
         deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
         while (missing := self.missing_topics()) and time.monotonic() < deadline:
             self.admin.poll(0.05)
-        for plan in missing:
-            self.partitions(plan.name)
+        if missing:
+            self._refuse_without(missing[0].name)
+
+    def _refuse_without(self, topic: str) -> NoReturn:
+        raise Unreachable(f"Kafka at {self.settings.kafka} " + ". ".join(self.absence(topic)) + ".")
 
     def _ask(self, question: Callable[[AdminClient], Mapping[Any, Future[Any]]]) -> dict[Any, Any]:
         def ask() -> dict[Any, Any]:
@@ -245,31 +212,10 @@ class Kafka:
         try:
             return self.admin.list_topics(timeout=TIMEOUT_SECONDS / 2)
         except KafkaException as error:
-            cause = self._why_unreachable() or error.args[0].str()
+            cause = why_unreachable(self.settings) or error.args[0].str()
             raise Unreachable(
                 f"Cannot reach Kafka at {self.settings.kafka} ({cause}). {kafka_advice(cause)}"
             ) from error
-
-    def _why_unreachable(self) -> str | None:
-        """A refused password or certificate is told only to a callback. Any call just times out."""
-        errors: list[KafkaError] = []
-        probe, deadline = self._client(AdminClient, {}, {"error_cb": errors.append}), time.monotonic() + 2
-        while not errors and time.monotonic() < deadline:
-            probe.poll(0.05)
-        # Without its timing, the same fault has the same words, and is logged once.
-        return re.sub(r"^\S+: |after \d+ms ", "", errors[0].str()) if errors else None
-
-    def _client(self, kind: Any, defaults: dict[str, Any], options: dict[str, Any]) -> Any:
-        theirs = self.settings.bus.client
-        # The client's own log repeats each failed connection many times a second; we report it once.
-        # Its fatal errors reach us as exceptions, so they stay in a queue and off standard error.
-        quiet = {} if "debug" in theirs else {"log_level": 0, "log.queue": True}
-        try:
-            return kind(_COMMON | quiet | {"bootstrap.servers": self.settings.kafka} | defaults | theirs | options)
-        except KafkaException as error:
-            cause = error.args[0].str()
-            # A value that it quotes may be a secret under the wrong name.
-            raise BadSetting(f"Bad setting bus.client: {re.sub(r'value .*(?= for )', 'value', cause)}") from None
 
 
 def at_end(message: Message) -> bool:

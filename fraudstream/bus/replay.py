@@ -3,22 +3,18 @@
 import logging
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from itertools import repeat
 from threading import Event
 
 import pyarrow as pa
-from confluent_kafka import KafkaError
 
 from fraudstream.bus import headers
-from fraudstream.bus.commits import Outbox
-from fraudstream.bus.control import ControlListener, add_control
+from fraudstream.bus.control import ControlListener, control_records
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.sending import Records, Sender
 from fraudstream.bus.warming import Warmer
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.stream import Stream
@@ -55,8 +51,7 @@ class Replay:
     ) -> None:
         self._kafka, self._pace, self._on_sent = kafka, pace, on_sent
         self._warm_from_ms, self._decide_from_ms = warm_from_ms, decide_from_ms
-        self._failures: list[KafkaError] = []
-        self._producer = kafka.producer(on_delivery=lambda error, _: self._failures.append(error))
+        self._sender = Sender(kafka)
         self._entry, self._partitions = entry_to(kafka), len(kafka.partitions(kafka.topics.transactions))
         self._listener: ControlListener | None = None
         self._warmer: Warmer | None = None
@@ -108,7 +103,7 @@ class Replay:
         if not self._deciding:
             self._finish_warming()
             self._started, self._deciding = time.monotonic(), True
-        marks = [(headers.CONTROL, b"%d" % self._control_offset)] if self._control_offset else None
+        marks = {headers.CONTROL: str(self._control_offset)} if self._control_offset else None
         for due, piece in self._pace.schedule(batch):
             if self._cancelled.wait(max(0.0, self._started + due - time.monotonic())):
                 return
@@ -120,19 +115,17 @@ class Replay:
             self._warmer.finish()
         self._warmer = None
 
-    def _send(self, batch: pa.RecordBatch, marks: list[tuple[str, bytes]] | None) -> None:
-        produce = partial(self._producer.produce, headers=marks) if marks else self._producer.produce  # type: ignore[arg-type]
+    def _send(self, batch: pa.RecordBatch, marks: dict[str, str] | None) -> None:
         for piece in slices(batch, _ROWS_AT_ONCE):
             records = self._entry.records(self._entry.tokens.rows(piece), self._partitions)
-            deque(map(produce, repeat(self._kafka.topics.transactions), *records), maxlen=0)
-            if len(self._producer) > _MAX_UNSENT:
+            self._sender.send(Records(self._kafka.topics.transactions, *records, marks))
+            if self._sender.unsent > _MAX_UNSENT:
                 self._flush()
             self._on_sent(len(piece))
 
     def _send_labels(self, batch: pa.RecordBatch) -> None:
-        outbox, values = Outbox(), self._entry.label_records(encode(events(Label, batch)))
-        outbox.add(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist())
-        outbox.produce(self._producer)
+        values = self._entry.label_records(encode(events(Label, batch)))
+        self._sender.send(Records(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist()))
         self.sent.labels += len(batch)
 
     def _end_day(self, time_ms: int) -> None:
@@ -144,9 +137,8 @@ class Replay:
             {partition: end for partition, end in ends.items() if end > firsts.get(partition, 0)}
             for ends, firsts in zip(self._end_offsets(), self._first_offsets, strict=True)
         )
-        outbox, tick = Outbox(), Tick(secrets.token_hex(8), to_datetime(time_ms), transactions, labels)
-        add_control(outbox, self._kafka, [tick])
-        outbox.produce(self._producer)
+        tick = Tick(secrets.token_hex(8), to_datetime(time_ms), transactions, labels)
+        self._sender.send(control_records(self._kafka, [tick]))
         self._flush()
         paused_at = checked_at = time.monotonic()
         while not listener.wait_for(lambda: listener.answer[0] == tick.id, 0.5):
@@ -167,6 +159,5 @@ class Replay:
         return [self._kafka.offsets(topic) for topic in (self._kafka.topics.transactions, self._kafka.topics.labels)]
 
     def _flush(self) -> None:
-        if self._producer.flush(6 * TIMEOUT_SECONDS) or self._failures:
-            cause = self._failures[0].str() if self._failures else "no answer"
+        if cause := self._sender.trouble(6 * TIMEOUT_SECONDS):
             raise Unreachable(f"Kafka at {self._kafka.settings.kafka} did not take every record: {cause}")

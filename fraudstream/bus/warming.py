@@ -7,7 +7,7 @@ the offset at which the log began when it was sent. Once retention has moved tha
 import logging
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.redis import connect_redis
+from fraudstream.bus.sending import Records
 from fraudstream_aggregator.store import PartitionStore
 from fraudstream_schemas.columns import TRANSACTIONS, numbers, times_ms
 from fraudstream_schemas.encoding import arrow_messages
@@ -64,9 +65,8 @@ class Warmer:
         sources = np.array(homes, np.int64)[numbers(cards.indices)]
         for source in np.unique(sources).tolist():
             marks = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}
-            partition = source % self._history_partitions
-            for value in arrow_messages(batch.filter(sources == source)):
-                self._producer.produce(self._kafka.history_topic, value, partition=partition, headers=marks)  # type: ignore[arg-type]
+            values, partition = list(arrow_messages(batch.filter(sources == source))), source % self._history_partitions
+            Records(self._kafka.history_topic, values, None, repeat(partition), marks).produce(self._producer)
         self._producer.flush(TIMEOUT_SECONDS)
         self.rows += len(batch)
 

@@ -11,6 +11,7 @@ import numpy as np
 from fraudstream.bus.dead_letters import dead_letter
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.sending import Records, Sender
 from fraudstream.operations.printable import printable
 from fraudstream_retrainer.sealing import Sealer
 from fraudstream_schemas.decoding import Refusal
@@ -55,9 +56,8 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
     if fixed is not None and len(chosen) != 1:
         raise CannotResend(f"--fixed replaces one dead letter, and {len(chosen)} are chosen")
 
-    entry, topics, refused, failures = entry_to(kafka), kafka.topics, {}, []
+    entry, topics, refused, sender = entry_to(kafka), kafka.topics, {}, Sender(kafka)
     entry.tokens.agree()
-    producer = kafka.producer(on_delivery=lambda error, _: failures.append(error))
     originals, partitions = _originals(kafka, chosen.values()), len(kafka.partitions(topics.transactions))
     for name, letter in chosen.items():
         original = originals.get(_place(letter))
@@ -73,7 +73,7 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
             refused[name] = printable(entry.tokens.masked(rows.refusals[0].detail))
         elif is_label:
             (label,) = events(Label, Sealer(entry.tokens).labels(rows.batch))
-            producer.produce(topics.labels, entry.label_records(encode([label]))[0], label.transaction_id)
+            sender.send(Records(topics.labels, entry.label_records(encode([label])), [label.transaction_id]))
         else:
             (value,), (key,), (partition,) = entry.records(rows.batch, partitions)
             # The same card goes to the same partition, whichever partitioner first sent it.
@@ -81,9 +81,9 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
                 (old_key or b"").decode(errors="replace")
             ):
                 partition = letter.partition
-            producer.produce(topics.transactions, value, key, partition)
-    if producer.flush(3 * TIMEOUT_SECONDS) or failures:
-        raise CannotResend(f"Kafka did not take every record: {failures[0].str() if failures else 'no answer'}")
+            sender.send(Records(topics.transactions, [value], [key], [partition]))
+    if trouble := sender.trouble(3 * TIMEOUT_SECONDS):
+        raise CannotResend(f"Kafka did not take every record: {trouble}")
     return {"sent": len(chosen) - len(refused), "still_refused": refused}
 
 

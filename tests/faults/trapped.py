@@ -65,9 +65,7 @@ def set_traps(trap):
 
 
 def carries_a_release(outbox):
-    return any(
-        isinstance(keys, list) and any(str(key).startswith("release/") for key in keys) for _, keys, _ in outbox.keyed
-    )
+    return any(str(key).startswith("release/") for records in outbox.records for key in records.keys or ())
 
 
 if __name__ == "__main__":

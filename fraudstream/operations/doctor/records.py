@@ -8,14 +8,15 @@ import pyarrow.compute as pc
 from confluent_kafka import Message
 
 from fraudstream.bus.card_key import BusTokens
-from fraudstream.bus.kafka import PARTITIONERS, Kafka
+from fraudstream.bus.clients import PARTITIONERS
+from fraudstream.bus.kafka import Kafka
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream_schemas.card_numbers import CardNumbers
 from fraudstream_schemas.columns import Array, numbers, times_ms, unpack_attributes
+from fraudstream_schemas.time import HOUR_MS
 from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, SHARES
 from fraudstream_scorer.model import Model
 
-_HOUR_MS = 3_600_000
 # Fewer records say nothing about a field's usual values.
 _ENOUGH = 30
 _FAR = 8
@@ -66,7 +67,7 @@ def keys(kafka: Kafka, tokens: BusTokens, batch: pa.RecordBatch, messages: list[
 
 def times(batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
     """Live payments that all lag or lead by the same few hours have their time in another zone."""
-    hours = (times_ms(batch) - np.array([message.timestamp()[1] for message in messages])) / _HOUR_MS
+    hours = (times_ms(batch) - np.array([message.timestamp()[1] for message in messages])) / HOUR_MS
     low, middle, high = np.quantile(hours, [0.25, 0.5, 0.75])
     if 0.45 < abs(middle) < 14.1 and high - low < 0.1:
         yield warning(
