@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property, partial
@@ -23,6 +24,8 @@ from fraudstream_schemas.formats import SchemaRegistryPolicy
 
 _NO_SUCH_SCHEMA, _SCHEMA_REFUSED, _NAME_REFUSED = 40403, (409, 422), (400, 404, 422)
 _UNUSED_ID = 2**31 - 1
+# Asking again for every record of a backlog would take so long that the worker would count as hung.
+_UNKNOWN_SECONDS, _UNKNOWN = 10, "the Schema Registry does not have the schema that the record names"
 # The worker does the waiting, so that it can still be stopped.
 _CLIENT = {"timeout": 5, "max.retries": 0}
 _BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
@@ -37,11 +40,13 @@ class Registry:
         self._policy = policy
         self._client = self._connect()
         self._readers: dict[bytes, Reader] = {}
+        self._unknown: set[bytes] = set()
+        self._unknown_until = 0.0
         self._writers: dict[str, Callable[[Any], Any]] = {}
 
     def read(self, value: bytes, nulls: bool) -> bytes:
         name = value[: 17 if value[0] else 5]
-        reader = self._readers.get(name) or self._readers.setdefault(name, self._reader(value))
+        reader = self._readers.get(name) or self._look_up(name)
         try:
             record = reader(value)
             if not nulls and isinstance(record, dict):
@@ -84,11 +89,19 @@ class Registry:
         """A client keeps one form of each schema, and Protobuf needs another than the one that told its type."""
         return self._connect()
 
-    def _reader(self, value: bytes) -> Reader:
-        """For every record that names the same schema."""
+    def _look_up(self, name: bytes) -> Reader:
+        if time.monotonic() > self._unknown_until:
+            self._unknown, self._unknown_until = set(), time.monotonic() + _UNKNOWN_SECONDS
+        if name in self._unknown or not (reader := self._reader(name)):
+            self._unknown.add(name)
+            raise BadFrame(_UNKNOWN)
+        return self._readers.setdefault(name, reader)
+
+    def _reader(self, frame: bytes) -> Reader | None:
+        """For every record that begins with this frame. None if the registry does not have its schema."""
         try:
             name = SchemaId("AVRO")
-            name.from_bytes(io.BytesIO(value))
+            name.from_bytes(io.BytesIO(frame))
         except Exception as error:
             raise BadFrame("the record ends within its schema's id") from error
         try:
@@ -103,7 +116,7 @@ class Registry:
             if error.error_code != _NO_SUCH_SCHEMA:
                 # A wrong URL gives this answer, but so does an id out of range, or a GUID to an older registry.
                 self.check()
-            raise BadFrame("the Schema Registry does not have the schema that the record names") from error
+            return None
         if kind == "JSON":
             from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 

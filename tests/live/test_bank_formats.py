@@ -122,6 +122,14 @@ def test_a_record_that_only_looks_framed_is_blamed_and_not_the_registry(registry
         Framing(SchemaRegistryPolicy(url=registry)).read(stray)
 
 
+def test_a_backlog_of_records_with_an_unknown_schema_asks_the_registry_once():
+    with stand_in_server() as server:
+        working, asked = server.RequestHandlerClass, []
+        server.RequestHandlerClass = type("Counting", (working,), {"log_request": lambda *_: asked.append(1)})
+        _, faults = Framing(SchemaRegistryPolicy(url=server.url)).read_all([b"\0\0\0\0\7\0"] * 50, nulls=True)
+    assert (len(faults), len(asked)) == (50, 1)
+
+
 def test_the_banks_avro_is_decided_on_and_every_role_follows_the_format(detector, first_model, registry):
     topics, client = detector.topics, SchemaRegistryClient({"url": registry})
     policy = SchemaRegistryPolicy(url=registry, write="avro")
