@@ -130,6 +130,7 @@ def test_a_backlog_of_records_with_an_unknown_schema_asks_the_registry_once():
     assert (len(faults), len(asked)) == (50, 1)
 
 
+@pytest.mark.long
 def test_the_banks_avro_is_decided_on_and_every_role_follows_the_format(detector, first_model, registry):
     topics, client = detector.topics, SchemaRegistryClient({"url": registry})
     policy = SchemaRegistryPolicy(url=registry, write="avro")
