@@ -11,7 +11,7 @@ import pyarrow as pa
 from fraudstream_aggregator import layout, windows
 from fraudstream_aggregator.events import Events
 from fraudstream_aggregator.index import CardIndex
-from fraudstream_aggregator.layout import END, OFFSET, SEEN_AT, START
+from fraudstream_aggregator.layout import END, LIMIT, OFFSET, SEEN_AT, START
 from fraudstream_schemas.columns import Array
 
 Loader = Callable[[list[str]], Sequence[bytes | None]]
@@ -69,11 +69,11 @@ class Cards:
     def apply(
         self, events: Events, slots: Array, offsets: Array, rows: range, features: Array, outcomes: Array
     ) -> None:
-        row = rows.start
+        row, batch = rows.start, (slots, offsets, events.wide, events.narrow)
         while True:
-            history = (self._clock, self._cards, self._wide, self._narrow)
-            batch = (slots, offsets, events.wide, events.narrow)
-            row, self._top = windows.apply(self._plan, *history, *batch, self._top, row, rows.stop, features, outcomes)
+            row, self._top = windows.apply(
+                self._plan, *self._history, *batch, self._top, row, rows.stop, features, outcomes
+            )
             if row == rows.stop:
                 return
             self._compact(extra=0)
@@ -112,6 +112,10 @@ class Cards:
         self._compact(extra=0)
 
     @property
+    def _history(self) -> tuple[Array, Array, Array, Array]:
+        return self._clock, self._cards, self._wide, self._narrow
+
+    @property
     def _live(self) -> Array:
         return self._cards[: len(self)]
 
@@ -138,10 +142,15 @@ class Cards:
         idle = cards[:, SEEN_AT] < self._forgotten_before
         cards[idle, START] = cards[idle, END]
         counts = cards[:, END] - cards[:, START]
-        largest_move = _room(counts.max(initial=0, keepdims=True))
+        rooms = np.where(counts > 0, layout.room(counts), 0)
+        starts, largest_move = rooms.cumsum() - rooms, _room(counts.max(initial=0, keepdims=True))
         wide, narrow = _event_arrays((_room(counts) + extra) * 3 // 2 + largest_move + 4096)
-        self._top = layout.compact(cards, self._wide, self._narrow, wide, narrow)
-        self._wide, self._narrow = wide, narrow
+        # One array after the other, so that only one is in memory twice.
+        layout.move_stretches(self._narrow, cards[:, START].copy(), counts, narrow, starts)
+        self._narrow = narrow
+        layout.move_stretches(self._wide, cards[:, START].copy(), counts, wide, starts)
+        self._wide, self._top = wide, int(rooms.sum())
+        cards[:, START], cards[:, END], cards[:, LIMIT] = starts, starts + counts, starts + rooms
 
 
 def _room(counts: Array) -> int:

@@ -52,16 +52,12 @@ def copy_events(wide: Array, narrow: Array, start: int, count: int, to_wide: Arr
 
 
 @kernel
-def compact(cards: Array, wide: Array, narrow: Array, to_wide: Array, to_narrow: Array) -> int:
-    """Moves every card into the new arrays, and returns how much of them is taken."""
-    top = 0
-    for slot in range(len(cards)):
-        count = cards[slot, END] - cards[slot, START]
-        copy_events(wide, narrow, cards[slot, START], count, to_wide, to_narrow, top)
-        cards[slot, START], cards[slot, END] = top, top + count
-        top += room_for(count) if count else 0
-        cards[slot, LIMIT] = top
-    return top
+def move_stretches(events: Array, starts: Array, counts: Array, to_events: Array, to_starts: Array) -> None:
+    """For `wide` or `narrow`."""
+    for field in range(len(events)):
+        for slot, count in enumerate(counts):
+            for event in range(count):
+                to_events[field, to_starts[slot] + event] = events[field, starts[slot] + event]
 
 
 @kernel
