@@ -46,3 +46,7 @@ class Sender:
         """Waits for Kafka to take all that was sent, and says why it has not."""
         waiting = self._producer.flush(seconds)
         return self._failures[0].str() if self._failures else "no answer" if waiting else None
+
+    def close(self) -> None:
+        """Gives up on what is unsent."""
+        self._producer.purge()

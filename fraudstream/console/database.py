@@ -83,7 +83,7 @@ def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.I
 
 
 def own_folder(settings: Settings) -> Path:
-    """It holds card numbers and password hashes, so only its owner may look in."""
+    """It holds payments and password hashes, so only its owner may look in."""
     folder = settings.home / "console"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
