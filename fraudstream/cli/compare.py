@@ -100,10 +100,12 @@ def _print(result: dict[str, Any]) -> None:
     ranked.box, ranked.pad_edge, ranked.collapse_padding = None, False, True
     ranked.columns[0].no_wrap = ranked.columns[1].no_wrap = ranked.columns[3].no_wrap = True
     stdout.print(ranked)
-    for note in dict.fromkeys(f"{row['model']}: {note}" for row in result["results"] for note in row["notes"]):
-        stdout.print(note, soft_wrap=True)
+    for row in result["results"]:
+        if row["notes"]:
+            stdout.print(f"{'* ' * row['sampled']}{row['model']}: {'; '.join(row['notes'])}.", soft_wrap=True)
     stdout.print("\nChosen on the validation rows, and then tested:")
     for name in ("chosen", "failures"):
         if result[name]:
             stdout.print(table(result[name]))
-    stdout.print(f"The report is {text(result['report'])}. `fraudstream train FILE --model NAME --promote` serves one.")
+    stdout.print(f"The report is {text(result['report'])}.")
+    stdout.print("`fraudstream train FILE --model NAME --promote` puts a model live.")

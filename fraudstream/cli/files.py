@@ -43,7 +43,8 @@ def train(
         first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
         version, manifest = first.bundle.version, first.bundle.manifest
         home.registry.save(first.bundle, first.merchant_risk)
-        origin = version, manifest.training.as_of, f"train {file.name}"
+        kind = "" if settings.training.is_default else f" --model {manifest.training.method}"
+        origin = version, manifest.training.as_of, f"train {file.name}{kind}"
         home.registry.record(Entry(*origin, promoted=False, why="trained without --promote"))
         if promote:
             make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(now_ms())}")

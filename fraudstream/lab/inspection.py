@@ -16,10 +16,14 @@ def importance(model: Model, rows: pa.RecordBatch) -> dict[str, float]:
 
 
 def remarks(recipe: dict[str, Any]) -> list[str]:
+    def who(name: str) -> str:
+        return "it" if name == recipe["model"] else f"its {name}"
+
     said = [
-        f"{name} learnt from every fraud and a sample of {rows:,} genuine rows"
-        for name, rows in recipe.get("sampled", {}).items()
+        f"{who(name)} learnt from a sample of {genuine:,} genuine rows and {frauds:,} frauds"
+        for name, (genuine, frauds) in recipe.get("sampled", {}).items()
     ]
+    said += [f"{who(name)} had enough frauds already, so none were added" for name in recipe.get("not_resampled", ())]
     if (cascade := recipe.get("cascade")) and cascade["passed_share"] == 1:
         said.append("there is no cascade, since none kept to the allowed loss of recall")
     elif cascade:

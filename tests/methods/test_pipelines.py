@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from imblearn.combine import SMOTETomek
 
+from fraudstream.lab.inspection import remarks
 from fraudstream_retrainer.boosting import Recipe
 from fraudstream_retrainer.choices import ModelChoice
 from fraudstream_retrainer.examples import CannotTrain
@@ -45,6 +47,19 @@ def test_resampling_makes_a_fraud_for_every_ten_genuine_rows(imbalance):
     assert (len(np.unique(data.x[data.y], axis=0)) > ROWS.is_fraud.sum()) == (imbalance != "oversample")
     assert ((~data.y).sum() < (~ROWS.is_fraud).sum()) == (imbalance == "smote-tomek")
     assert len(data.untreated.y) == len(ROWS)
+
+
+def test_tomek_links_are_those_of_imbalanced_learn():
+    columns = scaled_columns(ROWS)
+    ours = treated(columns, ROWS, "smote-tomek")
+    theirs = SMOTETomek(sampling_strategy=0.1, random_state=0).fit_resample(ours.untreated.x, ours.untreated.y)
+    np.testing.assert_array_equal(ours.x, theirs[0])
+
+
+def test_where_fraud_is_common_none_is_added_and_the_user_is_told():
+    rows = replace(ROWS, is_fraud=ROWS.matrix[1] < -1)
+    model = settle(ModelChoice(model="lda", imbalance="smote"), rows, rows, 0.03, False)
+    assert remarks(model.recipe) == ["it had enough frauds already, so none were added"]
 
 
 def test_the_class_weight_gives_both_outcomes_the_same_total():
@@ -102,7 +117,7 @@ def test_a_slow_model_takes_a_sample_and_its_recipe_says_so(monkeypatch):
     monkeypatch.setitem(METHODS, "knn", replace(METHODS["knn"], max_genuine_rows=500))
     first = settle(ModelChoice(model="knn"), ROWS, drawn(500, 1), 0.03, False)
     final = follow(first.recipe, first.calibration, ROWS)
-    assert final.recipe["sampled"] == {"knn": 500}
+    assert final.recipe["sampled"] == {"knn": [500, ROWS.is_fraud.sum()]}
     assert np.bincount(loaded(final.stored)[0].inner.is_fraud).tolist() == [500, ROWS.is_fraud.sum()]
 
 

@@ -45,7 +45,8 @@ class FeaturedFile:
         steps = counted(timeline(stream, settings.label_delay.ms, (self._cut_ms,)), on_rows)
         self._rows = pa.Table.from_batches(scored.rows.batch for scored in driver.run(steps))
         count = len(self._rows)
-        undecided = {"score": np.zeros(count), "decision": pa.repeat("allow", count)}
+        # Until a model gives it a score, an outcome carries its row's place in that column.
+        undecided = {"score": np.arange(count), "decision": pa.repeat("allow", count)}
         self._outcomes = Outcomes.of(stream, pa.table({"transaction_id": self._rows["transaction_id"], **undecided}))
         require_both_outcomes(int(self._outcomes.is_fraud.sum()), int((~self._outcomes.is_fraud).sum()))
 
@@ -68,13 +69,16 @@ class FeaturedFile:
             used = ~tested
             used[~tested] = sampled(is_fraud[~tested], self.trainer.policy.max_genuine_rows)
             weight = np.where(is_fraud[used], 1, (~tested & ~is_fraud).sum() / (used & ~is_fraud).sum())
-            train = Examples(one_batch(self._rows.filter(used)), is_fraud[used], weight, np.zeros(used.sum(), bool))
+            train = Examples(self._features(used), is_fraud[used], weight, np.zeros(used.sum(), bool))
             as_of_ms = int(self._outcomes.times[-1]) + 1
             yield self._split(f"stratified {seed + 1}", as_of_ms, train, _random_share(train.is_fraud, seed), tested)
 
+    def _features(self, chosen: Array) -> pa.RecordBatch:
+        return one_batch(self._rows.take(self._outcomes.scores[chosen]))
+
     def _split(self, name: str, as_of_ms: int, train: Examples, held_out: Array, tested: Array) -> Split:
         require_both_outcomes(train.frauds, int((~train.is_fraud).sum()))
-        return Split(name, as_of_ms, train, held_out, one_batch(self._rows.filter(tested)), self._outcomes[tested])
+        return Split(name, as_of_ms, train, held_out, self._features(tested), self._outcomes[tested])
 
 
 def _random_share(is_fraud: Array, seed: int) -> Array:

@@ -34,5 +34,10 @@ class Method:
     learn: Callable[..., Learnt]
     settings: Settings
     grid: Mapping[str, Sequence[Any]]
-    # A slow model learns from every fraud, and from a sample of the genuine rows.
+    # A slow model learns from at most so many genuine rows, and half as many frauds.
     max_genuine_rows: int | None = None
+
+    def sample_sizes(self, is_fraud: Array, share: float = 1.0) -> tuple[int, int]:
+        """How many genuine rows it takes, and how many frauds."""
+        limit = round(self.max_genuine_rows * share) if self.max_genuine_rows else 2 * len(is_fraud)
+        return min(limit, int((~is_fraud).sum())), min(limit // 2, int(is_fraud.sum()))

@@ -14,7 +14,9 @@ from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from fraudstream_retrainer.choices import CASE_BASED, ModelChoice
 from fraudstream_retrainer.examples import CannotTrain
 from fraudstream_retrainer.fits import Fitted, Rows, platt
+from fraudstream_retrainer.methods.catalogue import METHODS
 from fraudstream_retrainer.methods.pipelines import Pipeline
+from fraudstream_retrainer.methods.preparation import has_room_to_resample
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_scorer.bundle import Calibration
 from fraudstream_scorer.parts.storage import stored
@@ -43,12 +45,23 @@ def refit(recipe: dict[str, Any], calibration: Calibration, rows: Rows) -> Fitte
 
 def _fitted(pipeline: Pipeline, calibration: Calibration, rows: Rows, share: float) -> Fitted:
     learnt = pipeline.fit(rows, share)
-    recipe = asdict(pipeline) | {"sampled": pipeline.sampled_models(rows)}
+    recipe = asdict(pipeline) | _sampling(pipeline, rows)
+    return Fitted(stored(learnt.part, rows.names), recipe, calibration, learnt.part.margins, learnt.library_margins)
+
+
+def _sampling(pipeline: Pipeline, rows: Rows) -> dict[str, Any]:
+    """The models that took only some genuine rows and frauds, and those that had too many frauds to make more."""
+    sizes = {name: METHODS[name].sample_sizes(rows.is_fraud) for name in pipeline.settings}
+    facts: dict[str, Any] = {"sampled": {name: list(size) for name, size in sizes.items() if sum(size) < len(rows)}}
+    if pipeline.imbalance not in ("none", "weight"):
+        facts["not_resampled"] = [
+            name for name, size in sizes.items() if not has_room_to_resample(pipeline.imbalance, size[1], size[0])
+        ]
     if pipeline.model in CASE_BASED:
         # Genuine cases that join later must be sampled alike, or they would outvote the frauds.
-        kept = recipe["sampled"].get(pipeline.model, np.count_nonzero(~rows.is_fraud))
-        recipe["genuine_share"] = float(kept / rows.weight[~rows.is_fraud].sum())
-    return Fitted(stored(learnt.part, rows.names), recipe, calibration, learnt.part.margins, learnt.library_margins)
+        genuine, frauds = sizes[pipeline.model]
+        facts["genuine_share"] = float(genuine / rows.weight[~rows.is_fraud].sum() * rows.is_fraud.sum() / frauds)
+    return facts
 
 
 @contextmanager
@@ -60,7 +73,7 @@ def _fitting(model: str) -> Iterator[None]:
             # The network takes an interruption as its cue to stop early, and would be saved half trained.
             warnings.filterwarnings("error", "Training interrupted by user")
             yield
-    except UserWarning:
-        raise KeyboardInterrupt from None
+    except UserWarning as warning:
+        raise warning.__context__ or warning from None
     except (ValueError, RuntimeError, BadSetting) as error:
         raise CannotTrain(f"The model {model} cannot be fitted: {error}") from error

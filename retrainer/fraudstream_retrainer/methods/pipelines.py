@@ -46,14 +46,9 @@ class Pipeline:
         """Rows that are a `share` of the whole are sampled as the whole will be, which keeps their odds of fraud."""
         return self._fit_stack(rows, share) if self.model == STACK else self._fit_single(self.model, rows, share)
 
-    def sampled_models(self, rows: Rows) -> dict[str, int]:
-        """How many genuine rows each model takes that does not take them all."""
-        limits = {name: METHODS[name].max_genuine_rows for name in self.settings}
-        return {name: limit for name, limit in limits.items() if limit and limit < (~rows.is_fraud).sum()}
-
     def _fit_single(self, name: str, rows: Rows, share: float, settings: Settings | None = None) -> Learnt:
         method = METHODS[name]
-        rows = rows[sampled(rows.is_fraud, method.max_genuine_rows and round(method.max_genuine_rows * share))]
+        rows = rows[sampled(rows.is_fraud, *method.sample_sizes(rows.is_fraud, share))]
         # One thread a fit gives the same model on any number of cores. OpenMP's limit holds for one thread only.
         with threadpool_limits(1, "openmp"):
             columns = scaled_columns(rows)

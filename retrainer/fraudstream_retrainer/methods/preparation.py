@@ -7,6 +7,7 @@ from sklearn.feature_selection import RFECV
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
+from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
 from fraudstream_retrainer.choices import Imbalance
@@ -22,11 +23,11 @@ _FRAUDS_TO_GENUINE, _SMOTE_NEIGHBOURS = 0.1, 5
 _MEDIAN_ROWS = _SELECTION_ROWS = 10_000
 
 
-def sampled(is_fraud: Array, max_genuine: int | None) -> Array:
-    """Which rows to keep: every fraud, and so many of the others."""
-    kept = np.ones(len(is_fraud), bool)
-    if max_genuine is not None:
-        kept[np.random.default_rng(0).permutation(np.flatnonzero(~is_fraud))[max_genuine:]] = False
+def sampled(is_fraud: Array, max_genuine: int, max_frauds: int | None = None) -> Array:
+    """Which rows to keep: so many genuine ones, and so many frauds or all of them."""
+    kept, rng = np.zeros(len(is_fraud), bool), np.random.default_rng(0)
+    for kind, limit in ((~is_fraud, max_genuine), (is_fraud, max_frauds)):
+        kept[rng.permutation(np.flatnonzero(kind))[:limit]] = True
     return kept
 
 
@@ -67,22 +68,35 @@ def treated(columns: Columns, rows: Rows, imbalance: Imbalance) -> Data:
     frauds, genuine = y.sum(), (~y).sum()
     if imbalance == "weight":
         return Data(x, y, np.where(y, genuine / frauds, 1.0), untreated)
-    # ADASYN rounds each fraud's share of the new rows, and fails if that leaves none.
-    if imbalance != "none" and 1 < frauds < _FRAUDS_TO_GENUINE * genuine / 2:
+    if imbalance != "none" and has_room_to_resample(imbalance, frauds, genuine):
         x, y = _sampler(imbalance, min(_SMOTE_NEIGHBOURS, int(frauds) - 1)).fit_resample(x, y)
+    if imbalance == "smote-tomek":
+        linked = tomek_links(x, y)
+        x, y = x[~linked], y[~linked]
     return Data(x, y, None, untreated)
+
+
+def has_room_to_resample(imbalance: Imbalance, frauds: int, genuine: int) -> bool:
+    """ADASYN rounds each fraud's share of the new rows, and fails if that leaves none."""
+    return (2 * frauds if imbalance == "adasyn" else frauds + 1) <= _FRAUDS_TO_GENUINE * genuine
+
+
+def tomek_links(x: Array, y: Array) -> Array:
+    """The frauds and genuine rows that are each other's nearest. imbalanced-learn would search from every row."""
+    index = NearestNeighbors(n_neighbors=2).fit(x)
+    frauds = np.flatnonzero(y)
+    nearest = index.kneighbors(x[frauds], return_distance=False)[:, 1]
+    mutual = ~y[nearest] & (index.kneighbors(x[nearest], return_distance=False)[:, 1] == frauds)
+    return np.bincount(np.r_[frauds[mutual], nearest[mutual]], minlength=len(y)) > 0
 
 
 def _sampler(imbalance: Imbalance, neighbours: int) -> Any:
     with importing_extra("methods"):
-        from imblearn.combine import SMOTETomek
         from imblearn.over_sampling import ADASYN, SMOTE, RandomOverSampler
 
     shared = {"sampling_strategy": _FRAUDS_TO_GENUINE, "random_state": 0}
-    smote = SMOTE(k_neighbors=neighbours, **shared)
-    return {
-        "oversample": RandomOverSampler(**shared),
-        "smote": smote,
-        "adasyn": ADASYN(n_neighbors=neighbours, **shared),
-        "smote-tomek": SMOTETomek(smote=smote, **shared),
-    }[imbalance]
+    if imbalance == "oversample":
+        return RandomOverSampler(**shared)
+    return (
+        ADASYN(n_neighbors=neighbours, **shared) if imbalance == "adasyn" else SMOTE(k_neighbors=neighbours, **shared)
+    )
