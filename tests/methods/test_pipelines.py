@@ -140,6 +140,7 @@ def test_close_cases_overrule_a_pass_but_not_a_flag_and_a_tie_is_genuine():
     cases = Neighbours(points, np.array([1, 1, 1, 0, 0, 0, 0, 0], bool), 2)
     part, queries = Reviewed(Linear(floats(1), 0.0), cases), floats([-9, -5, -1, 3])
     assert part.margins(queries).tolist() == [0, -5, -1, 3]
+    assert part.contributions(queries).tolist() == [[0, -5, -1, 3]]
     assert part.joined(floats([-1, -1]), np.array([True, True])).margins(queries).tolist() == [0, -5, 0, 3]
 
 

@@ -56,5 +56,12 @@ class Reviewed(Part):
         margins[passed[overruled]] = 0
         return margins
 
+    def contributions(self, matrix: Array) -> Array:
+        """The classifier's, unless it was overruled. That spares most alerts a search for every input."""
+        contributions = self.classifier.contributions(matrix)
+        if (overruled := self.margins(matrix) != self.classifier.margins(matrix)).any():
+            contributions[:, overruled] = super().contributions(matrix.compress(overruled, axis=1))
+        return contributions
+
     def joined(self, matrix: Array, is_fraud: Array) -> Self:
         return replace(self, precedents=self.precedents.joined(matrix, is_fraud))
