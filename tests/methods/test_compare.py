@@ -43,7 +43,7 @@ def failing(monkeypatch, model, error):
 
 
 def test_all_twelve_models_are_ranked_with_intervals_times_and_a_report():
-    write(**{"<b>x</b>": ROWS.matrix[4], "<i>note": ["text"] * len(ROWS)})
+    write()
     result = compared()
     rows, page = result["results"], Path("comparison.html").read_text()
 
@@ -56,8 +56,6 @@ def test_all_twelve_models_are_ranked_with_intervals_times_and_a_report():
         assert min(row["training_seconds"], row["latency_ms_1_row"], row["latency_ms_1000_rows"]) > 0
         assert f"What {row['model']} leans on" in page
     assert result["splits"][0]["test_frauds"] == ROWS.is_fraud[1_200:].sum()
-    assert "&lt;i&gt;note" in page
-    assert "<b>" not in page
 
 
 def test_the_table_has_a_line_for_each_way_to_treat_imbalance():
@@ -102,11 +100,11 @@ def test_an_interrupted_comparison_goes_on_from_where_it_was(monkeypatch):
 
 def test_one_models_failure_leaves_the_others_results(monkeypatch):
     write()
-    failing(monkeypatch, "svm", MemoryError("no room"))
+    failing(monkeypatch, "svm", MemoryError("<b>no room"))
     result = compared("--model", "svm", "--model", "lda")
     assert [row["model"] for row in result["results"]] == ["lda"]
-    assert [(each["model"], each["why"]) for each in result["failures"]] == [("svm", "MemoryError: no room")]
-    assert "no room" in Path("comparison.html").read_text()
+    assert [(each["model"], each["why"]) for each in result["failures"]] == [("svm", "MemoryError: <b>no room")]
+    assert "&lt;b&gt;no room" in Path("comparison.html").read_text()
 
 
 def test_a_sampled_model_is_said_to_be(monkeypatch):

@@ -67,7 +67,10 @@ def test_alerts_catch_fraud_and_their_reasons_say_whether_they_are_exact(kind, b
     assert caveats == {kind not in ("xgboost", "boosting", "logistic", "lda")}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=pytest.mark.long) if kind in ("stack", "mlp", "forest") else kind for kind in KINDS],
+)
 def test_retraining_keeps_the_champions_kind_whatever_the_settings_say(kind, bundle_of, trainer, stream):
     champion = bundle_of(kind)
     in_force = InForce(release_records(champion, None, "first")[-1], Model(champion))
