@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fraudstream_aggregator import layout
 from fraudstream_schemas.columns import Array, attribute_entries, numbers, times_ms
-from fraudstream_schemas.hashing import ABSENT, fingerprints, mix, read_only
+from fraudstream_schemas.hashing import ABSENT, field_fingerprints, fingerprints, mix, read_only
 from fraudstream_schemas.kernels import kernel
 
 _TEXTS = ("merchant_id", "category", "channel", "country", "device_id", "currency")
@@ -24,7 +24,7 @@ class Events(NamedTuple):
         wide[layout.TIME] = times_ms(batch)
         wide[layout.AMOUNT] = np.rint(numbers(batch["amount"]) * layout.AMOUNT_SCALE)
         wide[layout.ID] = fingerprints(batch["transaction_id"])
-        texts = np.stack([fingerprints(batch[name]) for name in _TEXTS])
+        texts = np.stack([field_fingerprints(batch, name) for name in _TEXTS])
         places = np.stack([numbers(batch["lat"]), numbers(batch["lon"])])
         return cls(wide, _narrow(wide, texts, places, _attribute_fingerprints(batch)), texts[0])
 

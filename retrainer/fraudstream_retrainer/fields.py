@@ -7,7 +7,7 @@ import numpy as np
 
 from fraudstream_retrainer.history import History
 from fraudstream_schemas.columns import TEXT_FIELDS, Array, numbers, unpack_attributes
-from fraudstream_schemas.hashing import ABSENT, fingerprints
+from fraudstream_schemas.hashing import ABSENT, field_fingerprints
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, SHARES
 
@@ -64,7 +64,7 @@ class FieldWatch:
         rows = self._history.rows(day, np.linspace(0, length - 1, blocks * _BLOCK_ROWS).astype(int))
         columns = {name: numbers(rows[name]) for name in _NUMBERS}
         for name in TEXT_FIELDS:
-            columns[name] = np.where((prints := fingerprints(rows[name])) == ABSENT, np.nan, prints)
+            columns[name] = np.where((prints := field_fingerprints(rows, name)) == ABSENT, np.nan, prints)
         names = [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes]
         columns |= dict(zip(attributes, unpack_attributes(rows["attributes"], names), strict=True))
         return {name: _Blocks.of(name, values.reshape(blocks, -1)) for name, values in columns.items()}

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.columns import Array, numbers, times_ms
-from fraudstream_schemas.hashing import ABSENT, fingerprints
+from fraudstream_schemas.hashing import ABSENT, field_fingerprints
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
 
 _TEXTS = ("category", "channel", "country")
@@ -14,9 +14,8 @@ NO_SEGMENT = 0
 
 def segment_codes(rows: pa.Table) -> Array:
     """For each way to cut, a small number that the rows of one segment share."""
-    texts = [
-        np.where(each == ABSENT, NO_SEGMENT, each % 32_749 + 1) for each in map(fingerprints, map(rows.column, _TEXTS))
-    ]
+    prints = (field_fingerprints(rows, name) for name in _TEXTS)
+    texts = [np.where(each == ABSENT, NO_SEGMENT, each % 32_749 + 1) for each in prints]
     return np.array([*texts, 1 + _blocks(times_ms(rows)), 1 + _octaves(numbers(rows["amount"]))], np.int16)
 
 

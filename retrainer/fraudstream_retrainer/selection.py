@@ -18,7 +18,7 @@ def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict
     """The inputs, and why each other candidate was left out."""
     genuine = examples.rows.filter(~examples.is_fraud)
     quantiles = np.quantile(numbers(genuine["amount"]), np.arange(1, 101) / 100).tolist()
-    shares = {name: _shares(genuine[field]) for name, field in SHARES.items()}
+    shares = {name: _shares(pc.ascii_lower(genuine[field])) for name, field in SHARES.items()}
     attributes = [ATTRIBUTE_PREFIX + name for name in _commonest(attribute_entries(examples.rows["attributes"])[1])]
     candidates = ["amount", PERCENTILE, *features, *SHARES, *sorted(attributes[:MAX_ATTRIBUTES])]
     matrix = InputReader(Inputs(candidates, quantiles, shares)).matrix(examples.rows)

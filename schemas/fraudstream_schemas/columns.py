@@ -12,7 +12,9 @@ Array = NDArray[Any]
 
 TIME = pa.timestamp("ms", "UTC")
 ATTRIBUTES = pa.map_(pa.string(), pa.float64())
-TEXT_FIELDS = ("card_id", "merchant_id", "category", "channel", "country", "currency", "device_id")
+# Unlike an id, a keyword means the same in capitals.
+KEYWORD_FIELDS = ("category", "channel", "country", "currency")
+TEXT_FIELDS = ("card_id", "merchant_id", *KEYWORD_FIELDS, "device_id")
 
 TRANSACTIONS = pa.schema(
     [

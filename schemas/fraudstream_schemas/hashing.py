@@ -3,21 +3,27 @@
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_schemas.columns import Array
+from fraudstream_schemas.columns import KEYWORD_FIELDS, Array
 from fraudstream_schemas.kernels import kernel, step
 
 ABSENT = 0
 
+_AS_THEY_ARE, _LOWER_CASE = (np.frombuffer(each, np.uint8) for each in (bytes(range(256)), bytes(range(256)).lower()))
 
-def fingerprints(texts: pa.Array | pa.ChunkedArray) -> Array:
+
+def field_fingerprints(rows: pa.RecordBatch | pa.Table, field: str) -> Array:
+    return fingerprints(rows[field], any_case=field in KEYWORD_FIELDS)
+
+
+def fingerprints(texts: pa.Array | pa.ChunkedArray, any_case: bool = False) -> Array:
     """One int64 for each text, which is `ABSENT` where the text is missing or empty."""
     if texts.null_count == len(texts):
         return np.zeros(len(texts), np.int64)
     if isinstance(texts, pa.ChunkedArray):
-        return np.concatenate([fingerprints(chunk) for chunk in texts.chunks])
+        return np.concatenate([fingerprints(chunk, any_case) for chunk in texts.chunks])
     if texts.null_count:
         texts = texts.fill_null("")
-    return _fingerprint(*text_buffers(texts))
+    return _fingerprint(*text_buffers(texts), _LOWER_CASE if any_case else _AS_THEY_ARE)
 
 
 def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
@@ -45,13 +51,13 @@ def mix(value: int | np.uint64) -> int:
 
 
 @kernel
-def _fingerprint(ends: Array, data: Array) -> Array:
+def _fingerprint(ends: Array, data: Array, spelling: Array) -> Array:
     result = np.zeros(len(ends) - 1, np.int64)
     for row in range(len(result)):
         if ends[row + 1] > ends[row]:
             state = np.uint64(0xCBF29CE484222325)  # FNV-1a
             for at in range(np.uint64(ends[row]), np.uint64(ends[row + 1])):
-                state = (state ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
+                state = (state ^ np.uint64(spelling[data[at]])) * np.uint64(0x100000001B3)
             result[row] = mix(state)
     return result
 

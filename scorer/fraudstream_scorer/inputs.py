@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from fraudstream_schemas.columns import Array, numbers, unpack_attributes
+from fraudstream_schemas.columns import KEYWORD_FIELDS, Array, numbers, unpack_attributes
 
 ATTRIBUTE_PREFIX = "attributes."
 PERCENTILE = "amount_percentile"
 # Inputs that stand for a text field: the share of all traffic that has the row's value.
-SHARES = {f"{field}_share": field for field in ("category", "channel", "country", "currency")}
+SHARES = {f"{field}_share": field for field in KEYWORD_FIELDS}
 
 _LARGEST = float(np.finfo(np.float32).max) / 2
 
@@ -43,7 +43,10 @@ class InputReader:
             if name.startswith(ATTRIBUTE_PREFIX)
         }
         self._shares = {
-            name: (pa.array(list(shares), pa.string()), np.array([*shares.values(), 0, np.nan], np.float32))
+            name: (
+                pc.ascii_lower(pa.array(list(shares), pa.string())),
+                np.array([*shares.values(), 0, np.nan], np.float32),
+            )
             for name, shares in inputs.shares.items()
         }
 
@@ -66,5 +69,5 @@ class InputReader:
 
     def _share(self, name: str, texts: pa.Array) -> Array:
         known, shares = self._shares[name]
-        positions = numbers(pc.index_in(texts, known).fill_null(len(known)))
+        positions = numbers(pc.index_in(pc.ascii_lower(texts), known).fill_null(len(known)))
         return shares[positions + numbers(texts.is_null()) if texts.null_count else positions]

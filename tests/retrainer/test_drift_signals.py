@@ -53,7 +53,7 @@ def broken_after_sound_days(history, **fields):
         ("amount", [20.0] * 400, "stuck"),
         ("merchant_id", [None] * 400, "missing from 100%"),
         ("merchant_id", ["unknown"] * 400, "stuck"),
-        ("category", lambda usual: [name.upper() for name in usual], "never had"),
+        ("category", lambda usual: [f"mcc-{name}" for name in usual], "never had"),
     ],
 )
 def test_a_broken_field_is_named_on_its_first_day(history, field, value, words):

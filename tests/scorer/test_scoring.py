@@ -32,6 +32,19 @@ def with_two_names_swapped(bundle):
     return amended(bundle, inputs=structs.replace(bundle.manifest.inputs, names=[second, first, *rest]))
 
 
+def test_keywords_mean_the_same_in_any_case_and_ids_do_not(first_model):
+    def inputs_after_a_payment(**changes):
+        fields = {"category": "grocery", "country": "FR", "merchant_id": "m"}
+        rows = decide(first_model.records("first"), [payment(1, **fields), payment(2, 1, **fields | changes)]).rows
+        model = Model(first_model.bundle)
+        return dict(zip(model.inputs.names, np.nan_to_num(model.matrix(rows.batch)[:, 1], nan=-1), strict=True))
+
+    usual = inputs_after_a_payment()
+    assert usual["category_share"] > 0 and usual["country_share"] > 0 and usual["card_same_country_count_30d"] == 1
+    assert inputs_after_a_payment(category="GROCERY", country="fr") == usual
+    assert inputs_after_a_payment(merchant_id="M")["card_same_merchant_count_30d"] == 0
+
+
 @pytest.mark.parametrize(
     ("review", "decline", "expected"),
     [(1, 2, "allow"), (0, 1, "review"), (-1, None, "review"), (-1, 0, "decline"), (-2, -1, "decline")],

@@ -126,7 +126,7 @@ def _unlike(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
             "Set minor_units in [mapping], so that the topic and the training file give the same unit.",
         )
     for name, known in model.inputs.shares.items():
-        values = batch[SHARES[name]].drop_null()
+        values = pc.ascii_lower(batch[SHARES[name]].drop_null())
         if name in model.inputs.names and len(values) >= _ENOUGH and sum(known.values()) > 0.5:
             strange = 1 - numbers(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
             if strange > 0.8:
