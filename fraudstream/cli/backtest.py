@@ -1,8 +1,7 @@
 """The backtest command."""
 
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -10,25 +9,7 @@ from fraudstream.cli.choices import Cascade, ModelName, training_flags
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show, text
 
-if TYPE_CHECKING:
-    from fraudstream_producer.stream import Stream
-
 app = typer.Typer()
-
-
-def moment(stream: "Stream", given: str) -> int:
-    """A date, a date and time, or a share of the rows."""
-    from fraudstream_schemas.errors import BadSetting
-    from fraudstream_schemas.time import to_ms
-
-    try:
-        if not given.endswith("%"):
-            return to_ms(datetime.fromisoformat(given))
-        if 0 <= (percent := float(given[:-1])) <= 100:
-            return stream.time_at_share(percent / 100)
-    except ValueError:
-        pass
-    raise BadSetting(f"{given!r} is neither a date like 2026-03-01 nor a share of the rows like 80%")
 
 
 @app.command(cls=ReadsFiles)
@@ -55,8 +36,8 @@ def backtest(
     training = training_flags(model=model, cascade=cascade)
     settings = load_settings(label_delay=label_delay, retrain=retrain and {"policy": retrain}, training=training)
     stream = read_stream(file)
-    until_ms, train_from_ms = (moment(stream, each) if each else None for each in (test_until, train_from))
-    period = lab.Period(moment(stream, test_from), until_ms, train_from_ms)
+    until_ms, train_from_ms = (stream.moment(each) if each else None for each in (test_until, train_from))
+    period = lab.Period(stream.moment(test_from), until_ms, train_from_ms)
     rows = len(stream) if until_ms is None else stream.rows_before(until_ms)
     with writing(out, DECISIONS) as writer, progress("Backtest", rows) as advance:
         run = lab.backtest(

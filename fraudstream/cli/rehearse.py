@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from fraudstream.cli.backtest import moment
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show
 
@@ -41,7 +40,7 @@ def rehearse(
         script = script.fitted_to(own.span_ms // DAY_MS + 1)
     staging = rehearsal.Staging.of(script if seed is None else script.model_copy(update={"seed": seed}), own)
     if live_from:
-        staging = replace(staging, start_ms=moment(staging.stream, live_from))
+        staging = replace(staging, start_ms=staging.stream.moment(live_from))
 
     rows, shared = len(staging.stream), staging.stream.rows_before(staging.start_ms)
     with progress("Rehearsal", shared + len(names) * (rows - shared)) as advance:

@@ -124,9 +124,10 @@ def scoring_path(settings: Settings, model: Model, records: list[ControlRecord])
 
 def decisions_of(stream: Stream, path: FastPath, on_rows: OnRows, history: Stream | None = None) -> Iterator[Scored]:
     """The rows of `history` from before the stream warm the windows."""
+    first_ids = _first_ids(stream) if history else []
     for rows in history.batches() if history else ():
         earlier = rows.select(TRANSACTIONS.names).filter(times_ms(rows) <= stream.times[0])
-        path.features(earlier.filter(~np.isin(numbers(earlier["transaction_id"]), _first_ids(stream))))
+        path.features(earlier.filter(~np.isin(numbers(earlier["transaction_id"]), first_ids)))
     for number, rows in enumerate(stream.batches()):
         if number == 0:
             _require_fields(stream, rows, path)

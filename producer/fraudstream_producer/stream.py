@@ -1,14 +1,18 @@
 """A finite stream of rows in time order, whatever it came from."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.columns import Array, one_batch, slices, times_ms
+from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.masking import masked
+from fraudstream_schemas.time import to_ms
 
 BATCH_ROWS = 65_536
 _NAMED_ROWS = 5
@@ -67,6 +71,15 @@ class Stream:
         """The time from which at least `1 - share` of the rows remain."""
         row = int(len(self) * share)
         return int(self.times[row] if row < len(self) else self.times[-1] + 1)
+
+    def moment(self, given: str) -> int:
+        """A date, a date and time, or a share of the rows."""
+        with suppress(ValueError):
+            if not given.endswith("%"):
+                return to_ms(datetime.fromisoformat(given))
+            if 0 <= (percent := float(given[:-1])) <= 100:
+                return self.time_at_share(percent / 100)
+        raise BadSetting(f"{given!r} is neither a date like 2026-03-01 nor a share of the rows like 80%")
 
     def whole(self) -> pa.RecordBatch:
         return one_batch(pa.Table.from_batches(self.batches()))
