@@ -24,6 +24,9 @@ from fraudstream_schemas.errors import FraudstreamError
 
 log = logging.getLogger(__name__)
 
+_SMALL_HEAP = ("-Xmx1g", "-XX:+UseSerialGC")
+# As in Kafka's own start script. The serial collector would stop the broker for 18 ms about once a second.
+_BROKER_HEAP = ("-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:InitiatingHeapOccupancyPercent=35")
 _POM = Path(__file__).with_name("pom.xml")
 _START_SECONDS = 90
 HOW_TO_INSTALL = (
@@ -67,8 +70,8 @@ def kafka_jars() -> Path:
     return maven_build("Kafka", _POM, "dependency:copy-dependencies", "-DoutputDirectory=target")
 
 
-def java() -> list[str]:
-    return [_program("java"), "-Xmx1g", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+def java(heap: Sequence[str] = _SMALL_HEAP) -> list[str]:
+    return [_program("java"), *heap, "-XX:-UsePerfData"]
 
 
 class Server:
@@ -101,7 +104,7 @@ def kafka_server(
     folder: Path, port: int | None = None, properties: Mapping[str, object] | None = None, options: Sequence[str] = ()
 ) -> Server:
     """`options` are the JVM's."""
-    jvm = [*java(), *options, "-cp", f"{kafka_jars()}/*"]
+    jvm = [*java(_BROKER_HEAP), *options, "-cp", f"{kafka_jars()}/*"]
     free_port, controller_port = free_ports(2)
     listeners = f"PLAINTEXT://127.0.0.1:{port or free_port},CONTROLLER://127.0.0.1:{controller_port}"
     single_node = {
