@@ -1,11 +1,10 @@
 """Outputs and input offsets, committed together in one Kafka transaction."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from threading import Event, Thread
+from threading import Thread
 from typing import Any
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
@@ -42,37 +41,6 @@ class Outbox:
         return bool(self.records or self.offsets)
 
 
-class Commit:
-    """One Kafka transaction, in a thread that can be left behind."""
-
-    def __init__(self, producer: Producer, outbox: Outbox, group: Any) -> None:
-        self._past_offsets, self._outcome = Event(), Future[None]()
-        self._deadline = time.monotonic() + TIMEOUT_SECONDS
-        Thread(target=self._run, args=(producer, outbox, group), name="commit", daemon=True).start()
-
-    def wait(self) -> None:
-        # librdkafka ignores this call's timeout, and waits for ever for a coordinator that has left the cluster.
-        if not self._past_offsets.wait(self._deadline - time.monotonic()):
-            raise Unreachable("Kafka's group coordinator does not take the offsets")
-        self._outcome.result()
-
-    def _run(self, producer: Producer, outbox: Outbox, group: Any) -> None:
-        try:
-            # 1. Offsets first: this call retries at once if the last transaction is still closing.
-            producer.begin_transaction()
-            if outbox.offsets:
-                _retrying(lambda: producer.send_offsets_to_transaction(outbox.offsets, group, TIMEOUT_SECONDS))
-            self._past_offsets.set()
-            # 2. The outputs.
-            outbox.produce(producer)
-            # 3. The commit. Redis hears of the batch only after this has succeeded.
-            _retrying(lambda: producer.commit_transaction(TIMEOUT_SECONDS))
-            self._outcome.set_result(None)
-        except Exception as error:
-            self._outcome.set_exception(error)
-            self._past_offsets.set()
-
-
 class Committer:
     """Commits in the background, so that the next batch is computed meanwhile."""
 
@@ -89,10 +57,22 @@ class Committer:
     def commit(self, outbox: Outbox, group: Any = None) -> None:
         """`group` is the consumer's metadata from when it was given these partitions, which fences it."""
         self.wait()
-        self.wait = Commit(self._producer, outbox, group).wait
+        producer = self._producer
+        # 1. Offsets first: this call retries at once if the last transaction is still closing.
+        producer.begin_transaction()
+        if outbox.offsets:
+            try:
+                _begun(producer.send_offsets_to_transaction, outbox.offsets, group).result(TIMEOUT_SECONDS)
+            except TimeoutError:
+                # librdkafka ignores this call's timeout, and waits for ever for a coordinator that has left.
+                raise Unreachable("Kafka's group coordinator does not take the offsets") from None
+        # 2. The outputs.
+        outbox.produce(producer)
+        # 3. The commit. Redis hears of the batch only after this has succeeded.
+        self.wait = _begun(producer.commit_transaction).result
 
     def close(self) -> None:
-        with suppress(KafkaException, Unreachable):
+        with suppress(KafkaException):
             self.wait()
         with suppress(KafkaException):
             self._producer.abort_transaction(2)
@@ -108,10 +88,25 @@ def transaction(kafka: Kafka, name: str) -> Iterator[Outbox]:
         committer.wait()
 
 
-def _retrying(call: Callable[[], None]) -> None:
+def _begun(call: Callable[..., None], *arguments: Any) -> Future[None]:
+    """Makes the call, twice if Kafka asks for that, in a thread that can be left behind."""
+    outcome = Future[None]()
+
+    def run() -> None:
+        try:
+            _retrying(call, *arguments)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, name="commit", daemon=True).start()
+    return outcome
+
+
+def _retrying(call: Callable[..., None], *arguments: Any) -> None:
     try:
-        call()
+        call(*arguments, TIMEOUT_SECONDS)
     except KafkaException as error:
         if not error.args[0].retriable():
             raise
-        call()
+        call(*arguments, TIMEOUT_SECONDS)

@@ -51,7 +51,7 @@ def set_traps(trap):
         if carries_a_release(outbox):
             reach("release-committed", committer.wait)
 
-    wrap(commits.Commit, "_run", lambda *_: reach("sending-offsets"))
+    wrap(commits, "_retrying", lambda call, *_: "offsets" in call.__name__ and reach("sending-offsets"))
     wrap(commits.Outbox, "produce", lambda *_: reach("offsets-sent"), sent)
     wrap(commits.Committer, "commit", after=committed)
     wrap(store.PartitionStore, "write", lambda *_: reach("before-cards"))
