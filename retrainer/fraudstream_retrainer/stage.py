@@ -2,19 +2,19 @@
 
 import logging
 
-import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from fraudstream_retrainer.challenge import challenge, recent_examples
 from fraudstream_retrainer.diagnosis import Diagnostician
 from fraudstream_retrainer.drift import WEEK_MS, DriftPolicy
-from fraudstream_retrainer.examples import CannotTrain, Examples, draw_traffic
+from fraudstream_retrainer.examples import CannotTrain, Examples
 from fraudstream_retrainer.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.progress import Probation, Progress
 from fraudstream_retrainer.promotion import TRIAL_MS, Trial, held_out
 from fraudstream_retrainer.registry import ROLLED_BACK, Entry, Registry
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.tallies import MerchantReporter
+from fraudstream_retrainer.thresholds import budgeted
 from fraudstream_retrainer.training import Trainer
 from fraudstream_schemas.control import ControlRecord, Release, Thresholds, in_chunks
 from fraudstream_schemas.drift import DriftReport
@@ -29,9 +29,6 @@ __all__ = ["DayClose", "Progress", "RetrainPolicy", "Retrainer", "merchant_snaps
 log = logging.getLogger(__name__)
 
 ONLINE = "online"
-# Thresholds move when a week's alerts miss the budget by this much, and by more than chance explains.
-_BUDGET_SLACK = 0.08
-_BUDGET_ROWS = 100_000
 
 
 class DayClose(Struct):
@@ -157,7 +154,7 @@ class Retrainer:
         if not (judgement := trial.clearly_better(predecessor)).passed:
             return []
         self.progress.probation, self.progress.attempted_at_ms = None, now_ms
-        thresholds = self._budgeted(now_ms, predecessor, probation.thresholds)[0]
+        thresholds = budgeted(self._trainer, self.progress, now_ms, predecessor, probation.thresholds)[0]
         return release_records(predecessor.bundle, now_ms, f"{ROLLED_BACK}: {judgement.why}", thresholds)
 
     def _correction(self, now_ms: int, champion: InForce, entries: list[Entry]) -> list[ControlRecord]:
@@ -174,7 +171,7 @@ class Retrainer:
             return []
         if not judgement.passed or now_ms < self.progress.repaired_at_ms + WEEK_MS:
             return []
-        thresholds = self._budgeted(now_ms, rival, champion.release.thresholds)[0]
+        thresholds = budgeted(self._trainer, self.progress, now_ms, rival, champion.release.thresholds)[0]
         self._registry.save(rival.bundle, merchant_snapshot(self._trainer, now_ms))
         entries.append(Entry(rival.version, to_datetime(now_ms), ONLINE, True, judgement.why))
         return self._promotion(now_ms, champion, rival.bundle, ONLINE, thresholds)
@@ -185,25 +182,9 @@ class Retrainer:
         return recent_examples(self._trainer, start_ms, now_ms, self.progress)
 
     def _keep_to_budget(self, now_ms: int, champion: InForce) -> list[ControlRecord]:
-        thresholds, why = self._budgeted(now_ms, champion.model, champion.release.thresholds)
+        thresholds, why = budgeted(self._trainer, self.progress, now_ms, champion.model, champion.release.thresholds)
         unchanged = thresholds == champion.release.thresholds
         return [] if unchanged else release_records(champion.model.bundle, now_ms, why, thresholds)
-
-    def _budgeted(self, now_ms: int, model: Model, thresholds: Thresholds) -> tuple[Thresholds, str]:
-        """The thresholds that the last week's sound days call for, and why if they differ."""
-        trainer = self._trainer
-        traffic = draw_traffic(
-            trainer.history, max(now_ms - WEEK_MS, self.progress.repaired_at_ms), now_ms, _BUDGET_ROWS
-        )
-        if traffic is None or (share := trainer.budget.alert_share(rows_a_day := trainer.rows_a_day(now_ms))) is None:
-            return thresholds, ""
-        scores, expected = model.scores(model.matrix(traffic)), share * len(traffic)
-        alerts = np.count_nonzero(scores >= thresholds.review)
-        if abs(alerts - expected) <= max(_BUDGET_SLACK * expected, 3 * expected**0.5):
-            return thresholds, ""
-        review = trainer.budget.review_threshold(scores, np.ones(len(scores)), rows_a_day)
-        why = f"{alerts / len(traffic):.2%} of a week's transactions alerted, against a budget of {share:.2%}"
-        return structs.replace(thresholds, review=review), why
 
 
 def _why(release: list[ControlRecord]) -> str:
