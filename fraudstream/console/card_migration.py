@@ -86,7 +86,7 @@ def _migrate_case(connection: Connection, case: Row[Any], tokens: CardTokens) ->
 
 
 def _migrate_upload(path: Path, tokens: CardTokens) -> None:
-    names = ("transaction_id", "card_id", "merchant_id")
+    names = ["transaction_id", "card_id", "merchant_id"]
     before = filled(TRANSACTIONS, dict(zip(names, one_batch(pq.read_table(path, columns=names)).columns, strict=True)))
     if (after := tokens.rows(before)) is not before:
         table = pq.read_table(path)
