@@ -69,7 +69,7 @@ def explain(kafka: Kafka, transaction_id: str) -> Explanation:
     differences = {
         name: {"recorded": _plain(recorded[name]), "recomputed": _plain(again[name])}
         for name in (*names, "score", "decision", "decided_by", "rules")
-        if _plain(recorded[name]) != _plain(again[name])
+        if _plain(recorded[name]) != _plain(_as_stored(again[name], row[name].type))
     }
     in_window = (times_ms(earlier) > time_ms - settings.features.horizon_ms) & (times_ms(earlier) <= time_ms)
     return Explanation(
@@ -151,6 +151,11 @@ def _controls_behind(kafka: Kafka, decision: dict[str, Any]) -> Iterator[Control
                 yield record
         elif not isinstance(record, Release) or record.id == decision["release"]:
             yield record
+
+
+def _as_stored(value: Any, stored: pa.DataType) -> Any:
+    """A feature may have been stored with fewer digits than it is computed with now."""
+    return pa.scalar(value, stored).as_py() if pa.types.is_floating(stored) else value
 
 
 def _plain(value: Any) -> Any:

@@ -123,7 +123,7 @@ class Archive:
 
 def concatenated(tables: list[pa.Table]) -> pa.Table:
     """A column that some tables lack, such as a feature declared later, is missing in their rows."""
-    return pa.concat_tables(tables, promote_options="default")
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def _read_latest(parts: list[Path], limit: int | None) -> list[pa.Table]:

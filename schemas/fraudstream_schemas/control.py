@@ -13,6 +13,8 @@ from fraudstream_schemas.events import Action
 CONTROL_FORMAT = 1
 # Leaves room for base64 under Kafka's default limit of a million bytes.
 CHUNK_BYTES = 512 * 1024
+# A payment that scores this much is more likely fraud than not, so no budget may allow it.
+MAX_REVIEW_THRESHOLD = 0.5
 
 
 class Record(Struct, tag_field="type", kw_only=True, frozen=True):
@@ -52,6 +54,12 @@ class Release(Record, tag="release", frozen=True):
     thresholds: Thresholds
     effective_from: datetime | None
     why: str
+
+    def __post_init__(self) -> None:
+        """Also caps a release that is read back, since a stored one may hold a higher threshold."""
+        if not self.thresholds.review <= MAX_REVIEW_THRESHOLD:
+            capped = Thresholds(MAX_REVIEW_THRESHOLD, self.thresholds.decline)
+            msgspec.structs.force_setattr(self, "thresholds", capped)
 
     @property
     def key(self) -> str:

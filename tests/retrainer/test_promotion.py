@@ -148,16 +148,16 @@ def test_a_promoted_model_is_rolled_back_only_if_clearly_worse_and_not_pinned(dr
 def test_rollbacks_walk_back_through_the_models_that_were_live(tmp_path):
     registry = Registry(tmp_path / "models")
     for number, model in enumerate("aabc"):
-        registry.mark_live(new_release(model, Thresholds(number), at(number), "promoted"))
-    registry.mark_live(new_release("b", Thresholds(2), None, "rolled back: by hand"))
+        registry.mark_live(new_release(model, Thresholds(number / 10), at(number), "promoted"))
+    registry.mark_live(new_release("b", Thresholds(0.2), None, "rolled back: by hand"))
     # As a restarted retrainer would.
-    registry.mark_live(new_release("c", Thresholds(3), at(3), "promoted"))
+    registry.mark_live(new_release("c", Thresholds(0.3), at(3), "promoted"))
     assert (registry.live().model, registry.predecessor().model, registry.predecessor().thresholds.review) == (
         "b",
         "a",
-        1,
+        0.1,
     )
-    registry.mark_live(new_release("a", Thresholds(1), None, "rolled back: by hand"))
+    registry.mark_live(new_release("a", Thresholds(0.1), None, "rolled back: by hand"))
     assert registry.predecessor() is None
 
 
