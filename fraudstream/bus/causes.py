@@ -20,6 +20,7 @@ _KAFKA = {
     ),
     "": "Set FRAUDSTREAM_KAFKA, or start one with `fraudstream sandbox`.",
 }
+_CLOSED = "reset by peer|closed by server|Broken pipe|EOF occurred|has been closed"
 _REDIS = {
     "sentinel.*(?i:auth|password)": "Check FRAUDSTREAM_SENTINEL_PASSWORD.",
     "without any password configured": "This server wants no password. Remove it from the settings.",
@@ -31,10 +32,14 @@ _REDIS = {
         "It wants a client certificate that it trusts. Add ssl_certfile and ssl_keyfile to the URL."
     ),
     "No such file|PEM lib|NO_CERTIFICATE": "A file that the URL names is missing, or is not what it should be.",
-    "reset by peer|closed by server": "If the server speaks TLS, begin the URL with rediss://.",
+    _CLOSED: "If the server speaks TLS, begin the URL with rediss://.",
     "Timeout connecting|WRONG_VERSION": "Check the address. If the server speaks no TLS, begin the URL with redis://.",
     "no working master": "Check the master's name in the URL, or wait for the failover to end.",
     "": "Set FRAUDSTREAM_REDIS, or start one with `fraudstream sandbox`.",
+}
+# TLS 1.3 checks a client's certificate after the handshake, so the server's alert may be lost as it closes the socket.
+_REDIS_OVER_TLS = _REDIS | {
+    _CLOSED: "It probably wants a client certificate that it trusts. Add ssl_certfile and ssl_keyfile to the URL."
 }
 _REGISTRY = {
     "status 40[13]": "It refused the credentials. Check basic.auth.user.info in schema_registry.client.",
@@ -48,8 +53,8 @@ def kafka_advice(cause: str) -> str:
     return _first(_KAFKA, cause)
 
 
-def redis_advice(cause: str) -> str:
-    return _first(_REDIS, cause)
+def redis_advice(cause: str, tls: bool) -> str:
+    return _first(_REDIS_OVER_TLS if tls else _REDIS, cause)
 
 
 def registry_advice(cause: str) -> str:

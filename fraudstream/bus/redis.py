@@ -57,7 +57,7 @@ def connect_redis(settings: Settings) -> Client:
         ) from None
     except REDIS_ERRORS as error:
         cause = str(error).rstrip(".")
-        raise Unreachable(f"Cannot reach Redis ({cause}). {redis_advice(cause)}") from error
+        raise Unreachable(f"Cannot reach Redis ({cause}). {redis_advice(cause, url.startswith('rediss'))}") from error
 
 
 def _master(url: SplitResult, options: dict[str, Any], settings: Settings) -> Redis:

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import pytest
 from redis import Redis, RedisCluster
 
+from fraudstream.bus.causes import redis_advice
 from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.doctor import servers
 from fraudstream.sandbox.processes import free_ports
@@ -57,9 +58,25 @@ def test_each_way_to_fail_names_its_cause_and_no_password(redis, certificates, s
     assert "wants no password" in refusal(f"redis://127.0.0.1:{started(redis_server(tmp_path)).port}", secret)
 
     mutual = started(secured_redis(tmp_path / "mutual", certificates, "tls-auth-clients yes"))
-    assert "client certificate" in refusal(mutual.url, mutual.password)
+    # Whether its alert or the closed socket is seen first is a race.
+    for _ in range(20):
+        assert "client certificate" in refusal(mutual.url, mutual.password)
     with_certificate = f"{mutual.url}&ssl_certfile={certificates.identity}"
     assert connect_redis(Settings(redis=with_certificate, redis_password=mutual.password)).ping()
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "Connection closed by server",
+        "Error 104 while writing to socket. Connection reset by peer",
+        "Error 32 while writing to socket. Broken pipe",
+        "Error 8 while writing to socket. EOF occurred in violation of protocol (_ssl.c:2427)",
+    ],
+)
+def test_a_connection_that_is_only_closed_is_put_down_to_tls(cause):
+    assert "client certificate" in redis_advice(cause, tls=True)
+    assert "rediss://" in redis_advice(cause, tls=False)
 
 
 def test_a_cluster_is_found_through_tls_and_a_password(certificates, started, tmp_path):
