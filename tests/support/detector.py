@@ -43,11 +43,12 @@ def cli(*arguments, environment=None):
 
 
 class Detector(ExitStack):
-    def __init__(self, settings, folder):
+    def __init__(self, settings, folder, create_topics=True):
         super().__init__()
         self.settings, self.folder, self.children = settings, folder, []
         self.kafka, self.topics = Kafka(settings), settings.topics
-        self.kafka.create_topics()
+        if create_topics:
+            self.kafka.create_topics()
 
     @property
     def redis(self):

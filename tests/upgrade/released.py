@@ -1,0 +1,61 @@
+"""A released version of the product, taken from the repository's history and run by its documented commands."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from fraudstream.sandbox.processes import Child
+
+ROOT = Path(__file__).parents[2]
+RELEASES = ["442a524"]
+
+
+def checkout(commit):
+    """Kept in the user's cache, so that its kernels are compiled once."""
+    cache = user_cache_path("fraudstream", ensure_exists=True)
+    folder = cache / f"release-{commit}"
+    with FileLock(cache / "release.lock"):
+        if not folder.exists():
+            done = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True, check=False)
+            assert done.returncode == 0, f"This test needs commit {commit}: run `git fetch --unshallow`"
+            with TemporaryDirectory(dir=cache) as work, tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+                archive.extractall(Path(work, commit), filter="data")
+                Path(work, commit).rename(folder)
+    return folder
+
+
+class Version:
+    """Runs the commands of a release, or of today's code, on the installation that a settings file describes."""
+
+    def __init__(self, stack, settings_file, commit=None):
+        self._stack, self._folder, self._name, self._started = stack, settings_file.parent, commit or "today", 0
+        self._environment = os.environ | {"FRAUDSTREAM_SETTINGS": str(settings_file)}
+        if commit:
+            source = checkout(commit)
+            folders = [source, *(package.parent for package in source.glob("*/fraudstream_*"))]
+            self._environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
+            assert self._python("-c", "import fraudstream; print(fraudstream.__file__)").startswith(str(source))
+
+    def ask(self, *arguments):
+        return json.loads(self._python("-m", "fraudstream", *map(str, arguments), "--json"))
+
+    def start(self, *roles):
+        self._started += 1
+        command = [sys.executable, "-m", "fraudstream", "run", *roles]
+        child = Child(command, self._folder / f"{self._name}-{self._started}.log", self._environment)
+        self._stack.callback(lambda: (child.stop(0), print(child.log.read_text(), file=sys.stderr)))
+        return child
+
+    def _python(self, *arguments):
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, env=self._environment, capture_output=True, text=True, timeout=600, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
