@@ -1,14 +1,15 @@
 name: fraudstream
 
 x-role: &role
-  build: .
   image: fraudstream:0.1.0
+  # The worker builds it. No registry has an image of ours under this name.
+  pull_policy: never
   restart: unless-stopped
   environment: &settings
     FRAUDSTREAM_KAFKA: kafka:29092
     FRAUDSTREAM_REDIS: redis://redis:6379
-  # Workers keep nothing there, but all must read the one card key.
-  volumes: ["home:/data"]
+  # All must read the one card key, which has a volume apart from the data that it protects.
+  volumes: ["home:/data", "keys:/keys"]
   depends_on:
     kafka: {condition: service_healthy}
     redis: {condition: service_healthy}
@@ -59,6 +60,8 @@ services:
   # Fused, so a decision waits for one commit. `docker compose up --scale worker=3` adds more.
   worker:
     <<: *role
+    build: .
+    pull_policy: build
     command: [run, aggregator, scorer, --metrics, "0.0.0.0:9100"]
 
   retrainer:
@@ -85,3 +88,4 @@ volumes:
   kafka:
   redis:
   home:
+  keys:
