@@ -85,7 +85,8 @@ def _common(rows: pa.RecordBatch, template: Bundle) -> Bundle:
     matrix = common_matrix(rows)
     # Some wrong labels, and no least weight for a leaf, so that nearly every branch grows to the full depth.
     labels = numbers(rows["is_fraud"]) ^ (np.random.default_rng(0).random(len(rows)) < 0.05)
-    data = xgboost.DMatrix(matrix, labels, feature_names=COMMON_INPUTS)
+    # A quarter of each label, so that no score reaches a half, from which fraudstream always alerts.
+    data = xgboost.DMatrix(matrix, labels / 4, feature_names=COMMON_INPUTS)
     recipe = {"objective": "binary:logistic", "max_depth": DEPTH, "eta": 0.05, "min_child_weight": 0, "max_bin": 240}
     booster = xgboost.train(recipe | {"nthread": 1}, data, TREES)
     checked = matrix[-64:]

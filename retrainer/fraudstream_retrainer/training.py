@@ -7,7 +7,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from fraudstream_aggregator.declarations import MAX_MERCHANT_WINDOW
-from fraudstream_retrainer.budget import DEFAULT_SHARE, Budget
+from fraudstream_retrainer.budget import DEFAULT_SHARE, Budget, ScoredTraffic
 from fraudstream_retrainer.choices import ModelChoice
 from fraudstream_retrainer.drift import WEEK_MS
 from fraudstream_retrainer.examples import CannotTrain, Examples, draw_examples, draw_traffic
@@ -16,7 +16,7 @@ from fraudstream_retrainer.history import FRAUD, History
 from fraudstream_retrainer.psi import SCORE, reference_histogram
 from fraudstream_retrainer.selection import choose_inputs
 from fraudstream_schemas.columns import Array, numbers, times_ms
-from fraudstream_schemas.control import Thresholds
+from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, Duration, to_datetime
 from fraudstream_scorer.bundle import BUNDLE_FORMAT, Bundle, CheckRow, Histogram, Manifest, Training
 from fraudstream_scorer.inputs import InputReader
@@ -114,7 +114,11 @@ class Trainer:
         recent_scores = final.scores(recent)
         # Best for a budget is the latest week, if it has no outcomes yet and so was not trained on.
         week_unseen = times_ms(traffic)[0] > examples.times[~examples.is_fraud][-1] - DAY_MS
-        sample = recent_scores, np.ones(len(traffic))
+        week = ScoredTraffic(recent_scores, times_ms(traffic), as_of_ms, rows_a_day)
+        ordinary, rows_a_day = week.without_bursts(
+            self.budget, recipe.thresholds.review if recipe else MAX_REVIEW_THRESHOLD
+        )
+        sample = ordinary, np.ones(len(ordinary))
         if validation and not (week_unseen and len(traffic) >= len(validation.scores) / 8):
             sample = validation.scores, validation.examples.weight
         review = self.budget.review_threshold(*sample, rows_a_day)
@@ -146,11 +150,11 @@ class Trainer:
         return int(self.history.ledger(self.history.days(0, as_of_ms)[-1]).times[-1])
 
     def rows_a_day(self, as_of_ms: int) -> float:
-        times = np.concatenate(
-            [self.history.ledger(day).times for day in self.history.days(as_of_ms - WEEK_MS, as_of_ms)]
-        )
+        """Over the last week, and 0 if it had no transactions."""
+        days = self.history.days(as_of_ms - WEEK_MS, as_of_ms)
+        times = np.concatenate([np.empty(0, np.int64), *(self.history.ledger(day).times for day in days)])
         times = times[times < as_of_ms]
-        return len(times) / max((as_of_ms - times[0]) / DAY_MS, 1 / 24)
+        return len(times) / max((as_of_ms - times[0]) / DAY_MS, 1 / 24) if len(times) else 0
 
     def _frauds(self, start_ms: int, as_of_ms: int) -> int:
         return sum(int((known >= FRAUD).sum()) for known in self.history.outcomes(start_ms, as_of_ms).values())

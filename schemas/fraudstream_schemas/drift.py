@@ -26,3 +26,5 @@ class DriftReport(Struct):
     # How well a classifier tells this week from the reference (0.5 is not at all), and the inputs that it goes by.
     adversarial_auc: float | None = None
     moved: list[str] = []
+    # An alarm of its own, beside any kind: how far the model's alerts have overrun the budget, or empty.
+    budget_overrun: str = ""

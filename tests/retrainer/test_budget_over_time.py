@@ -1,0 +1,124 @@
+"""The nightly budget and the scorer's decisions, over weeks of traffic whose scores are known."""
+
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from fraudstream_retrainer.budget import Budget
+from fraudstream_retrainer.progress import Progress
+from fraudstream_retrainer.thresholds import budget_overrun, budgeted
+from fraudstream_retrainer.training import Trainer, TrainingPolicy
+from fraudstream_schemas.columns import TIME, TRANSACTIONS, filled, numbers, with_columns
+from fraudstream_schemas.control import Thresholds, decode_control
+from fraudstream_schemas.events import ACTIONS
+from fraudstream_schemas.time import DAY_MS, to_datetime
+from fraudstream_scorer.releases import new_release
+from fraudstream_scorer.stage import actions
+from tests.support.histories import at, empty_history
+
+# Its score is the amount, so a test chooses the scores.
+MODEL = SimpleNamespace(
+    matrix=lambda rows: numbers(rows["amount"]),
+    scores=lambda amounts: amounts,
+    bundle=SimpleNamespace(manifest=SimpleNamespace(training=SimpleNamespace(as_of=to_datetime(at(0))))),
+)
+
+
+class Bank:
+    def __init__(self, folder, budget, rows_a_day, seed=0, review=None):
+        self.trainer = Trainer(empty_history(folder), [], TrainingPolicy(), budget)
+        self.rng, self.rows_a_day, self.day = np.random.default_rng(seed), rows_a_day, 0
+        review = review or budget.review_threshold(self.ordinary(100_000), np.ones(100_000), rows_a_day)
+        self.release = new_release("m", Thresholds(review), None, "first")
+
+    def ordinary(self, rows, shift=0):
+        return 1 / (1 + np.exp(-self.rng.normal(-7 + shift, 1.5, rows)))
+
+    def live(self, attack=(), shift=0):
+        """One day and its midnight. Returns the scores, with the attack's first, and which of them alerted."""
+        scores = np.r_[attack, self.ordinary(self.rows_a_day, shift)]
+        chosen, rows = actions(scores, self.release.thresholds), len(scores)
+        columns = {
+            "transaction_id": pa.array(self.day * 10**7 + np.arange(rows)).cast(pa.string()),
+            "event_time": pa.array(at(self.day) + self.rng.integers(DAY_MS, size=rows), TIME),
+            "amount": scores,
+        }
+        decisions = {"decision": pa.array(ACTIONS).take(chosen)}
+        self.trainer.history.transactions.add(with_columns(filled(TRANSACTIONS, columns), decisions))
+        self.day += 1
+        thresholds, why = budgeted(self.trainer, Progress(), at(self.day), MODEL, self.release.thresholds)
+        self.release = new_release("m", thresholds, at(self.day), why)
+        return scores, chosen > 0
+
+    def alerts_in(self, days, shift=0):
+        return sum(self.live(shift=shift)[1].sum() for _ in range(days))
+
+    @property
+    def overrun(self):
+        return budget_overrun(self.trainer, at(self.day))
+
+
+def about(expected):
+    """A tenth, and three standard deviations of a count whose threshold came from a sample of that size too."""
+    return pytest.approx(expected, abs=0.1 * expected + 3 * (2 * expected) ** 0.5)
+
+
+@pytest.mark.parametrize(("seed", "rows_a_day"), enumerate(np.geomspace(100, 100_000, 10).round().astype(int).tolist()))
+def test_no_likely_fraud_is_allowed_and_the_budget_holds_a_week_after_a_burst(tmp_path, seed, rows_a_day):
+    rng = np.random.default_rng(seed)
+    share = rng.choice([0.01, 0.02, 0.05])
+    budget = Budget(per_day=share * rows_a_day) if seed % 2 else Budget(share=share)
+    bank = Bank(tmp_path, budget, rows_a_day, seed)
+    bank.alerts_in(7)
+
+    for _ in range(2 if rows_a_day < 10_000 else 1):
+        size, lowest = round(rows_a_day * rng.uniform(0.2, 0.6)), rng.choice([0.3, 0.5, 0.99])
+        for _ in range(rng.integers(1, 10)):
+            scores, alerted = bank.live(np.r_[0.5, rng.uniform(lowest, 1, size)])
+            assert alerted[scores >= 0.5].all()
+            assert bank.overrun
+        bank.alerts_in(7)
+        assert not bank.overrun
+        days = 28 if rows_a_day < 1_000 else 3
+        assert bank.alerts_in(days) == about(days * share * rows_a_day)
+
+
+@pytest.mark.parametrize("rows_a_day", [100, 5_000])
+@pytest.mark.parametrize("per_day", [False, True])
+def test_an_attack_that_scores_under_a_half_does_not_raise_the_threshold_over_itself(tmp_path, rows_a_day, per_day):
+    bank = Bank(tmp_path, Budget(per_day=rows_a_day / 100) if per_day else Budget(), rows_a_day)
+    bank.alerts_in(14)
+    for _ in range(7):
+        attack = bank.rng.uniform(0.1, 0.3, rows_a_day)
+        assert bank.live(attack)[1][: len(attack)].all()
+
+
+@pytest.mark.parametrize("rows_a_day", [10, 100, 1_000])
+def test_an_unused_budget_lowers_the_threshold_at_any_volume(tmp_path, rows_a_day):
+    bank = Bank(tmp_path, Budget(), rows_a_day, review=0.49)
+    bank.alerts_in(7)
+    assert bank.release.thresholds.review < 0.1
+
+
+def test_a_rise_that_lasts_a_week_is_brought_back_to_the_budget(tmp_path):
+    bank = Bank(tmp_path, Budget(), 5_000)
+    bank.alerts_in(7)
+    assert bank.alerts_in(1, shift=1) > 150
+    assert bank.overrun.endswith("against a budget of 50")
+    bank.alerts_in(6, shift=1)
+    assert bank.alerts_in(7, shift=1) == about(350)
+    assert not bank.overrun
+
+
+@pytest.mark.parametrize("budget", [Budget(), Budget(per_day=1), Budget(miss_cost=1, false_alarm_cost=99)])
+def test_no_way_to_set_a_budget_allows_likely_fraud(budget):
+    assert budget.review_threshold(np.linspace(0.6, 1, 1_000), np.ones(1_000), 1_000) == 0.5
+
+
+def test_a_stored_release_with_a_higher_threshold_allows_no_likely_fraud():
+    stored = msgspec.to_builtins(new_release("m", Thresholds(0.1), None, "old"))
+    release = decode_control(msgspec.json.encode(stored | {"thresholds": {"review": 0.99998, "decline": 0.99999}}))
+    assert actions(np.array([0.49, 0.5, 0.9, 1]), release.thresholds).tolist() == [0, 1, 1, 2]
