@@ -34,10 +34,11 @@ def moved_inputs(history: History, model: Model, now_ms: int) -> tuple[float | N
     learnt, tested = halves == 0, halves == 2
     if min(len(set(is_new[part])) for part in (tested, learnt)) < 2:
         return None, []
-    names = [model.inputs.names[row] for row in watched]
-    data = xgboost.DMatrix(matrix[learnt], is_new[learnt], feature_names=names, nthread=1)
+    # XGBoost refuses a name like `a[0]`, so it is given each input's place.
+    data = xgboost.DMatrix(matrix[learnt], is_new[learnt], feature_names=list(map(str, watched)), nthread=1)
     booster = xgboost.train(_PARAMETERS, data, _ROUNDS)
     auc = round(float(roc_auc_score(is_new[tested], booster.inplace_predict(matrix[tested]))), 3)
-    gains = {name: float(np.sum(gain)) for name, gain in booster.get_score(importance_type="total_gain").items()}
+    by_place = booster.get_score(importance_type="total_gain")
+    gains = {model.inputs.names[int(place)]: float(np.sum(gain)) for place, gain in by_place.items()}
     leading = sorted(gains, key=lambda name: -gains[name])[:_NAMED] if auc >= _DIFFERENT_AUC else []
     return auc, [name for name in leading if gains[name] >= _MIN_GAIN_SHARE * sum(gains.values())]

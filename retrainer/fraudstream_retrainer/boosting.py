@@ -6,6 +6,7 @@ from functools import partial
 from os import cpu_count
 from typing import Any
 
+import msgspec
 import numpy as np
 import xgboost
 
@@ -60,9 +61,11 @@ class Fit:
     # Each validation row's weighted log loss.
     losses: Array
 
-    def fitted(self) -> Fitted:
-        margins = partial(margins_of, self.booster)
-        return Fitted(bytes(self.booster.save_raw("json")), asdict(self.recipe), self.calibration, margins, margins)
+    def fitted(self, names: list[str]) -> Fitted:
+        """The names go straight into the saved model, since XGBoost refuses to train on one like `a[0]`."""
+        margins, key = partial(margins_of, self.booster), b'"feature_names":'
+        saved = bytes(self.booster.save_raw("json")).replace(key + b"[]", key + msgspec.json.encode(names), 1)
+        return Fitted(saved, asdict(self.recipe), self.calibration, margins, margins)
 
 
 def search(train: Rows, validation: Rows) -> Fit:
@@ -104,7 +107,6 @@ def fit(recipe: Recipe, train: Rows, validation: Rows) -> Fit:
         validation.matrix.T,
         validation.is_fraud,
         weight=weight,
-        feature_names=train.names,
         ref=data,
         max_bin=BINS,
         nthread=1,
@@ -130,7 +132,7 @@ def fit(recipe: Recipe, train: Rows, validation: Rows) -> Fit:
 def refit(recipe: Recipe, calibration: Calibration, rows: Rows) -> Fitted:
     """A settled recipe on all the rows, since the newest are worth most."""
     booster = xgboost.train(_parameters(recipe), _data(recipe, rows), recipe.rounds)
-    return Fit(booster, recipe, calibration, np.empty(0)).fitted()
+    return Fit(booster, recipe, calibration, np.empty(0)).fitted(rows.names)
 
 
 def _parameters(recipe: Recipe) -> dict[str, Any]:
@@ -155,7 +157,6 @@ def _data(recipe: Recipe, rows: Rows) -> xgboost.DMatrix:
         rows.matrix.T[used],
         rows.is_fraud[used],
         weight=weight[used],
-        feature_names=rows.names,
         max_bin=BINS,
         nthread=1,
     )

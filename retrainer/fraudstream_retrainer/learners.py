@@ -14,7 +14,7 @@ def settle(choice: ModelChoice, train: Rows, validation: Rows, alert_share: floa
     """Fits on `train`, and calibrates on `validation`."""
     if choice.is_default:
         fit = boosting.search(train, validation) if search else boosting.fit(boosting.Recipe(), train, validation)
-        fitted = fit.fitted()
+        fitted = fit.fitted(train.names)
     else:
         from fraudstream_retrainer.methods import learning
 

@@ -12,6 +12,8 @@ from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, PERCENTILE, SHARES, Inpu
 
 _MAX_TEXTS = 200
 _MIN_ROWS_TO_JUDGE, _MIN_FRAUDS_TO_JUDGE = 200, 30
+# The shares of each class that may lack an attribute which still marks that class.
+_FRAUDS_MISSING, _GENUINE_MISSING = 0.1, 0.01
 
 
 def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict[str, str]]:
@@ -48,10 +50,19 @@ def _gives_away(name: str, values: Array, is_fraud: Array) -> str | None:
     if not name.startswith(ATTRIBUTE_PREFIX):
         return None
     frauds, genuine = values[is_fraud], values[~is_fraud]
-    judged = len(frauds) >= _MIN_FRAUDS_TO_JUDGE and len(genuine) >= _MIN_ROWS_TO_JUDGE
-    if judged and (frauds.min() > genuine.max() or frauds.max() < genuine.min()):
+    if not _enough_to_judge(frauds, genuine):
+        return None
+    # A missing value takes one side of a split, so an attribute that only one class has gives the label away too.
+    covers_a_class = np.isnan(frauds).mean() <= _FRAUDS_MISSING or np.isnan(genuine).mean() <= _GENUINE_MISSING
+    frauds, genuine = frauds[~np.isnan(frauds)], genuine[~np.isnan(genuine)]
+    overlap = len(frauds) and len(genuine) and frauds.min() <= genuine.max() and frauds.max() >= genuine.min()
+    if not overlap and (covers_a_class or _enough_to_judge(frauds, genuine)):
         return f"{GIVES_AWAY}: one threshold on it parts all frauds from all genuine rows"
     return None
+
+
+def _enough_to_judge(frauds: Array, genuine: Array) -> bool:
+    return len(frauds) >= _MIN_FRAUDS_TO_JUDGE and len(genuine) >= _MIN_ROWS_TO_JUDGE
 
 
 def _unfit(name: str, values: Array) -> str | None:
@@ -62,8 +73,6 @@ def _unfit(name: str, values: Array) -> str | None:
     if len(present) == len(values) and present.min() == present.max():
         return "the same in every row"
     if name.startswith(ATTRIBUTE_PREFIX) and len(present) >= _MIN_ROWS_TO_JUDGE:
-        if set(name) & set("[]<"):
-            return "XGBoost allows no [, ] or < in a name"
         # Quarters, since a row number or a clock can wobble among neighbours.
         quarters = np.array_split(present, 4)
         lows, highs = (np.array([np.quantile(quarter, q) for quarter in quarters]) for q in (0.05, 0.95))

@@ -28,3 +28,7 @@ class DriftReport(Struct):
     moved: list[str] = []
     # An alarm of its own, beside any kind: how far the model's alerts have overrun the budget, or empty.
     budget_overrun: str = ""
+    # Whether the live model was replaced by its predecessor on this day.
+    rolled_back: bool = False
+    # The steps of this day's close that failed, each with its cause. The others went on.
+    errors: list[str] = []

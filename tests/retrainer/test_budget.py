@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from fraudstream_retrainer.budget import Budget
 
-SCORES, ONES = np.arange(1_000) / 1_000, np.ones(1_000)
+SCORES, ONES = np.arange(1_000) / 2_000, np.ones(1_000)
 
 
 @pytest.mark.parametrize(("budget", "alerts"), [(Budget(), 10), (Budget(share=0.05), 50), (Budget(per_day=40), 20)])
@@ -22,9 +22,9 @@ def test_a_mass_of_equal_scores_does_not_flood_the_queue():
 
 
 def test_nothing_is_declined_without_a_stated_precision_that_the_data_reaches():
-    is_fraud = SCORES >= 0.91
+    is_fraud = SCORES >= 0.455
     assert Budget().decline_threshold(SCORES, ONES, is_fraud) is None
-    assert Budget(decline_precision=0.9).decline_threshold(SCORES, ONES, is_fraud) == 0.9
+    assert Budget(decline_precision=0.9).decline_threshold(SCORES, ONES, is_fraud) == 0.45
     assert Budget(decline_precision=0.9).decline_threshold(SCORES, ONES, is_fraud[::-1]) is None
 
 

@@ -1,0 +1,72 @@
+"""Which attributes become a model's inputs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fraudstream_retrainer.adversarial import moved_inputs
+from fraudstream_retrainer.budget import Budget
+from fraudstream_retrainer.choices import MODELS, ModelChoice
+from fraudstream_retrainer.examples import Examples, draw_examples
+from fraudstream_retrainer.learners import follow, settle
+from fraudstream_retrainer.selection import choose_inputs
+from fraudstream_retrainer.training import Trainer, TrainingPolicy
+from fraudstream_schemas.columns import TRANSACTIONS, filled, pack_attributes
+from fraudstream_scorer.model import Model
+from fraudstream_scorer.parts.storage import loaded
+from tests.support.histories import add_day, at, empty_history, report
+from tests.support.methods import drawn
+
+ROWS = np.arange(1_000)
+IS_FRAUD = ROWS % 34 == 0
+NOISE = np.random.default_rng(0).random(len(ROWS))
+ODD_NAMES = ["a[0]", "x<y", 'say "a",\tb\\', "größe 😀", "line\nbreak\0", '"feature_names":[]']
+
+
+def without(values, missing):
+    return np.where(missing, np.nan, values)
+
+
+@pytest.mark.parametrize(
+    ("values", "leaks"),
+    [
+        (without(NOISE + IS_FRAUD, ROWS == 0), True),
+        (without(NOISE - IS_FRAUD, ROWS == 1), True),
+        (without(NOISE + IS_FRAUD, (ROWS < 2) | (ROWS % 2 == 1)), True),
+        (without(NOISE, ~IS_FRAUD), True),
+        (without(NOISE, IS_FRAUD), True),
+        (without(NOISE + IS_FRAUD / 2, ROWS < 2), False),
+        (without(NOISE + IS_FRAUD, ROWS > 70), False),
+        (without(NOISE, IS_FRAUD | (ROWS % 2 == 1)), False),
+    ],
+)
+def test_missing_values_do_not_hide_an_attribute_that_gives_the_label_away(values, leaks):
+    rows = filled(TRANSACTIONS, {"amount": NOISE, "attributes": pack_attributes({"x": values}, len(ROWS))})
+    inputs, left_out = choose_inputs(Examples(rows, IS_FRAUD, np.ones(len(ROWS)), ROWS < 0), [])
+    assert ("gives the label away" in left_out.get("attributes.x", "")) == leaks
+    assert ("attributes.x" in inputs.names) != leaks
+
+
+@pytest.mark.parametrize("choice", [*({"model": name} for name in MODELS), {"cascade": True}], ids=str)
+def test_every_kind_of_model_trains_on_any_names(choice):
+    train, validation = (replace(drawn(500, seed), names=ODD_NAMES) for seed in (0, 1))
+    fitted = settle(ModelChoice(**choice), train, validation, 0.05, search=False)
+    assert loaded(follow(fitted.recipe, fitted.calibration, train).stored)[1] == ODD_NAMES
+
+
+def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "_filling", lambda *_: ())
+    history, rng = empty_history(tmp_path), np.random.default_rng(0)
+    for day in range(28):
+        values = {name: rng.random(200) for name in ODD_NAMES} | {"rare[0]": without(rng.random(200), ROWS[:200] > 5)}
+        values["a[0]"] += 5 * (day >= 21)
+        add_day(history, day, 200, attributes=pack_attributes(values, 200))
+        report(history, day, range(4, 8))
+    trainer = Trainer(history, [], TrainingPolicy(), Budget())
+    examples = draw_examples(history, 0, at(21), 10_000)
+
+    model = Model(trainer.train(examples, at(21), search=False).bundle)
+
+    assert {f"attributes.{name}" for name in values} <= set(model.inputs.names)
+    assert moved_inputs(history, model, at(28))[1] == ["attributes.a[0]"]
