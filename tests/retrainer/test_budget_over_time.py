@@ -19,6 +19,7 @@ from fraudstream_scorer.releases import new_release
 from fraudstream_scorer.stage import actions
 from tests.support.histories import at, empty_history
 
+VOLUMES = np.geomspace(100, 100_000, 10).round().astype(int).tolist()
 # Its score is the amount, so a test chooses the scores.
 MODEL = SimpleNamespace(
     matrix=lambda rows: numbers(rows["amount"]),
@@ -66,7 +67,7 @@ def about(expected):
     return pytest.approx(expected, abs=0.1 * expected + 3 * (2 * expected) ** 0.5)
 
 
-@pytest.mark.parametrize(("seed", "rows_a_day"), enumerate(np.geomspace(100, 100_000, 10).round().astype(int).tolist()))
+@pytest.mark.parametrize(("seed", "rows_a_day"), list(enumerate(VOLUMES)))
 def test_no_likely_fraud_is_allowed_and_the_budget_holds_a_week_after_a_burst(tmp_path, seed, rows_a_day):
     rng = np.random.default_rng(seed)
     share = rng.choice([0.01, 0.02, 0.05])
