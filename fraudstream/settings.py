@@ -26,6 +26,7 @@ from pydantic_settings import (
     TomlConfigSettingsSource,
 )
 
+from fraudstream.client_settings import check_client_settings
 from fraudstream_aggregator.declarations import FeaturePolicy
 from fraudstream_producer.file_format import FileFormat
 from fraudstream_producer.mapping import FieldMapping
@@ -44,40 +45,32 @@ _PREFIX = "FRAUDSTREAM_"
 FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
 
 _CREDENTIALS = r"(?<=://)([^/]*)@"
-# With another value for one of these, a payment could be skipped or decided twice, or a topic made by mistake.
-_NOT_PASSED = {
-    "bootstrap.servers": "use the setting kafka",
-    "metadata.broker.list": "use the setting kafka",
-    "group.id": "each role has a group, named after bus.namespace",
-    "transactional.id": "each worker has one, named after bus.namespace",
-    **dict.fromkeys(
-        (
-            "allow.auto.create.topics",
-            "auto.offset.reset",
-            "enable.auto.commit",
-            "enable.idempotence",
-            "isolation.level",
-        ),
-        "the guarantees depend on it, so remove it",
-    ),
-}
 
 
 class BusPolicy(Policy):
     # Begins the names of consumer groups and Redis keys, so that installations can share servers.
     namespace: str = Field(default="fraud", pattern=r"^[\w.-]+$")
     partitions: int = Field(default=6, ge=1)
+    # Of the topics that we create. By default three, or one for each broker of a smaller cluster.
+    replicas: int | None = Field(default=None, ge=1, le=2**15 - 1)
+    # By default two if there are three replicas or more, and otherwise one.
+    min_insync_replicas: int | None = Field(default=None, ge=1)
     # Renamed topics that we may create all the same, as names or patterns like `acme.fraud.*`.
     own_topics: tuple[str, ...] = ()
-    # Passed to every Kafka client as they are.
+    # Passed to every Kafka client.
     client: dict[str, str | int | bool] = Field(default={}, repr=False)
 
     @field_validator("client")
     @classmethod
     def _harmless(cls, client: dict[str, Any]) -> dict[str, Any]:
-        for name in client.keys() & _NOT_PASSED:
-            raise ValueError(f"{name} cannot be set here: {_NOT_PASSED[name]}")
+        check_client_settings(client)
         return client
+
+    @model_validator(mode="after")
+    def _enough_replicas(self) -> Self:
+        if (self.min_insync_replicas or 1) > (self.replicas or 3):
+            raise ValueError("min_insync_replicas is more than replicas, so nothing could be written")
+        return self
 
 
 class WorkerPolicy(Policy):
@@ -90,6 +83,10 @@ class ConsolePolicy(Policy):
     database: SecretStr | None = None
     # How long `POST /v1/decisions` waits for its decision.
     deadline_ms: int = Field(default=2_000, ge=1, le=60_000)
+    # Browsers reach the console only over TLS, so its cookies are never sent without it, whatever a proxy reports.
+    secure_cookies: bool = False
+    # How many trusted proxies add to X-Forwarded-For. What stands before their entries was written by the client.
+    proxy_hops: int = Field(default=1, ge=1)
 
     @field_serializer("database", when_used="json-unless-none")
     def _for_a_child_process(self, database: SecretStr) -> str:
@@ -164,7 +161,8 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _topics_apart(self) -> Self:
-        names = [*dict(self.topics).values(), f"{self.topics.features}.history", *filter(None, [self.rekey_from])]
+        derived = [f"{self.topics.features}.{suffix}" for suffix in ("history", "recovery")]
+        names = [*dict(self.topics).values(), *derived, *filter(None, [self.rekey_from])]
         for name in names:
             if not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
                 raise ValueError(f"topics: {name!r} is not a topic's name")

@@ -30,7 +30,6 @@ def grants(settings: Settings) -> list[Grant]:
         ("alerts", "READ"): "the console",
         ("drift", "READ"): "the console and status",
         ("dead_letters", "READ"): "the console, status and dead-letters",
-        ("history", "WRITE"): "warm",
     }
     needed = [Grant("GROUP", prefix, "READ"), Grant("TRANSACTIONAL_ID", prefix, "WRITE")]
     for purpose, plan in plans.items():
@@ -39,7 +38,8 @@ def grants(settings: Settings) -> list[Grant]:
             needed.append(Grant("TOPIC", plan.name, "WRITE", only_for.get((purpose, "WRITE"))))
         if plan.ours:
             needed.append(Grant("TOPIC", plan.name, "CREATE", "creating our topics"))
-        needed.append(Grant("TOPIC", plan.name, "DESCRIBE_CONFIGS", "doctor"))
+        # Producers read the size limit of each topic that they write.
+        needed.append(Grant("TOPIC", plan.name, "DESCRIBE_CONFIGS", "doctor" if purpose == "rekey_from" else None))
     return needed
 
 

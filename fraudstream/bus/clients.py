@@ -8,6 +8,8 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, consistent, fnv1a, murmur2
 from confluent_kafka.admin import AdminClient
 
+from fraudstream.bus.size_limits import SMALLEST_LIMIT
+from fraudstream.client_settings import canonical
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting
 
@@ -18,6 +20,8 @@ _COMMON = {
     "allow.auto.create.topics": False,
     "socket.nagle.disable": True,
     "reconnect.backoff.max.ms": 1_000,
+    # By default this follows the refresh interval, and a short outage would empty the client's cache.
+    "metadata.max.age.ms": 900_000,
 }
 _PRODUCER = {
     # Java's partitioner, so that a card has one partition whoever sends it.
@@ -43,26 +47,65 @@ _CONSUMER = {
     "heartbeat.interval.ms": 500,
 }
 _DEFAULTS: dict[type, dict[str, Any]] = {Producer: _PRODUCER, Consumer: _CONSUMER, AdminClient: {}}
+# A longer wait for new partitions would hold up their payments, and a longer fetch would pass for an outage.
+_METADATA_REFRESH_MS, _LONGEST_FETCH_WAIT_MS = 3_000, 2_000
 
 
 def new_client(kind: type, settings: Settings, options: dict[str, Any]) -> Any:
-    theirs = settings.bus.client
+    theirs = _theirs(settings)
     # The client's own log repeats each failed connection many times a second; we report it once.
     # Its fatal errors reach us as exceptions, so they stay in a queue and off standard error.
     quiet = {} if "debug" in theirs else {"log_level": 0, "log.queue": True}
+    config = _COMMON | quiet | {"bootstrap.servers": settings.kafka} | _DEFAULTS[kind] | theirs | options
+    refresh = "topic.metadata.refresh.interval.ms"
+    ceilings = {refresh: _METADATA_REFRESH_MS, "fetch.wait.max.ms": _LONGEST_FETCH_WAIT_MS}
+    if kind is not AdminClient:
+        config.setdefault(refresh, _METADATA_REFRESH_MS)
+    if "transactional.id" in config:
+        # Nothing in a transaction can take longer than the transaction.
+        longest = _number(config, "transaction.timeout.ms")
+        ceilings |= {"message.timeout.ms": longest, "socket.timeout.ms": longest}
+    for name in ceilings.keys() & config:
+        if not 0 < _number(config, name) <= ceilings[name]:
+            config[name] = ceilings[name]
     try:
-        return kind(_COMMON | quiet | {"bootstrap.servers": settings.kafka} | _DEFAULTS[kind] | theirs | options)
+        return kind(config)
     except KafkaException as error:
         cause = error.args[0].str()
         # A value that it quotes may be a secret under the wrong name.
         raise BadSetting(f"Bad setting bus.client: {re.sub(r'value .*(?= for )', 'value', cause)}") from None
 
 
+def check_clients(settings: Settings) -> None:
+    """Refuses now any setting that some kind of client would refuse later, or that cannot work with the others."""
+    if not settings.bus.client:
+        return
+    unconnected = settings.model_copy(update={"kafka": ""})
+    new_client(Producer, unconnected, {})
+    new_client(Producer, unconnected, {"transactional.id": "unused"})
+    new_client(Consumer, unconnected, {"group.id": "unused"}).close()
+    config = _CONSUMER | settings.bus.client
+    if _number(config, "heartbeat.interval.ms") >= (session := _number(config, "session.timeout.ms")):
+        raise BadSetting(f"Bad setting bus.client: heartbeat.interval.ms must be below session.timeout.ms ({session})")
+    # A record that is larger than the producer's whole queue would wait for room for ever.
+    for name, least in (("message.max.bytes", SMALLEST_LIMIT), ("queue.buffering.max.kbytes", 1_024)):
+        if name in config and _number(config, name) < least:
+            raise BadSetting(f"Bad setting bus.client: {name} must be at least {least}")
+
+
+def _theirs(settings: Settings) -> dict[str, Any]:
+    return {canonical(name): value for name, value in settings.bus.client.items()}
+
+
+def _number(config: dict[str, Any], name: str) -> int:
+    try:
+        return int(config[name])
+    except ValueError:
+        raise BadSetting(f"Bad setting bus.client: {name} must be a whole number") from None
+
+
 def partitioner_of(settings: Settings) -> Callable[[bytes, int], int]:
-    name = str((_PRODUCER | settings.bus.client)["partitioner"])
-    if not (partitioner := PARTITIONERS.get(name.removesuffix("_random"))):
-        raise BadSetting(f"The partitioner {name} does not keep a card on one partition")
-    return partitioner
+    return PARTITIONERS[str((_PRODUCER | _theirs(settings))["partitioner"]).lower().removesuffix("_random")]
 
 
 def why_unreachable(settings: Settings) -> str | None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from threading import Thread
 from typing import Any
 
-from confluent_kafka import KafkaException, Producer, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.sending import Records
-from fraudstream_schemas.errors import Unreachable
+from fraudstream_schemas.errors import BadSetting, Unreachable
 
 
 @dataclass
@@ -47,9 +47,14 @@ class Committer:
     def __init__(self, kafka: Kafka, transactional_id: str) -> None:
         # Were it to forget its brokers when all are down, it would lose its group's coordinator for good.
         options = {"transactional.id": transactional_id, "metadata.recovery.strategy": "none"}
-        self._producer = kafka.producer(**options)
+        self._kafka, self._producer = kafka, kafka.producer(**options)
         # This also settles whatever the last holder of the id left open, and fences a commit left behind.
-        self._producer.init_transactions(TIMEOUT_SECONDS)
+        try:
+            self._producer.init_transactions(TIMEOUT_SECONDS)
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError.INVALID_TRANSACTION_TIMEOUT:
+                raise BadSetting("Bad setting bus.client: transaction.timeout.ms is more than Kafka allows") from None
+            raise
         self._producer.list_topics(timeout=TIMEOUT_SECONDS)
         # Waits for the latest commit so far, however many follow it.
         self.wait: Callable[[], None] = lambda: None
@@ -67,12 +72,36 @@ class Committer:
                 # librdkafka ignores this call's timeout, and waits for ever for a coordinator that has left.
                 raise Unreachable("Kafka's group coordinator does not take the offsets") from None
         # 2. The outputs.
-        outbox.produce(producer)
+        with self._sizes_explained(outbox):
+            outbox.produce(producer)
         # 3. The commit. Redis hears of the batch only after this has succeeded.
-        self.wait = _begun(producer.commit_transaction).result
+        committing = _begun(producer.commit_transaction)
+
+        def wait() -> None:
+            with self._sizes_explained(outbox):
+                committing.result()
+
+        self.wait = wait
+
+    @contextmanager
+    def _sizes_explained(self, outbox: Outbox) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as error:
+            # Once a transaction has failed, `produce` says only that its state is wrong.
+            cause = _failure(self._producer) if error.args[0].code() == KafkaError._STATE else error.args[0]
+            if cause.code() != KafkaError.MSG_SIZE_TOO_LARGE:
+                raise
+            limits = self._kafka.size_limits
+            limits.refused()
+            sizes = ((each.topic, max(map(len, filter(None, each.values)), default=0)) for each in outbox.records)
+            topic = next((topic for topic, size in sizes if size > limits.value_bytes(topic)), "its topic")
+            raise Unreachable(
+                f"Kafka refused a batch as too large for {topic}. If this lasts, raise max.message.bytes there."
+            ) from error
 
     def close(self) -> None:
-        with suppress(KafkaException):
+        with suppress(KafkaException, Unreachable):
             self.wait()
         with suppress(KafkaException):
             self._producer.abort_transaction(2)
@@ -86,6 +115,15 @@ def transaction(kafka: Kafka, name: str) -> Iterator[Outbox]:
         yield (outbox := Outbox())
         committer.commit(outbox)
         committer.wait()
+
+
+def _failure(producer: Producer) -> KafkaError:
+    """Why a transaction has failed. Only the refusal of its commit tells that."""
+    try:
+        producer.commit_transaction(TIMEOUT_SECONDS)
+    except KafkaException as error:
+        return error.args[0]
+    return KafkaError(KafkaError._STATE)
 
 
 def _begun(call: Callable[..., None], *arguments: Any) -> Future[None]:

@@ -18,21 +18,30 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from fraudstream.bus.causes import kafka_advice
-from fraudstream.bus.clients import new_client, partitioner_of, why_unreachable
-from fraudstream.bus.topic_plans import TopicPlan, topic_plans
+from fraudstream.bus.clients import check_clients, new_client, partitioner_of, why_unreachable
+from fraudstream.bus.replication import known_brokers, replication_choices
+from fraudstream.bus.size_limits import SizeLimits
+from fraudstream.bus.topic_plans import LARGE_RECORDS, TopicPlan, topic_plans
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, Unreachable
 
 TIMEOUT_SECONDS = 10
+# How soon we look again for partitions that have been added.
+RECOUNT_SECONDS = 2
+# Longer than Kafka takes to abort the transaction of a dead process of ours.
+_OPEN_TRANSACTION_SECONDS = 30
 
 GRANT = "`fraudstream acls` lists what to allow"
 
 _NO_LEADER = (
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError._TRANSPORT,
     KafkaError.NOT_COORDINATOR,
     KafkaError._WAIT_COORD,
     # On a new broker, the first question about a group is never answered.
@@ -40,6 +49,7 @@ _NO_LEADER = (
     KafkaError.COORDINATOR_NOT_AVAILABLE,
     KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
 )
+_OTHER_REPLICATION = (KafkaError.INVALID_REPLICATION_FACTOR, KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)
 
 
 class Kafka:
@@ -48,24 +58,41 @@ class Kafka:
         self.plans = topic_plans(settings)
         self.history_topic = self.plans["history"].name
         self._askers: dict[str, Consumer] = {}
+        self._counts: dict[str, tuple[float, int]] = {}
 
     def group(self, role: str) -> str:
         return f"{self.settings.bus.namespace}.{role}"
 
     def producer(self, **options: Any) -> Producer:
-        return new_client(Producer, self.settings, options)
+        fitting = self.size_limits.batch_bytes()
+        batch_size = min(fitting, int(self.settings.bus.client.get("batch.size", fitting)))
+        return new_client(Producer, self.settings, {"batch.size": batch_size} | options)
 
     def consumer(self, role: str = "reader", **options: Any) -> Consumer:
         return new_client(Consumer, self.settings, {"group.id": self.group(role)} | options)
 
     @cached_property
     def admin(self) -> AdminClient:
+        check_clients(self.settings)
         return new_client(AdminClient, self.settings, {})
 
+    @cached_property
+    def size_limits(self) -> SizeLimits:
+        check_clients(self.settings)
+        return SizeLimits(self.settings, self._described_size_limits)
+
     def partitions(self, topic: str) -> list[int]:
-        if not (found := self._metadata().topics.get(topic)) or not found.partitions:
+        if not (found := self._metadata(topic).topics.get(topic)) or not found.partitions:
             self._refuse_without(topic)
         return sorted(found.partitions)
+
+    def partition_count(self, topic: str) -> int:
+        """Cheap enough to ask for each batch, and never more than a few seconds old."""
+        expires_at, count = self._counts.get(topic, (0.0, 0))
+        if time.monotonic() >= expires_at:
+            count = len(self.partitions(topic))
+            self._counts[topic] = time.monotonic() + RECOUNT_SECONDS, count
+        return count
 
     def partitions_of(self, keys: list[str], count: int) -> list[int]:
         """Where our producers would send each key."""
@@ -127,9 +154,13 @@ class Kafka:
         consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in places])
         return consumer
 
-    def read_all(self, topic: str, starts: Mapping[int, int] | None = None) -> Generator[Message]:
-        """Every committed record that the topic holds now, or those from `starts` in its partitions."""
-        ends = self.offsets(topic)
+    def read_all(self, topic: str, starts: Mapping[int, int] | None = None, whole: bool = False) -> Generator[Message]:
+        """Every committed record that the topic holds now, or those from `starts` in its partitions.
+
+        An open transaction hides all that follows its first record. A `whole` read waits for it to end. So does any
+        read of the control topic, since changes are built on what it finds.
+        """
+        ends, whole, held_up = self.offsets(topic), whole or topic == self.topics.control, set[int]()
         starts = dict.fromkeys(ends, 0) if starts is None else starts
         if not (unfinished := {partition for partition, start in starts.items() if start < ends[partition]}):
             return
@@ -137,11 +168,16 @@ class Kafka:
         consumer.assign([TopicPartition(topic, each, starts[each] or OFFSET_BEGINNING) for each in unfinished])
         try:
             while unfinished:
-                if (first := consumer.poll(TIMEOUT_SECONDS)) is None:
+                if (first := consumer.poll(_OPEN_TRANSACTION_SECONDS if held_up else TIMEOUT_SECONDS)) is None:
+                    if held_up & unfinished:
+                        raise Unreachable(f"An open transaction holds up {topic}. Try again when it has ended.")
                     raise Unreachable(f"Kafka at {self.settings.kafka} stopped answering")
                 for message in (first, *consumer.consume(10_000, 0)):
-                    if at_end(message) or (message.offset() or 0) >= ends[message.partition() or 0]:
-                        unfinished.discard(message.partition() or 0)
+                    partition, ended = message.partition() or 0, at_end(message)
+                    if (message.offset() or 0) >= ends[partition] or (ended and not whole):
+                        unfinished.discard(partition)
+                    elif ended:
+                        held_up.add(partition)
                     else:
                         yield message
         finally:
@@ -168,20 +204,48 @@ class Kafka:
 
     def create_topics(self) -> None:
         """Creates those of ours that are missing, if all of the bank's are there. It changes none that exists."""
-        if not (missing := self.missing_topics()):
-            return
-        if theirs := [plan for plan in missing if not plan.ours]:
-            self._refuse_without(theirs[0].name)
-        wanted = [NewTopic(plan.name, plan.partitions, config=plan.config) for plan in missing]
-        for name, future in self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS).items():
-            if (error := future.exception()) and (code := error.args[0].code()) != KafkaError.TOPIC_ALREADY_EXISTS:
-                advice = f" {GRANT}." if code == KafkaError.TOPIC_AUTHORIZATION_FAILED else ""
-                raise BadSetting(f"Cannot see or create the topic {name}: {error.args[0].str().rstrip('.')}.{advice}")
-        deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
-        while (missing := self.missing_topics()) and time.monotonic() < deadline:
-            self.admin.poll(0.05)
-        if missing:
-            self._refuse_without(missing[0].name)
+        if missing := self.missing_topics():
+            if theirs := [plan for plan in missing if not plan.ours]:
+                self._refuse_without(theirs[0].name)
+            self._create(missing)
+            deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
+            while (missing := self.missing_topics()) and time.monotonic() < deadline:
+                self.admin.poll(0.05)
+            if missing:
+                self._refuse_without(missing[0].name)
+        self.size_limits.require_room([self.plans[purpose].name for purpose in LARGE_RECORDS])
+
+    def _create(self, plans: list[TopicPlan]) -> None:
+        """Kafka does not list a broker that is down, but gives it replicas. So we ask for three, and then for fewer."""
+        for replicas, config in replication_choices(self.settings.bus, known_brokers(self._metadata())):
+            wanted = [NewTopic(plan.name, plan.partitions, replicas, config=plan.config | config) for plan in plans]
+            answers = self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS)
+            errors = {name: error.args[0] for name, answer in answers.items() if (error := answer.exception())}
+            errors = {name: error for name, error in errors.items() if error.code() != KafkaError.TOPIC_ALREADY_EXISTS}
+            if not (plans := [plan for plan in plans if plan.name in errors]):
+                return
+            error = errors[plans[0].name]
+            if error.code() not in _OTHER_REPLICATION:
+                break
+        advice = f" {GRANT}." if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED else ""
+        if error.code() in _OTHER_REPLICATION:
+            advice = " Start every broker, or set bus.replicas and bus.min_insync_replicas."
+        raise BadSetting(f"Cannot see or create the topic {plans[0].name}: {error.str().rstrip('.')}.{advice}")
+
+    def _described_size_limits(self) -> dict[str, int | None]:
+        existing = self._metadata().topics
+        written = [plan.name for purpose, plan in self.plans.items() if purpose != "rekey_from"]
+        resources = [ConfigResource("topic", name) for name in written if name in existing]
+
+        def ask() -> dict[str, int | None]:
+            admin, limits = self.admin, dict[str, int | None]()
+            for resource, answer in admin.describe_configs(resources, request_timeout=TIMEOUT_SECONDS).items():
+                hidden = (error := answer.exception()) and error.args[0].code() not in _NO_LEADER
+                entry = None if hidden else answer.result().get("max.message.bytes")
+                limits[resource.name] = int(entry.value) if entry else None
+            return limits
+
+        return self._once_led(ask) if resources else {}
 
     def _refuse_without(self, topic: str) -> NoReturn:
         raise Unreachable(f"Kafka at {self.settings.kafka} " + ". ".join(self.absence(topic)) + ".")
@@ -208,9 +272,9 @@ class Kafka:
                     raise
                 time.sleep(0.1)
 
-    def _metadata(self) -> Any:
+    def _metadata(self, topic: str | None = None) -> Any:
         try:
-            return self.admin.list_topics(timeout=TIMEOUT_SECONDS / 2)
+            return self.admin.list_topics(topic, timeout=TIMEOUT_SECONDS / 2)
         except KafkaException as error:
             cause = why_unreachable(self.settings) or error.args[0].str()
             raise Unreachable(

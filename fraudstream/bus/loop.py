@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, Protocol
 
@@ -51,6 +51,8 @@ class Handled:
     outbox: Outbox
     # By partition, the offset of the first record that has to wait for a model.
     held: dict[int, int]
+    # By partition, the offset of the first record that has to be read again.
+    retry: dict[int, int] = field(default_factory=dict)
 
 
 class Job(Protocol):
@@ -132,6 +134,8 @@ class Worker:
             if handled.outbox:
                 self._committer.commit(handled.outbox, self._group)
             self._hold(handled.held)
+            for partition, offset in handled.retry.items():
+                self._consumer.seek(TopicPartition(self._job.topic, partition, offset))
         if len(messages) < self._kafka.settings.worker.batch_records // 4:
             # With no backlog, a batch taken now would only wait, and leave later records a whole commit behind.
             self._committer.wait()

@@ -1,18 +1,18 @@
 """Records on their way to Kafka."""
 
-from collections import deque
+import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaError, Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 
-from fraudstream.bus.kafka import Kafka
+from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 
 
 class Records(NamedTuple):
-    """For one topic, as columns. Without `partitions`, the keys choose them."""
+    """For one topic, as columns. Without `partitions`, the keys choose them. A column may be read twice."""
 
     topic: str
     values: Sequence[bytes | None]
@@ -24,8 +24,20 @@ class Records(NamedTuple):
         produce: Any = producer.produce
         if self.headers:
             produce = partial(produce, headers=self.headers)
-        placed = [self.partitions] if self.partitions else []
-        deque(map(produce, repeat(self.topic), self.values, self.keys or repeat(None), *placed), maxlen=0)
+        columns = [self.values, self.keys or repeat(None), *([self.partitions] if self.partitions else [])]
+        queued, deadline = list[None](), time.monotonic() + TIMEOUT_SECONDS
+        while True:
+            try:
+                rest = (islice(column, len(queued), None) for column in columns)
+                return queued.extend(map(produce, repeat(self.topic), *rest))
+            except BufferError:
+                producer.flush(1)
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError._UNKNOWN_PARTITION or time.monotonic() > deadline:
+                    raise
+                # The partition is newer than what this producer knows of the topic.
+                producer.list_topics(self.topic, TIMEOUT_SECONDS)
+                time.sleep(0.05)
 
 
 class Sender:

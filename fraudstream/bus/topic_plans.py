@@ -8,6 +8,8 @@ from fraudstream_schemas.time import DAY_MS
 from fraudstream_schemas.topics import Topics
 
 FOREVER = -1
+# The topics whose records can be large, and are cut to fit.
+LARGE_RECORDS = ("alerts", "features", "history", "control", "dead_letters")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def topic_plans(settings: Settings) -> dict[str, TopicPlan]:
         "alerts": shared("alerts", many, history),
         "features": internal("features", many, history),
         "history": TopicPlan("topics.features", f"{topics.features}.history", True, many, history),
+        "recovery": TopicPlan("topics.features", f"{topics.features}.recovery", True, 1, None, compacted=True),
         "drift": internal("drift", 1, FOREVER),
         "dead_letters": internal("dead_letters", 1, FOREVER),
         "control": internal("control", 1, None, compacted=True),

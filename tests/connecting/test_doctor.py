@@ -99,7 +99,7 @@ def test_topics_that_would_lose_records_are_named_with_the_command_that_mends_th
     broker.create_topic(f"{namespace}.transactions", config={"retention.ms": str(3 * DAY_MS)})
     broker.create_topic(f"{namespace}.control", partitions=2)
     broker.create_topic(f"{namespace}.alerts", config={"cleanup.policy": "compact"})
-    broker.create_topic(f"{namespace}.features", config={"max.message.bytes": "100000", "retention.bytes": "1000000"})
+    broker.create_topic(f"{namespace}.features", config={"max.message.bytes": "10000", "retention.bytes": "1000000"})
     said = complaints(Kafka(bank()), "topics|retention")
     for words in (
         "transactions keeps 3 days",

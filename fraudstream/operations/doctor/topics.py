@@ -1,6 +1,7 @@
 """Whether the topics exist, may be used, and keep what the detector needs of them."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from confluent_kafka import KafkaError, TopicCollection
@@ -8,14 +9,14 @@ from confluent_kafka.admin import ConfigResource  # type: ignore[attr-defined]
 
 from fraudstream.bus.acls import grants
 from fraudstream.bus.kafka import GRANT, TIMEOUT_SECONDS, Kafka
-from fraudstream.bus.topic_plans import FOREVER, TopicPlan
+from fraudstream.bus.replication import known_brokers, least_replicas, min_insync_replicas
+from fraudstream.bus.size_limits import SMALLEST_LIMIT
+from fraudstream.bus.topic_plans import FOREVER, LARGE_RECORDS, TopicPlan
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
-from fraudstream_schemas.encoding import MAX_MESSAGE_BYTES
 from fraudstream_schemas.time import DAY_MS
 
 Plans = dict[str, TopicPlan]
 
-_LARGE_RECORDS = ("features", "history", "control", "dead_letters")
 _IF_SHORT = {
     "transactions": "If Redis is lost, the windows cannot be rebuilt from it without `fraudstream warm`.",
     "features": "A retrainer that is down for longer misses payments for good.",
@@ -36,6 +37,7 @@ def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[F
         detail = f"These topics of ours do not exist yet: {', '.join(to_create)}."
         findings.append(warning("topics", detail, "`fraudstream run` and `fraudstream train --promote` create them."))
     cluster = kafka.admin.list_topics(timeout=TIMEOUT_SECONDS)
+    least = least_replicas(kafka.settings.bus, known_brokers(cluster))
     for purpose, plan in present.items():
         partitions = list(cluster.topics[plan.name].partitions.values())
         if purpose == "control" and len(partitions) > 1:
@@ -43,9 +45,14 @@ def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[F
             findings.append(fault("topics", detail, "Create it again with one partition, and promote the model again."))
         if any(partition.leader < 0 for partition in partitions):
             findings.append(fault("topics", f"A partition of {plan.name} has no leader.", "Start its broker."))
-        if len(cluster.brokers) > 1 and any(len(partition.replicas) == 1 for partition in partitions):
-            detail = f"{plan.name} has one replica, so it goes down with one broker."
-            findings.append(warning("topics", detail, "Add replicas with kafka-reassign-partitions.sh."))
+        if (replicas := min(len(partition.replicas) for partition in partitions)) < least:
+            harm = "it goes down with one broker" if replicas == 1 else "it outlasts fewer lost brokers than it could"
+            detail = f"{plan.name} has {replicas} of {least} replicas, so {harm}."
+            in_sync = min_insync_replicas(kafka.settings.bus, least)
+            mend = f"Add replicas with kafka-reassign-partitions.sh, and then set min.insync.replicas={in_sync}."
+            findings.append(warning("topics", detail, mend))
+        elif any(len(partition.isrs) < len(partition.replicas) for partition in partitions):
+            findings.append(warning("topics", f"A replica of {plan.name} is out of sync.", "Look at its broker."))
     yield from findings or [ok("topics", f"All {len(present)} exist.")]
 
 
@@ -74,13 +81,18 @@ def permissions(kafka: Kafka, present: Plans) -> Iterator[Finding]:
 def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     resources = {purpose: ConfigResource("topic", plan.name) for purpose, plan in present.items()}
     asked = kafka.admin.describe_configs([*resources.values()], request_timeout=TIMEOUT_SECONDS) if present else {}
-    findings, hidden = list[Finding](), []
+    findings, hidden, cluster = list[Finding](), [], kafka.admin.list_topics(timeout=TIMEOUT_SECONDS)
     for purpose, plan in present.items():
         if _refused(answer := asked[resources[purpose]], KafkaError.TOPIC_AUTHORIZATION_FAILED):
             hidden.append(plan.name)
         else:
             config = {name: str(entry.value) for name, entry in answer.result().items()}
             findings += _kept(purpose, plan, config, kafka.settings.features.retention_ms)
+            replicas = min(len(partition.replicas) for partition in cluster.topics[plan.name].partitions.values())
+            in_sync = min(replicas, min_insync_replicas(kafka.settings.bus, replicas))
+            if (found := int(config.get("min.insync.replicas", in_sync))) < in_sync:
+                detail = f"{plan.name} takes a record that only {found} of {replicas} replicas have, and may lose it."
+                findings.append(warning("retention", detail, _alter(plan, f"min.insync.replicas={in_sync}")))
     if hidden:
         detail = f"Not checked, since this user may not read the settings of {', '.join(hidden)}."
         findings.append(warning("retention", detail, "Allow DescribeConfigs on them."))
@@ -99,13 +111,15 @@ def gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
                 )
 
 
-def _kept(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int) -> Iterator[Finding]:
-    def setting(change: str) -> str:
-        return f"kafka-configs.sh --alter --topic {plan.name} --add-config {change}"
+def _alter(plan: TopicPlan, change: str) -> str:
+    return f"kafka-configs.sh --alter --topic {plan.name} --add-config {change}"
 
+
+def _kept(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int) -> Iterator[Finding]:
+    setting = partial(_alter, plan)
     policy, kept_ms = config.get("cleanup.policy", "delete"), int(config.get("retention.ms", FOREVER))
     limited = int(config.get("retention.bytes", FOREVER)) != FOREVER
-    if purpose in _LARGE_RECORDS and int(config.get("max.message.bytes", 2**31)) < MAX_MESSAGE_BYTES + 100_000:
+    if purpose in LARGE_RECORDS and int(config.get("max.message.bytes", 2**31)) < SMALLEST_LIMIT:
         detail = (
             f"{plan.name} takes records of at most {int(config['max.message.bytes']):,} bytes, and ours are larger."
         )
