@@ -12,6 +12,8 @@ from fraudstream_schemas.columns import ATTRIBUTES, TIME
 
 # Under Kafka's default limit of a million bytes, with room for headers.
 MAX_MESSAGE_BYTES = 900_000
+# The version of the batches that we write, and its key in their schema's metadata. A batch with none is version 1.
+BATCH_FORMAT, BATCH_FORMAT_KEY = 1, b"fraudstream.batch_format"
 
 _ENCODER = msgspec.json.Encoder()
 
@@ -65,7 +67,7 @@ def arrow_messages(batch: pa.RecordBatch) -> Iterator[bytes]:
     """The batch in messages that Kafka accepts. An empty batch makes one message too."""
     pieces = -(-pa.ipc.get_record_batch_size(batch) // (MAX_MESSAGE_BYTES - 50_000))
     if pieces <= 1 or len(batch) <= 1:
-        yield to_arrow(batch)
+        yield to_arrow(batch.replace_schema_metadata({BATCH_FORMAT_KEY: str(BATCH_FORMAT)}))
         return
     rows = max(1, len(batch) // (pieces + 1))
     for start in range(0, len(batch), rows):
