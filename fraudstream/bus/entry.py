@@ -1,6 +1,6 @@
 """How the bank's records come in, and how ours go onto the same topics: framing, then the mapping, then tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any
@@ -15,9 +15,10 @@ from fraudstream.bus.kafka import Kafka
 from fraudstream_producer.mapped import MappedRecords
 from fraudstream_producer.mapping import FieldMapping
 from fraudstream_schemas.columns import Array, numbers
-from fraudstream_schemas.decoding import Refusal, Sifted, decode_labels, decode_transactions
+from fraudstream_schemas.decoding import Refusal, Sifted, decode_labels, decode_objects, decode_transactions
 from fraudstream_schemas.encoding import encode, events, record_keys
 from fraudstream_schemas.events import Label, Transaction
+from fraudstream_schemas.flattening import is_wrapped
 
 # Begins a transaction of ours on a topic where the mapping would misread it.
 _OURS = b'{"fraudstream":1,'
@@ -35,26 +36,35 @@ class Entry:
         self._mapped_topic = source if mapping != FieldMapping(label_columns=mapping.label_columns) else None
 
     def transactions(self, messages: list[Message]) -> Sifted:
-        """Of messages from one topic."""
+        """Of messages from one topic. Deletes and tombstones give neither a row nor a refusal."""
         stamps = np.fromiter(map(itemgetter(1), map(Message.timestamp, messages)), np.int64, len(messages))
-        return self.read_transactions(messages[0].topic() or "", list(map(Message.value, messages)), stamps)
+        return self.read_transactions(messages[0].topic() or "", self.framing.values(messages), stamps)
+
+    def labels(self, messages: list[Message]) -> Sifted:
+        return self.read_labels(self.framing.values(messages))
 
     def read_transactions(self, topic: str, values: Sequence[bytes | None], received_ms: Array) -> Sifted:
-        plain, faults = self.framing.read_all(values, nulls=True)
+        plain, faults = self.framing.read_all(values, nulls=True, topic=topic)
+
+        def mapped(places: Array) -> Sifted:
+            return self._mapped.transactions(_at(plain, places), received_ms[places])
+
         if topic != self._mapped_topic:
-            rows = decode_transactions(plain, received_ms)
+            rows = _with_wrapped(decode_transactions(plain, received_ms), plain, mapped)
         else:
-            ours = np.array([(value or b"").startswith(_OURS) for value in plain], bool)
-            rows = Sifted.merged(
-                (places, read([plain[place] for place in places.tolist()], received_ms[places]))
-                for chosen, read in ((ours, decode_transactions), (~ours, self._mapped.transactions))
-                if len(places := np.flatnonzero(chosen))
-            )
+            is_ours = np.array([(value or b"").startswith(_OURS) for value in plain], bool)
+            ours, theirs = np.flatnonzero(is_ours), np.flatnonzero(~is_ours)
+            parts = [(ours, decode_transactions(_at(plain, ours), received_ms[ours]))] if len(ours) else []
+            rows = Sifted.merged(parts + ([(theirs, mapped(theirs))] if len(theirs) else []))
         return _explained(rows.holding(self.tokens.rows(rows.batch)), plain, faults)
 
     def read_labels(self, values: Sequence[bytes | None]) -> Sifted:
-        plain, faults = self.framing.read_all(values, nulls=False)
-        return _explained(self._mapped.labels(plain) if self._maps_labels else decode_labels(plain), plain, faults)
+        plain, faults = self.framing.read_all(values, nulls=False, topic=self._kafka.topics.labels)
+        if self._maps_labels:
+            rows = self._mapped.labels(plain)
+        else:
+            rows = _with_wrapped(decode_labels(plain), plain, lambda places: self._mapped.labels(_at(plain, places)))
+        return _explained(rows, plain, faults)
 
     def records(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:
         """The value, key and partition with which each transaction goes to the transactions topic."""
@@ -79,11 +89,39 @@ def entry_to(kafka: Kafka) -> Entry:
     return Entry(kafka)
 
 
+def skipped(rows: Sifted, records: int) -> Array:
+    """Which of so many records were deletes or tombstones, given the rows that an `Entry` made of them."""
+    mask = np.ones(records, bool)
+    mask[rows.positions] = mask[[each.position for each in rows.refusals]] = False
+    return mask
+
+
+def _at(values: Sequence[bytes | None], places: Array) -> list[bytes | None]:
+    return [values[place] for place in places.tolist()]
+
+
+def _with_wrapped(rows: Sifted, plain: Sequence[bytes | None], mapped: Callable[[Array], Sifted]) -> Sifted:
+    """Change events need no mapping. They are sought only among the refused records, which costs the others nothing."""
+    if not rows.refusals:
+        return rows
+    refused = np.array([each.position for each in rows.refusals if each.cause == "malformed"], np.int64)
+    records, found, _ = decode_objects(_at(plain, refused))
+    if not len(wrapped := refused[found][np.array(list(map(is_wrapped, records)), bool)]):
+        return rows
+    again = set(wrapped.tolist())
+    others = Sifted(rows.batch, rows.positions, [each for each in rows.refusals if each.position not in again])
+    return Sifted.merged([(np.arange(len(plain)), others), (wrapped, mapped(wrapped))])
+
+
 def _explained(rows: Sifted, plain: Sequence[Any], faults: dict[int, str]) -> Sifted:
-    """A record that could not be unframed was read as an empty one, whose fault would say little."""
+    """A record that could not be unframed was read as an empty one, whose fault would say little.
+
+    A tombstone is no fault: it asks a compacted topic to forget a key.
+    """
 
     def detail(refusal: Refusal) -> str:
         framed = (plain[refusal.position] or b"").startswith(MAGIC_BYTES)
         return _NO_REGISTRY if framed else faults.get(refusal.position, refusal.detail)
 
-    return Sifted(rows.batch, rows.positions, [each._replace(detail=detail(each)) for each in rows.refusals])
+    refusals = [each._replace(detail=detail(each)) for each in rows.refusals if plain[each.position] is not None]
+    return Sifted(rows.batch, rows.positions, refusals)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from confluent_kafka import Message
+
 from fraudstream_schemas.extras import importing_extra
 from fraudstream_schemas.formats import SchemaRegistryPolicy
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
 
 # A schema's id follows the first, and its GUID the second. No JSON begins with either.
 MAGIC_BYTES = (b"\0", b"\1")
+_SCHEMA_ID_HEADER = "__value_schema_id"
 
 
 class BadFrame(ValueError):
@@ -38,21 +41,40 @@ class Framing:
             return values
         return self._registry.write(topic, kind, values)
 
-    def read(self, value: bytes | None, nulls: bool = True) -> bytes:
-        """Without `nulls`, a field that has no value is left out, so that its default applies."""
-        if not (self._registry and value and value.startswith(MAGIC_BYTES)):
-            return value or b""
-        return self._registry.read(value, nulls)
+    def values(self, messages: Sequence[Any]) -> list[bytes | None]:
+        """A schema's id that came in a header is put before the value, where other producers write it."""
+        return list(map(_with_schema_id if self._registry else Message.value, messages))
 
-    def read_all(self, values: Sequence[bytes | None], nulls: bool) -> tuple[Sequence[bytes | None], dict[int, str]]:
-        """A record that cannot be read becomes an empty one. The cause comes beside them, by its position."""
+    def read_message(self, message: Any) -> bytes:
+        return self.read(_with_schema_id(message) if self._registry else message.value(), topic=message.topic())
+
+    def read(self, value: bytes | None, nulls: bool = True, topic: str = "") -> bytes:
+        (plain,), faults = self.read_all([value], nulls, topic)
+        if faults:
+            raise BadFrame(faults[0])
+        return plain or b""
+
+    def read_all(
+        self, values: Sequence[bytes | None], nulls: bool, topic: str = ""
+    ) -> tuple[Sequence[bytes | None], dict[int, str]]:
+        """A record that cannot be read becomes an empty one. The cause comes beside them, by its position.
+
+        Without `nulls`, a field that has no value is left out, so that its default applies.
+        """
         if not self._registry:
             return values, {}
-        plain, faults = [], {}
-        for position, value in enumerate(values):
+        framed = {position: value for position, value in enumerate(values) if value and value.startswith(MAGIC_BYTES)}
+        self._registry.look_up(topic, framed.values())
+        plain, faults = list(values), {}
+        for position, value in framed.items():
             try:
-                plain.append(self.read(value, nulls))
+                plain[position] = self._registry.read(topic, value, nulls)
             except BadFrame as error:
-                plain.append(b"")
-                faults[position] = str(error)
+                plain[position], faults[position] = b"", str(error)
         return plain, faults
+
+
+def _with_schema_id(message: Any) -> bytes | None:
+    value, headers = message.value(), message.headers()
+    prefix = headers and dict(headers).get(_SCHEMA_ID_HEADER)
+    return prefix + value if prefix and value is not None and prefix.startswith(MAGIC_BYTES) else value

@@ -7,7 +7,7 @@ import numpy as np
 from fraudstream.bus.commits import Outbox
 from fraudstream.bus.control import ControlListener
 from fraudstream.bus.dead_letters import dead_letter
-from fraudstream.bus.entry import entry_to
+from fraudstream.bus.entry import entry_to, skipped
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.loop import Handled
 from fraudstream.bus.pulse import Pulse
@@ -32,4 +32,5 @@ class Rekeying(Stateless):
         letters = [dead_letter(self._entry, messages[each.position], each) for each in sorted(rows.refusals)]
         outbox.add(self._topics.dead_letters, encode(letters))
         self._pulse.counts.update(records=len(messages), dead_letters=len(letters))
+        self._pulse.counts["skipped_records"] += int(skipped(rows, len(messages)).sum())
         return self._done_with(messages, outbox)

@@ -29,6 +29,7 @@ from fraudstream_schemas.decoding import (
     refuse_impossible_times,
 )
 from fraudstream_schemas.errors import BadFile
+from fraudstream_schemas.flattening import BadRecord, Flattener
 
 # Where a file is ambiguous its other rows are asked. A record has none.
 _NO_FILE, _NO_BLOCK = Source("the record", [], lambda: iter(())), Block([], np.empty(0, np.int64))
@@ -51,15 +52,28 @@ class _Refusals(Faults):
 class _Fields:
     """A batch's values by field, and its other values as entries with a row and a name."""
 
-    def __init__(self, values: Sequence[bytes | None], layout_of: Callable[[Paths], Layout], form: FieldMapping):
+    def __init__(
+        self,
+        values: Sequence[bytes | None],
+        flatten: Flattener,
+        layout_of: Callable[[Paths], Layout],
+        form: FieldMapping,
+    ) -> None:
         records, self._positions, self._refusals = decode_objects(values)
         self.length, self.faults, self._form = len(records), _Refusals(len(records)), form
         self.values: dict[str, Array] = defaultdict(lambda: np.full(len(records), None, object))
         self.others: list[tuple[list[int], str, Sequence[Any]]] = []
         shapes: dict[Paths, dict[int, Any]] = defaultdict(dict)
         for row, record in enumerate(records):
-            flat = _flattened(record, "", {})
-            shapes[tuple(flat)][row] = flat.values()
+            try:
+                flat = flatten(record)
+            except BadRecord as error:
+                flat, self.faults.details[row] = None, str(error)
+            if flat is None:
+                # A delete has no details, so it is left out and not refused.
+                self.faults.bad[row] = True
+            else:
+                shapes[tuple(flat)][row] = flat.values()
         for paths, group in shapes.items():
             rows, columns = list(group), list(zip(*group.values(), strict=True))
             try:
@@ -102,9 +116,11 @@ class MappedRecords:
         self._form, self._numerals = form, Numerals(_NO_FILE, form.decimal or "point", ())
         self._transaction_layout = lru_cache(1024)(self._lay_out_transaction)
         self._label_layout = lru_cache(1024)(self._lay_out_label)
+        self._flatten_transaction = Flattener([*form.columns.values(), *form.ignore])
+        self._flatten_label = Flattener([*form.label_columns.values(), *map(form.columns.get, LABEL_FIELDS)])
 
     def transactions(self, values: Sequence[bytes | None], received_ms: Array) -> Sifted:
-        fields = _Fields(values, self._transaction_layout, self._form)
+        fields = _Fields(values, self._flatten_transaction, self._transaction_layout, self._form)
         time = fields.cells("event_time")
         if "time_of_day" in fields.values:
             clock = fields.cells("time_of_day")
@@ -120,7 +136,8 @@ class MappedRecords:
         return refuse_impossible_times(fields.sifted(filled(TRANSACTIONS, columns)), received_ms)
 
     def labels(self, values: Sequence[bytes | None]) -> Sifted:
-        fields = _Fields(values, self._label_layout, self._form.model_copy(update={"columns": {}}))
+        form = self._form.model_copy(update={"columns": {}})
+        fields = _Fields(values, self._flatten_label, self._label_layout, form)
         if self._form.label_columns.get("is_fraud") == "":
             # A feed of frauds alone. Analysts' verdicts on the same topic still say which they are.
             fields.values["is_fraud"][np.equal(fields.values["is_fraud"], None)] = True  # type: ignore[call-overload]
@@ -160,15 +177,6 @@ class MappedRecords:
         ends = np.searchsorted(rows[kept], np.arange(fields.length + 1)).astype(np.int32)
         names = pa.array([name for _, name, _ in fields.others], pa.string()).take(owners[kept])
         return pa.MapArray.from_arrays(ends, names, values[kept], type=ATTRIBUTES)
-
-
-def _flattened(record: dict[str, Any], prefix: str, flat: dict[str, Any]) -> dict[str, Any]:
-    for name, value in record.items():
-        if type(value) is dict:
-            _flattened(value, f"{prefix}{name}.", flat)
-        elif type(value) is not list:
-            flat[prefix + name] = value
-    return flat
 
 
 def _text(value: Any, comma: bool) -> str | None:

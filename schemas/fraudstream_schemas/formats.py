@@ -14,6 +14,8 @@ class SchemaRegistryPolicy(Policy):
     client: dict[str, str | int | bool] = Field(default={}, repr=False)
     # The format of the events that we write. `json` is plain, with no framing.
     write: Literal["json", "json-schema", "avro", "protobuf"] = "json"
+    # No rule of a schema is run, so one that has rules is refused. Those named here may be left undone.
+    skip_rules: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _framing_needs_a_registry(self) -> Self:

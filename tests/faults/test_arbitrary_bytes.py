@@ -39,5 +39,7 @@ def test_no_bytes_on_any_topic_stop_a_role(detector):
         eventually(lambda: not roles[1].running or not detector.kafka.backlog(role, topic))  # noqa: B023
     detector.drain()
     origins = [letter["topic"] for letter in detector.read(topics.dead_letters)]
-    assert [origins.count(topic) for topic in (topics.transactions, topics.labels, topics.features)] == [len(junk)] * 3
+    # A tombstone is no fault on the bank's topics.
+    counts = [origins.count(topic) for topic in (topics.transactions, topics.labels, topics.features)]
+    assert counts == [len(junk) - 1, len(junk) - 1, len(junk)]
     assert [role.stop() for role in roles] == [0, 0]
