@@ -82,7 +82,7 @@ class Sample:
         if not (plan := self._present.get("labels")):
             return
         if messages := self._newest(plan.name):
-            rows = self._entry().read_labels([message.value() for message in messages])
+            rows = self._entry().labels(messages)
             yield from _readable("labels", plan.name, rows, "label_columns")
         else:
             detail = f"{plan.name} is empty, and without labels the model is never retrained."
