@@ -1,6 +1,7 @@
 """What is under deploy/, against the product and against each file's own tool."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -57,7 +58,7 @@ TROUBLES = {
 
 
 def run(tool, *arguments):
-    if not shutil.which(tool):
+    if not shutil.which(tool) and not os.environ.get("CI"):
         pytest.skip(f"{tool} is not on PATH")
     done = subprocess.run([tool, *map(str, arguments)], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -109,7 +110,8 @@ def test_the_dashboards_queries_are_promql():
 
 
 def test_the_built_manifests_fit_kubernetes_schemas_and_mount_what_exists():
-    resources = list(yaml.safe_load_all(run("kustomize", "build", KUBERNETES)))
+    build = ("kustomize", "build") if shutil.which("kustomize") else ("kubectl", "kustomize")
+    resources = list(yaml.safe_load_all(run(*build, KUBERNETES)))
     for resource in resources:
         kubernetes_validate.validate(resource, KUBERNETES_VERSION, strict=True)
     (settings,) = (each["metadata"]["name"] for each in resources if each["kind"] == "ConfigMap")
@@ -126,6 +128,19 @@ def test_the_containers_run_every_role_with_options_that_exist():
         assert int(options["metrics"].split(":")[1]) in [port["containerPort"] for port in container["ports"]]
         roles += options["roles"]
     assert sorted(roles) == ["aggregator", "console", "retrainer", "scorer"]
+
+
+def test_only_labelled_namespaces_reach_the_console_and_anyone_its_metrics():
+    (policy,) = (each["spec"] for each in manifests() if each["kind"] == "NetworkPolicy")
+    (service,) = (each["spec"] for each in manifests() if each["kind"] == "Service")
+    assert policy["podSelector"]["matchLabels"] == service["selector"]
+    sources = {port["port"]: rule.get("from") for rule in policy["ingress"] for port in rule["ports"]}
+    ports = [port for each in pods_of(manifests())[1]["containers"] for port in each["ports"]]
+    assert {port["name"]: sources[port["containerPort"]] for port in ports} == {
+        "http": [{"namespaceSelector": {"matchLabels": {"fraudstream-console": "allowed"}}}],
+        "metrics": None,
+        "metrics-console": None,
+    }
 
 
 def test_workers_scale_on_lag_up_to_the_number_of_partitions():

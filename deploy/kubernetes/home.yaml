@@ -43,6 +43,8 @@ spec:
             - {name: http, containerPort: 8700}
             - {name: metrics-console, containerPort: 9101}
           env:
+            # The ranges that pods' addresses come from. Of those pods, network.yaml lets only the ingress in.
+            - {name: FORWARDED_ALLOW_IPS, value: "10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,fc00::/7"}
             - {name: FRAUDSTREAM_SETTINGS, value: /etc/fraudstream/fraudstream.toml}
             - {name: FRAUDSTREAM_SECRETS, value: /run/secrets/fraudstream}
             - {name: NUMBA_CACHE_DIR, value: /tmp/numba}

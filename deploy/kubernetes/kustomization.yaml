@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: fraudstream
-resources: [workers.yaml, scaling.yaml, home.yaml]
+resources: [workers.yaml, scaling.yaml, home.yaml, network.yaml]
 labels:
   - pairs: {app.kubernetes.io/name: fraudstream}
     includeSelectors: true

@@ -28,12 +28,14 @@ def serve(settings: Settings, stop: Event) -> None:
         from fraudstream.console.intake import take_in
         from fraudstream.console.label_sender import send_labels
         from fraudstream.console.parts import Console
+        from fraudstream.console.proxies import behind_proxies
 
     kafka = Kafka(settings)
     with listening(settings.listen) as listener, closing(Database(settings)) as database:
         console = Console(kafka, database)
         config = uvicorn.Config(
-            create_app(console),
+            behind_proxies(create_app(console), settings.console.proxy_hops),
+            proxy_headers=False,
             lifespan="off",
             log_config=None,
             log_level="warning",

@@ -4,6 +4,7 @@ import math
 import re
 import secrets
 import time
+from ipaddress import IPv6Address, IPv6Network
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -82,9 +83,16 @@ def _form(request: Request, status: int = 200, error: str | None = None) -> Resp
 
 
 def _with_cookie(request: Request, response: Response, name: str, value: str) -> Response:
-    response.set_cookie(name, value, httponly=True, samesite="lax", secure=request.url.scheme == "https")
+    secure = request.app.state.console.settings.console.secure_cookies or request.url.scheme == "https"
+    response.set_cookie(name, value, httponly=True, samesite="lax", secure=secure)
     return response
 
 
 def _address(request: Request) -> str:
-    return request.client.host if request.client else ""
+    """An IPv6 client can take any address of its /64 network, so that network counts as one."""
+    host = request.client.host if request.client else ""
+    try:
+        address = IPv6Address(host)
+    except ValueError:
+        return host
+    return str(address.ipv4_mapped or IPv6Network((int(address), 64), strict=False))
