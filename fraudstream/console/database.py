@@ -15,7 +15,7 @@ from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, NewerFormat, Unreachable
 from fraudstream_schemas.extras import importing_extra
 
-_MIGRATION_LOCK = 0x66726175
+_ADVISORY_LOCK = 0x66726175
 
 
 def now_ms() -> int:
@@ -44,11 +44,13 @@ class Database:
             raise Unreachable(f"The console cannot use its database: {cause}") from error
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """One transaction."""
+    def writing(self, alone: bool = False) -> Iterator[Connection]:
+        """One transaction. Those that are `alone` take turns, among all the consoles on this database."""
         with self._turn, self.reading() as connection:
             if self._sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif alone:
+                connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
             yield connection
             connection.commit()
 
@@ -66,9 +68,7 @@ class Database:
         config = Config()
         config.set_main_option("script_location", "fraudstream.console:migrations")
         try:
-            with self.writing() as connection:
-                if not self._sqlite:
-                    connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            with self.writing(alone=True) as connection:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
         except CommandError as error:

@@ -50,7 +50,7 @@ class _Intake:
         topics = (self._topics.alerts, self._topics.labels, self._topics.drift, self._topics.features)
         self._ids = {topic: kafka.topic_id(topic) for topic in topics}
         places = [(topic, partition) for topic in topics for partition in kafka.partitions(topic)]
-        with database.writing() as connection:
+        with database.writing(alone=True) as connection:
             starts = [
                 {"topic_id": self._ids[topic], "partition": partition, "next_offset": OFFSET_BEGINNING}
                 for topic, partition in places
@@ -81,7 +81,8 @@ class _Intake:
         tokens, alerts = self._entry.tokens, self._decoded(by_topic[topics.alerts], Alert)
         alerts, labels = [safe_alert(alert, tokens) for alert in alerts], self._labels(by_topic[topics.labels])
         reports = encode(self._decoded(by_topic[topics.drift], DriftReport))
-        with self._database.writing() as connection:
+        # Otherwise a label and its alert, taken in by two consoles at once, would not see each other.
+        with self._database.writing(alone=True) as connection:
             for place, offset in sorted(reached.items()):
                 self._advance(connection, *place, offset)
             if alerts:

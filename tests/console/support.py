@@ -1,7 +1,8 @@
 """A console on real servers, and alerts to fill one with."""
 
 import re
-from contextlib import closing, suppress
+import secrets
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 
@@ -9,9 +10,14 @@ from fraudstream.console.accounts import Accounts
 from fraudstream.console.database import Database
 from fraudstream.console.filing import file_alerts
 from fraudstream.console.roles import Role
+from fraudstream.sandbox.processes import free_ports
+from fraudstream.settings import Settings
+from fraudstream_retrainer.home import Home
+from fraudstream_retrainer.registry import Entry
 from fraudstream_schemas.events import Alert, Reason, Transaction
 from fraudstream_schemas.time import to_datetime
-from tests.support.detector import eventually
+from fraudstream_schemas.topics import Topics
+from tests.support.detector import Detector, eventually
 from tests.support.rows import NOON_MS
 
 
@@ -44,12 +50,33 @@ def csrf_of(page):
     return re.search(r'name="csrf" value="(\w+)"', page.text)[1]
 
 
+@contextmanager
+def installation(servers, model, folder, **console):
+    """A detector of its own on the shared servers, with the model live and in its home."""
+    name = f"test-{secrets.token_hex(4)}"
+    settings = Settings(
+        **servers,
+        home=folder / "home",
+        listen=f"127.0.0.1:{free_ports(1)[0]}",
+        topics={field: f"{name}.{field}" for field in Topics.model_fields},
+        bus={"namespace": name, "partitions": 3},
+        console=console,
+    )
+    registry, bundle = Home(settings.home).registry, model.bundle
+    registry.save(bundle, model.merchant_risk)
+    registry.record(Entry(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
+    with Detector(settings, folder) as detector:
+        detector.publish(model.records("first"))
+        yield detector
+
+
 class Site:
-    def __init__(self, detector):
+    def __init__(self, detector, users=None):
+        """A second console on one database is given the `users` of the first."""
         self.detector, self.url = detector, f"http://{detector.settings.listen}"
         self.database = detector.enter_context(closing(Database(detector.settings)))
         self.accounts = Accounts(self.database)
-        self.users = {role: self.accounts.add(f"the-{role}", role, "test") for role in Role}
+        self.users = users or {role: self.accounts.add(f"the-{role}", role, "test") for role in Role}
         self.start()
 
     def start(self):
