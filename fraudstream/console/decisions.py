@@ -210,7 +210,7 @@ class DecisionDesk:
                 if message.topic() == self._topics.dead_letters:
                     letters.append(msgspec.json.decode(message.value() or b"", type=DeadLetter))
                     continue
-                decision = self._entry.framing.read(message.value())
+                decision = self._entry.framing.read_message(message)
                 waiting = self._waiting.get(self._named(decision).transaction_id)
                 # An old decision is not the answer to a request that may yet turn out to differ from it.
                 if waiting and (waiting.handled_at or not searching):

@@ -107,7 +107,7 @@ class _Intake:
         records = []
         for message in messages:
             try:
-                records.append(msgspec.json.decode(self._entry.framing.read(message.value()), type=kind))
+                records.append(msgspec.json.decode(self._entry.framing.read_message(message), type=kind))
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
                 _pass_over(message, error)
         return records
@@ -115,7 +115,7 @@ class _Intake:
     def _labels(self, messages: list[Any]) -> list[Label]:
         if not messages:
             return []
-        rows = self._entry.read_labels([message.value() for message in messages])
+        rows = self._entry.labels(messages)
         for refusal in rows.refusals:
             _pass_over(messages[refusal.position], refusal.detail)
         return [Label(**row) for row in rows.batch.to_pylist()]
