@@ -60,7 +60,9 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
         post(f"{ruled}/claim")
         post(f"{ruled}/notes", note="Called the holder")
         assert site.client(Role.analyst).post("/v1/alerts/blocked/verdict", json={"is_fraud": True}).is_success
-        result = post("/uploads", {"file": ("march.csv", FILE)})
+        result = post(
+            "/uploads", {"file": ("march.csv", FILE)}, columns="category=, channel=, country=, device_id=, lat=, lon="
+        )
         download = browser.get(f"{result}/result.csv").text
         detector.wait_for(detector.topics.labels, 1)
         eventually(lambda: {name for name, size in sizes(site).items() if not size} == {"unsent_labels"})
