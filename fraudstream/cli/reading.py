@@ -23,13 +23,15 @@ def _option(flag: str, metavar: str, text: str) -> Any:
 
 def _file_options(
     columns: Annotated[
-        list[str] | None, _option("--column", "FIELD=NAME", "The file's name for a field, such as amount=Betrag.")
+        list[str] | None,
+        _option("--column", "FIELD=NAME", "A field's column, such as amount=Betrag, amount=#3 or card_id=User+Card."),
     ] = None,
     ignore: Annotated[list[str] | None, _option("--ignore", "NAME", "A column to leave out.")] = None,
     time_format: Annotated[str | None, _option("--time-format", "FORMAT", "Such as %d.%m.%Y %H:%M.")] = None,
     date_order: Annotated[str | None, _option("--date-order", "dmy|mdy|ymd", "How to read 01/02/03.")] = None,
     time_unit: Annotated[
-        str | None, _option("--time-unit", "UNIT", "Of times that are numbers: s, ms, us, ns, elapsed or excel.")
+        str | None,
+        _option("--time-unit", "UNIT", "Of numeric times: s, ms, us, ns, elapsed, minutes, hours, days or excel."),
     ] = None,
     time_zone: Annotated[str | None, _option("--time-zone", "ZONE", "Of times with no offset; else UTC.")] = None,
     repeated_hour: Annotated[
@@ -37,6 +39,10 @@ def _file_options(
     ] = None,
     decimal: Annotated[str | None, _option("--decimal", "point|comma", "The decimal mark.")] = None,
     minor_units: Annotated[int | None, _option("--minor-units", "DIGITS", "2 if amounts are in cents.")] = None,
+    spending: Annotated[str | None, _option("--spending", "positive|negative", "The sign of a purchase.")] = None,
+    credit_marks: Annotated[
+        list[str] | None, _option("--credit-mark", "WORD", "What marks a credit in the debit_credit column.")
+    ] = None,
     sheet: Annotated[str | None, _option("--sheet", "NAME", "The sheet of a workbook.")] = None,
     encoding: Annotated[str | None, _option("--encoding", "NAME", "Of a text file; else UTF-8.")] = None,
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="Set bad rows aside, and go on.")] = False,

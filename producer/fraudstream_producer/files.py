@@ -12,6 +12,7 @@ import pyarrow as pa
 from pydantic import SecretStr
 
 from fraudstream_producer.file_format import FileFormat
+from fraudstream_producer.layouts import said_absent
 from fraudstream_producer.reader import ids
 from fraudstream_producer.reader.attributes import without
 from fraudstream_producer.reader.formats import open_source, table_source
@@ -61,7 +62,7 @@ def read_table(
 
 @contextmanager
 def _masking_faults() -> Iterator[None]:
-    """A file without a header has a card number among its columns' names."""
+    """A row that is taken for the header may hold a card number."""
     try:
         yield
     except BadFile as error:
@@ -97,4 +98,6 @@ def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, token
         return (without(rows, give_aways) for rows in ordered())
 
     left_out = {masked(name): why for name, why in (reader.layout.left_out | reader.attributes.left_out()).items()}
-    return Stream(source.name, times, batches, labelled, left_out, reader.set_aside, list(map(masked, reader.notes())))
+    notes, why_unlabelled = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
+    absent = said_absent(form.columns, form.ignore)
+    return Stream(source.name, times, batches, labelled, left_out, reader.set_aside, notes, why_unlabelled, absent)

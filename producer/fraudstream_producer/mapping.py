@@ -9,14 +9,14 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator
 
-from fraudstream_producer.layouts import NAMES
+from fraudstream_producer.layouts import NAMES, NESTED
 from fraudstream_schemas.policy import Policy
 
 LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
 
 
 class FieldMapping(Policy):
-    # The bank's name or dotted path for each field. An empty name says that it has none.
+    # The bank's name or dotted path for each field, or several joined by `+`. An empty name says that it has none.
     columns: dict[str, str] = Field(default={})
     # The same for the labels topic, where its names differ.
     label_columns: dict[str, str] = Field(default={})
@@ -24,16 +24,21 @@ class FieldMapping(Policy):
     # As for `strptime`.
     time_format: str | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
-    time_unit: Literal["s", "ms", "us", "ns", "elapsed", "excel"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "elapsed", "minutes", "hours", "days", "excel"] | None = None
     time_zone: str = "UTC"
     repeated_hour: Literal["first", "second"] | None = None
     decimal: Literal["point", "comma"] | None = None
     minor_units: int = Field(default=0, ge=0, le=8)
+    # The sign of a purchase, where nothing else marks it as a debit.
+    spending: Literal["positive", "negative"] | None = None
+    # The values of the `debit_credit` column that mark a credit. Any other is then a debit.
+    credit_marks: tuple[str, ...] = ()
 
     @field_validator("columns")
     @classmethod
     def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
-        return _among(NAMES, columns)
+        _among(NAMES, {field: name for field, name in columns.items() if not field.startswith(NESTED)})
+        return columns
 
     @field_validator("label_columns")
     @classmethod

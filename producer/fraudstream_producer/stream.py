@@ -48,6 +48,10 @@ class Stream:
     set_aside: SetAside = field(default_factory=SetAside)
     # What the user should know about how the file was read.
     notes: list[str] = field(default_factory=list)
+    # The refusal for a command that needs labels, if there are none.
+    why_unlabelled: str = "The transactions have no labels"
+    # The fields, and attributes as `attributes.NAME`, that the user has said to do without.
+    absent: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, name: str, rows: pa.RecordBatch) -> "Stream":

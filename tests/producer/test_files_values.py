@@ -30,7 +30,7 @@ from tests.support.rows import NOW_MS
     ],
 )
 def test_amounts_are_read_as_people_write_them(cells, amounts):
-    assert values_of(read(with_column("amount", *cells)), "amount") == amounts
+    assert values_of(read(with_column("amount", *cells), spending="positive"), "amount") == amounts
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_an_ambiguous_value_is_named_with_the_flag_that_settles_it(header, cell,
 @pytest.mark.parametrize(
     ("header", "good", "bad"),
     [
-        *(("amount", "1.5", bad) for bad in ("NaN", "inf", "1e12", "about 5", "#DIV/0!", "1,5", "1.2.3", "5 CR")),
+        *(("amount", "1.5", bad) for bad in ("NaN", "inf", "1e12", "about 5", "#DIV/0!", "1,5", "1.2.3", "5 XY")),
         *(("event_time", "2024-01-01", bad) for bad in ("2024-11-31", "2023-02-29", "2024-01-01 25:00", "soon", "0")),
         ("event_time", "13/01/2024", "31/11/2024"),
         ("event_time", "13/01/2024", "01/14/2024"),
@@ -111,7 +111,7 @@ def test_an_attribute_with_the_other_decimal_mark_is_reported():
 
 
 def test_an_open_quote_cannot_be_skipped_as_one_bad_row():
-    with pytest.raises(BadFile, match="a quote in row 3 is never closed"):
+    with pytest.raises(BadFile, match="row 3: a quote in it is never closed"):
         read('note,date,amount\na,2024-01-01,1\n"b,2024-01-02,1\nc,2024-01-03,1\n', skip_bad_rows=True)
 
 
@@ -226,7 +226,8 @@ def test_a_folder_or_a_missing_file_gets_one_clear_message(tmp_path):
     st.lists(st.text("0129.,-+/: eT$(é", max_size=12), min_size=1, max_size=3),
 )
 def test_any_cell_is_read_or_refused_and_no_row_vanishes(header, cells):
-    stream = read(with_column(header, *cells), skip_bad_rows=True, date_order="dmy", decimal="point", time_unit="s")
+    settled = {"date_order": "dmy", "decimal": "point", "time_unit": "s", "spending": "positive"}
+    stream = read(with_column(header, *cells), skip_bad_rows=True, **settled)
     assert len(stream) + len(stream.set_aside) == len(cells)
 
 

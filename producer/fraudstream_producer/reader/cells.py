@@ -21,6 +21,7 @@ _NO_ID = ("null", "NULL", "None", "nan", "NaN", "n/a", "N/A", "#N/A", r"\N", "<N
 _NO_VALUE = (*_NO_ID, "NA", "NaT", "-", "?")
 _FRAUD = ("1", "true", "t", "yes", "y", "fraud", "fraudulent")
 _GENUINE = ("0", "false", "f", "no", "n", "genuine", "legit", "legitimate", "not fraud", "non-fraud", "normal")
+_NO_BREAK_SPACE = r"[\x{a0}\x{2007}\x{202f}]"
 _SHOWN_CHARACTERS = 60
 LOST_DIGITS = "has lost digits as a number; save the column as text"
 
@@ -58,6 +59,10 @@ class Cells:
     place: int
     values: pa.Array
     faults: Faults
+    # The zone of each row, for a column of times.
+    zones: "Cells | None" = None
+    # The cells as the file has them, where `values` holds a part of each.
+    shown: "Cells | None" = None
 
     @property
     def is_number(self) -> bool:
@@ -84,7 +89,7 @@ class Cells:
         return self.faults.about(at, self._say(at, problem))
 
     def _say(self, at: int, problem: str) -> str:
-        if (value := as_text(self.values[at : at + 1])[0].as_py()) is None:
+        if (value := as_text((self.shown or self).values[at : at + 1])[0].as_py()) is None:
             return f"{self.header} is empty"
         value = masked(value)
         return f"{self.header} {value[:_SHOWN_CHARACTERS]!r}{'...' * (len(value) > _SHOWN_CHARACTERS)} {problem}"
@@ -128,7 +133,8 @@ def read_texts(cells: Cells, is_id: bool) -> pa.Array:
             texts = pc.replace_substring_regex(texts, r"^(\d+)\.0$", r"\1")
         if characters.max(initial=0) > 127:
             distinct = texts.dictionary_encode()
-            composed = [unicodedata.normalize("NFC", text) for text in distinct.dictionary.to_pylist()]
+            spaced = pc.replace_substring_regex(distinct.dictionary, _NO_BREAK_SPACE, " ")
+            composed = [unicodedata.normalize("NFC", text) for text in spaced.to_pylist()]
             texts = pa.array(composed, pa.string()).take(distinct.indices)
     too_long = numbers(pc.utf8_length(texts).fill_null(0)) > MAX_TEXT_LENGTH
     cells.refuse(too_long, f"is longer than {MAX_TEXT_LENGTH} characters")

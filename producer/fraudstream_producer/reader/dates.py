@@ -16,10 +16,11 @@ _MONTHS = "january february march april may june july august september october n
 _SPELLING = (
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<first>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?[-/. ]+"
-    r"(?P<second>\d{1,2}|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(?P<third>\d{4}|\d{1,2})"
+    r"(?P<second>\d{1,2}|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(?P<third>\d{4}|\d{1,2})\.?"
     r"(?:[t, ]+(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<seconds>\d\d)(?:[.,](?P<fraction>\d{1,3})\d*)?)?"
     r"[ \p{Zs}]?(?P<half>[ap]m)?)?"
-    r" ?(?P<utc>z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?$"
+    r" ?(?P<utc>z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?"
+    r"(?: ?[(\[]?(?P<zone>[a-z]{3,4}|[a-z]+/[-+/\w]+)[)\]]?)?$"
 )
 _COMPACT = (
     (r"^((?:19|20)\d\d)(\d\d)(\d\d)([t ]|$)", r"\1-\2-\3\4"),
@@ -45,6 +46,7 @@ class Dates:
         self._year_first &= ~self._month_first
         self.unordered = self._spelled & ~(self._year_first | self._month_first | self._month_second)
         self.zoned = (self._length("utc") > 0) | (self._length("sign") > 0)
+        self.zone_names = pc.if_else(self._length("zone") > 0, self._parts["zone"], None)
 
     def allows(self, order: str) -> Array:
         """The rows that do not rule the order out."""

@@ -3,22 +3,25 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from fraudstream_producer.file_format import FileFormat
-from fraudstream_producer.layouts import known_keys
-from fraudstream_producer.reader.source import HEADER_SEARCH_ROWS, Block, Source, chunks, find_header
+from fraudstream_producer.layouts import lay_out
+from fraudstream_producer.reader.headers import HEADER_SEARCH_ROWS, find_header, header_names
+from fraudstream_producer.reader.quotes import open_quote, refuse_swallowed_rows
+from fraudstream_producer.reader.source import MAX_LINE_LENGTH, Block, Source, chunks, lines_of
 from fraudstream_schemas.errors import BadFile
 
-_SEPARATORS = ",;\t|"
-_BLOCK_BYTES = 4 * 2**20
+# Among equals the comma comes last, as it may be a decimal mark.
+_SEPARATORS = ";\t|,"
+_BLOCK_BYTES = MAX_LINE_LENGTH
 
 
 def delimited_source(
@@ -29,97 +32,147 @@ def delimited_source(
     form: FileFormat,
 ) -> Source:
     lines = list(islice(io.StringIO(head, newline=""), HEADER_SEARCH_ROWS))
-    known = known_keys(form.columns)
-    found = {each: find_header([next(_split([line], each)) for line in lines], known) for each in _SEPARATORS}
-    separator = max(found, key=lambda each: found[each][0])
-    above = found[separator][1]
-    rows = _split(lines[above:], separator)
-    headers = [cell.strip() for cell in next(rows)]
+    tables = {each: [next(_split([line], each)) for line in lines] for each in _SEPARATORS}
+    found = {each: find_header(rows, form.columns) for each, rows in tables.items()}
+    separator = max(found, key=lambda each: (found[each].known_names, _regularity(tables[each])))
+    header, rows = found[separator], _split(lines[found[separator].row :], separator)
+    top = next(rows)
+    if rows.line_num > 1 and re.search(r"[\r\n].*\d", "".join(top)) and "".join(top).count(separator) > 1:
+        raise open_quote(name, header.row + 1)
+    headers, sample = header_names(name, top, header, form.columns), list(rows)
     # Some exports end every row with a separator, but not the header.
-    if (first := next(rows, []))[len(headers) :] == [""]:
-        headers += first[-1:]
-    # Arrow is much faster, but takes a quote after a space as part of the cell.
-    if f'{separator} "' in head and f"{separator} " in lines[above]:
-        split = partial(_python_blocks, open_text)
-    else:
-        split = partial(_arrow_blocks, open_bytes, form.encoding)
+    if sample and sample[0][len(headers) :] == [""]:
+        headers.append("")
+    fewest = _fewest_cells(name, headers, sample, form)
+    text = _Text(name, separator, header.row + (not header.is_data), len(headers), fewest)
+    # Arrow takes a quote after a space as part of the cell.
+    spaced = f'{separator} "' in head and f"{separator} " in lines[header.row]
+
+    def split() -> Iterator[Block]:
+        rest = text.skip + 1 if spaced else (yield from text.arrow_blocks(open_bytes, form.encoding))
+        if rest:
+            yield from text.python_blocks(open_text, rest)
 
     def blocks() -> Iterator[Block]:
-        for block in split(separator, above + 1, len(headers)):
-            _refuse_open_quote(name, block, separator)
+        for block in split():
+            refuse_swallowed_rows(name, block, separator, fewest)
             yield block
 
     return Source(name, headers, blocks, point_is_usual=separator == ",")
 
 
-def _split(lines: list[str] | io.TextIOWrapper, separator: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _split(lines: Iterator[str] | list[str], separator: str, strict: bool = False) -> "csv.Reader":
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _torn(cells: int, width: int) -> str:
-    return f"it has {cells} cell{'s' * (cells != 1)}, and the header has {width}"
+def _regularity(rows: list[list[str]]) -> int:
+    """How many separators stand in rows of one width."""
+    return max(((width - 1) * count for width, count in Counter(map(len, rows)).items()), default=0)
 
 
-def _arrow_blocks(
-    open_bytes: Callable[[], pa.NativeFile], encoding: str, separator: str, skip: int, width: int
-) -> Iterator[Block]:
-    skipped: dict[int, str | None] = {}
-    open_quotes: list[int] = []
+def _fewest_cells(name: str, headers: list[str], sample: list[list[str]], form: FileFormat) -> int:
+    """Some exports leave out a row's last cells where they are empty.
 
-    def note(row: pyarrow.csv.InvalidRow) -> str:
-        skipped[row.number] = _torn(row.actual_columns, width) if row.text.strip(f'{separator}" \t') else None
-        if "\n" in row.text.rstrip() and row.text.count('"') % 2:
-            open_quotes.append(row.number)
-        return "skip"
-
-    def torn_before(end: float) -> list[tuple[int, str]]:
-        if open_quotes:
-            # Never skipped as one bad row, since it has swallowed the rows below it.
-            raise csv.Error(f"a quote in row {open_quotes[0]:,} is never closed")
-        return [(row, why) for row in list(skipped) if row < end and (why := skipped.pop(row))]
-
-    names, first = list(map(str, range(width))), skip + 1
-    options = (
-        pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=skip, column_names=names, encoding=encoding
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
-        ),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-        ),
-    )
-    try:
-        with open_bytes() as stream:
-            for batch in pyarrow.csv.open_csv(stream, *options):
-                rows = np.arange(first, first + len(batch) + len(skipped))
-                rows = rows[~np.isin(rows, list(skipped))][: len(batch)]
-                first = int(rows[-1]) + 1 if len(rows) else first
-                yield Block(batch.columns, rows, torn_before(first))
-    except pa.ArrowInvalid as error:
-        if "invalid UTF8" in str(error):
-            raise UnicodeError(str(error)) from error
-        if "straddl" in str(error):
-            raise csv.Error(f"a quote in or soon after row {first:,} is never closed") from error
-        if not re.search("Empty CSV file|Could not skip initial", str(error)):
-            raise
-    yield Block([pa.nulls(0, pa.string())] * width, np.empty(0, int), torn_before(np.inf))
+    A row that lacks a field or a number which others have may have lost any cell, so that the rest are misplaced.
+    """
+    layout = lay_out(name, headers, form.columns, form.ignore, required=())
+    fields, needed = layout.places, layout.fields.get("amount", 0) + 1
+    for row in sample:
+        vital = (at + 1 for at, cell in enumerate(row) if at in fields or re.fullmatch(r"-?\d[\d.,]*", cell))
+        needed = max(needed, *vital, 1)
+    return min(needed, len(headers))
 
 
-def _python_blocks(open_text: Callable[[], io.TextIOWrapper], separator: str, skip: int, width: int) -> Iterator[Block]:
-    with open_text() as text:
-        for _ in range(skip):
-            text.readline()
-        for chunk in chunks(enumerate(_split(text, separator), skip + 1)):
-            whole = {row: cells for row, cells in chunk if len(cells) == width}
-            torn = [(row, _torn(len(cells), width)) for row, cells in chunk if row not in whole and any(cells)]
-            columns = [pa.array([cells[at] or None for cells in whole.values()], pa.string()) for at in range(width)]
-            yield Block(columns, np.array(list(whole), int), torn)
+@dataclass(frozen=True)
+class _Text:
+    name: str
+    separator: str
+    skip: int
+    width: int
+    fewest_cells: int
 
+    def arrow_blocks(
+        self, open_bytes: Callable[[], pa.NativeFile], encoding: str
+    ) -> Generator[Block, None, int | None]:
+        """Much the faster way. It stops at a row that is short, long or oddly quoted, and returns the first unread."""
+        skipped: dict[int, str | None] = {}
 
-def _refuse_open_quote(name: str, block: Block, separator: str) -> None:
-    """A quote left open in the last column swallows the rows below it, and the count of cells is still right."""
-    swallowed = rf"\n([^\n{separator}]*[{separator}]){{{min(len(block.columns) - 1, 100)}}}"
-    if (at := pc.index(pc.match_substring_regex(block.columns[-1], swallowed), True).as_py()) >= 0:
-        raise BadFile(f"{name}, row {block.rows[at]:,}: a quote in its last cell is never closed")
+        def note(row: pyarrow.csv.InvalidRow) -> str:
+            if not row.text.strip(f'{self.separator}" \t'):
+                skipped[row.number] = None
+            elif self.fewest_cells <= row.actual_columns < self.width or re.search(r"[\r\n]", row.text.rstrip()):
+                return "error"
+            else:
+                skipped[row.number] = self._torn(row.actual_columns)
+            return "skip"
+
+        def torn_before(end: float) -> list[tuple[int, str]]:
+            return [(row, why) for row in list(skipped) if row < end and (why := skipped.pop(row))]
+
+        names, first = list(map(str, range(self.width))), self.skip + 1
+        options = (
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=_BLOCK_BYTES, skip_rows=self.skip, column_names=names, encoding=encoding
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
+        )
+        try:
+            with open_bytes() as stream:
+                for batch in pyarrow.csv.open_csv(stream, *options):
+                    rows = np.arange(first, first + len(batch) + len(skipped))
+                    rows = rows[~np.isin(rows, list(skipped))][: len(batch)]
+                    first = int(rows[-1]) + 1 if len(rows) else first
+                    yield Block(batch.columns, rows, torn_before(first))
+        except pa.ArrowInvalid:
+            return first
+        yield Block([pa.array([], pa.string())] * self.width, np.empty(0, int), torn_before(np.inf))
+        return None
+
+    def python_blocks(self, open_text: Callable[[], io.TextIOWrapper], first: int) -> Iterator[Block]:
+        with open_text() as text:
+            for chunk in chunks(each for each in self._rows(text) if each[0] >= first):
+                whole = {row: cells for row, cells in chunk if len(cells) == self.width}
+                torn = [(row, self._torn(len(cells))) for row, cells in chunk if row not in whole and any(cells)]
+                columns = [[cells[at] or None for cells in whole.values()] for at in range(self.width)]
+                yield Block([pa.array(each, pa.string()) for each in columns], np.array(list(whole), int), torn)
+
+    def _rows(self, text: io.TextIOWrapper) -> Iterator[tuple[int, list[str]]]:
+        """Each row's number and cells, with empty ones for those that the export left out."""
+        lines: list[str] = []
+
+        def noted() -> Iterator[str]:
+            for line in islice(lines_of(self.name, text), self.skip, None):
+                lines.append(line)
+                yield line
+
+        row, any_short = self.skip, False
+        try:
+            for row, cells in enumerate(_split(noted(), self.separator), self.skip + 1):
+                # A last line without an end may have been cut off.
+                ended = any_short or lines[-1][-1] in "\r\n"
+                if self.fewest_cells <= len(cells) < self.width and ended and self._is_well_quoted(lines):
+                    cells += [""] * (self.width - len(cells))
+                    any_short = True
+                if len(cells) != self.width and len(lines) > 1:
+                    raise open_quote(self.name, row)
+                lines.clear()
+                yield row, cells
+        except csv.Error as error:
+            if len(lines) > 1:
+                raise open_quote(self.name, row + 1) from error
+            limit = f"{csv.field_size_limit():,} characters"
+            raise BadFile(f"{self.name}, row {row + 1:,}: a cell is longer than the limit of {limit}") from error
+
+    def _is_well_quoted(self, lines: list[str]) -> bool:
+        try:
+            return not any('"' in line for line in lines) or bool(next(_split(lines, self.separator, strict=True)))
+        except csv.Error:
+            return False
+
+    def _torn(self, cells: int) -> str:
+        return f"it has {cells} cell{'s' * (cells != 1)}, and the header has {self.width}"

@@ -18,17 +18,17 @@ from fraudstream_producer.stream import BATCH_ROWS
 from fraudstream_schemas.columns import slices
 from fraudstream_schemas.errors import BadFile
 
-_GZIP, _PARQUET, _WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_GZIP, PARQUET_MAGIC, _WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _HEAD_CHARACTERS = 2**17
 
 
 def open_source(path: Path, form: FileFormat) -> Source:
-    if path.exists() and not path.is_file():
-        raise BadFile(f"{path} is {'a folder' if path.is_dir() else 'a pipe or a device'}; give one saved file")
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == _PARQUET:
-        return _parquet_source(path)
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise BadFile(f"{path} is a pipe or a device; give one saved file")
+    if path.is_dir() or (magic := _magic(path)) == PARQUET_MAGIC:
+        from fraudstream_producer.reader.parquet import folder_source, parquet_source
+
+        return folder_source(path, form) if path.is_dir() else parquet_source(path)
     if magic in _WORKBOOKS:
         from fraudstream_producer.reader.workbooks import workbook_source
 
@@ -45,9 +45,18 @@ def open_source(path: Path, form: FileFormat) -> Source:
     if "\0" in head[:4]:
         raise UnicodeError("not text")
     # The second line counts too, so that a stray first line is named as such.
-    if re.match(r'\s*\[?\s*\{|[^\n]*\n\{"[^"]+":', head):
+    if re.match(r'\s*(\[\s*)?(\{|\[\s*\[)|[^\n]*\n\{"[^"]+":', head):
         return json_source(path.name, open_text, is_array=head.lstrip().startswith("["))
+    if len(head) == _HEAD_CHARACTERS:
+        head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
+        if not head:
+            raise BadFile(f"{path.name}, line 1: it is longer than a header's limit of {_HEAD_CHARACTERS:,} characters")
     return delimited_source(path.name, head, open_bytes, open_text, form)
+
+
+def _magic(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
 
 
 def table_source(name: str, schema: pa.Schema, batches: Callable[[], Iterable[pa.RecordBatch]]) -> Source:
@@ -75,14 +84,3 @@ def table_source(name: str, schema: pa.Schema, batches: Callable[[], Iterable[pa
             first += len(batch)
 
     return Source(name, [path for field in schema for path, _ in flat(field.name, pa.nulls(0, field.type))], blocks)
-
-
-def _parquet_source(path: Path) -> Source:
-    import pyarrow.parquet
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        # Buffered so that a row group of any size is read a piece at a time.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file:
-            yield from file.iter_batches(BATCH_ROWS, use_threads=False)
-
-    return table_source(path.name, pyarrow.parquet.read_schema(path), batches)

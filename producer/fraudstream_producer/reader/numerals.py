@@ -6,11 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.reader.cells import Cells, as_text, matches, present
+from fraudstream_producer.reader.currencies import CURRENCY
 from fraudstream_producer.reader.source import Block, Source
 from fraudstream_schemas.columns import Array, numbers
+from fraudstream_schemas.limits import MAX_AMOUNT
 
-_SYMBOL = r"[A-Z]{0,2}\p{Sc}"
+LIMITS = {"amount": MAX_AMOUNT, "lat": 90, "lon": 180}
 _SPACE = r"[\s\p{Zs}]"
 _MARKS = {"point": (r"\.", ","), "comma": (",", r"\.")}
 _NUMERAL = r"^[-+(]?[\d.,][\d.,' ]*([eE][-+]?\d+)?[-)]?$"
@@ -29,7 +32,8 @@ class Numerals:
     def read(self, cells: Cells, block: Block, is_money: bool = False) -> tuple[Array, Array]:
         """The values, NaN where there is none, and which cells hold something else."""
         nothing = np.zeros(len(cells.values), bool)
-        if pa.types.is_decimal(cells.values.type):
+        # Through its shortest text, or 49.38 in single precision would be 49.380001.
+        if pa.types.is_decimal(cells.values.type) or (is_money and pa.types.is_float32(cells.values.type)):
             return _floats(cells.texts), nothing
         if cells.is_number or (pa.types.is_boolean(cells.values.type) and not is_money):
             return _floats(cells.values), nothing
@@ -39,7 +43,7 @@ class Numerals:
                 return _floats(cells.values if pa.types.is_string(cells.values.type) else cells.filled), nothing
             except pa.ArrowInvalid:
                 pass
-        if not matches(cells.filled, r"^\D{0,6}\d").any():
+        if not matches(cells.filled, r"^\D{0,8}\d").any():
             return np.full(len(nothing), np.nan), present(cells.filled)
         bare = _bare(cells.filled, is_money)
         values = _parse(bare, mark or self._settle(cells, bare, block))
@@ -58,18 +62,34 @@ class Numerals:
         return mark or "point"
 
 
+def read_number(field: str, cells: Cells, block: Block, numerals: Numerals, form: FieldMapping) -> Array:
+    """The values of one of the fields in `LIMITS`, and NaN for an empty cell."""
+    values, strays = numerals.read(cells, block, is_money=field == "amount")
+    if strays.any():
+        marked = strays & matches(cells.texts, r"^[^\w]?\d*[.,][\d.,]+$")
+        cells.refuse(marked, "is not a number with the column's decimal mark", DECIMAL_FLAGS)
+        cells.refuse(strays, "is not a number")
+    if field == "amount" and form.minor_units:
+        cells.refuse(values > np.floor(values), "is not a whole number of minor units", "--minor-units 0")
+        values = values / 10**form.minor_units
+    cells.refuse(np.abs(values) > LIMITS[field], f"is outside -{LIMITS[field]:,.0f} to {LIMITS[field]:,.0f}")
+    return values
+
+
 def _floats(values: pa.Array) -> Array:
     return numbers(values.cast(pa.float64(), safe=False))
 
 
 def _bare(texts: pa.Array, is_money: bool) -> pa.Array:
     """Without a currency, and with plain signs and spaces. Elsewhere than in an amount, `ABC123` is no number."""
-    unit = f"(?:{_SYMBOL}|[A-Z]{{3}})" if is_money else f"(?:{_SYMBOL}|%)"
+    unit = CURRENCY if is_money else r"(?:[A-Z]{0,2}\p{Sc}|%)"
     if not pc.all(pc.string_is_ascii(texts)).as_py():
         for odd, plain in ((r"[\x{2212}\x{2013}]", "-"), (r"\x{2019}", "'"), (_SPACE, " ")):
             texts = pc.replace_substring_regex(texts, odd, plain)
     if matches(texts, unit).any():
-        texts = pc.replace_substring_regex(texts, f"^([-+(]?){unit} ?| ?{unit}([-)]?)$", r"\1\2")
+        texts = pc.replace_substring_regex(texts, f"^([-+(]?) ?{unit} ?| ?{unit} ?([-+)]?)$", r"\1\2")
+    if matches(texts, "[ +]").any():
+        texts = pc.replace_substring_regex(texts, r"^([-+(]) | ([-)])$| ?\+$", r"\1\2")
     return pc.if_else(matches(texts, _NUMERAL), texts, None)
 
 

@@ -9,17 +9,22 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
-from fraudstream_producer.reader.source import Block, Source, chunks, column_of
+from fraudstream_producer.reader.source import Block, Source, chunks, column_of, lines_of
 from fraudstream_schemas.errors import BadFile
+
+# The parser's own limit.
+_TOO_DEEP = "is nested deeper than the limit of 200 levels"
 
 
 def json_source(name: str, open_text: Callable[[], io.TextIOWrapper], is_array: bool) -> Source:
     def values() -> Iterator[tuple[int, Any]]:
         with open_text() as text:
             if not is_array:
-                yield from ((row, _parse(line)) for row, line in enumerate(text, 1) if not line.isspace())
+                yield from (
+                    (row, _parse(line)) for row, line in enumerate(lines_of(name, text), 1) if not line.isspace()
+                )
             elif isinstance(array := _parse(text.read()), ValueError):
-                raise BadFile(f"{name} is not JSON: {array}")
+                raise BadFile(f"{name} {_TOO_DEEP if _is_too_deep(array) else f'is not JSON: {array}'}")
             else:
                 yield from enumerate(array, 1)
 
@@ -31,7 +36,11 @@ def json_source(name: str, open_text: Callable[[], io.TextIOWrapper], is_array: 
     # A record leaves out the fields that it lacks, so only the whole file tells its columns.
     headers = list(dict.fromkeys(path for records, _ in parts() for path, _ in _paths(list(records.values()))))
     if not headers:
-        raise BadFile(f"{name} has no JSON record on a line of its own")
+        faults = (f"row {row:,}: {why}" for _, torn in parts() for row, why in torn)
+        fault = next(faults, "")
+        if _TOO_DEEP in fault:
+            raise BadFile(f"{name}, {fault}")
+        raise BadFile(f"{name} has no JSON record{'' if is_array else ' on a line of its own'}")
 
     def blocks() -> Iterator[Block]:
         for records, torn in parts():
@@ -49,7 +58,13 @@ def _parse(text: str) -> Any:
         return error
 
 
+def _is_too_deep(value: Any) -> bool:
+    return isinstance(value, ValueError) and "recursion limit" in str(value)
+
+
 def _fault(value: Any) -> str:
+    if _is_too_deep(value):
+        return f"it {_TOO_DEEP}"
     cause = f" ({str(value).replace('line 1 ', '')})" if isinstance(value, ValueError) else ""
     return f"it is not a JSON object{cause}"
 

@@ -1,16 +1,18 @@
 """A file as a header and blocks of cells, before anything is known of their meaning."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from fraudstream_producer.layouts import key
 from fraudstream_schemas.columns import Array
+from fraudstream_schemas.errors import BadFile
 
-HEADER_SEARCH_ROWS = 50
+MAX_LINE_LENGTH = 4 * 2**20
 _PYTHON_ROWS = 16_384
 
 Item = TypeVar("Item")
@@ -35,13 +37,12 @@ class Source:
     point_is_usual: bool = True
 
 
-def find_header(rows: Sequence[Sequence[Any]], known: set[str]) -> tuple[tuple[int, int], int]:
-    """The merit and the place of the row that is most like a header: by known names, and then by width."""
-    names = [{key(cell) for cell in row if isinstance(cell, str)} - {""} for row in rows] or [set()]
-    widest = max(map(len, names))
-    # A line of an export's details, such as "Date: 1 May", can hold a known name too.
-    merits = [(len(row & known) if 2 * len(row) > widest else 0, min(len(row), 3)) for row in names]
-    return max(merits), merits.index(max(merits))
+def lines_of(file: str, text: io.TextIOWrapper) -> Iterator[str]:
+    """Never holds more of a line than the limit."""
+    for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise BadFile(f"{file}, line {number:,}: it is longer than the limit of {MAX_LINE_LENGTH:,} characters")
+        yield line
 
 
 def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:

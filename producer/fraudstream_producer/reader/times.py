@@ -1,6 +1,6 @@
 """A column of times: typed, spelled out, or counted from some start."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -12,20 +12,27 @@ import pyarrow.compute as pc
 
 from fraudstream_producer.layouts import key
 from fraudstream_producer.mapping import FieldMapping
-from fraudstream_producer.reader.cells import Cells, as_text, matches, present
+from fraudstream_producer.reader.cells import Cells, matches, present
+from fraudstream_producer.reader.composite import joined as joined
 from fraudstream_producer.reader.dates import Dates, possible_orders
 from fraudstream_producer.reader.source import Source
+from fraudstream_producer.reader.zones import to_utc
 from fraudstream_schemas.columns import Array, numbers
-from fraudstream_schemas.time import DAY_MS, to_ms
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, to_ms
 
-# Each unit's length, and its zero. The ULB data counts from its first transaction, in September 2013.
+# The ULB data counts from its first transaction, in September 2013.
+_START_MS = 1_377_993_600_000
+# Each unit's length, and its zero.
 _UNITS = {
-    "elapsed": (1e3, 1_377_993_600_000),
+    "elapsed": (1e3, _START_MS),
     "s": (1e3, 0),
     "ms": (1.0, 0),
     "us": (1e-3, 0),
     "ns": (1e-6, 0),
     "excel": (DAY_MS, -25_569 * DAY_MS),
+    "minutes": (MINUTE_MS, _START_MS),
+    "hours": (HOUR_MS, _START_MS),
+    "days": (DAY_MS, _START_MS),
 }
 # From 1979 on, the size of a count since 1970 tells its unit.
 _UNIT_SIZES = (3e8, 3e11, 3e14, 3e17)
@@ -35,18 +42,25 @@ _LAST_MS, _BEYOND_ANY_UNIT = 253_402_300_799_999, 1e30
 _COUNT = r"^-?\d+([.,]\d+)?([eE]\+?\d+)?$"
 _COMPACT_DATE = r"^(19|20)\d\d[01]\d[0-3]\d(\d{6})?$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\dT"
-_UNIT_FLAGS = "--time-unit elapsed (seconds from any start), excel (a spreadsheet's days), s, ms, us or ns"
+_UNIT_FLAGS = (
+    "--time-unit elapsed (seconds from any start), minutes, hours or days (from any start), "
+    "excel (a spreadsheet's days), or s, ms, us or ns (since 1970)"
+)
 
 
 class Times:
     """All the time columns of a file share one date order."""
 
-    def __init__(self, source: Source, form: FieldMapping, places: Sequence[int]) -> None:
-        self._source, self._form, self._places = source, form, places
+    def __init__(self, source: Source, form: FieldMapping, columns: Callable[[], Iterable[pa.Array]]) -> None:
+        """`columns` gives the texts of all the file's times."""
+        self._source, self._form, self._columns = source, form, columns
         self._units: dict[int, str] = {}
+        # The rows of the last column read for which nothing gave a zone.
+        self.assumed_utc = np.zeros(0, bool)
 
     def read(self, cells: Cells) -> tuple[Array, Array]:
         """Milliseconds in UTC, and which rows have any."""
+        self.assumed_utc = np.zeros(len(cells.values), bool)
         if pa.types.is_timestamp(cells.values.type):
             return self._typed(cells, cells.values), present(cells.values)
         if self._form.time_format:
@@ -99,7 +113,7 @@ class Times:
         values = numbers(texts.cast(pa.float64())).clip(-_BEYOND_ANY_UNIT, _BEYOND_ANY_UNIT)
         if not (unit := self._form.time_unit or self._units.get(cells.place)):
             unit = self._units[cells.place] = self._unit_of(cells, values, counts)
-        if not self._form.time_unit:
+        if not self._form.time_unit and unit != "hours":
             strays = counts & (np.digitize(values, _UNIT_SIZES) != list(_UNITS).index(unit))
             cells.refuse(strays, f"is not in the unit of the other times ({unit})", _UNIT_FLAGS)
         length_ms, zero_ms = _UNITS[unit]
@@ -110,6 +124,9 @@ class Times:
         return self._from_local(cells, times, counts) if unit == "excel" else times
 
     def _unit_of(self, cells: Cells, values: Array, counts: Array) -> str:
+        # PaySim's steps are hours. Other simulators' are days.
+        if key(cells.header) == "step" and "nameorig" in map(key, self._source.headers):
+            return "hours"
         values = values[counts]
         unit = list(_UNITS)[int(np.digitize(np.quantile(values, 0.5, method="higher"), _UNIT_SIZES))]
         if unit == "elapsed" and unit not in self._units.values():
@@ -129,27 +146,20 @@ class Times:
         misordered = spelled & ~real & dates.unordered
         cells.refuse(misordered, f"is not a real date and time in the order {orders[0]}", "--date-order")
         cells.refuse(spelled & ~real, "is not a real date and time, written like 2024-01-31 18:05:00")
+        if present(names := dates.zone_names).any():
+            names = pc.coalesce(names, cells.zones.filled) if cells.zones else names
+            cells = replace(cells, zones=replace(cells, values=names, shown=cells))
         return self._from_local(cells, times, real & ~dates.zoned)
 
     @cached_property
     def _orders(self) -> list[str]:
-        blocks = self._source.blocks()
-        return possible_orders(Dates(as_text(block.columns[place])) for block in blocks for place in self._places)
+        return possible_orders(map(Dates, self._columns()))
 
     def _from_local(self, cells: Cells, times: Array, local: Array) -> Array:
-        zone = self._form.time_zone
-        if zone == "UTC":
-            return times
-        clock = pa.array(np.where(local, times, 0), pa.timestamp("ms"))
-        first, second, after_gap = (
-            numbers(pc.assume_timezone(clock, zone, ambiguous=repeated, nonexistent=skipped)).view(np.int64)
-            for repeated, skipped in (("earliest", "earliest"), ("latest", "earliest"), ("earliest", "latest"))
-        )
-        cells.refuse(first != after_gap, f"never came in {zone}, as the clocks went forward", "--time-zone")
-        if not self._form.repeated_hour:
-            flags = "--repeated-hour first or --repeated-hour second"
-            cells.refuse(first != second, f"came twice in {zone}, as the clocks went back", flags)
-        return np.where(local, second if self._form.repeated_hour == "second" else first, times)
+        self.assumed_utc = local & (self._form.time_zone == "UTC")
+        if cells.zones:
+            self.assumed_utc = self.assumed_utc & ~present(cells.zones.filled)
+        return to_utc(cells, times, local, cells.zones, self._form)
 
 
 class StatedTimes(Times):
@@ -177,12 +187,3 @@ def _parsed(text: str, pattern: str) -> int | None:
         return to_ms(datetime.strptime(text, pattern))
     except (ValueError, OverflowError):
         return None
-
-
-def joined(date: Cells, clock: Cells) -> Cells:
-    """A date and a time of day as one column. Either one that has both stands alone."""
-    days = pc.replace_substring_regex(date.filled, r"[T ]00:00(:00(\.0+)?)?$", "")
-    both = pc.binary_join_element_wise(days, clock.filled, " ")
-    texts = pc.if_else(matches(days, r":|^\d{9,}"), days, both)
-    texts = pc.if_else(matches(clock.filled, r"^\d+[-/.]\w+[-/.]\d+.*:|^\d{9,}"), clock.filled, texts)
-    return Cells(f"{date.header} with {clock.header}", date.place, texts, date.faults)

@@ -9,8 +9,9 @@ import numpy as np
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fraudstream_producer.file_format import FileFormat
-from fraudstream_producer.layouts import REQUIRED, known_keys
-from fraudstream_producer.reader.source import HEADER_SEARCH_ROWS, Block, Source, chunks, column_of, find_header
+from fraudstream_producer.layouts import REQUIRED
+from fraudstream_producer.reader.headers import HEADER_SEARCH_ROWS, find_header, header_names
+from fraudstream_producer.reader.source import Block, Source, chunks, column_of
 from fraudstream_schemas.errors import BadFile
 
 
@@ -18,9 +19,9 @@ def workbook_source(path: Path, form: FileFormat) -> Source:
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
             names = workbook.sheet_names
-            if form.sheet is not None and form.sheet not in names:
+            wanted = [name for name in names if form.sheet is None or name.split() == form.sheet.split()]
+            if not wanted:
                 raise BadFile(f"{path.name} has no sheet {form.sheet!r}. Give --sheet one of {_listed(names)}.")
-            wanted = [form.sheet] if form.sheet else names
             sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in wanted}
     except CalamineError as error:
         raise BadFile(
@@ -29,18 +30,18 @@ def workbook_source(path: Path, form: FileFormat) -> Source:
     tops = {name: list(islice(_rows(sheet), HEADER_SEARCH_ROWS)) for name, sheet in sheets.items() if sheet.height}
     if not tops:
         raise BadFile(f"{path.name} is empty")
-    found = {name: find_header(top, known_keys(form.columns)) for name, top in tops.items()}
-    tables = [name for name, ((known, _), _) in found.items() if known >= len(REQUIRED)] or list(found)
+    found = {name: find_header(top, form.columns) for name, top in tops.items()}
+    tables = [name for name, header in found.items() if header.known_names >= len(REQUIRED)] or list(found)
     if len(tables) > 1:
         raise BadFile(f"{path.name} has several sheets. Give --sheet one of {_listed(tables)}.")
-    sheet, above = sheets[tables[0]], found[tables[0]][1]
+    sheet, header = sheets[tables[0]], found[tables[0]]
 
     def blocks() -> Iterator[Block]:
-        for chunk in chunks(islice(enumerate(_rows(sheet), 1), above + 1, None)):
+        for chunk in chunks(islice(enumerate(_rows(sheet), 1), header.row + (not header.is_data), None)):
             rows, cells = zip(*chunk, strict=True)
             yield Block([column_of(column) for column in zip(*cells, strict=True)], np.array(rows))
 
-    return Source(path.name, ["" if cell is None else str(cell).strip() for cell in tops[tables[0]][above]], blocks)
+    return Source(path.name, header_names(path.name, tops[tables[0]][header.row], header, form.columns), blocks)
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[list[Any]]:

@@ -1,0 +1,131 @@
+"""Signs in a file's other columns that its fields would be misread. Each ends the reading with a question."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream_producer.layouts import key
+from fraudstream_producer.mapping import FieldMapping
+from fraudstream_producer.reader.amounts import CREDIT, DEBIT, sides
+from fraudstream_producer.reader.cells import Cells, matches, present
+from fraudstream_producer.reader.zones import ZONE_FLAG, names_a_zone
+from fraudstream_schemas.columns import Array, numbers
+
+_KIND = re.compile(r"type$|typ$|tipo|kind|indicator|direction|^sign$")
+# There, "credit" is a kind of card or account, and "CR" a country.
+_NOT_A_KIND = re.compile(r"card|fund|method|account|product|paymenttype|instrument|brand|country|state|grade")
+# The zone that a device is set to says nothing of how the time was written.
+_NOT_THE_TIMES_ZONE = re.compile(r"device|browser|user|customer|client|holder|home|^ip|country|region")
+_HOLDER = re.compile(
+    r"(user|customer|cust|client|account|acct|member|(card)?holder|person|kunde)(id|no|nr|num|number)?"
+)
+_UTC = r"^(Z|(Etc/)?(UTC|GMT)|[+0:.]+)$"
+_CARD_INDEX = r"(?i)^(card\W?)?\d\d?$"
+_NO_CARD = (
+    r"(?i)^(visa|master ?card|mc|amex|american express|discover|maestro|jcb|diners( club)?|union ?pay|elo|rupay|"
+    r"debit|credit|prepaid|physical|virtual|yes|no|true|false|[*x• -]{4,})( (debit|credit|card))*$"
+)
+_SAMPLE_ROWS = 16
+
+
+class Doubts:
+    """A field that the user has named, or called absent, is not doubted."""
+
+    def __init__(self, form: FieldMapping) -> None:
+        self._form = form
+        self._holdings: dict[int, set[tuple[str, str]]] = {}
+        self._may_be_index = True
+
+    def check_credits(self, amounts: Array, fields: Collection[str], others: Sequence[Cells]) -> None:
+        """A row that another column calls a credit must not count as spending."""
+        for cells in () if "debit_credit" in (*self._form.columns, *fields) else others:
+            name, flags = key(cells.header), f"--column debit_credit={_reference(cells)}"
+            if name == "isrefund":
+                credits = matches(cells.filled, r"(?i)^(1|true|t|yes|y)$")
+                flags += f" --credit-mark {cells.filled[int(np.argmax(credits))]}"
+            elif _is_text(cells) and not _NOT_A_KIND.search(name):
+                credits = _credits(cells, is_kind=bool(_KIND.search(name)))
+            else:
+                continue
+            if (doubtful := credits & (amounts > 0)).any():
+                flags += " (it marks credits) or --column debit_credit= (it does not)"
+                raise cells.ambiguity(doubtful, "may mark a credit, but the amount counts as spending", flags)
+
+    def check_zones(self, time: Cells, local: Array, others: Sequence[Cells]) -> None:
+        """The `local` times have no zone, and must not count as UTC where the file speaks of another."""
+        if time.zones and not matches(time.zones.filled.fill_null("Z"), _UTC).all():
+            time.zones.refuse(local, "gives no zone", ZONE_FLAG)
+        words = re.findall(r"(?:UTC|GMT) ?[-+][\d:]+|[A-Z][a-z]+/[\w/]+|[A-Z]{3,4}(?![A-Za-z])", time.header)
+        if "time_zone" in self._form.columns or not local.any() or re.search(r"(?i)(utc|gmt)(?! ?[-+])", time.header):
+            return
+        if zones := [word for word in words if names_a_zone(word)]:
+            raise time.ambiguity(local, f"may be in {zones[0]}, as its header says", ZONE_FLAG)
+        for cells in others:
+            name = key(cells.header)
+            by_name = bool(re.search(r"timezone|^tz|tz$|(utc|gmt)offset", name))
+            if _NOT_THE_TIMES_ZONE.search(name) or not (by_name or _is_text(cells)):
+                continue
+            sample = cells.filled.drop_null()[:_SAMPLE_ROWS].to_pylist()
+            # These are also words, or a country.
+            by_values = all(map(names_a_zone, sample)) and {*map(str.upper, sample)} - {"ART", "CAT", "EST", "WEST"}
+            if (by_name or by_values) and (doubtful := local & ~matches(cells.filled.fill_null("Z"), _UTC)).any():
+                flags = f"--column time_zone={_reference(cells)} (it is) or --column time_zone= (it is not)"
+                raise cells.ambiguity(doubtful, "may be the zone of the row's time", flags)
+
+    def check_card(self, card: Cells, others: Sequence[Cells]) -> None:
+        """The column must tell one card from another."""
+        if "card_id" in self._form.columns or not present(card.filled).any():
+            return
+        if _all_match(card.filled, _NO_CARD):
+            flags = f"--column card_id=NAME, --column card_id= (there is none) or --column card_id={_reference(card)}"
+            raise card.ambiguity(present(card.filled), "does not tell one card from another", flags)
+        self._may_be_index = self._may_be_index and _all_match(card.filled, _CARD_INDEX)
+        for holder in (each for each in others if self._may_be_index and _HOLDER.fullmatch(key(each.header))):
+            pairs = pa.table({"card": card.filled, "holder": holder.filled}).drop_null()
+            distinct = pairs.group_by(["card", "holder"]).aggregate([]).to_pydict()
+            holdings = self._holdings.setdefault(holder.place, set())
+            holdings.update(zip(distinct["card"], distinct["holder"], strict=True))
+            if holdings and (index := _held_by_most(holdings)):
+                own, both = _reference(card), f"{_reference(holder)}+{_reference(card)}"
+                flags = f"--column card_id={both} (it numbers each one's cards) or --column card_id={own}"
+                rows = numbers(pc.equal(card.filled, index).fill_null(False))
+                raise card.ambiguity(rows, f"is the same for most values of {holder.header}", flags)
+
+
+def _credits(cells: Cells, is_kind: bool) -> Array:
+    """A column counts if it holds marks alone. One that is named like a transaction's kind may hold other words."""
+    if not is_kind and not sides(cells.filled.drop_null()[:_SAMPLE_ROWS]).all():
+        return np.zeros(len(cells.values), bool)
+    side, short = sides(cells.texts), matches(cells.texts, r"(?i)^(.|in|return)$")
+    only_marks = (side != 0)[present(cells.texts)].all()
+    # A letter alone is a mark only beside its opposite.
+    paired = only_marks and (side == DEBIT).any()
+    return (side == CREDIT) & (is_kind or only_marks) & (paired | ~short | (is_kind & matches(cells.texts, "...")))
+
+
+def _held_by_most(holdings: set[tuple[str, str]]) -> str | None:
+    cards, holders = zip(*holdings, strict=True)
+    card, count = Counter(cards).most_common(1)[0]
+    return card if count > max(len(set(holders)) / 2, 1) else None
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    texts = texts.drop_null()
+    return bool(matches(texts[:_SAMPLE_ROWS], pattern).all() and matches(texts.unique(), pattern).all())
+
+
+def _is_text(cells: Cells) -> bool:
+    """By the first cells alone, so that a column of numbers costs nothing."""
+    if not (pa.types.is_string(cells.values.type) or pa.types.is_large_string(cells.values.type)):
+        return False
+    first = cells.values[:_SAMPLE_ROWS]
+    return not matches(first, r"^-?\d+([.,]\d+)?([eE][-+]?\d+)?$").any()
+
+
+def _reference(cells: Cells) -> str:
+    """The column as `--column` takes it, safe to paste into a shell."""
+    return cells.header if re.fullmatch(r"[\w.]+", cells.header) else f"#{cells.place + 1}"
