@@ -73,7 +73,7 @@ def is_wrapped(record: Record) -> bool:
     """Whether it is a change event, or has its amount in parts."""
     amount = record.get("amount")
     in_parts = type(amount) is dict and (_is_money(amount) or _is_decimal(amount))
-    return in_parts or _is_wrapper(record) or _is_envelope(record)
+    return in_parts or _is_wrapper(record) or _is_envelope(record) or not record.keys().isdisjoint(_ADDED)
 
 
 def _is_wrapper(record: Record) -> bool:
