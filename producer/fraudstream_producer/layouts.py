@@ -92,8 +92,13 @@ def attribute_name(header: str) -> str:
 
 def known_keys(columns: Mapping[str, str]) -> set[str]:
     """What marks a row as the header."""
-    chosen = (name for each in columns.values() if not is_position(each) for name in (each, *each.split("+")))
+    chosen = with_parts(name for name in columns.values() if not is_position(name))
     return {*_keys(" ".join(NAMES.values())), *map(key, chosen)} - {""}
+
+
+def with_parts(names: Iterable[str | None]) -> list[str]:
+    """Each name, and the parts of one such as `User+Card`."""
+    return [part.strip() for name in names if name for part in dict.fromkeys((name, *name.split("+")))]
 
 
 def is_position(name: str) -> bool:
@@ -134,10 +139,7 @@ def lay_out(
     ignore: Iterable[str],
     required: Iterable[str] = REQUIRED,
 ) -> Layout:
-    ignored, chosen = (
-        set(map(key, ignore)),
-        {key(name) for each in columns.values() for name in (each, *each.split("+"))},
-    )
+    ignored, chosen = set(map(key, ignore)), set(map(key, with_parts(columns.values())))
     left_out = {header: "ignored on request" for header in headers if key(header) in ignored}
     positions = {int(name) - 1 for name in chosen if name.isdecimal() and len(name) < 7}
     places: dict[str, int] = {}

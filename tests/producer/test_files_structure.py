@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import random
 from datetime import UTC, datetime
 from pathlib import Path
@@ -200,6 +201,14 @@ def test_a_file_without_labels_lists_its_columns_and_the_flag():
     assert values_of(read(content, columns={"is_fraud": "CBK"}), "is_fraud") == [False, True]
 
 
+def test_a_dump_of_change_events_reads_as_their_rows():
+    row = {"date": "2024-03-14", "amount": {"units": "42", "nanos": 500_000_000}, "user": 1, "card": 2}
+    events = [{"op": "c", "after": row, "source": {"lsn": 9}}, {"op": "d", "before": row, "after": None}, None]
+    stream = read("\n".join(map(json.dumps, events)), columns={"card_id": "after.user+after.card"})
+    assert [(row["amount"], row["card_id"], row["attributes"]) for row in rows_of(stream)] == [(42.5, "1|2", None)]
+    assert "deletes passed over: 2" in stream.notes[0]
+
+
 def save(path, **columns):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path)
@@ -234,7 +243,7 @@ RECORD = '{"date": "2024-03-14", "amount": 1}\n'
         (f"date,amount\n2024-03-14,1\n{LONG}", "line 3: it is longer than the limit of 4,194,304"),
         (f'{RECORD}{{"a": "{LONG}"}}', "line 2: it is longer than the limit of 4,194,304"),
         ('date,amount,note\n2024-03-14,1,"open\n' + "2024-03-14,1,x\n" * 700_000, "row 2: a quote in it is never"),
-        (DEEP, "row 1: it is nested deeper than the limit of 200"),
+        (DEEP, "row 1, it is nested deeper than the limit of 200"),
         (RECORD + DEEP, "row 2: it is nested deeper than the limit of 200"),
         (f"[{DEEP}]", "is nested deeper than the limit of 200"),
         ("[" * 200_000, "is nested deeper than the limit of 200"),

@@ -46,7 +46,7 @@ def open_source(path: Path, form: FileFormat) -> Source:
         raise UnicodeError("not text")
     # The second line counts too, so that a stray first line is named as such.
     if re.match(r'\s*(\[\s*)?(\{|\[\s*\[)|[^\n]*\n\{"[^"]+":', head):
-        return json_source(path.name, open_text, is_array=head.lstrip().startswith("["))
+        return json_source(path.name, open_text, head.lstrip().startswith("["), form)
     if len(head) == _HEAD_CHARACTERS:
         head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
         if not head:

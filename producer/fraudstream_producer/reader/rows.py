@@ -66,7 +66,7 @@ class RowReader:
         self._amounts.require_known_signs()
 
     def notes(self) -> list[str]:
-        notes = [f"{self._source.name}, {note}" for note in self.attributes.notes()]
+        notes = [*self._source.notes, *(f"{self._source.name}, {note}" for note in self.attributes.notes())]
         if "card_id" not in self._fields and "card_id" not in self._form.columns:
             notes.append(
                 f"{self._source.name} has no card column, so its rows have no history. "

@@ -35,6 +35,7 @@ class Source:
     blocks: Callable[[], Iterator[Block]]
     # Between semicolons or tabs, 1.234 may be a thousand and more.
     point_is_usual: bool = True
+    notes: Sequence[str] = ()
 
 
 def lines_of(file: str, text: io.TextIOWrapper) -> Iterator[str]:
