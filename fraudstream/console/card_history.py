@@ -1,12 +1,13 @@
 """A card's recent payments and figures, read from the aggregator's state in Redis."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from confluent_kafka import KafkaException
 
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.redis import REDIS_ERRORS, connect_redis
@@ -39,18 +40,21 @@ def spent(payments: Sequence[Payment], until_ms: int) -> dict[str, list[float]]:
 
 class CardReader:
     def __init__(self, kafka: Kafka) -> None:
-        self._settings, self._partitions = kafka.settings, kafka.partitions(kafka.topics.transactions)
+        self._kafka, self._settings = kafka, kafka.settings
+        self._partitions = kafka.partition_count(kafka.topics.transactions)
         # Loads the kernel by which a case finds its alerts among the payments, so that the first case opens fast.
         fingerprints(pa.array([""]))
 
     def read(self, card_id: str) -> list[Payment] | None:
         """In time order, or None if Redis does not answer. A case can be worked without it."""
         prefix = self._settings.bus.namespace
+        with suppress(Unreachable, KafkaException):
+            self._partitions = self._kafka.partition_count(self._kafka.topics.transactions)
         try:
             with closing(connect_redis(self._settings)) as redis:
                 # Which partition has the card depends on the bank's producer, so each is asked.
                 pipeline: Any = redis.pipeline(transaction=False)
-                for partition in self._partitions:
+                for partition in range(self._partitions):
                     pipeline.hget(f"{{{prefix}:{partition}}}:cards", card_id)
                 return _payments(pipeline.execute())
         except (Unreachable, *REDIS_ERRORS):

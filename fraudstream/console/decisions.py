@@ -16,6 +16,7 @@ from sqlalchemy import bindparam, delete, select
 
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
+from fraudstream.bus.new_partitions import NewPartitions
 from fraudstream.console.database import Database, now_ms, upsert
 from fraudstream.console.errors import Busy, Conflict, DeadlineMissed, Refused
 from fraudstream.console.tables import answers
@@ -30,8 +31,6 @@ KEPT_MS = DAY_MS
 # How many of a partition's last decisions are searched for a repeat's first answer: few, then many.
 LOOK_BACK = (5_000, 1_000_000)
 _GIVE_UP_SECONDS = 300
-# The topic may gain partitions, which moves cards for the bank's producer too.
-_RECOUNT_SECONDS = 60
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _STORED = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
 
@@ -76,7 +75,7 @@ class DecisionDesk:
         self._waiting: dict[str, _Waiting] = {}
         self._entry, self._partitions = entry_to(kafka), len(kafka.partitions(kafka.topics.transactions))
         compile_searches()
-        self._drained_at, self._counted_at = 0.0, time.monotonic()
+        self._drained_at = 0.0
         self._named = msgspec.json.Decoder(_Named).decode
 
     async def decide(self, body: bytes, deadline_ms: int) -> bytes:
@@ -101,7 +100,9 @@ class DecisionDesk:
             topics = self._topics.decisions, self._topics.dead_letters
             places = [(topic, partition) for topic in topics for partition in self._kafka.partitions(topic)]
             consumer.assign([TopicPartition(*place, OFFSET_END) for place in places])
+            new_partitions = NewPartitions(self._kafka, consumer, topics)
             while not stop.is_set():
+                new_partitions.assign()
                 first = consumer.poll(0.1)
                 messages = [first, *consumer.consume(10_000, 0)] if first is not None else []
                 if self._waiting:
@@ -137,8 +138,8 @@ class DecisionDesk:
         """A repeat gets no second decision. So a record that was handled in silence has one further back."""
         while not stop.wait(0.1):
             now = time.monotonic()
-            if now - self._counted_at > _RECOUNT_SECONDS:
-                self._counted_at, self._partitions = now, len(self._kafka.partitions(self._topics.transactions))
+            # The topic may gain partitions, which moves cards for the bank's producer too.
+            self._partitions = self._kafka.partition_count(self._topics.transactions)
             silent = [
                 (each, *each.place)
                 for each in self._waiting.copy().values()

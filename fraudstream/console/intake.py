@@ -16,6 +16,7 @@ from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import Kafka, at_end
+from fraudstream.bus.new_partitions import NewPartitions
 from fraudstream.console import tallies
 from fraudstream.console.card_migration import safe_alert
 from fraudstream.console.database import Database, upsert
@@ -68,7 +69,9 @@ class _Intake:
         }
         with closing(self._kafka.consumer(**options)) as consumer:
             consumer.assign([TopicPartition(*place, offset) for place, offset in self._next.items()])
-            while not stop.is_set():
+            # A new partition ends this run, and the next one stores a position for it.
+            new_partitions = NewPartitions(self._kafka, consumer, self._ids)
+            while not (stop.is_set() or new_partitions.assign()):
                 if messages := [message for message in consumer.consume(1_000, 0.25) if not at_end(message)]:
                     self._store(messages)
 
