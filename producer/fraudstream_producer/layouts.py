@@ -12,7 +12,7 @@ from fraudstream_schemas.masking import CARD_SECRET
 
 _DATES = "trans_date transaction_date txn_date tx_date date"
 _CLOCKS = "trans_time transaction_time txn_time tx_time time"
-_DEBITS = (
+DEBITS = (
     "debit debit_amount debit_amt debits withdrawal withdrawals withdrawal_amount withdrawal_amt money_out paid_out"
 )
 # Each field's names, best first. Sparkov's `lat` is the holder's home, so the merchant's place comes first.
@@ -25,7 +25,7 @@ NAMES = {
     "time_zone": "time_zone tz time_zone_name time_zone_id event_time_zone transaction_time_zone utc_offset gmt_offset "
     "utc_offset_hours utc_offset_minutes",
     "amount": "amount tx_amount amt transaction_amount transaction_amt txn_amount trans_amount billing_amount "
-    f"amount_usd amount_eur amount_gbp {_DEBITS}",
+    f"amount_usd amount_eur amount_gbp {DEBITS}",
     "credit": "credit credit_amount credit_amt credits deposit deposits deposit_amount deposit_amt money_in paid_in",
     "debit_credit": "debit_credit credit_debit dr_cr cr_dr debit_credit_indicator credit_debit_indicator "
     "debit_credit_flag dr_cr_indicator cr_dr_indicator dc_indicator cdt_dbt_ind debit_or_credit af_bij soll_haben",
@@ -99,6 +99,10 @@ def known_keys(columns: Mapping[str, str]) -> set[str]:
 def with_parts(names: Iterable[str | None]) -> list[str]:
     """Each name, and the parts of one such as `User+Card`."""
     return [part.strip() for name in names if name for part in dict.fromkeys((name, *name.split("+")))]
+
+
+def is_among(header: str, names: str) -> bool:
+    return key(header) in _keys(names)
 
 
 def is_position(name: str) -> bool:
@@ -217,7 +221,7 @@ def _is_wanted(
         return time in _keys(_DATES) or ("event_time" in columns and bool(re.search("d[aá]t|day", time)))
     if field == "time_zone":
         return not re.search("utc|gmt", time)
-    return field != "credit" or amount in _keys(_DEBITS)
+    return field != "credit" or amount in _keys(DEBITS)
 
 
 def _unfit(header: str) -> str | None:

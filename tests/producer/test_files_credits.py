@@ -33,6 +33,8 @@ def amounts(content, **form):
         ("Amount", "$12.50 Dr.", "$3.00 Cr.", "$7.20 (Dr)"),
         ("Amount", "DR 12.50", "CR 3.00", "DR 7.20"),
         ("Amount", "-12.50 DR", "3.00 CR", "-7.20 DR"),
+        ("Amount", "12.50D", "3.00C", "7.20 DEBIT"),
+        ("Amount", "12.50 USD", "-3.00 UAH", "7.20 KES"),
         ("Amount", "12.50 S", "3.00 H", "7.20 S"),
         ("Amount", "12.50 IDR", "-3.00 SCR", "CRC 7.20"),
         ("Debit,Credit", "12.50,", ",3.00", "7.20,"),
@@ -68,6 +70,8 @@ def test_each_way_to_mark_a_credit_gives_the_same_amounts(table):
         (("Amount,Art", "12.50,D", "3.00,C", "7.20,D"), "debit_credit=Art", {"debit_credit": "Art"}),
         (("Amount,", "12.50,", "3.00,CR", "7.20,"), "debit_credit=#3", {"debit_credit": "#3"}),
         (("Amount,Gutschrift", "12.50,", ",3.00", "7.20,"), "credit=NAME", {"credit": "Gutschrift"}),
+        (("Amount,Eingang", "12.50,0", "0,3.00", "7.20,0"), "credit=Eingang", {"credit": "Eingang"}),
+        (("Amount,Debit,Credit", "12.50,12.50,", "3,,3", "7.20,7.20,"), "amount=Debit", {"amount": "Debit"}),
         (("Amount,Dr/Cr", "12.50,K", "3.00,T", "7.20,K"), "--credit-mark", {"credit_marks": ["t"]}),
         (
             ("Amount,Transaction Type", "12.50,Sale", "3.00,Refund", "7.20,Fee"),
@@ -84,7 +88,7 @@ def test_each_way_to_mark_a_credit_gives_the_same_amounts(table):
 def test_a_doubtful_sign_is_refused_with_the_option_that_settles_it(table, flag, form):
     with pytest.raises(BadFile, match=flag):
         read(statement(*table))
-    columns = {field: name for field, name in form.items() if field in ("credit", "debit_credit")}
+    columns = {field: name for field, name in form.items() if field in ("amount", "credit", "debit_credit")}
     settings = {name: value for name, value in form.items() if name not in columns}
     assert amounts(statement(*table), columns=columns, **settings) == [12.5, -3, 7.2]
 

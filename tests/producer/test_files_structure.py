@@ -45,7 +45,13 @@ def test_a_stray_quote_never_joins_rows(cells, place, end):
 
 
 def test_harmless_quotes_and_cells_of_several_lines_are_read():
-    cells = ['27" screen', '"Joe\'s "Best" Pizza"', '"27"" screen"', '"Flat 2,\n12, High St, Town, Kent, UK"', "x"]
+    cells = [
+        '27" screen',
+        '"Joe\'s "Best" Pizza"',
+        '"27"" screen"',
+        '"Flat 2,\n12, High St, Town, Kent, UK"',
+        '"Paid 2024-03-01, a, b, c,\nBob"',
+    ]
     assert values_of(read(described(*cells)), "amount") == [0.5, 1.5, 2.5, 3.5, 4.5]
 
 
@@ -107,6 +113,21 @@ def test_a_file_without_a_header_is_read_by_position(form):
         (12.5, "Card", None),
         (7.2, "Shop B", None),
     ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["0,12,c\n5,13,c\n", '"March 14, 2024",12\n"March 15, 2024",13\n', "2024-03-14,12\n2024-03-15,13,a,b,c\n"],
+)
+def test_the_first_row_of_a_file_without_a_header_is_never_lost(content):
+    with pytest.raises(BadFile, match="has no header"):
+        read(content)
+    stream = read(content, columns={"event_time": "1", "amount": "2"}, time_unit="s", skip_bad_rows=True)
+    assert (values_of(stream, "amount")[0], len(stream) + len(stream.set_aside)) == (12, 2)
+
+
+def test_a_name_in_the_header_may_have_two_lines():
+    assert values_of(read('date,amount,"Card\nID"\n2024-03-14,5,c\n'), "card_id") == ["c"]
 
 
 def test_a_header_of_unknown_names_is_listed():

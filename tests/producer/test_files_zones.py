@@ -56,7 +56,9 @@ def test_what_is_no_zone_is_refused(zone):
         read(noon_in(zone))
 
 
-@pytest.mark.parametrize(("header", "zone"), [("Zeitzone", "CEST"), ("zone", "Europe/Paris"), ("shop_tz", "+02:00")])
+@pytest.mark.parametrize(
+    ("header", "zone"), [("Zeitzone", "CEST"), ("zone", "Europe/Paris"), ("shop_tz", "+02:00"), ("Zone", "+0200")]
+)
 def test_a_column_of_zones_under_another_name_is_asked_about(header, zone):
     with pytest.raises(BadFile, match=f"--column time_zone={header}"):
         read(noon_in(zone, header))

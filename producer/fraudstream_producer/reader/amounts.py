@@ -22,10 +22,12 @@ _DEBIT_WORDS = "d dr db dbit debit débit debet débito debito s soll af out out
 _CREDIT_WORDS = (
     "c cr crdt credit crédit kredit crédito credito h haben bij in incoming + refund return reversal deposit"
 )
-_MARKED = r"(?i)^(?:(?P<before>cr|dr|db)\.? ?)?(?P<number>.*?)(?: ?\(?(?P<after>cr|dr|db)\.?\)?| (?P<letter>[cdhs]))?$"
+_MARK = r"cr|dr|db|credit|debit"
+_MARKED = rf"(?i)^(?:(?P<before>{_MARK})\.? ?)?(?P<number>.*?)(?: ?\(?(?P<after>{_MARK}|[cdhs])\.?\)?)?$"
+# The letters end a currency, as in `IDR`, or stand too close to be a mark, as in base64.
+_NO_MARK = r"(?i)[a-z](cr|dr|db|[ch]|[ds]\.?)$|^crc|^\w*[cdhs]$"
 # Three bytes in base64, as Debezium writes a decimal. Some spell a currency and a digit, such as `AMD1`.
 _BASE64 = r"^[A-Za-z]{2}[A-Za-z\d]\d$"
-_ENDS_IN_A_CODE = r"(?i)[a-z](cr|dr|db)$|^crc"
 _SPENDING_FLAGS = "--spending negative (they are purchases) or --spending positive (they are refunds)"
 
 
@@ -98,9 +100,8 @@ class Amounts:
             cells.refuse(present(cells.values) & ~matches(cells.values, r"^[ -~]*$"), "is raw bytes, and no number")
         if not cells.is_number and np.frombuffer(cells.texts.buffers()[2] or b"", np.uint8).max(initial=0) >= ord("A"):
             self._refuse_base64(cells, matches(cells.filled, _BASE64))
-            before, number, *after = pc.extract_regex(cells.filled, _MARKED).flatten()
-            # `IDR` and `SCR` are currencies.
-            side = sides(pc.binary_join_element_wise(before, *after, "")) * ~matches(cells.filled, _ENDS_IN_A_CODE)
+            before, number, after = pc.extract_regex(cells.filled, _MARKED).flatten()
+            side = sides(pc.binary_join_element_wise(before, after, "")) * ~matches(cells.filled, _NO_MARK)
             cells = replace(cells, values=pc.if_else(side != 0, number, cells.texts), shown=cells)
         return read_number("amount", cells, block, self._numerals, self._form), side
 

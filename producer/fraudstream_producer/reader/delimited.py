@@ -37,14 +37,18 @@ def delimited_source(
     separator = max(found, key=lambda each: (found[each].known_names, _regularity(tables[each])))
     header, rows = found[separator], _split(lines[found[separator].row :], separator)
     top = next(rows)
-    if rows.line_num > 1 and re.search(r"[\r\n].*\d", "".join(top)) and "".join(top).count(separator) > 1:
+    if not header.is_data and any(re.search(r"[\r\n].*\d", cell) and separator in cell for cell in top):
         raise open_quote(name, header.row + 1)
+    skip = header.row + (0 if header.is_data else rows.line_num)
     headers, sample = header_names(name, top, header, form.columns), list(rows)
+    if header.is_data:
+        sample = [top, *sample]
+        headers = [""] * Counter(len(row) for row in sample if any(row)).most_common(1)[0][0]
     # Some exports end every row with a separator, but not the header.
     if sample and sample[0][len(headers) :] == [""]:
         headers.append("")
     fewest = _fewest_cells(name, headers, sample, form)
-    text = _Text(name, separator, header.row + (not header.is_data), len(headers), fewest)
+    text = _Text(name, separator, skip, len(headers), fewest)
     # Arrow takes a quote after a space as part of the cell.
     spaced = f'{separator} "' in head and f"{separator} " in lines[header.row]
 
@@ -128,7 +132,9 @@ class _Text:
                     rows = rows[~np.isin(rows, list(skipped))][: len(batch)]
                     first = int(rows[-1]) + 1 if len(rows) else first
                     yield Block(batch.columns, rows, torn_before(first))
-        except pa.ArrowInvalid:
+        except pa.ArrowInvalid as error:
+            if "invalid UTF8" in str(error):
+                raise UnicodeError(str(error)) from error
             return first
         yield Block([pa.array([], pa.string())] * self.width, np.empty(0, int), torn_before(np.inf))
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_producer.layouts import key
+from fraudstream_producer.layouts import DEBITS, NAMES, is_among, key
 from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.reader.amounts import CREDIT, DEBIT, sides
 from fraudstream_producer.reader.cells import Cells, matches, present
@@ -24,7 +24,7 @@ _HOLDER = re.compile(
     r"(user|customer|cust|client|account|acct|member|(card)?holder|person|kunde)(id|no|nr|num|number)?"
 )
 _UTC = r"^(Z|(Etc/)?(UTC|GMT)|[+0:.]+)$"
-_CARD_INDEX = r"(?i)^(card\W?)?\d\d?$"
+_CARD_INDEX = r"(?i)^(card[\W_]?)?\d\d?$|^\D{1,12}$"
 _NO_CARD = (
     r"(?i)^(visa|master ?card|mc|amex|american express|discover|maestro|jcb|diners( club)?|union ?pay|elo|rupay|"
     r"debit|credit|prepaid|physical|virtual|yes|no|true|false|[*x• -]{4,})( (debit|credit|card))*$"
@@ -55,23 +55,48 @@ class Doubts:
                 flags += " (it marks credits) or --column debit_credit= (it does not)"
                 raise cells.ambiguity(doubtful, "may mark a credit, but the amount counts as spending", flags)
 
+    def check_credit_column(self, amounts: Array, signals: Sequence[tuple[Cells, Array]]) -> None:
+        """Credits that stand in a column of their own must count neither as nothing nor as spending."""
+        if {"credit", "debit_credit"} & self._form.columns.keys():
+            return
+        nothing = amounts == 0
+        debit = next((each for each in signals if is_among(each[0].header, DEBITS)), None)
+        for cells, values in signals if debit or nothing.any() else ():
+            has_value, own = np.abs(values) > 0, _reference(cells)
+            is_flag = np.array_equal(has_value, values == 1)
+            if nothing.any() and np.array_equal(has_value, nothing) and not is_flag and (amounts != 0).any():
+                doubtful, flags = nothing, f"--column credit={own}"
+            elif debit and is_among(cells.header, NAMES["credit"]):
+                doubtful = has_value & (amounts > 0) & ~(np.abs(debit[1]) > 0)
+                flags = (
+                    f"debit_credit={own} --credit-mark 1"
+                    if is_flag
+                    else f"amount={_reference(debit[0])} --column credit={own}"
+                )
+                flags = f"--column {flags}"
+            else:
+                continue
+            if doubtful.any():
+                raise cells.ambiguity(doubtful, "may be a credit", f"{flags} (it is) or --column credit= (it is not)")
+
     def check_zones(self, time: Cells, local: Array, others: Sequence[Cells]) -> None:
         """The `local` times have no zone, and must not count as UTC where the file speaks of another."""
         if time.zones and not matches(time.zones.filled.fill_null("Z"), _UTC).all():
             time.zones.refuse(local, "gives no zone", ZONE_FLAG)
-        words = re.findall(r"(?:UTC|GMT) ?[-+][\d:]+|[A-Z][a-z]+/[\w/]+|[A-Z]{3,4}(?![A-Za-z])", time.header)
+        in_header = re.findall(r"(?:UTC|GMT) ?[-+][\d:]+|[A-Z][a-z]+/[\w/]+|[A-Z]{3,4}(?![A-Za-z])", time.header)
         if "time_zone" in self._form.columns or not local.any() or re.search(r"(?i)(utc|gmt)(?! ?[-+])", time.header):
             return
-        if zones := [word for word in words if names_a_zone(word)]:
+        if zones := [word for word in in_header if names_a_zone(word)]:
             raise time.ambiguity(local, f"may be in {zones[0]}, as its header says", ZONE_FLAG)
         for cells in others:
             name = key(cells.header)
             by_name = bool(re.search(r"timezone|^tz|tz$|(utc|gmt)offset", name))
-            if _NOT_THE_TIMES_ZONE.search(name) or not (by_name or _is_text(cells)):
+            if _NOT_THE_TIMES_ZONE.search(name) or not (by_name or name in ("zone", "offset") or _is_text(cells)):
                 continue
             sample = cells.filled.drop_null()[:_SAMPLE_ROWS].to_pylist()
             # These are also words, or a country.
-            by_values = all(map(names_a_zone, sample)) and {*map(str.upper, sample)} - {"ART", "CAT", "EST", "WEST"}
+            words = ["ART", "CAT", "WEST", *(() if name == "zone" else ("EST",))]
+            by_values = all(map(names_a_zone, sample)) and {*map(str.upper, sample)}.difference(words)
             if (by_name or by_values) and (doubtful := local & ~matches(cells.filled.fill_null("Z"), _UTC)).any():
                 flags = f"--column time_zone={_reference(cells)} (it is) or --column time_zone= (it is not)"
                 raise cells.ambiguity(doubtful, "may be the zone of the row's time", flags)

@@ -1,6 +1,7 @@
 """Which of the first rows of a text or a sheet is the header, if any is."""
 
 import re
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ from fraudstream_producer.layouts import REQUIRED, is_position, key, known_keys
 from fraudstream_schemas.errors import BadFile
 
 HEADER_SEARCH_ROWS = 50
-DATE = r"\d{1,4}[-/.] ?(\d\d?|[A-Za-z]{3})[-/.] ?\d{2,4}|\d\d? [A-Za-z]{3,9} \d{4}"
+DATE = r"\d{1,4}[-/.] ?(\d\d?|[A-Za-z]{3})[-/.] ?\d{2,4}|\d\d? [A-Za-z]{3,9} \d{4}|[A-Za-z]{3,9} \d\d?, \d{4}"
 _TIME = re.compile(rf"({DATE})([T .,].*)?|1\d{{9}}(\d{{3}})?")
 _AMOUNT = re.compile(r"[-+(]?\W?\d[\d.,' ]*[.,]\d+[-)]?")
+_NUMBER = re.compile(r"[-+(]?\W?\d+([.,]\d+)*[-)]?")
 
 
 class Header(NamedTuple):
@@ -26,20 +28,16 @@ def find_header(rows: Sequence[Sequence[Any]], columns: Mapping[str, str]) -> He
     known = known_keys(columns)
     names = [{key(str(cell)) for cell in row if cell is not None} - {""} for row in rows]
     widest = max(map(len, names), default=0)
-
-    def judged(at: int) -> Header:
-        count = len(names[at] & known)
-        is_data = count < len(REQUIRED) and bool(_position(rows[at], _TIME) or _position(rows[at], _AMOUNT))
-        return Header(0 if is_data else count, at, is_data)
-
     # A line of an export's details, such as "Date: 1 May", can hold a known name too.
-    wide = [judged(at) for at in range(len(rows)) if 2 * len(names[at]) > widest]
-    first_data = next((each.row for each in wide if each.is_data), len(rows))
-    # Words below the data are a footer, unless they are known names.
-    fit = [each for each in wide if each.row <= first_data or each.known_names or _above_data(each, wide)]
-    return max(
-        fit, key=lambda each: (each.known_names, not each.is_data, len(names[each.row])), default=Header(0, 0, False)
-    )
+    wide = [at for at in range(len(rows)) if 2 * len(names[at]) > widest]
+    data = [at for at in wide if len(names[at] & known) < len(REQUIRED) and _holds_values(rows[at], columns)]
+    # The details above a header can hold dates too. Words below most of the data are a footer.
+    worded = [at for at in wide if at not in data and (names[at] & known or 2 * bisect(data, at) <= len(data))]
+    if worded or not data:
+        best = max(worded, key=lambda at: (len(names[at] & known), min(len(names[at]), 3)), default=0)
+        return Header(len(names[best] & known) if worded else 0, best, False)
+    narrow = (at for at in range(data[0]) if _position(rows[at], _TIME) and _position(rows[at], _NUMBER))
+    return Header(0, next(narrow, data[0]), True)
 
 
 def header_names(file: str, cells: Sequence[Any], header: Header, columns: Mapping[str, str]) -> list[str]:
@@ -48,7 +46,8 @@ def header_names(file: str, cells: Sequence[Any], header: Header, columns: Mappi
         return ["" if cell is None else str(cell).strip() for cell in cells]
     if not all(is_position(columns.get(field, "")) for field in REQUIRED):
         time = _position(cells, _TIME)
-        amount = _position([None if at == time else cell for at, cell in enumerate(cells, 1)], _AMOUNT)
+        rest = [None if at == (time or 1) else cell for at, cell in enumerate(cells, 1)]
+        amount = _position(rest, _AMOUNT) or _position(rest, _NUMBER)
         raise BadFile(
             f"{file} has no header: row {header.row + 1} holds values, and no row above it names them. Give its "
             f"{len(cells)} columns by position, such as "
@@ -57,10 +56,14 @@ def header_names(file: str, cells: Sequence[Any], header: Header, columns: Mappi
     return [""] * len(cells)
 
 
-def _above_data(header: Header, wide: Sequence[Header]) -> bool:
-    """An export's details can hold dates too, so more data must lie below a header than above it."""
-    above = sum(each.is_data and each.row < header.row for each in wide)
-    return sum(each.is_data for each in wide) >= 2 * above
+def _holds_values(cells: Sequence[Any], columns: Mapping[str, str]) -> bool:
+    texts = [str(cell).strip() for cell in cells]
+    # A data frame without names numbers its columns.
+    if [text for text in texts if text] == list(map(str, range(sum(map(bool, texts))))):
+        return False
+    numeric = [at for at, text in enumerate(texts, 1) if _NUMBER.fullmatch(text[:100])]
+    at_amount = columns.get("amount", "").removeprefix("#") in map(str, numeric)
+    return bool(_position(cells, _TIME) or _position(cells, _AMOUNT)) or at_amount or 3 * len(numeric) > len(cells)
 
 
 def _position(cells: Sequence[Any], pattern: re.Pattern[str]) -> int | None:

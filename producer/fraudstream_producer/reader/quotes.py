@@ -21,15 +21,18 @@ def open_quote(file: str, row: int) -> BadFile:
 
 
 def refuse_swallowed_rows(file: str, block: Block, separator: str, fewest_cells: int) -> None:
-    """A cell of several lines is taken for rows if it has a row's separators, and a date or two numbers."""
+    """A cell of several lines is taken for rows if it has a row's separators, and a row's kinds of value."""
     edge = rf'["\s]*(^|$|[{re.escape(separator)}\r\n])["\s]*'
-    number = r"[^\w\s]{0,2}\d[\d.,]*\W?"
-    values = rf"(?s){DATE}|{edge}{number}({edge}.*)?{edge}{number}{edge}"
+    number = r"([A-Z]{3} ?|[^\w\s]{0,2})\d[\d.,]*(\W?| ?[A-Z]{2,3})"
+    beside_a_number = rf'{DATE}|\d:\d\d|\d[.,]\d\d|"'
+    two_numbers = rf"(?s){edge}{number}({edge}.*)?{edge}{number}{edge}"
     swallowing = np.zeros(len(block.rows), bool)
     for column in block.columns:
         # A look at the bytes spares most columns the patterns.
         if np.frombuffer(column.buffers()[2] or b"", np.uint8).min(initial=255) <= ord("\r"):
             wide = numbers(pc.count_substring(column, separator).fill_null(0)) >= fewest_cells - 1
-            swallowing |= wide & matches(column, r"[\r\n]") & matches(column, values)
+            if (doubtful := wide & matches(column, r"[\r\n]")).any():
+                one = matches(column, f"{edge}{number}{edge}") & matches(column, beside_a_number)
+                swallowing |= doubtful & (one | matches(column, f"{edge}({DATE})") | matches(column, two_numbers))
     if swallowing.any():
         raise open_quote(file, int(block.rows[np.argmax(swallowing)]))

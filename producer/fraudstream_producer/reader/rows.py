@@ -130,10 +130,12 @@ class RowReader:
             self._doubts.check_card(cells["card_id"], list(others.values()))
         if "transaction_id" in cells:
             cells["transaction_id"].refuse(~present(columns["transaction_id"]), "is no id", "--column transaction_id=")
-        signals = {
-            name: self.attributes.read(name, others.get(at) or self._cells_at(at, block, faults), block)
-            for name, at in self.layout.attributes.items()
+        spare = {
+            name: others.get(at) or self._cells_at(at, block, faults) for name, at in self.layout.attributes.items()
         }
+        signals = {name: self.attributes.read(name, each, block) for name, each in spare.items()}
+        if "credit" not in cells and "debit_credit" not in cells:
+            self._doubts.check_credit_column(amounts, list(zip(spare.values(), signals.values(), strict=True)))
         if "is_fraud" in columns:
             self.attributes.compare(signals, numbers(columns["is_fraud"].fill_null(False)))
         rows = filled(ROWS, columns | {"attributes": pack_attributes(signals, len(block.rows))})

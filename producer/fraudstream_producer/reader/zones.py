@@ -1,6 +1,7 @@
 """Local times as UTC, by a zone's name, its abbreviation or an offset."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
@@ -32,7 +33,7 @@ _MAX_OFFSET_MS = 14 * HOUR_MS
 def names_a_zone(text: str) -> bool:
     """Whether the text can hardly be anything else. A bare number can."""
     name = text.upper()
-    is_offset = _OFFSET.fullmatch(name) is not None and (":" in name or name[0] in "UG")
+    is_offset = _OFFSET.fullmatch(name) is not None and (len(name) > 4 or name[0] in "UG")
     return is_offset or name in _AMBIGUOUS or (len(name) > 1 and name in _HOURS) or ("/" in name and name in _regions())
 
 
@@ -76,8 +77,11 @@ def _zone(name: str, header: str, home: str) -> str | int | None:
         return _abbreviations_of(home)[name]
     if name in _HOURS:
         return round(_HOURS[name] * HOUR_MS)
-    if "/" in name:
-        return _regions().get(name)
+    if name[0].isalpha() and name in _regions():
+        # Arrow has a database of its own, which may lack an old name.
+        with suppress(pa.ArrowInvalid):
+            pc.assume_timezone(pa.array([0], pa.timestamp("s")), _regions()[name], ambiguous="earliest")
+            return _regions()[name]
     if "offset" in key(header) and re.fullmatch(r"[-+]?\d{1,3}(\.\d+)?", name):
         offset = round(float(name) * (MINUTE_MS if "min" in key(header) else HOUR_MS))
     elif parts := _OFFSET.fullmatch(name):
@@ -90,7 +94,7 @@ def _zone(name: str, header: str, home: str) -> str | int | None:
 
 @cache
 def _regions() -> dict[str, str]:
-    return {name.upper(): name for name in available_timezones()}
+    return {name.upper(): name for name in available_timezones() - {"localtime", "Factory"}}
 
 
 @cache
