@@ -53,7 +53,10 @@ class BusTokens(CardTokens):
 
         remedy = "Give it the same setting"
         if theirs != NOT_TOKENISING:
-            remedy = "Give it that key in FRAUDSTREAM_CARDS__KEY: it is card.key in the home folder where it was made"
+            remedy = (
+                "Give it that key in FRAUDSTREAM_CARDS__KEY. "
+                f"One that we made is in fraudstream/keys/{theirs}.key, in its user's configuration folder"
+            )
         return (
             f"The detector on {self._kafka.topics.control} uses {words(theirs)}, and this process has {words(own)}, "
             f"so each card would have two histories. {remedy}. To change the detector's, see `fraudstream adopt-key`."

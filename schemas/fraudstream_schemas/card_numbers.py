@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fraudstream_schemas.card_schemes import LENGTHS, USUAL_LENGTH, scheme_table
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.hashing import text_buffers
 from fraudstream_schemas.kernels import kernel, step
 
 SHORTEST, LONGEST = 12, 19
-# The fewest digits that a card scheme issues today.
-_SHORTEST_ISSUED = 14
 
 
 class CardNumbers(NamedTuple):
@@ -31,21 +30,38 @@ class CardNumbers(NamedTuple):
         return _search(*_bytes_of(texts), self.values, self.lengths)
 
 
-def written_out(texts: pa.Array, is_id: bool) -> Array | None:
-    """Which texts hold any card's number, or None if none does. An id is searched only if it has a space.
+class IssuedNumbers(NamedTuple):
+    """The rows that hold a number which a scheme could issue, the first such in each, and where its bytes lie."""
 
-    With no card to compare it to, a number must be one that a scheme could issue, in one piece or in a card's groups.
-    """
-    if texts.null_count == len(texts) or len(texts.buffers()[2] or b"") < _SHORTEST_ISSUED:
-        return None
-    found, count = _written_out(*_bytes_of(texts), is_id)
-    return found if count else None
+    rows: Array
+    numbers: CardNumbers
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def within(cls, texts: pa.Array) -> "IssuedNumbers | None":
+        if texts.null_count == len(texts) or len(texts.buffers()[2] or b"") < SHORTEST:
+            return None
+        rows, starts, stops, lengths, values = _issued(scheme_table(), *_bytes_of(texts))
+        return (
+            cls(rows, CardNumbers(values.view(np.uint64), lengths.view(np.uint64)), starts, stops)
+            if len(rows)
+            else None
+        )
+
+
+def holds_number(texts: pa.Array) -> Array:
+    """Which texts have a scheme's first digits, length and check digit anywhere in them."""
+    holding = np.zeros(len(texts), bool)
+    if found := IssuedNumbers.within(texts):
+        holding[found.rows] = True
+    return holding
 
 
 def compile_searches() -> None:
     """So that no transaction waits for it."""
     CardNumbers.of(texts := pa.array([LONGEST * "0"])).repeated_in(texts)
-    written_out(texts, is_id=True)
+    holds_number(texts)
 
 
 def _bytes_of(texts: pa.Array) -> tuple[Array, Array]:
@@ -118,40 +134,121 @@ def _search(ends: Array, data: Array, values: Array, lengths: Array) -> Array:
 
 
 @step
-def _issued_at(data: Array, at: int, end: int) -> bool:
-    prefix: int = 10 * (data[at] - 48) + data[at + 1] - 48
-    # Only American Express and Diners Club have fewer than 16 digits. No scheme begins like a year.
-    shortest = _SHORTEST_ISSUED if 30 <= prefix < 40 else 16
-    length, total, pending, grouped = 0, 0, 0, False
-    while 22 <= prefix < 70 and at < end and length < LONGEST:
-        digit: int = data[at] - 48
-        if 0 <= digit <= 9:
+def _is_digit(byte: int) -> bool:
+    return 48 <= byte <= 57
+
+
+@step
+def _grouped_at(schemes: Array, data: Array, at: int, end: int, begins_run: bool) -> int:
+    """Where the number that begins here ends, or 0. Unless it is in a card's groups, it must be all of its run."""
+    length, prefix, total, pending, stop, last, gaps, tidy = 0, 0, 0, 0, 0, 0, 0, True
+    while at < end and not _is_letter(data[at]):
+        if _is_digit(data[at]):
+            digit: int = data[at] - 48
             total, pending = _luhn(total, pending, digit)
-            at, length = at + 1, length + 1
-            ended = at == end or not (48 <= data[at] <= 57 or _is_letter(data[at]))
-            if ended and length >= shortest and total % 10 == 0:
+            prefix, length = 10 * prefix + digit if length < 4 else prefix, length + 1
+            if length > LONGEST or (length == 4 and not schemes[LENGTHS, prefix]):
+                return stop
+            if tidy and (at + 1 == end or not _is_digit(data[at + 1])) and _fits(schemes, prefix, length, total):
+                stop = at + 1
+            last = at
+        elif _is_digit(data[at - 1]):
+            tidy &= length == 4 or (gaps > 0 and (length % 4 == 0 or length == 10))
+            gaps += 1
+        at += 1
+    return last + 1 if begins_run and not stop and _fits(schemes, prefix, length, total) else stop
+
+
+@step
+def _fits(schemes: Array, prefix: int, length: int, total: int) -> bool:
+    return total % 10 == 0 and (schemes[LENGTHS, prefix] >> length) & 1 == 1
+
+
+@step
+def _unbroken_at(schemes: Array, data: Array, at: int, end: int) -> int:
+    """Where a number of its scheme's usual length ends that begins here, among digits that go on to `end`. Or 0."""
+    prefix, total, pending = 0, 0, 0
+    for place in range(at, at + 4):
+        prefix = 10 * prefix + (data[place] - 48)
+    stop: int = at + schemes[USUAL_LENGTH, prefix]
+    if stop == at or stop > end:
+        return 0
+    for place in range(at, stop):
+        total, pending = _luhn(total, pending, data[place] - 48)
+    return stop if total % 10 == 0 else 0
+
+
+@step
+def _in_digest(data: Array, start: int, end: int, at: int) -> bool:
+    """Whether this place is in a UUID or a hash, where one in many thousands has such digits by chance."""
+    for size in (32, 36, 40, 64):
+        for first in range(max(start, at - size + 1), min(at, end - size) + 1):
+            stop, letters = first + size, 0
+            whole = not (first > start and _is_word(data[first - 1])) and not (stop < end and _is_word(data[stop]))
+            for place in range(size if whole else 0):
+                byte = data[first + place]
+                dash = size == 36 and place in (8, 13, 18, 23)
+                whole &= byte == 45 if dash else _is_digit(byte) or 97 <= (byte | 32) <= 102
+                # Track data is written in hexadecimal too, with D and F for its only letters.
+                letters += (byte | 32) in (97, 98, 99, 101)
+            if whole and letters:
                 return True
-        elif _gap(data, at) and (length == 4 or (grouped and (length % 4 == 0 or length == 10))):
-            at, grouped = at + _gap(data, at), True
-        else:
-            break
+    return False
+
+
+@step
+def _is_word(byte: int) -> bool:
+    return _is_digit(byte) or _is_letter(byte)
+
+
+@step
+def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[int, int]:
+    at, begins_run = start, True
+    while at <= end - SHORTEST:
+        if not _is_digit(data[at]):
+            at, begins_run = at + 1, begins_run or _is_letter(data[at])
+            continue
+        first = digits_end = at
+        while digits_end < end and _is_digit(data[digits_end]):
+            digits_end += 1
+        while first < digits_end - SHORTEST and data[first] == 48:
+            first += 1
+        stop = _grouped_at(schemes, data, first, end, begins_run)
+        # An integer may be a number with a counter after it. Digits too many for an integer may have one anywhere.
+        last = digits_end - SHORTEST if digits_end - at > LONGEST else min(first, digits_end - SHORTEST)
+        while not stop and first <= last:
+            stop = _unbroken_at(schemes, data, first, digits_end)
+            first += 0 if stop else 1
+        if stop and not _in_digest(data, start, end, first):
+            return first, stop
+        at, begins_run = digits_end, False
+    return 0, 0
+
+
+@step
+def _has_long_run(data: Array, at: int, end: int) -> bool:
+    """Whether enough digits for a number come with no letter between. Most ids are passed over nearly unread."""
+    while at <= end - SHORTEST:
+        letters = 0
+        for place in range(SHORTEST):
+            letters = place + 1 if _is_letter(data[np.uint64(at + place)]) else letters
+        if not letters:
+            return True
+        at += letters
     return False
 
 
 @kernel
-def _written_out(ends: Array, data: Array, is_id: bool) -> tuple[Array, int]:
-    found = np.zeros(len(ends) - 1, np.bool_)
-    if is_id and not np.count_nonzero(data[ends[0] : ends[-1]] == 32):
-        return found, 0
-    for row in range(len(found)):
+def _issued(schemes: Array, ends: Array, data: Array) -> Array:
+    found, count = np.empty((5, len(ends) - 1), np.int64), 0
+    for row in range(len(ends) - 1):
         start, end = int(ends[row]), int(ends[row + 1])
-        at = start
-        while at <= end - _SHORTEST_ISSUED and not found[row]:
-            if _is_letter(data[at + _SHORTEST_ISSUED - 1]):
-                # No number can lie across a letter, so most words are passed over unread.
-                at += _SHORTEST_ISSUED
-                continue
-            if 48 <= data[at] <= 57 and (at == start or not 48 <= data[at - 1] <= 57) and _issued_at(data, at, end):
-                found[row] = not is_id or (data[start:end] == 32).any()
-            at += 1
-    return found, int(np.count_nonzero(found))
+        first, stop = _first_issued(schemes, data, start, end) if _has_long_run(data, start, end) else (0, 0)
+        if stop:
+            value, length = np.uint64(0), 0
+            for byte in data[first:stop]:
+                if _is_digit(byte):
+                    value, length = value * np.uint64(10) + np.uint64(byte - 48), length + 1
+            found[:, count] = row, first - start, stop - start, length, np.int64(value)
+            count += 1
+    return found[:, :count]

@@ -15,10 +15,23 @@ from fraudstream_schemas.card_key import CardPolicy
 from fraudstream_schemas.errors import BadFile, BadSetting
 from fraudstream_schemas.masking import masked, masked_record
 from fraudstream_schemas.tokens import CardTokens
-from fraudstream_scorer.rule_cards import with_tokens
+from fraudstream_scorer.rule_cards import redacted_condition, stored_condition
+from fraudstream_scorer.rule_syntax import BadRule
 from tests.support.detector import cli
 from tests.support.files import read, rows_of
-from tests.support.numbers import AMEX, KEY, MASTERCARD, VISA, found_in, grouped, is_valid, with_check_digit
+from tests.support.numbers import (
+    AMEX,
+    FORMS,
+    KEY,
+    MASTERCARD,
+    PUBLIC_NUMBERS,
+    SECRET_NAMES,
+    VISA,
+    found_in,
+    grouped,
+    is_valid,
+    with_check_digit,
+)
 from tests.support.rows import batch_of, payment
 
 TOKENS = CardTokens(CardPolicy(key=KEY), Path())
@@ -30,19 +43,27 @@ def sealed(*payments):
 
 
 @given(st.lists(DIGITS | DIGITS.map(with_check_digit) | st.text() | st.none()), st.integers(0, 2))
-def test_exactly_the_valid_numbers_of_12_to_19_digits_change(ids, start):
+def test_only_ids_with_a_valid_number_of_12_to_19_digits_change(ids, start):
     tokens = TOKENS.cards(pa.array(ids, pa.string())[start:])
     for before, after in zip(ids[start:], tokens.to_pylist(), strict=True):
         if before and re.fullmatch(r"[0-9]{12,19}", before) and is_valid(before):
             assert re.fullmatch(rf"tok_[a-z]{{32}}_{before[-4:]}", after)
             assert TOKENS.partition_keys([after]) == [before]
-        else:
-            assert after == before
+        elif after != before:
+            # A longer id that has a number within it.
+            assert any(number in before for number in re.findall(r"\d{12,}", TOKENS.partition_keys([after])[0]))
     assert TOKENS.cards(tokens) is tokens
 
 
 def test_every_spelling_of_a_card_has_one_token_and_leading_zeros_make_another_card():
-    spellings = [VISA, f" {VISA}\r", f"'{VISA}", *(grouped(VISA, gap) for gap in (" ", "-", " - ", "\xa0", "\u2013"))]
+    spellings = [
+        VISA,
+        f" {VISA}\r",
+        f"'{VISA}",
+        *(grouped(VISA, gap) for gap in (" ", "-", " - ", "\xa0", "\u2013", ".", "_")),
+    ]
+    spellings += [f"{VISA}FFF", f"{VISA}=2812101", f";{VISA}=28121017370000?", f"{VISA}D2812101737F", f"{VISA}f"]
+    spellings += [f"%B{VISA}^DOE/JANE^2812101737?", f"{VISA[:6]}.{VISA[6:]}"]
     assert len(set(map(TOKENS.card, spellings))) == 1
     assert TOKENS.card(f"0{VISA}") != TOKENS.card(VISA)
 
@@ -64,44 +85,88 @@ def test_the_cards_own_number_leaves_every_field_and_its_label_still_finds_it():
     assert [value for _, value in rows[0]["attributes"]] == [pytest.approx(int(VISA), rel=1e-7), 1, None]
 
 
-def test_other_ids_that_pass_the_check_by_chance_stay():
-    imei, chance = with_check_digit("35693803564380"), with_check_digit("470000000000123")
-    payments = [payment(chance, card=card, device_id=imei, merchant_id=MASTERCARD) for card in (VISA, "c-1", None)]
-    assert {(row["transaction_id"], row["device_id"], row["merchant_id"]) for row in sealed(*payments)} == {
-        (chance, imei, MASTERCARD)
-    }
-    condition = f'device_id == "{imei}" or card_id in ["{grouped(VISA)}", "c-1"] or not "{AMEX}" != card_id'
-    expected = condition.replace(grouped(VISA), TOKENS.card(VISA)).replace(AMEX, TOKENS.card(AMEX))
-    assert with_tokens(condition, TOKENS.card) == expected
+@pytest.mark.parametrize("form", ["{}-01", "{}/01", "{}#002", "{}|2", "visa:{}", "07:{}", "{}.0"])
+@pytest.mark.parametrize("number", [VISA, AMEX])
+def test_a_sequence_number_stays_beside_the_token_and_the_card_keeps_its_partition(form, number):
+    card = form.format(number)
+    assert TOKENS.card(card) == form.format(TOKENS.card(number)) == TOKENS.card(TOKENS.card(card))
+    assert TOKENS.partition_keys([TOKENS.card(card)]) == [card]
+
+
+def test_other_digits_beside_a_cards_number_are_hidden_and_still_tell_cards_apart():
+    ids = [
+        f"{VISA}|12/28|737",
+        f"{VISA}|12/29|737",
+        f"{VISA}/737",
+        f"737/{VISA}",
+        f"{VISA},{AMEX}",
+        f"{VISA}{'x' * 240}",
+    ]
+    cards = TOKENS.cards(pa.array(["c-1", None, *ids]))
+    assert len(set(cards)) == len(cards) and TOKENS.cards(cards) is cards
+    assert all(re.fullmatch(rf"{TOKENS.card(VISA)}_ref_[a-z]{{32}}", card) for card in cards[2:].to_pylist())
 
 
 @pytest.mark.parametrize("card", [VISA, "c-1", None])
-@pytest.mark.parametrize("other", [MASTERCARD, grouped(MASTERCARD), grouped(MASTERCARD, " - "), "3782 822463 10005"])
-def test_any_cards_number_leaves_words_and_the_fields_that_hold_no_ids(card, other):
-    words = {"merchant_id": f"P2P 12 {other} 07/29", "device_id": f"nº {other}", "category": other}
-    (row,) = sealed(payment(f"to {other}", card=card, attributes={f"x{other}": 1}, **words))
-    assert not found_in(repr(row).encode(), [MASTERCARD, AMEX])
-    assert row["category"] == f"************{other[-4:]}"
-    assert TOKENS.label_ids(pa.array([f"to {other}"])).to_pylist() == [row["transaction_id"]]
-    assert sealed(row | {"event_time": payment("")["event_time"], "attributes": dict(row["attributes"])}) == [row]
-
-
-def test_words_with_other_long_numbers_stay_and_a_masked_merchant_needs_no_key():
-    stamp, imei = with_check_digit("202603011200001"), with_check_digit("86693803564380")
-    texts = [f"{stamp} ATM", f"IMEI {imei}", f"to {VISA[:-1]}2", f"to {VISA}ab", f"{VISA[:6]} {VISA[6:]}"]
-    batch = batch_of([payment(text, merchant_id=text, category=text) for text in texts])
+@pytest.mark.parametrize("form", FORMS)
+def test_any_cards_number_leaves_every_field_and_what_names_it_still_meets_it(card, form):
+    texts = [form(number) for number in PUBLIC_NUMBERS if number != VISA]
+    fields = ("merchant_id", "device_id", "category", "channel", "country", "currency")
+    rows = sealed(*(payment(text, card=card, attributes={text: 1}, **dict.fromkeys(fields, text)) for text in texts))
+    assert not found_in(repr(rows).encode(), PUBLIC_NUMBERS) and "DOE" not in rows[0]["merchant_id"]
+    for field in ("transaction_id", "merchant_id", "device_id"):
+        stored = [row[field] for row in rows]
+        assert len(set(stored)) == len(texts) and TOKENS.texts(field, pa.array(texts)).to_pylist() == stored
+    ids = pa.array([row["transaction_id"] for row in rows])
+    assert TOKENS.label_ids(pa.array(texts)) == TOKENS.label_ids(ids)
+    assert all(name in TOKENS.stored_ids(text) for name, text in zip(ids.to_pylist(), texts, strict=True))
+    assert " " in texts[0] or TOKENS.as_sent(ids).to_pylist() == texts
+    batch = TOKENS.rows(batch_of(payment(text, card=card, **dict.fromkeys(fields, text)) for text in texts))
     assert TOKENS.rows(batch) is batch
-    rows = CardTokens(CardPolicy(), Path("home")).rows(batch_of([payment("a", merchant_id=f"to {VISA}")]))
-    assert rows["merchant_id"].to_pylist() == ["to ************1881"] and not Path("home").exists()
 
 
-def test_the_key_is_made_by_the_first_number_and_only_its_owner_can_read_it():
-    tokens, batch = CardTokens(CardPolicy(), Path("home")), batch_of([payment(VISA)])
-    assert tokens.rows(batch) is batch and tokens.sought(VISA) == "************1881" and not Path("home").exists()
-    token = tokens.card(VISA)
-    assert [(path.name, path.stat().st_mode & 0o777) for path in Path("home").iterdir()] == [("card.key", 0o600)]
-    elsewhere = CardPolicy(key=Path("home/card.key").read_text()), CardPolicy(key_file="home/card.key")
-    assert {CardTokens(policy, Path("other")).card(VISA) for policy in elsewhere} == {token}
+def test_an_id_that_another_key_encrypted_or_that_only_begins_like_ours_stays():
+    ids = pa.array([CardTokens(CardPolicy(key=KEY.upper()), Path()).text("transaction_id", VISA), "enc_1", "enc_bb"])
+    assert TOKENS.as_sent(ids) == ids
+
+
+def test_ids_that_no_scheme_could_issue_stay_and_need_no_key():
+    texts = [
+        with_check_digit(digits) for digits in ("35693803564380", "202603011200001", "177245280000", "1" + "0" * 17)
+    ]
+    texts += [f"to {VISA[:-1]}2", f"c0ffee{VISA}0badc0ffee", f"tx_abcd{VISA[:4]}-{grouped(VISA[4:], '-')}-badc0ffee000"]
+    batch = batch_of([payment(text, merchant_id=text, device_id=text, category=text) for text in texts])
+    tokens = CardTokens(CardPolicy(), Path("home"))
+    assert tokens.rows(batch) is batch
+    assert tokens.text("category", f"to {VISA}") == "to ************1881" and not Path("home").exists()
+
+
+def test_a_rule_is_kept_with_what_payments_carry():
+    condition = f'device_id == "{AMEX}" or card_id in ["{grouped(VISA)}", "c-1"] or not "{MASTERCARD}" != card_id'
+    expected = condition.replace(grouped(VISA), TOKENS.card(VISA)).replace(MASTERCARD, TOKENS.card(MASTERCARD))
+    (row,) = sealed(payment("a", device_id=AMEX))
+    assert stored_condition(condition, TOKENS.text) == expected.replace(AMEX, row["device_id"])
+    for refused in ("attributes.cvv2 == 737", "attributes.`auth.pin` is missing", f"attributes.n == {VISA}"):
+        with pytest.raises(BadRule, match=r"secret|only in quotes"):
+            stored_condition(refused, TOKENS.text)
+    assert (
+        redacted_condition("attributes.cvn in [737] or amount > 5", TOKENS.text)
+        == "attributes.cvn in [0] or amount > 5"
+    )
+
+
+@pytest.mark.parametrize("tokenise", [True, False])
+def test_security_codes_and_pins_are_dropped_and_their_results_stay(tokenise):
+    results = "cvv_match cvv2Result pin_verified cvc_check has_pin chip_and_pin cvv_entered checks.cvc shopping spin"
+    kept = dict.fromkeys(results.split(), 1) | dict.fromkeys(("cvv_result_code", "days_since_pin_change", "acid"), 365)
+    tokens, names = CardTokens(CardPolicy(key=KEY, tokenise=tokenise), Path()), [*SECRET_NAMES, "pin_entered"]
+    alike = [payment(name, attributes=kept | {"cvv": 1}) for name in "ab"]
+    unlike = [payment("none"), *(payment(name, attributes={name: 737} | kept) for name in names)]
+    for payments in (alike, unlike):
+        rows = tokens.rows(batch_of(payments)).to_pylist()
+        assert [dict(row["attributes"] or {}) for row in rows] == [
+            kept if "attributes" in each else {} for each in payments
+        ]
 
 
 @pytest.mark.parametrize("policy", [{"key": "short"}, {"key": ""}, {"key_file": "missing"}])
@@ -145,7 +210,10 @@ def test_a_record_that_is_not_text_is_withheld(record):
     assert masked_record(record) is None
 
 
-@pytest.mark.parametrize("field", ['"cvv2": "737"', '"cardCvc":737', "pin=7373", '"PIN_BLOCK": "73AB73CD73EF7373"'])
+@pytest.mark.parametrize(
+    "field",
+    [*(f'"{name}" : 737' for name in SECRET_NAMES), "pin=7373", '"PIN_BLOCK": "73AB73CD"', '"cvv": {"value": "737"}'],
+)
 def test_a_broken_record_keeps_no_secret_of_its_card(field):
     kept = masked_record(f'{{"shopping": 5, {field}, "cvv_result": "M"'.encode())
     assert b"73" not in kept and kept.startswith(b'{"shopping": 5, ') and kept.endswith(b'"cvv_result": "M"')
@@ -156,6 +224,12 @@ def test_what_is_no_card_number_stays_readable():
     assert masked_record(record) == record
     words = "Model 20260228-12345678 at 1772452800001, 2026-03-01 12:00"
     assert masked(f"{words}: {VISA}, {grouped(VISA)} 2") == f"{words}: ************1881, ************8812"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_note_keeps_no_number_and_no_code(form):
+    note = masked(f"She read {form(VISA)}, then {form(AMEX)}, CVV 737, her PIN is 7373, security code: 737. Paid 737.")
+    assert not found_in(note.encode(), [VISA, AMEX]) and note.count("737") == 1 and "2812" not in note
 
 
 def test_a_file_gives_tokens_and_no_number_in_its_ids_attributes_or_messages():

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from functools import partial
 from itertools import count
 
 import pyarrow as pa
@@ -22,6 +23,20 @@ def with_check_digit(digits):
 
 def grouped(number, gap=" "):
     return gap.join(re.findall(r".{1,4}", number))
+
+
+# The schemes' published test numbers.
+PUBLIC_NUMBERS = [VISA, MASTERCARD, AMEX, "2223003122003222", "6011000990139424", "3530111333300000", "30569309025904"]
+FORMS = [
+    *(form.format for form in ("{}", "{}-01", "{}/01", "{}FFF", "{}002", "000{}", "tx{}ab", "P2P 12 {} 07/29")),
+    *(form.format for form in (";{}=28121017370000?", "%B{}^DOE/JANE^2812101737?", "20260301{}0001")),
+    *(partial(grouped, gap=gap) for gap in (" ", "-", ".", "_", " - ")),
+]
+SECRET_NAMES = [
+    *("auth.pin", "onlinePin", "onlinepin", "PIN", "pinBlock", "encrypted_pin", "cvn", "csc", "cvd", "cav2", "cid"),
+    *("cvv_code", "cardVerificationValue", "cardverificationvalue", "attributes.cvv2", "CVV2", "cardCvc", "cvv.value"),
+    *("Security Code", "card_code", "track2", "track2EquivalentData"),
+]
 
 
 def as_text(table):
