@@ -8,11 +8,12 @@ from itertools import compress, pairwise
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_aggregator import layout, windows
+from fraudstream_aggregator import histories, layout, watermark, windows
 from fraudstream_aggregator.events import Events
 from fraudstream_aggregator.index import CardIndex
 from fraudstream_aggregator.layout import END, LIMIT, OFFSET, SEEN_AT, START
 from fraudstream_schemas.columns import Array
+from fraudstream_schemas.hashing import read_only
 
 Loader = Callable[[list[str]], Sequence[bytes | None]]
 
@@ -33,7 +34,7 @@ class Checkpoint:
 
     @property
     def forgotten_before(self) -> int:
-        return int(self.clock[windows.NOW]) - self.retention_ms
+        return int(self.clock[watermark.NOW]) - self.retention_ms
 
     def states(self, start: int, stop: int) -> list[bytes]:
         bounds = self.bounds[start : stop + 1]
@@ -46,7 +47,7 @@ class Cards:
 
     def __init__(self, plan: windows.Plan, load: Loader | None = None, clock: Array | None = None) -> None:
         self._plan, self._load = plan, load
-        self._clock = windows.new_clock() if clock is None else clock
+        self.clock = watermark.new_clock() if clock is None else clock
         self._index = CardIndex()
         self._cards = np.empty((0, layout.CARD_FIELDS), np.int64)
         self._wide, self._narrow = _event_arrays(0)
@@ -81,13 +82,25 @@ class Cards:
     def checkpoint(self, since: int, offset: int) -> Checkpoint:
         """The cards that records from offset `since` have changed."""
         slots = np.flatnonzero(self._live[:, OFFSET] >= since)
-        counts = self._cards[slots, END] - self._cards[slots, START]
+        words, counts = self._packed(slots)
         bounds = np.concatenate([[0], np.cumsum(layout.STORED_FIELDS + counts * layout.EVENT_WORDS)])
-        words = _mapped(int(bounds[-1]), np.int64)
-        layout.pack(self._cards, slots, self._wide, self._narrow, words)
         card_ids = self._index.ids(slots)
         figures = windows.latest_figures(self._cards, slots, self._wide)
-        return Checkpoint(offset, self._clock.copy(), self._plan.retention_ms, card_ids, words, bounds, figures)
+        return Checkpoint(offset, self.clock.copy(), self._plan.retention_ms, card_ids, words, bounds, figures)
+
+    def last_offsets(self, slots: Array) -> Array:
+        return self._cards[slots, OFFSET]
+
+    def lacking(self, slots: Array, keys: Array, others: Array) -> Array:
+        """The rows of a table of histories that are new to these cards, each of which has its key there."""
+        table, new = self._merged(slots, keys, others)
+        return table[new]
+
+    def merge(self, slots: Array, keys: Array, others: Array) -> None:
+        """Adds the rows to these cards. The keys ascend, and each has a row."""
+        table, _ = self._merged(slots, keys, others)
+        words, counts = histories.to_words(table, self.last_offsets(slots))
+        self._unpack(read_only(words), counts, slots)
 
     def evict(self, stored_until: int, keep_bytes: int) -> None:
         """Drops the cards unused for longest, but none that changed from offset `stored_until` on."""
@@ -105,6 +118,16 @@ class Cards:
         if 4 * np.count_nonzero(idle) > len(self):
             self._keep(~idle)
 
+    def _merged(self, slots: Array, keys: Array, others: Array) -> tuple[Array, Array]:
+        wanted = np.isin(keys, others[:, histories.KEY]) & (self._cards[slots, SEEN_AT] >= self._forgotten_before)
+        return histories.merged(histories.of_words(keys[wanted], *self._packed(slots[wanted])), others, self._plan)
+
+    def _packed(self, slots: Array) -> tuple[Array, Array]:
+        counts = self._cards[slots, END] - self._cards[slots, START]
+        words = _mapped(len(slots) * layout.STORED_FIELDS + int(counts.sum()) * layout.EVENT_WORDS, np.int64)
+        layout.pack(self._cards, slots, self._wide, self._narrow, words)
+        return words, counts
+
     def _keep(self, keep: Array) -> None:
         self._cards, card_ids = self._live[keep], self._index.ids(np.flatnonzero(keep))
         self._index = CardIndex()
@@ -113,7 +136,7 @@ class Cards:
 
     @property
     def _history(self) -> tuple[Array, Array, Array, Array]:
-        return self._clock, self._cards, self._wide, self._narrow
+        return self.clock, self._cards, self._wide, self._narrow
 
     @property
     def _live(self) -> Array:
@@ -121,7 +144,7 @@ class Cards:
 
     @property
     def _forgotten_before(self) -> int:
-        return int(self._clock[windows.NOW]) - self._plan.retention_ms
+        return int(self.clock[watermark.NOW]) - self._plan.retention_ms
 
     def _admit(self, first: int, last: int) -> None:
         states = self._load(self._index.ids(np.arange(first, last)).to_pylist()) if self._load else ()
@@ -132,10 +155,13 @@ class Cards:
             slots = np.fromiter(compress(range(first, last), states), np.int64)
             words = np.frombuffer(b"".join(stored), np.int64)
             counts = (np.fromiter(map(len, stored), np.int64) - 8 * layout.STORED_FIELDS) // layout.EVENT_BYTES
-            needed = _room(counts)
-            if self._top + needed > self._wide.shape[1]:
-                self._compact(extra=needed)
-            self._top = layout.unpack(words, counts, slots, self._cards, self._wide, self._narrow, self._top)
+            self._unpack(words, counts, slots)
+
+    def _unpack(self, words: Array, counts: Array, slots: Array) -> None:
+        needed = _room(counts)
+        if self._top + needed > self._wide.shape[1]:
+            self._compact(extra=needed)
+        self._top = layout.unpack(words, counts, slots, self._cards, self._wide, self._narrow, self._top)
 
     def _compact(self, extra: int) -> None:
         cards = self._live

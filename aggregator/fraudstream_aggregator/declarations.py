@@ -36,6 +36,16 @@ class CardMeasure(IntEnum):
     MEAN_RATIO = auto()
 
 
+_MONEY = (
+    CardMeasure.AMOUNT_SUM,
+    CardMeasure.AMOUNT_MEAN,
+    CardMeasure.AMOUNT_STD,
+    CardMeasure.AMOUNT_MAX,
+    CardMeasure.AMOUNT_DEVIATION,
+    CardMeasure.AMOUNT_MEDIAN,
+)
+
+
 class MerchantMeasure(IntEnum):
     COUNT = auto()
     FRAUD_COUNT = auto()
@@ -56,6 +66,7 @@ USUAL_WINDOW = Duration("30d")
 OUTSIZED_TIMES = 3
 TINY_FRACTION = 10
 MAX_MERCHANT_WINDOW = Duration("30d")
+MOST_CARD_EVENTS = 50_000
 
 OWN_FEATURES = ("amount_log", "hour_sin", "hour_cos", "is_night", "is_weekend")
 
@@ -127,6 +138,10 @@ class Windowed:
         return isinstance(self.measure, CardMeasure) and self.measure >= CardMeasure.OUTSIZED_COUNT
 
     @property
+    def is_money(self) -> bool:
+        return isinstance(self.measure, CardMeasure) and self.measure in _MONEY
+
+    @property
     def reach_ms(self) -> int:
         """How far back the feature looks."""
         return max(self.window.ms, USUAL_WINDOW.ms if self.needs_usual else 0)
@@ -136,7 +151,7 @@ class FeaturePolicy(Policy):
     base: tuple[str, ...] = DEFAULT_FEATURES
     extra: tuple[str, ...] = ()
     lateness: Duration = Duration("2d")
-    max_card_events: int = Field(default=5_000, ge=1, le=50_000)
+    max_card_events: int = Field(default=5_000, ge=1, le=MOST_CARD_EVENTS)
 
     @field_validator("base", "extra")
     @classmethod

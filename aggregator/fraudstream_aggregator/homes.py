@@ -2,22 +2,28 @@
 
 from typing import Any
 
-from fraudstream_aggregator.store import CARDS_PER_COMMAND, Client
+from fraudstream_aggregator.store import Client, chunks
 
-_CLAIM = """
-local homes, new, split = redis.call('HMGET', KEYS[1], unpack(ARGV, 2)), {}, {}
+# A home is its partition, plus this many times its epoch. Adding partitions begins an epoch, in which cards may move.
+_EPOCH = 1_000_000
+_CLAIM = f"""
+local homes, new, elsewhere = redis.call('HMGET', KEYS[1], unpack(ARGV, 2)), {{}}, {{}}
 for i, home in ipairs(homes) do
-    if not home then
+    if not home or math.floor(home / {_EPOCH}) < math.floor(ARGV[1] / {_EPOCH}) then
         new[#new + 1], new[#new + 2] = ARGV[i + 1], ARGV[1]
     elseif home ~= ARGV[1] then
-        split[#split + 1] = ARGV[i + 1]
+        elsewhere[#elsewhere + 1] = ARGV[i + 1]
     end
 end
 if #new > 0 then redis.call('HSET', KEYS[1], unpack(new)) end
-if #split > 0 then redis.call('SADD', KEYS[2], unpack(split)) end
-return split
+return elsewhere
 """
-_FORGET = "redis.call('HDEL', KEYS[1], unpack(ARGV)) redis.call('SREM', KEYS[2], unpack(ARGV))"
+_FORGET = f"""
+for i, home in ipairs(redis.call('HMGET', KEYS[1], unpack(ARGV, 2))) do
+    if home and home % {_EPOCH} == tonumber(ARGV[1]) then redis.call('HDEL', KEYS[1], ARGV[i + 1]) end
+end
+redis.call('SREM', KEYS[2], unpack(ARGV, 2))
+"""
 
 
 class CardHomes:
@@ -26,19 +32,23 @@ class CardHomes:
         self._keys = [f"{{{prefix}:homes}}", f"{{{prefix}:homes}}:split"]
         self.split: set[str] = set()
 
-    def claim(self, card_ids: list[str], partition: int) -> list[str]:
+    def claim(self, card_ids: list[str], partition: int, epoch: int) -> list[str]:
         """Registers cards that are new to a partition, and returns those that live on another."""
         elsewhere: list[str] = []
-        for start in range(0, len(card_ids), CARDS_PER_COMMAND):
-            chunk = card_ids[start : start + CARDS_PER_COMMAND]
-            found: Any = self._client.eval(_CLAIM, 2, *self._keys, partition, *chunk)
+        for chunk in chunks(card_ids):
+            found: Any = self._client.eval(_CLAIM, 2, *self._keys, epoch * _EPOCH + partition, *chunk)
             elsewhere += map(bytes.decode, found)
-        self.split.update(elsewhere)
         return elsewhere
 
-    def forget(self, card_ids: list[str]) -> None:
-        for start in range(0, len(card_ids), CARDS_PER_COMMAND):
-            self._client.eval(_FORGET, 2, *self._keys, *card_ids[start : start + CARDS_PER_COMMAND])
+    def mark_split(self, card_ids: list[str]) -> None:
+        for chunk in chunks(card_ids):
+            self._client.sadd(self._keys[1], *chunk)
+        self.split.update(card_ids)
+
+    def forget(self, card_ids: list[str], partition: int) -> None:
+        """For cards that a partition has dropped."""
+        for chunk in chunks(card_ids):
+            self._client.eval(_FORGET, 2, *self._keys, partition, *chunk)
 
     def refresh(self) -> None:
         """Learns of the splits that other workers found."""

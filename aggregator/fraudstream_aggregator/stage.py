@@ -1,6 +1,6 @@
 """The aggregator: transactions in, the same rows with their features out."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _SINES, _COSINES = np.sin(_ANGLES), np.cos(_ANGLES)
 
 
 class Aggregator:
-    """Models take float32, so features travel in it unless a caller wants every digit."""
+    """Models take float32, so features travel in it. Money keeps every digit, since rules compare it exactly."""
 
     def __init__(self, policy: FeaturePolicy, merchants: MerchantRisk, precise: bool = False) -> None:
         self.policy, self.plan = policy, windows.Plan.of(policy)
@@ -30,7 +30,7 @@ class Aggregator:
         self,
         rows: Sifted,
         offsets: Array,
-        partitions: Sequence[tuple[Cards, range]],
+        partitions: Iterable[tuple[Cards, range]],
         silent: Array | None = None,
         split_cards: Callable[[], Collection[str]] = frozenset,
     ) -> Sifted:
@@ -55,6 +55,7 @@ class Aggregator:
         if split := split_cards():
             partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
         columns = dict(zip(policy.names, features.astype(self._dtype, copy=False), strict=True))
+        columns |= {each.name: values for each, values in zip(policy.of_cards, of_cards, strict=True) if each.is_money}
         rows = rows.holding(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
 
         self.repeats += int(np.count_nonzero(outcomes == windows.REPEAT))

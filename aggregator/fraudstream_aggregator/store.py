@@ -6,9 +6,10 @@ notices a Redis that was emptied or rolled back, and one that was replaced as ow
 """
 
 import secrets
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,17 +17,19 @@ import pyarrow as pa
 from redis import Redis, RedisCluster
 
 from fraudstream_aggregator.cards import Checkpoint
+from fraudstream_aggregator.declarations import FeaturePolicy
 from fraudstream_aggregator.layout import AMOUNT_SCALE, NEVER
-from fraudstream_aggregator.windows import STARTED_AT
+from fraudstream_aggregator.watermark import STARTED_AT
 from fraudstream_schemas.columns import TIME, Array
 from fraudstream_schemas.encoding import encode, iso_times
 from fraudstream_schemas.errors import require_format
 
 STATE_FORMAT = 1
 Client = Redis | RedisCluster
+_Item = TypeVar("_Item")
 
-# Lua unpacks at most 8,000 values, and short commands let other clients in between.
-CARDS_PER_COMMAND = 2_000
+# At two arguments a card, a command stays below the 3,999 that ElastiCache Serverless takes.
+CARDS_PER_COMMAND = 1_900
 _WORDS_PER_COMMAND = 500_000
 # All cards are looked over this many times while one grows idle, so it stays that much longer at most.
 _SWEEPS_A_RETENTION, _CARDS_PER_PAGE = 4, 500
@@ -37,15 +40,24 @@ if marker[1] ~= ARGV[1] or tonumber(marker[2]) < tonumber(ARGV[2])
     or tonumber(marker[3]) ~= redis.call('HLEN', KEYS[2]) then return false end
 """
 _COUNT = "redis.call('HSET', KEYS[1], 'writes', ARGV[2] + 1, 'cards', redis.call('HLEN', KEYS[2]))\n"
-_CLAIM = """
-if tonumber(redis.call('HGET', KEYS[1], 'format') or 0) <= tonumber(ARGV[2]) then
-    if tonumber(redis.call('HGET', KEYS[1], 'cards')) ~= redis.call('HLEN', KEYS[2]) or ARGV[3] == '1' then
+_MARKER = "redis.call('HMGET', KEYS[1], 'format', 'offset', 'reach', 'clock', 'topic', 'cards', 'retention')"
+# Only an empty state is given a format. One of an older format goes, and the log builds it again in this one.
+_CLAIM = f"""
+local format = tonumber(redis.call('HGET', KEYS[1], 'format') or 0)
+if format <= {STATE_FORMAT} then
+    if format < {STATE_FORMAT} or ARGV[2] == '1'
+        or tonumber(redis.call('HGET', KEYS[1], 'cards')) ~= redis.call('HLEN', KEYS[2]) then
         redis.call('UNLINK', KEYS[1], KEYS[2])
+        redis.call('HSET', KEYS[1], 'format', {STATE_FORMAT}, 'cards', 0)
     end
-    redis.call('HSET', KEYS[1], 'format', ARGV[2], 'owner', ARGV[1], 'writes', 0)
-    redis.call('HSET', KEYS[1], 'cards', redis.call('HLEN', KEYS[2]))
+    redis.call('HSET', KEYS[1], 'owner', ARGV[1], 'writes', 0)
 end
-return redis.call('HMGET', KEYS[1], 'format', 'offset', 'reach', 'clock', 'topic', 'cards')
+return {_MARKER}
+"""
+_PEEK = f"""
+local marker = {_MARKER}
+if tonumber(marker[1]) ~= {STATE_FORMAT} or tonumber(marker[6]) ~= redis.call('HLEN', KEYS[2]) then return false end
+return {{marker, #ARGV > 0 and redis.call('HMGET', KEYS[2], unpack(ARGV)) or {{}}}}
 """
 _CHECK = _GUARD + "return 1"
 _WRITE = f"""{_GUARD}
@@ -66,6 +78,11 @@ end
 {_COUNT}return {{page[1], idle}}"""
 
 
+def chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+    """As many cards at a time as one command may name."""
+    return (items[start : start + CARDS_PER_COMMAND] for start in range(0, len(items), CARDS_PER_COMMAND))
+
+
 class StateLost(Exception):
     """Redis no longer holds what this worker left there, so the log must fill it again."""
 
@@ -79,6 +96,21 @@ class Marker:
     clock: Array | None
     topic_id: str | None
     cards: int
+    # How long its cards were kept.
+    retention_ms: int
+
+    @classmethod
+    def of(cls, fields: list[Any]) -> "Marker":
+        _, offset, reach, clock, topic_id, cards, retention_ms = fields
+        return cls(
+            offset and int(offset),
+            int(reach or 0),
+            clock and np.frombuffer(clock, np.int64).copy(),
+            topic_id and topic_id.decode(),
+            int(cards),
+            # The first release did not store it.
+            int(retention_ms or FeaturePolicy().retention_ms),
+        )
 
 
 class CardFigures(msgspec.Struct, gc=False):
@@ -105,28 +137,32 @@ class PartitionStore:
 
     def claim(self, discard: bool = False) -> Marker:
         """Takes the partition over. Its state is dropped if cards are missing from it, or on request."""
-        arguments = (self._owner, STATE_FORMAT, int(discard))
-        found: Any = self._client.eval(_CLAIM, 2, *self._keys, *arguments)
-        version, offset, reach, clock, topic_id, cards = found
-        require_format(f"The Redis state of {self._name}", int(version), STATE_FORMAT)
-        self._writes, self._reach = 0, int(reach or 0)
-        return Marker(
-            offset and int(offset),
-            self._reach,
-            clock and np.frombuffer(clock, np.int64).copy(),
-            topic_id and topic_id.decode(),
-            int(cards),
-        )
+        found: Any = self._client.eval(_CLAIM, 2, *self._keys, self._owner, int(discard))
+        require_format(f"The Redis state of {self._name}", int(found[0]), STATE_FORMAT)
+        marker = Marker.of(found)
+        self._writes, self._reach = 0, marker.reach
+        return marker
+
+    def peek(self, card_ids: Sequence[str]) -> tuple[Marker, list[bytes | None]] | None:
+        """Reads without taking over. No card is older than the marker. None if the state is not whole."""
+        markers, states = [], []
+        for chunk in list(chunks(card_ids)) or [[]]:
+            found: Any = self._client.eval(_PEEK, 2, *self._keys, *chunk)
+            if not found:
+                return None
+            markers.append(Marker.of(found[0]))
+            states += found[1]
+        return min(markers, key=lambda marker: NEVER if marker.offset is None else marker.offset), states
 
     def check(self) -> None:
         self._guarded(_CHECK)
 
     def read(self, card_ids: list[str]) -> list[bytes | None]:
         writes = self._writes
-        states: Any = self._client.hmget(self._keys[1], card_ids) if card_ids else []
+        replies: list[Any] = [self._client.hmget(self._keys[1], list(chunk)) for chunk in chunks(card_ids)]
         # Checked after the read: a card that Redis lost would look like a new one.
         self._guarded(_CHECK, writes=writes)
-        return states
+        return list(chain.from_iterable(replies))
 
     def write(self, checkpoint: Checkpoint) -> list[str]:
         """Stores the cards and then the marker, and returns the idle cards that it dropped."""
@@ -140,8 +176,13 @@ class PartitionStore:
             self._change(_WRITE, self._reach, *pairs)
             self._show(card_ids, checkpoint.figures[:, start:stop])
             start = stop
-        clock = checkpoint.clock.tobytes()
-        marker = {"offset": checkpoint.offset, "reach": self._reach, "clock": clock, "topic": self._topic_id}
+        marker = {
+            "offset": checkpoint.offset,
+            "reach": self._reach,
+            "clock": checkpoint.clock.tobytes(),
+            "topic": self._topic_id,
+            "retention": checkpoint.retention_ms,
+        }
         return self._sweep(checkpoint, cards=self._change(_MARK, *chain.from_iterable(marker.items())))
 
     def _show(self, card_ids: list[str], figures: Array) -> None:
@@ -168,8 +209,8 @@ class PartitionStore:
             idle += map(bytes.decode, dropped)
             if self._sweep_cursor == b"0":
                 break
-        if idle:
-            self._client.unlink(*self._view_keys(idle))
+        for keys in chunks(self._view_keys(idle)):
+            self._client.unlink(*keys)
         return idle
 
     def _view_keys(self, card_ids: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fraudstream_aggregator import layout, scans
 from fraudstream_aggregator.declarations import (
+    MOST_CARD_EVENTS,
     OUTSIZED_TIMES,
     TINY_FRACTION,
     USUAL_WINDOW,
@@ -24,13 +25,13 @@ from fraudstream_aggregator.layout import (
     LIMIT,
     LON,
     MERCHANT,
-    NEVER,
     NOWHERE,
     OFFSET,
     SEEN_AT,
     START,
     TIME,
 )
+from fraudstream_aggregator.watermark import NOW, STARTED_AT, advance
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.hashing import ABSENT
 from fraudstream_schemas.kernels import kernel, step
@@ -38,10 +39,6 @@ from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
 
 # What became of a row.
 COMPLETE, PARTIAL, REPEAT, CONFLICT, ALREADY_APPLIED = range(5)
-
-# A partition's clock is the median time of its last block of records, so a few wrong dates cannot move it.
-STARTED_AT, NOW, FILLED, BLOCK = range(4)
-BLOCK_RECORDS = 255
 
 USUAL_MS = USUAL_WINDOW.ms
 
@@ -69,14 +66,9 @@ class Plan(NamedTuple):
             policy.horizon_ms,
             policy.retention_ms,
             policy.max_card_events,
-            np.zeros(4 * policy.max_card_events + 4, np.int32),
+            # A stored card may have been kept under a higher limit.
+            np.zeros(4 * MOST_CARD_EVENTS + 4, np.int32),
         )
-
-
-def new_clock() -> Array:
-    clock = np.zeros(BLOCK + BLOCK_RECORDS, np.int64)
-    clock[[STARTED_AT, NOW]] = NEVER
-    return clock
 
 
 @kernel
@@ -101,7 +93,7 @@ def apply(
         slot, time = slots[row], new_wide[TIME, row]
         if slot >= 0 and top + layout.room_for(cards[slot, END] - cards[slot, START]) > wide.shape[1]:
             return row, top
-        _advance(clock, time)
+        advance(clock, time)
         if slot < 0:
             outcomes[row] = COMPLETE
             continue
@@ -112,7 +104,7 @@ def apply(
 
         # An idle card starts afresh whether or not Redis has dropped it yet, so timing changes no result.
         forgotten_before = clock[NOW] - plan.retention_ms
-        if cards[slot, SEEN_AT] == NEVER or cards[slot, SEEN_AT] < forgotten_before:
+        if cards[slot, START] == cards[slot, END] or cards[slot, SEEN_AT] < forgotten_before:
             cards[slot, START] = cards[slot, END]
             cards[slot, COMPLETE_FROM] = max(clock[STARTED_AT], min(time, forgotten_before))
         start, end = cards[slot, START], cards[slot, END]
@@ -147,22 +139,6 @@ def apply(
         cards[slot, START], cards[slot, END] = start, end
         cards[slot, SEEN_AT] = max(clock[NOW], wide[TIME, end - 1])
     return last_row, top
-
-
-@step
-def _advance(clock: Array, time: int) -> None:
-    if clock[STARTED_AT] == NEVER:
-        # The next midnight, so that all partitions of a new installation agree.
-        clock[STARTED_AT] = (time // DAY_MS + 1) * DAY_MS
-    place = BLOCK + clock[FILLED]
-    while place > BLOCK and clock[place - 1] > time:
-        clock[place] = clock[place - 1]
-        place -= 1
-    clock[place] = time
-    clock[FILLED] += 1
-    if clock[FILLED] == BLOCK_RECORDS:
-        clock[NOW] = max(clock[NOW], clock[BLOCK + BLOCK_RECORDS // 2])
-        clock[FILLED] = 0
 
 
 @step
@@ -216,13 +192,13 @@ def _measure(
         elif count == 0:
             pass  # Every measure below is missing for an empty window.
         elif measure == CardMeasure.AMOUNT_MEAN:
-            value = total / count / AMOUNT_SCALE
+            value = total / (count * AMOUNT_SCALE)
         elif measure == CardMeasure.AMOUNT_STD:
             value = scans.standard_deviation(wide, first, end, count, total) / AMOUNT_SCALE
         elif measure == CardMeasure.AMOUNT_MAX:
             value = scans.largest(wide, first, end) / AMOUNT_SCALE
         elif measure == CardMeasure.AMOUNT_DEVIATION:
-            value = (amount - total / count) / AMOUNT_SCALE
+            value = (float(amount) * count - total) / (count * AMOUNT_SCALE)
         elif measure == CardMeasure.AMOUNT_ZSCORE:
             value = _ratio(amount - total / count, scans.standard_deviation(wide, first, end, count, total))
         elif measure == CardMeasure.AMOUNT_MEDIAN or measure == CardMeasure.AMOUNT_RATIO:

@@ -13,8 +13,10 @@ CONTROL = "fraudstream-control"
 SOURCE, SOURCE_OFFSET = "fraudstream-source", "fraudstream-source-offset"
 # On a batch of features: it has its decisions, so it is for the retrainer and not for a scorer.
 SCORED = "fraudstream-scored"
+# On the events that moved cards have brought: the first offset that needed them, and the format of card state.
+MOVED, FORMAT = "fraudstream-moved", "fraudstream-format"
 
-_OURS = {CONTROL, SOURCE, SOURCE_OFFSET, SCORED}
+_OURS = {CONTROL, SOURCE, SOURCE_OFFSET, SCORED, MOVED, FORMAT}
 
 
 def number(message: Message, name: str) -> int | None:

@@ -1,10 +1,11 @@
 """What a worker does with a poll's records: aggregate them, score them, or both."""
 
 import logging
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import pairwise, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,16 @@ from confluent_kafka import Message, TopicPartition
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
+from fraudstream.bus.card_moves import Columns, Span
 from fraudstream.bus.commits import Outbox
 from fraudstream.bus.compiling import compile_aggregator, compile_scorer
 from fraudstream.bus.control import ControlListener
 from fraudstream.bus.dead_letters import dead_letter
-from fraudstream.bus.entry import entry_to
+from fraudstream.bus.entry import entry_to, skipped
+from fraudstream.bus.fitting import alert_values, batch_values, letter_values
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.leftovers import UNSCORED, Leftovers
+from fraudstream.bus.log_tail import sent_ms
 from fraudstream.bus.loop import Handled, Place
 from fraudstream.bus.partitions import Partitions
 from fraudstream.bus.pulse import Pulse
@@ -27,11 +31,13 @@ from fraudstream_aggregator.stage import Aggregator
 from fraudstream_schemas.card_numbers import compile_searches
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.decoding import Refusal, Sifted
-from fraudstream_schemas.encoding import arrow_messages, encode, events, record_keys
+from fraudstream_schemas.encoding import encode, events, record_keys
 from fraudstream_schemas.events import Alert, DeadLetter, Decision, Transaction
 from fraudstream_scorer.stage import score
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.05
 
 
 class _Outputs:
@@ -39,7 +45,7 @@ class _Outputs:
 
     def __init__(self, kafka: Kafka, listener: ControlListener, pulse: Pulse, scoring: bool) -> None:
         self._counts, self._framing = pulse.counts, entry_to(kafka).framing
-        self._topics, self._controls = kafka.topics, listener.controls
+        self._kafka, self._topics, self._controls = kafka, kafka.topics, listener.controls
         self._feature_partitions = len(kafka.partitions(kafka.topics.features))
         self.scoring = scoring
         if scoring:
@@ -55,17 +61,16 @@ class _Outputs:
         if not self.scoring or not len(rows.batch):
             return rows
         scored = score(rows, self._controls)
-        alerts = scored.alerts()
-        for topic, kind, records, keys in (
-            (self._topics.decisions, Decision, scored.decisions(), record_keys(scored.rows.batch)),
-            (self._topics.alerts, Alert, alerts, [alert.card_id or alert.transaction_id for alert in alerts]),
-        ):
-            outbox.add(topic, self._framing.write(topic, kind, encode(records)), keys)
+        alerts, topics = scored.alerts(), self._topics
+        decisions = self._framing.write(topics.decisions, Decision, encode(scored.decisions()))
+        outbox.add(topics.decisions, decisions, record_keys(scored.rows.batch))
+        values = alert_values(self._kafka, alerts, partial(self._framing.write, topics.alerts, Alert))
+        outbox.add(topics.alerts, values, [alert.card_id or alert.transaction_id for alert in alerts])
         self._counts.update(decisions=len(scored.rows.batch), alerts=len(alerts))
         return scored.rows
 
     def refuse(self, letters: list[DeadLetter], outbox: Outbox) -> None:
-        outbox.add(self._topics.dead_letters, encode(letters))
+        outbox.add(self._topics.dead_letters, letter_values(self._kafka, letters))
         self._counts["dead_letters"] += len(letters)
 
     def pass_on(self, batch: pa.RecordBatch, source: int, offset: int | None, control: int, outbox: Outbox) -> None:
@@ -75,10 +80,26 @@ class _Outputs:
             headers.CONTROL: str(control),
             headers.SCORED: str(int(self.scoring)),
         }
-        *messages, last = arrow_messages(batch)
+        *messages, last = batch_values(self._kafka, self._topics.features, batch)
         topic, partitions = self._topics.features, repeat(source % self._feature_partitions)
         outbox.add(topic, messages, None, partitions, marks)
         outbox.add(topic, [last], None, partitions, marks | ({headers.SOURCE_OFFSET: str(offset)} if offset else {}))
+
+
+class _Batch(NamedTuple):
+    """A poll's records in order of partition. `bounds` are where each partition's begin."""
+
+    messages: list[Any]
+    rows: Sifted
+    offsets: Array
+    bounds: Array
+    # Which records have had their outputs.
+    repeated: Array
+    spans: list[Span]
+
+    def columns(self) -> Columns:
+        positions = self.rows.positions
+        return Columns(self.rows.batch["card_id"], self.offsets[positions], sent_ms(self.messages)[positions])
 
 
 class Aggregating:
@@ -108,6 +129,12 @@ class Aggregating:
         self._pulse.levels["cache_bytes"] = self._partitions.bytes_used
         self._pulse.levels["split_cards"] = len(self._partitions.homes.split)
 
+    def advance(self, positions: dict[int, int]) -> None:
+        """Only commit markers and aborted records lie between what has been handled and these offsets."""
+        for number, offset in positions.items():
+            partition = self._partitions.owned[number]
+            partition.position = max(partition.position, offset)
+
     def release(self, cleanly: bool) -> None:
         self._partitions.release(cleanly)
 
@@ -118,27 +145,30 @@ class Aggregating:
         outbox = Outbox()
         if not messages:
             return Handled(outbox, held)
-        numbers, offsets = _integers(Message.partition, messages), _integers(Message.offset, messages)
-        bounds = np.r_[0, np.flatnonzero(np.diff(numbers)) + 1, len(messages)]
-        partitions = [self._partitions.owned[number] for number in numbers[bounds[:-1]].tolist()]
-        repeated = offsets < np.repeat([partition.committed for partition in partitions], np.diff(bounds))
         if control := headers.highest(messages).get(headers.CONTROL, 0):
             self._listener.reach(control)
+        batch, retry, moves = self._read(messages, outbox), {}, self._partitions.moves
+        if moves and (retry := moves.prepare(batch.spans, batch.columns(), self._partitions.homes.split, outbox)):
+            if not (messages := _before(retry, messages)):
+                time.sleep(_RETRY_SECONDS)
+                return Handled(outbox, held, retry)
+            batch = self._read(messages, outbox)
 
-        rows, repeats = self._entry.transactions(messages), self._aggregator.repeats
-        spans = _spans(rows, bounds)
+        _, rows, offsets, bounds, repeated, spans = batch
+        self._pulse.counts["skipped_records"] += int((skipped(rows, len(messages)) & ~repeated).sum())
+        homes, repeats = self._partitions.homes, self._aggregator.repeats
         rows = self._aggregator.aggregate(
             rows,
             offsets[rows.positions],
-            [(partition.cards, span) for partition, span in zip(partitions, spans, strict=True)],
+            moves.merging(spans, batch.columns()) if moves else [(span.cards, span.rows) for span in spans],
             repeated[rows.positions],
-            lambda: self._partitions.homes.split,
+            lambda: homes.split | moves.out_of_order if moves and moves.out_of_order else homes.split,
         )
         rows = self._outputs.decide(rows, outbox)
         rebuilt, repeats = int(repeated.sum()), self._aggregator.repeats - repeats
         self._pulse.counts.update(records=len(messages) - rebuilt, rebuilt_records=rebuilt, repeats=repeats)
 
-        kept = _spans(rows, bounds)
+        kept, partitions = _spans(rows, bounds), [self._partitions.owned[span.partition] for span in spans]
         for partition, last, span in zip(partitions, offsets[bounds[1:] - 1].tolist(), kept, strict=True):
             partition.position = last + 1
             if partition.position > partition.committed:
@@ -147,7 +177,19 @@ class Aggregating:
                 self._outputs.pass_on(rows.batch[span.start : span.stop], partition.number, last + 1, control, outbox)
         refusals = [refusal for refusal in sorted(rows.refusals) if not repeated[refusal.position]]
         self._outputs.refuse([dead_letter(self._entry, messages[each.position], each) for each in refusals], outbox)
-        return Handled(outbox, held)
+        return Handled(outbox, held, retry)
+
+    def _read(self, messages: list[Any], outbox: Outbox) -> _Batch:
+        numbers, offsets = _integers(Message.partition, messages), _integers(Message.offset, messages)
+        bounds = np.r_[0, np.flatnonzero(np.diff(numbers)) + 1, len(messages)]
+        partitions = [self._partitions.owned[number] for number in numbers[bounds[:-1]].tolist()]
+        repeated = offsets < np.repeat([partition.committed for partition in partitions], np.diff(bounds))
+        rows = self._partitions.clock_check.sift(self._entry.transactions(messages), numbers, offsets, outbox)
+        spans = [
+            Span(partition.number, partition.cards, partition.committed, span)
+            for partition, span in zip(partitions, _spans(rows, bounds), strict=True)
+        ]
+        return _Batch(messages, rows, offsets, bounds, repeated, spans)
 
     def _hold_back(self, messages: list[Any]) -> dict[int, int]:
         """Removes each partition's records from the first that needs a decision. Rebuilding needs no model."""
@@ -155,7 +197,7 @@ class Aggregating:
         for message in messages:
             if message.offset() >= self._partitions.owned[message.partition()].committed:
                 held.setdefault(message.partition(), message.offset())
-        messages[:] = [each for each in messages if each.offset() < held.get(each.partition(), np.inf)]
+        messages[:] = _before(held, messages)
         return held
 
 
@@ -212,6 +254,10 @@ class Scoring(Stateless):
 def _spans(rows: Sifted, bounds: Array) -> list[range]:
     """The rows that are left of each run of messages."""
     return [range(*span) for span in pairwise(rows.positions.searchsorted(bounds).tolist())]
+
+
+def _before(offsets: dict[int, int], messages: list[Any]) -> list[Any]:
+    return [each for each in messages if each.offset() < offsets.get(each.partition(), np.inf)]
 
 
 def _integers(read: Callable[[Message], Any], messages: list[Message]) -> Array:

@@ -9,10 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
+from fraudstream.bus.card_moves import CardMoves
+from fraudstream.bus.clock_check import ClockCheck, present_ms
 from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.loop import Place
+from fraudstream.bus.loop import Place, Reassigned
+from fraudstream.bus.recovery import PartitionCount, RecoveryLog
 from fraudstream.bus.redis import connect_redis
 from fraudstream.bus.warming import history_before
+from fraudstream_aggregator import watermark
 from fraudstream_aggregator.cards import Cards, Checkpoint
 from fraudstream_aggregator.homes import CardHomes
 from fraudstream_aggregator.stage import Aggregator
@@ -25,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # A crash costs the work of this long again. Under a backlog, fewer checkpoints write each card less often.
 _CHECKPOINT_SECONDS, _BUSY_CHECKPOINT_SECONDS = 1.0, 5.0
+# While cards move between partitions, a record may be waiting for a checkpoint.
+_SETTLING_SECONDS = 0.2
 # Shares of the cache: how far it may overflow before the worker waits for Redis, and what an eviction leaves.
 _OVERDRAFT, _KEPT = 1.1, 0.8
 # Rows of history are numbered from here, so that they come before every offset of the log.
@@ -38,12 +44,17 @@ class StateAhead(FraudstreamError):
 class Partition:
     """Records before `committed` have had their outputs, and are applied again without any."""
 
-    def __init__(self, place: Place, store: PartitionStore, marker: Marker, homes: CardHomes, plan: Plan) -> None:
+    def __init__(
+        self, place: Place, store: PartitionStore, marker: Marker, plan: Plan, on_new: Callable[[list[str], int], None]
+    ) -> None:
         self.number, self.committed, self.store = place.partition, place.committed, store
         self.position = self.stored = _HISTORY_START if marker.offset is None else marker.offset
         # While every stored card is in memory too, an unknown card needs no read.
         self.all_in_memory = marker.cards == 0
-        self.cards, self._homes = Cards(plan, self._load, marker.clock), homes
+        clock = marker.clock
+        if clock is not None:
+            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, present_ms())
+        self.cards, self._on_new = Cards(plan, self._load, clock), on_new
 
     def changes(self) -> Checkpoint | None:
         return self.cards.checkpoint(self.stored, self.position) if self.position > self.stored else None
@@ -51,13 +62,7 @@ class Partition:
     def _load(self, card_ids: list[str]) -> list[bytes | None]:
         states = self.store.read([] if self.all_in_memory else card_ids)
         new = [card for card, state in zip(card_ids, states, strict=True) if not state] if states else card_ids
-        if split := self._homes.claim(new, self.number):
-            log.warning(
-                "%d card(s) arrived on partition %d but live on another, so their decisions are flagged "
-                "partial_history. Key each transaction by its card, with one partitioner.",
-                len(split),
-                self.number,
-            )
+        self._on_new(new, self.number)
         return states
 
 
@@ -67,26 +72,38 @@ class Partitions:
         self._redis, self._topic_id = connect_redis(kafka.settings), kafka.topic_id(kafka.topics.transactions)
         self.homes = CardHomes(self._redis, kafka.settings.bus.namespace)
         self.owned: dict[int, Partition] = {}
+        # Only while cards may have history on a partition that they have left.
+        self.moves: CardMoves | None = None
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[tuple[int, int]] | None = None
         self._turn, self._turn_at = 0, time.monotonic()
+        self._count, self._all_stored_at = 0, 0.0
         self._limit = kafka.settings.worker.cache_megabytes * 2**20
 
     def take(self, numbers: list[int], places: Callable[[], list[Place]]) -> dict[int, int]:
-        namespace = self._settings.bus.namespace
-        stores = {number: PartitionStore(self._redis, namespace, number, self._topic_id) for number in numbers}
+        stores = {number: self._store(number) for number in numbers}
+        self._record_count(
+            max([len(self._kafka.partitions(self._kafka.topics.transactions)), *(n + 1 for n in numbers)])
+        )
         # Claim first: from then on, nobody else can store state newer than the offsets read next.
         markers = {number: store.claim() for number, store in stores.items()}
-        for place in places():
+        taken = places()
+        self._resume(RecoveryLog(self._kafka, self._topic_id))
+        for place in taken:
             store, marker = stores[place.partition], markers[place.partition]
             self._refuse_if_ahead(place, marker)
             if marker.offset is not None and marker.offset < place.first_offset:
                 log.warning("The state of partition %d in Redis does not join its log, so it goes", place.partition)
                 marker = store.claim(discard=True)
-            partition = Partition(place, store, marker, self.homes, self._aggregator.plan)
+            elif marker.clock is not None and watermark.in_the_future(marker.clock, present_ms()):
+                log.warning("The state of partition %d in Redis is dated in the future, so it goes", place.partition)
+                marker = store.claim(discard=True)
+            partition = Partition(place, store, marker, self._aggregator.plan, self._on_new)
             self.owned[place.partition] = partition
             if marker.offset is None:
                 self._start_afresh(partition, place, history_before(self._kafka, place.partition, place.first_offset))
+            if self.moves:
+                self.moves.take(place.partition, partition.cards, range(partition.position, place.committed))
             if partition.position < place.committed:
                 log.info(
                     "Rebuilding partition %d from offset %d to %d",
@@ -96,6 +113,45 @@ class Partitions:
                 )
         self.homes.refresh()
         return {number: partition.position for number, partition in self.owned.items()}
+
+    def _store(self, number: int) -> PartitionStore:
+        return PartitionStore(self._redis, self._settings.bus.namespace, number, self._topic_id)
+
+    def _record_count(self, count: int) -> None:
+        """Before any marker is claimed, since the markers alone tell how many partitions the first release had."""
+        if count <= self._count:
+            return
+        markers = sum(self._store(number).peek([]) is not None for number in range(count))
+        recovery = RecoveryLog(self._kafka, self._topic_id)
+        known = max((each.count for each in recovery.facts(PartitionCount)), default=0)
+        for found in sorted({known or markers, count}):
+            if found > known:
+                recovery.send(PartitionCount(found, present_ms(), topic_id=self._topic_id))
+
+    def _resume(self, recovery: RecoveryLog) -> None:
+        """`recovery` was read after the group's offsets, so it has all that was committed with them."""
+        *earlier, latest = sorted(recovery.facts(PartitionCount), key=lambda each: each.count)
+        self.clock_check, self._count, self._epoch = ClockCheck(recovery), latest.count, latest.count if earlier else 0
+        if earlier:
+            stores = list(map(self._store, range(latest.count)))
+            self.moves = CardMoves(self._kafka, recovery, latest, stores, self._claim)
+
+    def _on_new(self, card_ids: list[str], number: int) -> None:
+        if not self.moves:
+            self._claim(card_ids, number)
+
+    def _claim(self, card_ids: list[str], number: int) -> None:
+        if not (split := self.homes.claim(card_ids, number, self._epoch)):
+            return
+        if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
+            raise Reassigned(f"{self._kafka.topics.transactions} has been given more partitions")
+        self.homes.mark_split(split)
+        log.warning(
+            "%d card(s) arrived on partition %d but live on another, so their decisions are flagged "
+            "partial_history. Key each transaction by its card, with one partitioner.",
+            len(split),
+            number,
+        )
 
     def _start_afresh(self, partition: Partition, place: Place, history: Iterator[pa.RecordBatch]) -> None:
         for batch in history:
@@ -121,6 +177,10 @@ class Partitions:
         """Partitions take turns, so a checkpoint copies little and holds up no batch for long."""
         if self._writing and self._writing.done():
             self._finish_writing()
+        if self.moves and all(self.moves.over(partition.cards) for partition in self.owned.values()):
+            self._end_moves()
+        if self.moves and self.moves.settling and time.monotonic() - self._all_stored_at > _SETTLING_SECONDS:
+            self._store_all(await_commit)
         interval = (_BUSY_CHECKPOINT_SECONDS if busy else _CHECKPOINT_SECONDS) / max(1, len(self.owned))
         for _ in self.owned:
             if not self._writing and (self.bytes_used > self._limit or time.monotonic() - self._turn_at > interval):
@@ -132,15 +192,26 @@ class Partitions:
     def release(self, cleanly: bool) -> None:
         try:
             if cleanly:
-                self._finish_writing()
-                for partition in self.owned.values():
-                    self._write(lambda: None, partition, partition.changes())
+                self._store_all(lambda: None)
         finally:
+            self._end_moves()
             if self._writing:
                 self._writing.exception()
             self.owned, self._writing = {}, None
             # A partition and its cards refer to each other, and the collector runs seldom.
             gc.collect()
+
+    def _end_moves(self) -> None:
+        if self.moves:
+            self.moves.close()
+        self.moves = None
+
+    def _store_all(self, await_commit: Callable[[], None]) -> None:
+        self._finish_writing()
+        for partition in self.owned.values():
+            if checkpoint := partition.changes():
+                _, partition.stored = self._write(await_commit, partition, checkpoint)
+        self._all_stored_at = time.monotonic()
 
     def _start_writing(self, await_commit: Callable[[], None]) -> None:
         self._turn, self._turn_at = self._turn + 1, time.monotonic()
@@ -153,7 +224,7 @@ class Partitions:
         """Returns the partition's number, and the offset up to which Redis now has it."""
         await_commit()
         if checkpoint:
-            self.homes.forget(partition.store.write(checkpoint))
+            self.homes.forget(partition.store.write(checkpoint), partition.number)
         else:
             partition.store.check()
         self.homes.refresh()

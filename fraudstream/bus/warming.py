@@ -16,12 +16,12 @@ from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.entry import entry_to
+from fraudstream.bus.fitting import batch_values
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.redis import connect_redis
 from fraudstream.bus.sending import Records
 from fraudstream_aggregator.store import PartitionStore
 from fraudstream_schemas.columns import TRANSACTIONS, numbers, times_ms
-from fraudstream_schemas.encoding import arrow_messages
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.hashing import fingerprints
 from fraudstream_schemas.time import DAY_MS, to_date
@@ -65,7 +65,8 @@ class Warmer:
         sources = np.array(homes, np.int64)[numbers(cards.indices)]
         for source in np.unique(sources).tolist():
             marks = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}
-            values, partition = list(arrow_messages(batch.filter(sources == source))), source % self._history_partitions
+            values = batch_values(self._kafka, self._kafka.history_topic, batch.filter(sources == source))
+            partition = source % self._history_partitions
             Records(self._kafka.history_topic, values, None, repeat(partition), marks).produce(self._producer)
         self._producer.flush(TIMEOUT_SECONDS)
         self.rows += len(batch)
@@ -86,7 +87,7 @@ class Warmer:
 def history_before(kafka: Kafka, source: int, log_start: int) -> Iterator[pa.RecordBatch]:
     """The history that joins a partition of the transactions topic."""
     partition, stale = source % len(kafka.partitions(kafka.history_topic)), False
-    for message in kafka.read_all(kafka.history_topic, {partition: 0}):
+    for message in kafka.read_all(kafka.history_topic, {partition: 0}, whole=True):
         marks = headers.highest([message])
         if marks.get(headers.SOURCE) != source:
             continue
@@ -112,6 +113,6 @@ def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
 
 
 def _transactions(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
-    with closing(kafka.read_all(topic, starts)) as messages:
+    with closing(kafka.read_all(topic, starts, whole=True)) as messages:
         while some := list(islice(messages, _RECORDS_AT_ONCE)):
             yield entry_to(kafka).transactions(some).batch

@@ -89,8 +89,14 @@ def refuse_impossible_reports(rows: Sifted) -> Sifted:
 def refuse_impossible_times(rows: Sifted, received_ms: Array | int) -> Sifted:
     """`received_ms` is each input's Kafka timestamp, or for a file the present."""
     rows = rows.refusing(times_ms(rows.batch) < 0, "impossible_time", "event_time is before 1970")
-    received = received_ms[rows.positions] if isinstance(received_ms, np.ndarray) else received_ms
-    ahead = times_ms(rows.batch) > np.minimum(received, LAST_TIME_MS - MAX_AHEAD_MS) + MAX_AHEAD_MS
+    return refuse_future_times(
+        rows, received_ms[rows.positions] if isinstance(received_ms, np.ndarray) else received_ms
+    )
+
+
+def refuse_future_times(rows: Sifted, present_ms: Array | int) -> Sifted:
+    """`present_ms` is one time, or one for each row."""
+    ahead = times_ms(rows.batch) > np.minimum(present_ms, LAST_TIME_MS - MAX_AHEAD_MS) + MAX_AHEAD_MS
     return rows.refusing(ahead, "future_time", "event_time is more than 24 hours in the future")
 
 

@@ -1,0 +1,151 @@
+"""Partitions are added to the transactions topic, and every feature stays what one partition would have given."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+from confluent_kafka.admin import NewPartitions
+
+from fraudstream.bus.card_moves import GRACE_MS
+from fraudstream.bus.clock_check import present_ms
+from fraudstream.bus.recovery import Fence, PartitionCount, RecoveryLog
+from tests.support.detector import eventually, says
+from tests.support.rows import features_by_id, payment
+
+FUSED = ("aggregator", "scorer")
+HOUR, DAY = 3_600, 86_400
+CARDS = [f"c-{number}" for number in range(60)]
+
+
+class Bank:
+    """Sends each payment where a producer that knows of so many partitions would send it."""
+
+    def __init__(self, detector):
+        self.detector, self.sent, self._seconds, self._sent_ms = detector, [], 0, 0
+        self._random = np.random.default_rng(1)
+        # So that every window has filled.
+        self.send([payment(f"old-{card}", -40 * DAY, card=card) for card in CARDS], 3)
+
+    def pay(self, cards, partitions):
+        payments = []
+        for card in cards:
+            self._seconds += 60
+            amount, merchant = int(self._random.integers(1, 500)), f"m-{self._random.integers(5)}"
+            payments.append(payment(self._seconds, self._seconds, amount, card, merchant_id=merchant))
+        return self.send(payments, partitions)
+
+    def send(self, payments, partitions):
+        kafka, topic = self.detector.kafka, self.detector.topics.transactions
+        producer = kafka.producer()
+        for each, count in zip(payments, np.resize(partitions, len(payments)).tolist(), strict=True):
+            (partition,), self._sent_ms = (
+                kafka.partitions_of([each["card_id"]], count),
+                max(self._sent_ms + 1, present_ms()),
+            )
+            producer.produce(topic, json.dumps(each), each["card_id"], partition, timestamp=self._sent_ms)
+        assert producer.flush(30) == 0
+        self.sent += payments
+        return payments
+
+    def grow(self, count):
+        kafka, topic = self.detector.kafka, self.detector.topics.transactions
+        kafka.admin.create_partitions([NewPartitions(topic, count)])[topic].result()
+        eventually(lambda: len(kafka.offsets(topic)) == count)
+
+    def assert_as_on_one_partition(self):
+        self.detector.drain()
+        expected, found = features_by_id(self.sent), self.detector.features()
+        decided = [each["transaction_id"] for each in self.detector.read(self.detector.topics.decisions)]
+        assert sorted(decided) == sorted(expected)
+        names = ["partial_history", *(feature.name for feature in self.detector.settings.features.of_cards)]
+        for name, row in expected.items():
+            right = pytest.approx({each: row[each] for each in names}, rel=1e-6, nan_ok=True)
+            assert {each: found[name][each] for each in names} == right, name
+
+
+def _recovery(detector):
+    return RecoveryLog(detector.kafka, detector.kafka.topic_id(detector.topics.transactions))
+
+
+def _empty_redis(rig):
+    for node in rig.redis.nodes:
+        rig.redis.client(node).flushall()
+
+
+def test_cards_keep_their_windows_as_two_workers_are_given_more_partitions_and_lose_redis(rig, detector):
+    workers, bank = [detector.start(*FUSED), detector.start(*FUSED)], Bank(detector)
+    before = bank.pay(CARDS * 3, 3)
+    for worker in workers:
+        says(worker, "works on")
+    bank.grow(6)
+    bank.pay([*CARDS[:40], *(f"new-{number}" for number in range(20))], 6)
+    bank.send(before[:60], 6)
+    # Beside a producer that has not yet heard of the new partitions.
+    mixed = bank.pay(CARDS[:10] * 4, [3, 6, 6])
+    bank.send(mixed, [6, 3])
+    bank.assert_as_on_one_partition()
+
+    _empty_redis(rig)
+    bank.pay(CARDS * 2, 6)
+    bank.send(before[60:] + mixed, 6)
+    bank.assert_as_on_one_partition()
+    assert not any("live on another" in worker.log.read_text() for worker in workers)
+
+
+def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past_the_fence(rig, detector):
+    worker, bank = detector.start(*FUSED), Bank(detector)
+    detector.drain()
+    assert worker.stop() == 0
+    before = bank.pay([*CARDS, "new-1", "new-2", "new-3"] * 2, 3)
+    bank.grow(4)
+    bank.pay([*CARDS[:30], "new-1", "new-2", "new-3"], 4)
+    bank.send(before[:20], 4)
+    worker = detector.start_trapped(*FUSED)
+    bank.assert_as_on_one_partition()
+
+    for step, cards in (("committed", CARDS[30:36]), ("before-marker", CARDS[36:42])):
+        detector.checkpointed()
+        worker.trap.write_text(f"{step} SIGKILL")
+        bank.pay(cards, 4)
+        eventually(lambda: not worker.running)  # noqa: B023
+        assert worker.stop() == -signal.SIGKILL
+        # As if the partitions had been added long ago.
+        recovery = _recovery(detector)
+        recovery.send(PartitionCount(4, present_ms() - GRACE_MS, topic_id=recovery.topic_id))
+        worker = detector.start_trapped(*FUSED)
+        bank.pay(cards, 4)
+    bank.assert_as_on_one_partition()
+    assert _recovery(detector).facts(Fence)
+
+    bank.pay(CARDS[:50], 4)
+    bank.assert_as_on_one_partition()
+    _empty_redis(rig)
+    bank.pay(CARDS, 4)
+    bank.send(before, 4)
+    bank.assert_as_on_one_partition()
+
+    # Past the fence, a second partition means a producer that is set up wrongly.
+    homes = zip(CARDS, *(detector.kafka.partitions_of(CARDS, count) for count in (3, 4)), strict=True)
+    (stray,) = bank.pay([next(card for card, old, new in homes if old != new)], 3)
+    detector.drain()
+    says(worker, "live on another")
+    assert detector.features()[stray["transaction_id"]]["partial_history"]
+
+
+def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(detector):
+    worker, bank = detector.start(*FUSED), Bank(detector)
+    detector.drain()
+    assert worker.stop() == 0
+    bank.grow(4)
+    producer, now_ms = detector.kafka.producer(), present_ms()
+    for name, card, partition, stamp in (("a0", "a", 0, 10), ("b0", "b", 0, 5), ("b1", "b", 1, 7), ("a1", "a", 1, 8)):
+        value = json.dumps(payment(name, stamp, card=card))
+        producer.produce(detector.topics.transactions, value, card, partition, timestamp=now_ms + stamp)
+    producer.flush(30)
+    detector.start(*FUSED)
+    detector.drain()
+
+    rows = detector.features()
+    found = {name: (rows[name]["card_count_1h"], rows[name]["partial_history"]) for name in ("a0", "a1", "b0", "b1")}
+    assert found == {"a0": (1, False), "a1": (0, False), "b0": (0, False), "b1": (0, True)}
