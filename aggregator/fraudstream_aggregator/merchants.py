@@ -36,29 +36,38 @@ def expired(changes: MerchantChanges, latest: MerchantChanges) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Version:
-    """A record, with its tallies and all those before it that still count, newest first."""
-
+class _Layer:
     changes: MerchantChanges
-    layers: tuple[tuple[MerchantChanges, Array], ...]
+    from_ms: int
+    tallies: Array
+
+
+# A record's layer, and all those before it that still count, newest first.
+_Version = tuple[_Layer, ...]
 
 
 class MerchantRisk:
-    """The latest versions of the table. One thread may add a version while another reads."""
+    """The latest versions of the table. One thread may change them while another reads.
+
+    Records count in the order of their times and replace one of the same key, so neither the order of their arrival
+    nor compaction makes a difference.
+    """
 
     def __init__(self, features: list[Windowed]) -> None:
         self._measures = np.array([feature.measure for feature in features], np.int64)
         self._windows_ms = np.array([feature.window.ms for feature in features], np.int64)
+        self._layers: dict[str, _Layer] = {}
         self._versions: tuple[_Version, ...] = ()
         self._table = lru_cache(maxsize=4)(self._build)
 
     def add(self, changes: MerchantChanges, tallies: pa.RecordBatch) -> None:
-        earlier = self._versions[-1].layers if self._versions else ()
-        if earlier and changes.effective_from <= self._versions[-1].changes.effective_from:
-            return
-        kept = () if changes.whole else tuple(layer for layer in earlier if not expired(layer[0], changes))
         rows = np.column_stack([numbers(tallies[name]) for name in TALLY_FIELDS])
-        self._versions = (*self._versions, _Version(changes, ((changes, rows), *kept)))[-_VERSIONS_IN_FORCE:]
+        self._layers[changes.key] = _Layer(changes, to_ms(changes.effective_from), rows)
+        self._arrange()
+
+    def remove(self, key: str) -> None:
+        if self._layers.pop(key, None):
+            self._arrange()
 
     def prepare(self) -> None:
         """Builds the newest table now, so that no transaction waits for it."""
@@ -70,21 +79,39 @@ class MerchantRisk:
         versions = self._versions if len(self._measures) else ()
         chosen = np.zeros(len(times), np.int64)
         for number, version in enumerate(versions, start=1):
-            chosen[times >= to_ms(version.changes.effective_from)] = number
+            chosen[times >= version[0].from_ms] = number
         for number in np.flatnonzero(np.bincount(chosen)).tolist() if len(self._measures) else ():
-            table = self._table(versions[number - 1] if number else None)
+            table = self._table(versions[number - 1] if number else ())
             _look_up(*table, self._measures, merchants, times, np.flatnonzero(chosen == number), features)
-        return pa.array([None, *(version.changes.version for version in versions)], pa.string()).take(chosen)
+        return pa.array([None, *(version[0].changes.version for version in versions)], pa.string()).take(chosen)
 
-    def _build(self, version: _Version | None) -> tuple[Array, Array, Array]:
+    def _arrange(self) -> None:
+        """Works out the versions in force, and forgets the layers that none of them needs."""
+        layers = sorted(self._layers.values(), key=lambda layer: -layer.from_ms)
+        layers = [layer for layer in layers if not expired(layer.changes, layers[0].changes)]
+        versions = [_version(layers[first:]) for first in range(min(len(layers), _VERSIONS_IN_FORCE))]
+        self._layers = {layer.changes.key: layer for version in versions for layer in version}
+        self._versions = tuple(reversed(versions))
+
+    def _build(self, version: _Version) -> tuple[Array, Array, Array]:
         rows, matured_until = np.empty((0, len(TALLY_FIELDS)), np.int64), 0
         if version:
-            rows = np.concatenate([tallies for _, tallies in version.layers])
-            matured_until = to_ms(version.changes.matured_until)
+            rows = np.concatenate([layer.tallies for layer in version])
+            matured_until = to_ms(version[0].changes.matured_until)
         days_back = (rows[:, DAY].max(initial=0) - rows[:, DAY]) // DAY_MS
         newest_first = np.argsort(days_back.clip(max=2**15 - 1).astype(np.int16), kind="stable")
         merchants = pc.count_distinct(rows[:, MERCHANT]).as_py()
         return _fold(rows, newest_first, merchants, self._measures, matured_until - self._windows_ms)
+
+
+def _version(newest_first: list[_Layer]) -> _Version:
+    version = newest_first[:1]
+    windows_start_ms = to_ms(version[0].changes.matured_until) - MAX_MERCHANT_WINDOW.ms
+    for layer in newest_first[1:]:
+        if version[-1].changes.whole or layer.from_ms <= windows_start_ms:
+            break
+        version.append(layer)
+    return tuple(version)
 
 
 @kernel

@@ -66,6 +66,25 @@ groups:
         annotations:
           summary: No retrainer is at work, so the model and merchant risk grow stale.
           description: Decisions go on. Start `fraudstream run retrainer` before the features topic's retention passes.
+      - alert: FraudstreamDaysNotClosing
+        expr: abs(time() - fraudstream_closed_until_seconds) > 86400 and fraudstream_leading == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The retrainer's last closed day is over 24 hours from now, so drift and merchant risk are stale.
+          description: Check the payments' event_time, the retrainer's lag in `fraudstream status`, and its clock.
+      - alert: FraudstreamDayCloseFailed
+        expr: increase(fraudstream_day_close_errors_total[1d]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A step of the retrainer's daily work, such as a training, has failed. The rest went on.
+          description: Its log and `fraudstream status` name the step and the cause.
+      - alert: FraudstreamBudgetOverrun
+        expr: fraudstream_budget_overrun == 1 and fraudstream_leading == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The model's alerts overrun the budget.
+          description: An attack may be under way, as no likely fraud is allowed. `fraudstream status` has the counts.
       - alert: FraudstreamDrift
         expr: fraudstream_drift_alarm == 1 and fraudstream_leading == 1
         labels: {severity: info}

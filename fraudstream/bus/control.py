@@ -3,6 +3,7 @@
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -10,14 +11,20 @@ import msgspec
 from confluent_kafka import Message
 
 from fraudstream.bus.commits import Outbox, transaction
+from fraudstream.bus.control_index import ControlIndex, key_of
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
 from fraudstream.bus.sending import Records
-from fraudstream_schemas.control import ControlRecord, KeyFingerprint, Tick, TickAnswer, decode_control
+from fraudstream_schemas.control import ControlRecord, KeyFingerprint, Release, Tick, TickAnswer, decode_control
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import Unreachable
+from fraudstream_scorer.bundle import Bundle
 from fraudstream_scorer.controls import Controls
 
 log = logging.getLogger(__name__)
+
+
+def wall_ms() -> int:
+    return int(time.time() * 1000)
 
 
 def control_records(kafka: Kafka, records: Iterable[ControlRecord]) -> Records:
@@ -43,11 +50,28 @@ def readable_control(message: Message) -> ControlRecord | None:
         return None
 
 
+def read_index(kafka: Kafka) -> ControlIndex:
+    index = ControlIndex()
+    for message in kafka.read_all(kafka.topics.control):
+        index.note(message, readable_control(message) if key_of(message).startswith(ControlIndex.DECODED) else None)
+    return index
+
+
+def read_bundle(kafka: Kafka, release: Release) -> Bundle:
+    controls = Controls(kafka.settings.features)
+    for message in kafka.read_all(kafka.topics.control):
+        wanted = key_of(message).rpartition("/")[0] in (release.blob, release.own_blob)
+        if wanted and (record := readable_control(message)):
+            controls.apply(record)
+    return Bundle.unzipped(release.model, controls.releases.zipped_bundle(release))
+
+
 class ControlListener:
     """Reads in a thread of its own, so that a model is loaded while the last one still scores."""
 
-    def __init__(self, kafka: Kafka) -> None:
-        self.controls = Controls(kafka.settings.features)
+    def __init__(self, kafka: Kafka, load: bool = True) -> None:
+        """Without `load`, `controls` stays empty, for a process that decides nothing."""
+        self.controls, self.index, self._load = Controls(kafka.settings.features), ControlIndex(), load
         self.tick: Tick | None = None
         self.has_card_key = False
         # The last answer's tick and offset.
@@ -113,15 +137,16 @@ class ControlListener:
                 self._changed.notify_all()
 
     def _apply(self, message: Message) -> None:
-        if (record := readable_control(message)) is None:
-            return
-        if isinstance(record, Tick):
+        self.index.note(message, record := readable_control(message))
+        if not message.value():
+            self.controls.remove(key_of(message))
+        elif isinstance(record, Tick):
             self.tick = record
         elif isinstance(record, KeyFingerprint):
             self.has_card_key = True
         elif isinstance(record, TickAnswer):
             self.answer = record.id, message.offset() or 0
-        else:
+        elif record and self._load:
             try:
                 self.controls.apply(record)
             except (OSError, StopIteration, TypeError) as error:

@@ -11,7 +11,7 @@ from threading import Event
 import pyarrow as pa
 
 from fraudstream.bus import headers
-from fraudstream.bus.control import ControlListener, control_records
+from fraudstream.bus.control import ControlListener, control_records, wall_ms
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.sending import Records, Sender
@@ -84,8 +84,8 @@ class Replay:
         if not self._kafka.members("retrainer"):
             log.info("No retrainer is running, so the replay does not wait at each day's end.")
             return
-        listener = stack.enter_context(ControlListener(self._kafka))
-        if self._kafka.members("aggregator") and listener.controls.releases.latest():
+        listener = stack.enter_context(ControlListener(self._kafka, load=False))
+        if self._kafka.members("aggregator") and listener.index.history().live:
             self._listener, self._first_offsets = listener, self._end_offsets()
         else:
             log.info("No worker or no model is live, so the replay does not wait at each day's end.")
@@ -130,7 +130,7 @@ class Replay:
 
     def _end_day(self, time_ms: int) -> None:
         listener = self._listener
-        if not listener or time_ms <= self._decide_from_ms:
+        if not listener or not self._decide_from_ms < time_ms <= wall_ms():
             return
         self._flush()
         transactions, labels = (

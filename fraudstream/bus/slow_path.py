@@ -6,32 +6,36 @@ from contextlib import ExitStack, closing
 from threading import Event
 from typing import Any
 
+import numpy as np
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 from filelock import FileLock, Timeout
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.commits import Committer, Outbox
-from fraudstream.bus.control import ControlListener, add_control
+from fraudstream.bus.control import ControlListener, add_control, wall_ms
 from fraudstream.bus.dead_letters import dead_letter
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
 from fraudstream.bus.loop import keep_running
 from fraudstream.bus.membership import Membership
 from fraudstream.bus.pulse import Pulse
-from fraudstream_retrainer.clock import EventClock
+from fraudstream.bus.releasing import copy_to_home, release_lock, tidy_releases
+from fraudstream_retrainer import future_dates
+from fraudstream_retrainer.clock import CLOCK_SKEW_MS, EventClock
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.journal import Journal
+from fraudstream_retrainer.release_history import ReleaseHistory
 from fraudstream_retrainer.sealing import Sealer
 from fraudstream_retrainer.stage import DayClose, Retrainer
 from fraudstream_retrainer.training import Trainer
 from fraudstream_schemas.columns import times_ms
-from fraudstream_schemas.control import Release, Tick, TickAnswer
+from fraudstream_schemas.control import Chunk, Tick, TickAnswer
 from fraudstream_schemas.decoding import Refusal
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import DeadLetter
-from fraudstream_schemas.time import quarter_start, to_ms
+from fraudstream_schemas.time import DAY_MS, quarter_start, to_date, to_ms
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +73,7 @@ class _Session:
         self._clock, self._leading, self._entry = EventClock(), False, entry_to(kafka)
         self._letters: list[DeadLetter] = []
         self._flushed_at, self._unflushed = time.monotonic(), False
+        self._copied = ReleaseHistory()
 
     def run(self, stop: Event) -> None:
         with ExitStack() as stack:
@@ -87,8 +92,10 @@ class _Session:
                 if stop.is_set():
                     return
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._kafka.group("retrainer"))))
+            tidy_releases(self._kafka, self._home.registry)
             self._listener = stack.enter_context(ControlListener(self._kafka))
             self._open()
+            self._repair_home()
             self._reader = stack.enter_context(closing(self._open_reader()))
             log.info("The retrainer is at work in %s", self._home.folder)
             while self._leading and not stop.is_set():
@@ -121,7 +128,35 @@ class _Session:
         trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
         registry, progress = self._home.registry, self._journal.progress
         self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, progress)
+        if progress.closed_until_ms > wall_ms() + CLOCK_SKEW_MS:
+            self._journal.close = DayClose()
         self._publish(unsent)
+
+    def _repair_home(self) -> None:
+        now_ms, folder = wall_ms(), self._home.folder / "archive" / "future"
+        future_dates.set_aside_stored_payments(self._history, now_ms, folder)
+        if days := future_dates.redate_stored_labels(self._history, now_ms):
+            self._commit(DayClose())
+        for day in days:
+            self._history.labels.set_aside(day, folder)
+
+    def _rewind(self, now_ms: int) -> bool:
+        """Goes back from a day that was closed in the future, to the newest one that has payments."""
+        index, progress = self._listener.index, self._journal.progress
+        records = (*index.history().releases, *index.merchant_versions())
+        published_ms = max((to_ms(each.effective_from) for each in records if each.effective_from), default=0)
+        if published_ms > now_ms + CLOCK_SKEW_MS:
+            return False  # Those records were not in the future when they were sent, so our own clock is behind.
+        midnight_ms = max(self._history.days(0, now_ms), default=0)
+        log.warning("Days were closed until %s, in the future. They are open again.", to_date(progress.closed_until_ms))
+        future_dates.demote_future_models(self._home.registry, now_ms)
+        progress.rewind(max(published_ms, midnight_ms - DAY_MS))
+        if midnight_ms > published_ms:
+            self._close_day(midnight_ms)
+        else:
+            self._retrainer.report_merchants(published_ms, close := DayClose())
+            self._commit(close)
+        return True
 
     def _open_reader(self) -> Consumer:
         reader = self._kafka.consumer("reader", **{"enable.partition.eof": True})
@@ -141,6 +176,8 @@ class _Session:
                 )
         reader.assign(places)
         self._unread = {(place.topic, place.partition) for place in places}
+        # Those whose end has not been reached since the start.
+        self._catching_up = set(self._unread)
         return reader
 
     def _step(self) -> None:
@@ -153,10 +190,17 @@ class _Session:
             self._commit(DayClose())
             self._open()
         self._adopt_seeds()
-        tick = self._listener.tick
+        if (history := self._listener.index.history()) != self._copied:
+            copy_to_home(self._kafka, self._home.registry, history)
+            self._copied = history
+        present_ms, tick = wall_ms(), self._listener.tick
+        in_future = self._journal.progress.closed_until_ms > present_ms + CLOCK_SKEW_MS
+        if in_future and not self._catching_up and self._rewind(present_ms):
+            return
         if tick and tick.id != self._listener.answer[0] and self._reached(tick):
-            self._close_day(to_ms(tick.time), TickAnswer(tick.id))
-        elif (now_ms := self._quarter_ms()) > self._journal.progress.closed_until_ms:
+            # A tick from the future is answered, and closes nothing.
+            self._close_day(to_ms(tick.time) if to_ms(tick.time) <= present_ms else 0, TickAnswer(tick.id))
+        elif (now_ms := self._quarter_ms(present_ms)) > self._journal.progress.closed_until_ms:
             self._close_day(now_ms)
         elif self._unflushed and (
             time.monotonic() - self._flushed_at > _FLUSH_SECONDS
@@ -173,11 +217,11 @@ class _Session:
         self._commit(DayClose())
         self._home.discard_seeds(seeds)
 
-    def _quarter_ms(self) -> int:
+    def _quarter_ms(self, present_ms: int) -> int:
         """By the events' own clock, once the labels that have arrived are read."""
         labels_unread = any(topic == self._topics.labels for topic, _ in self._unread)
         behind = {partition for topic, partition in self._unread if topic == self._topics.features}
-        return 0 if labels_unread else quarter_start(self._clock.now_ms(time.monotonic(), behind))
+        return 0 if labels_unread else quarter_start(min(self._clock.now_ms(time.monotonic(), behind), present_ms))
 
     def _take_in(self, messages: list[Any]) -> None:
         labels = []
@@ -187,6 +231,7 @@ class _Session:
             self._journal.offsets[role][message.partition()] = message.offset() + (not at_end(message))
             if at_end(message):
                 self._unread.discard(place)
+                self._catching_up.discard(place)
                 continue
             self._unread.add(place)
             self._unflushed = True
@@ -196,7 +241,7 @@ class _Session:
                 self._archive(message, marks)
         if labels:
             decoded = self._entry.read_labels([message.value() for message in labels])
-            self._history.labels.add(self._sealer.labels(decoded.batch))
+            self._history.labels.add(future_dates.dated_by(self._sealer.labels(decoded.batch), wall_ms()))
             self._pulse.counts["labels"] += len(decoded.batch)
             self._letters += [dead_letter(self._entry, labels[each.position], each) for each in decoded.refusals]
 
@@ -206,9 +251,10 @@ class _Session:
         except NotABatch as error:
             self._letters.append(dead_letter(self._entry, message, Refusal(0, "malformed", str(error))))
             return
-        if len(batch):
+        scored_at_ms = message.timestamp()[1]
+        if len(batch := future_dates.without_future(batch, scored_at_ms)):
             self._history.transactions.add(self._sealer.transactions(batch))
-            self._clock.observe(message.partition(), times_ms(batch), time.monotonic())
+            self._clock.observe(message.partition(), np.minimum(times_ms(batch), scored_at_ms), time.monotonic())
             self._pulse.counts["archived_rows"] += len(batch)
         source, reached = marks.get(headers.SOURCE, 0), self._journal.reached
         reached[source] = max(reached.get(source, 0), marks.get(headers.SOURCE_OFFSET, 0))
@@ -218,10 +264,11 @@ class _Session:
         return all(at.get(partition, 0) >= end for ends, at in goals for partition, end in ends.items())
 
     def _close_day(self, now_ms: int, *answer: TickAnswer) -> None:
+        self._listener.catch_up()
+        self._retrainer.merchants.check_against(self._listener.index.merchant_versions(), now_ms)
         close = self._retrainer.close_day(now_ms, self._listener.controls.releases.latest())
         close.control += answer
         self._commit(close)
-        self._listener.catch_up()
 
     def _commit(self, close: DayClose) -> None:
         journal, letters = self._journal, self._letters
@@ -231,29 +278,28 @@ class _Session:
         journal.write(self._home.journal)
         self._letters, self._flushed_at, self._unflushed = [], time.monotonic(), False
         self._publish(unsent=True)
-        self._pulse.counts.update(dead_letters=len(letters), promotions=sum(each.promoted for each in close.entries))
-        self._pulse.levels["closed_until_seconds"] = journal.progress.closed_until_ms / 1000
+        self._pulse.counts.update(
+            dead_letters=len(letters),
+            promotions=sum(each.promoted for each in close.entries),
+            day_close_errors=len(close.errors),
+        )
         for report in close.drift:
-            self._pulse.levels["drift_alarm"] = report.status == "alarm"
+            self._pulse.levels.update(drift_alarm=report.status == "alarm", budget_overrun=bool(report.budget_overrun))
         self._history.transactions.tidy()
         self._history.labels.tidy()
 
     def _publish(self, unsent: bool) -> None:
         """The commit carries the journal's receipt, so a restart can tell whether this has been done."""
         journal, close = self._journal, self._journal.close
-        if unsent:
-            outbox = Outbox()
-            add_control(outbox, self._kafka, close.control)
-            outbox.add(self._topics.control, [None] * len(journal.expired_keys), journal.expired_keys)
-            outbox.add(self._topics.drift, encode(close.drift))
-            outbox.add(self._topics.dead_letters, encode(journal.letters))
-            outbox.offsets = [TopicPartition(self._topics.control, 0, 0, journal.receipt)] + [
-                TopicPartition(getattr(self._topics, role), partition, offset)
-                for role, offsets in journal.offsets.items()
-                for partition, offset in offsets.items()
-            ]
-            self._committer.commit(outbox, self._member.consumer_group_metadata())
-            self._committer.wait()
+        if unsent and close.release:
+            with release_lock(self._kafka) as committer:
+                self._listener.catch_up()
+                journal.defer_to(self._listener.index.history())
+                journal.write(self._home.journal)
+                self._send(committer, self._listener.index.retired_keys(wall_ms()))
+        elif unsent:
+            self._send(self._committer, [])
+        self._pulse.levels["closed_until_seconds"] = journal.progress.closed_until_ms / 1000
         for entry in close.entries:
             self._home.registry.record(entry)
             log.info(
@@ -263,13 +309,31 @@ class _Session:
                 "is live" if entry.promoted else "is refused",
                 entry.why,
             )
-        for record in close.control:
-            if isinstance(record, Release):
-                self._home.registry.mark_live(record)
         if journal.has_news:
             # Kafka forgets an idle group's receipt, and another retrainer's replaces it.
             journal.stage(DayClose(), [])
             journal.write(self._home.journal)
+
+    def _send(self, committer: Committer, retired_keys: list[str]) -> None:
+        journal, index, outbox = self._journal, self._listener.index, Outbox()
+        records, keys = journal.close.control, [*retired_keys, *index.expired_keys(wall_ms())]
+        if (release := journal.close.release) and (live := index.history().live) and live.model == release.model:
+            # New thresholds need no second copy of the bundle.
+            chunks = {each.key for each in records if isinstance(each, Chunk) and each.blob == release.blob}
+            records = [each for each in records if not (each.key in chunks and each.key in index)]
+        outbox.add(self._topics.control, [None] * len(keys), keys)
+        add_control(outbox, self._kafka, records)
+        outbox.add(self._topics.drift, encode(journal.close.drift))
+        outbox.add(self._topics.dead_letters, encode(journal.letters))
+        outbox.offsets = [TopicPartition(self._topics.control, 0, 0, journal.receipt)] + [
+            TopicPartition(getattr(self._topics, role), partition, offset)
+            for role, offsets in journal.offsets.items()
+            for partition, offset in offsets.items()
+        ]
+        committer.commit(outbox, self._member.consumer_group_metadata())
+        committer.wait()
+        if records or keys:
+            self._listener.catch_up()
 
     def _published_receipt(self) -> str:
         (place,) = self._member.committed([TopicPartition(self._topics.control, 0)], 3 * TIMEOUT_SECONDS)

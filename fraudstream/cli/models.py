@@ -1,5 +1,6 @@
 """The models command."""
 
+import logging
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,6 +10,9 @@ from fraudstream.cli.terminal import AsJson, now_ms, show
 if TYPE_CHECKING:
     from fraudstream.bus.kafka import Kafka
     from fraudstream_retrainer.registry import Registry
+    from fraudstream_retrainer.release_history import ReleaseHistory
+
+log = logging.getLogger(__name__)
 
 app, models = typer.Typer(), typer.Typer()
 app.add_typer(models, name="models")
@@ -21,46 +25,52 @@ _RELEASES_SHOWN = 10
 def listing(context: typer.Context, as_json: AsJson = False) -> None:
     """List the models, with why each was or was not promoted; or promote, pin or roll back by hand."""
     if context.invoked_subcommand is None:
+        from fraudstream.bus.releasing import release_history
+        from fraudstream_schemas.errors import Unreachable
+
         registry = _registry()
+        try:
+            history = release_history(_kafka(), registry)
+        except Unreachable as error:
+            log.warning("The releases are shown as the home folder last saw them. %s", error)
+            history = registry.copied_history()
         releases = [
             {"released": each.model, "from": each.effective_from, "threshold": each.thresholds.review, "why": each.why}
-            for each in registry.releases()[-_RELEASES_SHOWN:]
+            for each in history.releases[-_RELEASES_SHOWN:]
         ]
-        show(_state(registry) | {"models": registry.entries(), "releases": releases}, as_json)
+        show(_state(history) | {"models": registry.entries(), "releases": releases}, as_json)
 
 
 @models.command()
 def promote(version: Annotated[str, typer.Argument(help=_VERSION_HELP)], as_json: AsJson = False) -> None:
     """Make a model live."""
-    from fraudstream.operations import promote as by_hand
+    from fraudstream.bus import releasing
 
-    by_hand.promote(_kafka(), registry := _registry(), version, f"promoted {_by_hand()}")
-    show(_state(registry), as_json)
+    show(_state(releasing.promote(_kafka(), _registry(), version, f"promoted {_by_hand()}")), as_json)
 
 
 @models.command()
 def rollback(as_json: AsJson = False) -> None:
     """Bring back the model that the live one replaced."""
-    from fraudstream.operations.promote import roll_back
+    from fraudstream.bus import releasing
 
-    roll_back(_kafka(), registry := _registry(), _by_hand())
-    show(_state(registry), as_json)
+    show(_state(releasing.roll_back(_kafka(), _registry(), _by_hand())), as_json)
 
 
 @models.command()
 def pin(version: Annotated[str | None, typer.Argument(help=_VERSION_HELP)] = None, as_json: AsJson = False) -> None:
     """Keep the retrainer from replacing the live model, or from replacing VERSION, which is made live."""
-    from fraudstream.operations import promote as by_hand
+    from fraudstream.bus import releasing
 
-    by_hand.pin(_kafka(), registry := _registry(), version, f"pinned {_by_hand()}")
-    show(_state(registry), as_json)
+    show(_state(releasing.pin(_kafka(), _registry(), version, f"pinned {_by_hand()}")), as_json)
 
 
 @models.command()
 def unpin(as_json: AsJson = False) -> None:
     """Let the retrainer replace the live model again."""
-    (registry := _registry()).unpin()
-    show(_state(registry), as_json)
+    from fraudstream.bus import releasing
+
+    show(_state(releasing.unpin(_kafka(), _registry())), as_json)
 
 
 def _registry() -> "Registry":
@@ -83,6 +93,5 @@ def _by_hand() -> str:
     return f"by hand at {to_datetime(now_ms())}"
 
 
-def _state(registry: "Registry") -> dict[str, Any]:
-    live = registry.live()
-    return {"live": live and live.model, "pinned": registry.pinned}
+def _state(history: "ReleaseHistory") -> dict[str, Any]:
+    return {"live": history.live and history.live.model, "pinned": history.pinned}

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from fraudstream.lab.measures import Outcomes
 from fraudstream_producer.simulator.planting import PLANTED
 from fraudstream_producer.stream import Stream
-from fraudstream_retrainer.registry import ROLLED_BACK, Entry
+from fraudstream_retrainer.registry import Entry
 from fraudstream_retrainer.stage import ONLINE, RetrainPolicy
 from fraudstream_schemas.columns import Array, numbers
 from fraudstream_schemas.drift import DriftReport
@@ -59,7 +59,7 @@ class PolicyResult:
         return first_alarms(self.drift)
 
     def rollbacks(self) -> list[DriftReport]:
-        return [report for report in self.drift if report.response.startswith(ROLLED_BACK)]
+        return [report for report in self.drift if report.rolled_back]
 
     def daily(self, values: Array) -> Array:
         return np.bincount((self.outcomes.times - self.days[0]) // DAY_MS, values, len(self.days))

@@ -20,8 +20,9 @@ from fraudstream.lab.past_cases import PastCase, past_cases
 from fraudstream.settings import Settings
 from fraudstream_retrainer.archive import Archive
 from fraudstream_retrainer.home import Home
+from fraudstream_retrainer.registry import Registry
 from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms
-from fraudstream_schemas.control import ControlRecord, Lists, MerchantChanges, Release, Rules
+from fraudstream_schemas.control import ControlRecord, Lists, MerchantChanges, Release, Rules, in_chunks
 from fraudstream_schemas.encoding import events
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Decision, Reason, Transaction
@@ -60,8 +61,12 @@ def explain(kafka: Kafka, transaction_id: str) -> Explanation:
 
     path = FastPath(settings)
     path.publish(_controls_behind(kafka, recorded))
+    if not path.controls.releases.latest():
+        path.publish(_copied_release(Home(settings.home).registry, recorded["release"]))
     if not (in_force := path.controls.releases.latest()):
-        raise NoDecision(f"The release {recorded['release']} of {recorded['model']} cannot be loaded from Kafka")
+        raise NoDecision(
+            f"The release {recorded['release']} of {recorded['model']} cannot be loaded from Kafka or the home folder"
+        )
     features = path.features(pa.concat_batches([earlier, row.select(TRANSACTIONS.names).cast(TRANSACTIONS)]))[-1:]
     again = path.decide(features, explain=False).rows.batch.to_pylist()[0]
 
@@ -151,6 +156,14 @@ def _controls_behind(kafka: Kafka, decision: dict[str, Any]) -> Iterator[Control
                 yield record
         elif not isinstance(record, Release) or record.id == decision["release"]:
             yield record
+
+
+def _copied_release(registry: Registry, release_id: str) -> list[ControlRecord]:
+    """The home folder keeps the releases that have left the control topic."""
+    for release in registry.copied_history().releases:
+        if release.id == release_id and registry.holds(release.model):
+            return [*in_chunks(release.blob, registry.saved(release.model).zipped()), release]
+    return []
 
 
 def _as_stored(value: Any, stored: pa.DataType) -> Any:

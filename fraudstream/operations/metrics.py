@@ -25,6 +25,7 @@ _COUNTS = {
     "archived_rows": "Transactions taken into the archive.",
     "labels": "Labels taken into the archive.",
     "promotions": "Models made live.",
+    "day_close_errors": "Steps of a day's close that failed, such as a training.",
     "restarts": "Times that the role went back to its last commit.",
 }
 _LEVELS = {
@@ -35,6 +36,7 @@ _LEVELS = {
     "split_cards": "Cards that arrive on more than one partition.",
     "leading": "1 for the retrainer at work, 0 for one that stands by.",
     "closed_until_seconds": "The end of the last closed day, in event time since 1970.",
+    "budget_overrun": "1 while the model's alerts overrun the budget.",
     "drift_alarm": "1 while the latest drift report is an alarm.",
 }
 

@@ -1,18 +1,18 @@
 """How the detector is doing, as Kafka alone can tell."""
 
 import time
-from collections import deque
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from fraudstream.bus.control import readable_control
+from fraudstream.bus.control import read_index
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.leftovers import fused
 from fraudstream.operations.dead_letters import dead_letters
-from fraudstream_schemas.control import Release
 from fraudstream_schemas.drift import DriftReport
+
+_DRIFT_FIELDS = ("window_end", "model", "status", "score_psi", "drifted", "budget_overrun", "errors")
 
 
 def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
@@ -44,11 +44,11 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
             "per_second": round(handled / (time.monotonic() - started), 1),
             "lag": kafka.backlog(role, topic),
         }
-    releases = (each for each in map(readable_control, kafka.read_all(topics.control)) if isinstance(each, Release))
-    live = next(iter(deque(releases, maxlen=1)), None)
+    history = read_index(kafka).history()
     return {
-        "live_model": live and live.model,
-        "thresholds": live and msgspec.to_builtins(live.thresholds),
+        "live_model": history.live and history.live.model,
+        "pinned": history.pinned,
+        "thresholds": history.live and msgspec.to_builtins(history.live.thresholds),
         "drift": _last_drift(kafka),
         "dead_letters": sum(1 for _ in dead_letters(kafka)),
         "roles": roles,
@@ -59,5 +59,5 @@ def _last_drift(kafka: Kafka) -> dict[str, Any] | None:
     for message in reversed(list(kafka.read_all(kafka.topics.drift))):
         with suppress(msgspec.DecodeError, ValueError, RecursionError):
             report = msgspec.to_builtins(msgspec.json.decode(message.value() or b"", type=DriftReport))
-            return {name: report[name] for name in ("window_end", "model", "status", "score_psi", "drifted")}
+            return {name: report[name] for name in _DRIFT_FIELDS}
     return None

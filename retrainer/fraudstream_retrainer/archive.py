@@ -1,5 +1,7 @@
 """Rows kept as Parquet, in one folder for each day of event time."""
 
+import logging
+import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,6 +16,8 @@ from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.errors import BadFile, require_format
 from fraudstream_schemas.files import replacing
 from fraudstream_schemas.time import DAY_MS, to_date
+
+log = logging.getLogger(__name__)
 
 ARCHIVE_FORMAT = 1
 _FORMAT_KEY = b"fraudstream.format"
@@ -36,6 +40,7 @@ class Archive:
         self._changes: dict[int, int] = defaultdict(int)
         self._cached_bytes = self.waiting_bytes = 0
         self._rows_a_day: int | None = None
+        self._unmergeable: set[int] = set()
         found = {day: list(day.glob("[0-9]*.parquet")) for day in folder.glob("????-??-??")}
         # A crash leaves at most one flush unrecorded. More means that the record is lost, not that the files are spare.
         if flushed is not None and any(_span(part)[1] > flushed + 1 for parts in found.values() for part in parts):
@@ -87,15 +92,37 @@ class Archive:
     def tidy(self) -> None:
         """Merges each day's small files into one. Call it only when every flush has been recorded."""
         for day, parts in self._parts.items():
-            while len(parts) >= _MAX_PARTS:
+            while len(parts) >= _MAX_PARTS and day not in self._unmergeable:
                 # Leaving out a file larger than all after it keeps a row from being rewritten again and again.
                 sizes = [part.stat().st_size for part in parts]
                 first = next((i for i in range(len(parts) - 2) if sizes[i] <= sum(sizes[i + 1 :])), 0)
                 small = parts[first:]
-                self._write(day, concatenated(list(map(_read, small))), _span(small[0])[0], _span(small[-1])[1])
+                try:
+                    merged = concatenated(list(map(_read, small)))
+                except (BadFile, pa.ArrowException) as error:
+                    log.error("The archive's files of %s cannot be merged: %s", to_date(day), error)
+                    self._unmergeable.add(day)
+                    break
+                self._write(day, merged, _span(small[0])[0], _span(small[-1])[1])
                 del parts[first:-1]
                 for part in small:
                     part.unlink()
+
+    def future_days(self, now_ms: int, margin_ms: int) -> list[int]:
+        """The stored days past the margin. Their files' own times count too, in case it is our clock that is wrong."""
+        return [
+            day
+            for day, parts in self._parts.items()
+            if day > now_ms + margin_ms and all(day > part.stat().st_mtime * 1000 + margin_ms for part in parts)
+        ]
+
+    def set_aside(self, day: int, folder: Path) -> None:
+        """Moves the day's files out of the archive."""
+        for part in self._parts.pop(day):
+            os.renames(part, folder / self._folder.name / part.relative_to(self._folder))
+        self._changes[day] += 1
+        if day in self._cache:
+            self._cached_bytes -= self._cache.pop(day).nbytes
 
     def forget_waiting(self, before_ms: int) -> None:
         """For a run that needs only recent days and keeps nothing."""
@@ -142,7 +169,9 @@ def _read(part: Path, columns: list[str] | None = None, limit: int | None = None
         require_format(f"The archive file {part}", stamp, ARCHIVE_FORMAT)
         whole = limit is None or limit >= file.metadata.num_rows
         table = file.read(columns) if whole else pa.table(next(file.iter_batches(limit, columns=columns)))
-    except (pa.ArrowInvalid, KeyError) as error:
+    except (pa.ArrowInvalid, KeyError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
         raise BadFile(f"The archive file {part} is damaged, or not ours: {error}") from error
     return table.replace_schema_metadata()
 

@@ -5,7 +5,10 @@ from collections.abc import Collection
 import numpy as np
 
 from fraudstream_schemas.columns import Array
+from fraudstream_schemas.time import MINUTE_MS
 
+# How far the clocks of two sound machines may differ.
+CLOCK_SKEW_MS = 5 * MINUTE_MS
 _RECENT_EVENTS, _RECENT_OF_PARTITION = 101, 11
 _SILENT_SECONDS = 30.0
 

@@ -1,23 +1,21 @@
 """The retrainer's commit point: one file that says which archive files count and what to publish."""
 
+import logging
 import secrets
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
-from fraudstream_aggregator.merchants import expired
 from fraudstream_retrainer.archive import ARCHIVE_FORMAT
+from fraudstream_retrainer.release_history import ReleaseHistory
 from fraudstream_retrainer.stage import DayClose, Progress
-from fraudstream_schemas.control import Chunk, MerchantChanges
+from fraudstream_schemas.control import Chunk, Release
 from fraudstream_schemas.errors import BadFile, require_format
 from fraudstream_schemas.events import DeadLetter
 from fraudstream_schemas.files import write_whole
 
-
-class Published(Struct):
-    changes: MerchantChanges
-    keys: list[str]
+log = logging.getLogger(__name__)
 
 
 class Journal(Struct):
@@ -32,8 +30,6 @@ class Journal(Struct):
     stamp: str = ""
     close: DayClose = field(default_factory=DayClose)
     letters: list[DeadLetter] = []
-    expired_keys: list[str] = []
-    merchant_versions: list[Published] = []
 
     @classmethod
     def read(cls, path: Path) -> "Journal":
@@ -74,14 +70,39 @@ class Journal(Struct):
         return self.has_news
 
     def stage(self, close: DayClose, letters: list[DeadLetter]) -> None:
-        """Sets what to publish next, with the merchant records that no window reaches any more."""
-        self.stamp, self.close, self.letters, self.expired_keys = secrets.token_hex(8), close, letters, []
-        for latest in close.control:
-            if isinstance(latest, MerchantChanges):
-                old = [version for version in self.merchant_versions if expired(version.changes, latest)]
-                self.expired_keys += [key for version in old for key in version.keys]
-                chunks = [each.key for each in close.control if isinstance(each, Chunk) and each.blob == latest.blob]
-                self.merchant_versions = [
-                    *self.merchant_versions[len(old) :],
-                    Published(latest, [latest.key, *chunks]),
-                ]
+        """Sets what to publish next."""
+        self.stamp, self.close, self.letters = secrets.token_hex(8), close, letters
+
+    def defer_to(self, history: ReleaseHistory) -> None:
+        """Withdraws the staged release if a person has changed or pinned the live model since the close began."""
+        close, release = self.close, self.close.release
+        if not release or not history.live:
+            return
+        # It is there already if Kafka has forgotten the receipt.
+        sent = release in history.releases
+        if not (sent or self._overruled(release, history.live, history.pinned)):
+            return
+        blobs = release.blob, release.own_blob
+        close.control = [
+            each for each in close.control if each != release and not (isinstance(each, Chunk) and each.blob in blobs)
+        ]
+        if sent:
+            return
+        why = "the live model was changed or pinned by hand meanwhile"
+        log.warning("The release of %s is withdrawn: %s.", release.model, why)
+        self.progress.probation = None
+        close.entries = [
+            structs.replace(each, promoted=False, why=why) if each.promoted else each for each in close.entries
+        ]
+        for report in close.drift:
+            report.rolled_back, report.response = False, f"none: {why}"
+
+    def _overruled(self, release: Release, live: Release, pinned: bool) -> bool:
+        if pinned and release.model != live.model:
+            return True
+        if self.close.replaces:
+            return self.close.replaces != live.id
+        # A stored journal may not name the release that it replaces, which leaves the models to go by.
+        probation = self.progress.probation
+        replaced = probation.predecessor if probation and any(each.promoted for each in self.close.entries) else None
+        return live.effective_from is None and live.model != (replaced or release.model)

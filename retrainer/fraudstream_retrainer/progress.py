@@ -37,6 +37,16 @@ class Progress(Struct):
     answers_due_ms: list[int] = []
     probation: Probation | None = None
 
+    def rewind(self, time_ms: int) -> None:
+        """Forgets whatever was concluded from days after this time."""
+        self.closed_until_ms, self.attempted_at_ms = time_ms, min(self.attempted_at_ms, time_ms)
+        self.broken_days = [day for day in self.broken_days if day + DAY_MS <= time_ms]
+        self.spoilt = [span for span in self.spoilt if span.start_ms + DAY_MS <= time_ms]
+        if self.labels_stopped_at_ms > time_ms:
+            self.labels_stopped_at_ms = 0
+        if self.fraud_changed_at_ms > time_ms:
+            self.fraud_changed_at_ms, self.fraud_change, self.answers_due_ms = 0, "", []
+
     @property
     def repaired_at_ms(self) -> int:
         """The end of the last day with a broken field."""

@@ -6,16 +6,15 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from fraudstream_schemas.control import ControlRecord, Release, decode_control
+from fraudstream_retrainer.release_history import ReleaseHistory
+from fraudstream_schemas.control import ControlRecord, Pin, Release, decode_control
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import BadBundle, require_format
 from fraudstream_schemas.files import write_whole
 from fraudstream_scorer.bundle import BUNDLE_FORMAT, MANIFEST_FILE, MODEL_FILE, Bundle
 
 _ENTRY_FILE, _MERCHANTS_FILE, _LIVE_FILE = "entry.json", "merchant-risk.jsonl", "live.json"
-_RELEASES_FILE, _PIN_FILE = "releases.jsonl", "pinned"
-# Begins the `why` of a release that undoes a promotion.
-ROLLED_BACK = "rolled back"
+_RELEASES_FILE = "releases.jsonl"
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -28,10 +27,15 @@ class Entry(msgspec.Struct, frozen=True):
 
 
 class Registry:
-    """A model exists once its entry does, which is written last, so a crash leaves no half bundle."""
+    """A model exists once its entry does, which is written last, so a crash leaves no half bundle.
+
+    The control topic says which model is live. The copy here only serves commands that need no servers.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        # Where a pin was kept before the control topic held it.
+        self.pin_file = folder / "pinned"
 
     def save(self, bundle: Bundle, merchant_risk: list[ControlRecord]) -> None:
         files = bundle.files() | {_MERCHANTS_FILE: b"\n".join(encode(merchant_risk))}
@@ -46,8 +50,17 @@ class Registry:
         paths = sorted(self.folder.glob(f"*/{_ENTRY_FILE}"), key=lambda path: (path.stat().st_mtime_ns, path))
         return [self._entry(path) for path in paths]
 
+    def has(self, version: str) -> bool:
+        """A model that came by the control topic has no entry, and counts while it is live."""
+        live = self.live()
+        return self.holds(version) if live and live.model == version else (self.folder / version / _ENTRY_FILE).exists()
+
+    def holds(self, version: str) -> bool:
+        """Whether its bundle is saved whole."""
+        return (self.folder / version / _MERCHANTS_FILE).exists()
+
     def bundle(self, version: str) -> Bundle:
-        if not (self.folder / version / _ENTRY_FILE).exists():
+        if not self.has(version):
             raise BadBundle(f"There is no model {version} in {self.folder}; `fraudstream models` lists them")
         return self.saved(version)
 
@@ -58,7 +71,7 @@ class Registry:
 
     def keep(self, bundle: Bundle) -> None:
         """Saves a bundle that came by the control topic, unless it is here already."""
-        if not (self.folder / bundle.version / _MERCHANTS_FILE).exists():
+        if not self.holds(bundle.version):
             self.save(bundle, [])
 
     def merchant_risk(self, version: str) -> list[ControlRecord]:
@@ -67,51 +80,30 @@ class Registry:
         except (OSError, msgspec.DecodeError) as error:
             raise BadBundle(f"The merchant risk of bundle {version} is damaged: {error}") from error
 
-    def mark_live(self, release: Release) -> None:
+    def copy_history(self, history: ReleaseHistory) -> None:
+        """The copy also keeps the releases that have left the topic, by which old decisions are explained."""
+        if not history.live:
+            return
         with FileLock(self.folder / f"{_RELEASES_FILE}.lock"):
-            releases = self.releases()
-            # A restarted retrainer marks its last release again, which must not undo a later one made by hand.
-            if not (release.effective_from and release in releases):
-                write_whole(self.folder / _LIVE_FILE, msgspec.json.encode(release))
-                write_whole(self.folder / _RELEASES_FILE, b"\n".join(encode([*releases, release])))
+            on_topic = {release.id for release in history.releases}
+            earlier = [release for release in self.copied_history().releases if release.id not in on_topic]
+            write_whole(self.folder / _RELEASES_FILE, b"\n".join(encode([*earlier, *history.releases])))
+            write_whole(self.folder / _LIVE_FILE, b"\n".join(encode([history.live, Pin(history.pinned)])))
+
+    def copied_history(self) -> ReleaseHistory:
+        releases = tuple(each for each in self._records(_RELEASES_FILE) if isinstance(each, Release))
+        return ReleaseHistory(releases, Pin(True) in self._records(_LIVE_FILE) or self.pin_file.exists())
 
     def live(self) -> Release | None:
-        return next(iter(self._releases_in(_LIVE_FILE)), None)
+        """As it was when the retrainer or a command last looked."""
+        return next((each for each in self._records(_LIVE_FILE) if isinstance(each, Release)), None)
 
-    def releases(self) -> list[Release]:
-        """Every release so far, oldest first."""
-        return self._releases_in(_RELEASES_FILE)
-
-    def predecessor(self) -> Release | None:
-        """The last release of the model that the live one replaced. Models that were rolled back are passed over."""
-        line: list[Release] = []
-        for release in self.releases():
-            models = [each.model for each in line]
-            while release.why.startswith(ROLLED_BACK) and release.model in models and line[-1].model != release.model:
-                line.pop()
-            if line and line[-1].model == release.model:
-                line.pop()
-            line.append(release)
-        return line[-2] if len(line) > 1 else None
-
-    @property
-    def pinned(self) -> bool:
-        """Whether the retrainer must leave the live model in place."""
-        return (self.folder / _PIN_FILE).exists()
-
-    def pin(self) -> None:
-        write_whole(self.folder / _PIN_FILE, b"")
-
-    def unpin(self) -> None:
-        (self.folder / _PIN_FILE).unlink(missing_ok=True)
-
-    def _releases_in(self, name: str) -> list[Release]:
+    def _records(self, name: str) -> list[ControlRecord]:
         path = self.folder / name
         try:
-            records = list(map(decode_control, path.read_bytes().splitlines())) if path.exists() else []
+            return list(map(decode_control, path.read_bytes().splitlines())) if path.exists() else []
         except msgspec.DecodeError as error:
             raise BadBundle(f"{path} is damaged: {error}") from error
-        return [record for record in records if isinstance(record, Release)]
 
     def _entry(self, path: Path) -> Entry:
         try:

@@ -1,6 +1,8 @@
 """The retrainer: at the end of each day it reports merchant risk and drift, and answers as its policy says."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
@@ -11,14 +13,14 @@ from fraudstream_retrainer.examples import CannotTrain, Examples
 from fraudstream_retrainer.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.progress import Probation, Progress
 from fraudstream_retrainer.promotion import TRIAL_MS, Trial, held_out
-from fraudstream_retrainer.registry import ROLLED_BACK, Entry, Registry
+from fraudstream_retrainer.registry import Entry, Registry
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.tallies import MerchantReporter
-from fraudstream_retrainer.thresholds import budgeted
+from fraudstream_retrainer.thresholds import budget_overrun, budgeted
 from fraudstream_retrainer.training import Trainer
 from fraudstream_schemas.control import ControlRecord, Release, Thresholds, in_chunks
 from fraudstream_schemas.drift import DriftReport
-from fraudstream_schemas.errors import BadBundle
+from fraudstream_schemas.errors import BadBundle, NewerFormat
 from fraudstream_schemas.time import DAY_MS, day_start, to_date, to_datetime, to_ms
 from fraudstream_scorer.bundle import Bundle
 from fraudstream_scorer.model import Model
@@ -29,6 +31,7 @@ __all__ = ["DayClose", "Progress", "RetrainPolicy", "Retrainer", "merchant_snaps
 log = logging.getLogger(__name__)
 
 ONLINE = "online"
+_ERROR_LENGTH = 300
 
 
 class DayClose(Struct):
@@ -37,13 +40,39 @@ class DayClose(Struct):
     control: list[ControlRecord] = []
     drift: list[DriftReport] = []
     entries: list[Entry] = []
+    # The id of the release that was live when the close began. Its own release stands only while that one does.
+    replaces: str = ""
+    # The steps that failed, each with its cause.
+    errors: list[str] = []
+
+    @property
+    def release(self) -> Release | None:
+        return next((record for record in self.control if isinstance(record, Release)), None)
 
 
 def release_records(
-    bundle: Bundle, effective_from_ms: int | None, why: str, thresholds: Thresholds | None = None
+    bundle: Bundle,
+    effective_from_ms: int | None,
+    why: str,
+    thresholds: Thresholds | None = None,
+    rollback: bool = False,
 ) -> list[ControlRecord]:
-    release = new_release(bundle.version, thresholds or bundle.manifest.thresholds, effective_from_ms, why)
+    release = new_release(bundle.version, thresholds or bundle.manifest.thresholds, effective_from_ms, why, rollback)
     return [*in_chunks(release.blob, bundle.zipped()), release]
+
+
+@contextmanager
+def _isolated(step: str, now_ms: int, close: DayClose) -> Iterator[None]:
+    """A step that the data makes fail would fail again after a restart, so it is reported and the day goes on."""
+    try:
+        yield
+    except Exception as error:
+        # The operator can mend the disk or upgrade, and then loses nothing. Arrow's errors about data have no errno.
+        if isinstance(error, NewerFormat) or (isinstance(error, OSError) and error.errno):
+            raise
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:_ERROR_LENGTH]
+        close.errors.append(f"{step} failed: {cause}")
+        log.exception("On %s, %s. The rest of the day's work goes on.", to_date(now_ms), close.errors[-1])
 
 
 class Retrainer:
@@ -55,9 +84,8 @@ class Retrainer:
         drift: DriftPolicy,
         progress: Progress,
     ) -> None:
-        self.progress = progress
+        self.progress, self.merchants = progress, MerchantReporter(trainer.history)
         self._trainer, self._registry, self._policy = trainer, registry, policy
-        self._merchants = MerchantReporter(trainer.history)
         self._diagnostician = Diagnostician(drift, trainer.history, progress)
         self._learner: OnlineLearner | None = None
         self._predecessor: Model | None = None
@@ -70,60 +98,76 @@ class Retrainer:
         close, since_ms = DayClose(), self.progress.closed_until_ms
         self.progress.closed_until_ms = max(now_ms, since_ms)
         if (midnight_ms := day_start(now_ms)) > since_ms:
-            close = self._at_midnight(day_start(since_ms), midnight_ms, champion)
-        if now_ms > max(since_ms, midnight_ms) and self._merchants.has_news(now_ms):
-            close.control += self._merchant_changes(now_ms)
+            self.report_merchants(midnight_ms, close)
+            if champion:
+                self._at_midnight(day_start(since_ms), midnight_ms, champion, close)
+        if now_ms > max(since_ms, midnight_ms):
+            self.report_merchants(now_ms, close, only_news=True)
         return close
 
-    def _merchant_changes(self, now_ms: int) -> list[ControlRecord]:
-        return self._merchants.report(now_ms) if uses_merchants(self._trainer.features) else []
+    def report_merchants(self, now_ms: int, close: DayClose, only_news: bool = False) -> None:
+        with _isolated("merchant risk", now_ms, close):
+            if uses_merchants(self._trainer.features) and (not only_news or self.merchants.has_news(now_ms)):
+                close.control += self.merchants.report(now_ms)
 
-    def _at_midnight(self, since_ms: int, now_ms: int, champion: InForce | None) -> DayClose:
-        close = DayClose(self._merchant_changes(now_ms))
+    def _at_midnight(self, since_ms: int, now_ms: int, champion: InForce, close: DayClose) -> None:
+        if champion.release.effective_from is None:
+            # A person has chosen this model, so it is not the retrainer's to take back.
+            self.progress.probation = None
         # A model is left alone for its first day, since it would only be compared with its own reference.
-        if champion is None or now_ms < (trained_ms := to_ms(champion.model.bundle.manifest.training.as_of)) + DAY_MS:
-            return close
+        if now_ms < (trained_ms := to_ms(champion.model.bundle.manifest.training.as_of)) + DAY_MS:
+            return
 
-        close.drift.append(report := self._diagnostician.report(champion.model, max(since_ms, trained_ms), now_ms))
+        window = to_datetime(now_ms - WEEK_MS), to_datetime(now_ms)
+        report = DriftReport(*window, champion.model.version, 0, "alarm", None, {}, [])
+        with _isolated("drift", now_ms, close):
+            report = self._diagnostician.report(champion.model, max(since_ms, trained_ms), now_ms)
+        with _isolated("the budget check", now_ms, close):
+            report.budget_overrun = budget_overrun(self._trainer, now_ms)
+        if report.budget_overrun:
+            log.warning("On %s: %s", to_date(now_ms), report.budget_overrun)
         if report.kind:
             report.response = self._policy.response(report.kind) or f"none under the policy {self._policy.policy}"
-        if report.kind == "field broke":
-            return close
-        if self._registry.pinned:
-            report.response = report.response and "keep the thresholds to the budget; the model is pinned"
-        elif replacement := self._replacement(now_ms, champion, report, close.entries):
-            close.control += replacement
-            return close
-        close.control += self._keep_to_budget(now_ms, champion)
-        return close
+        if report.kind != "field broke":
+            self._respond(now_ms, champion, report, close)
+        report.errors = list(close.errors)
+        close.drift.append(report)
 
-    def _replacement(
-        self, now_ms: int, champion: InForce, report: DriftReport, entries: list[Entry]
-    ) -> list[ControlRecord]:
-        """The release of another model, if one is called for and proves itself."""
-        if rollback := self._rollback(now_ms, champion):
-            log.warning("On %s, %s was %s", to_date(now_ms), champion.model.version, _why(rollback))
-            report.response = "; ".join(filter(None, (_why(rollback), report.response)))
-            return rollback
+    def _respond(self, now_ms: int, champion: InForce, report: DriftReport, close: DayClose) -> None:
+        if champion.pinned:
+            report.response = report.response and "keep the thresholds to the budget; the model is pinned"
+        else:
+            with _isolated("the rollback check", now_ms, close):
+                close.control += self._rollback(now_ms, champion, report)
+            if not close.release:
+                with _isolated("training", now_ms, close):
+                    close.control += self._replacement(now_ms, champion, report, close)
+        if not close.release:
+            with _isolated("setting thresholds", now_ms, close):
+                close.control += self._keep_to_budget(now_ms, champion)
+        if close.release:
+            close.replaces = champion.release.id
+
+    def _replacement(self, now_ms: int, champion: InForce, report: DriftReport, close: DayClose) -> list[ControlRecord]:
+        """The release of a new model, if one is called for and proves itself."""
         progress, trained_ms = self.progress, to_ms(champion.model.bundle.manifest.training.as_of)
         trigger = self._policy.trigger(now_ms, trained_ms, self._trainer.history.label_delay_ms, report, progress)
         if trigger is None:
-            return self._correction(now_ms, champion, entries) if self._policy.online else []
+            return self._correction(now_ms, champion, close.entries) if self._policy.online else []
         progress.attempted_at_ms = now_ms
         progress.answers_due_ms = [due_ms for due_ms in progress.answers_due_ms if due_ms > now_ms]
         try:
             bundle, judgement = challenge(self._trainer, champion, now_ms, progress, trigger.urgent)
         except CannotTrain as error:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)
+            close.errors.append(f"training failed: {error}")
             return []
-        # Training takes a while, and someone may have pinned the model meanwhile.
-        why = "the live model was pinned" if (pinned := self._registry.pinned) else judgement.why
-        entries.append(Entry(bundle.version, to_datetime(now_ms), trigger.why, judgement.passed and not pinned, why))
         self._registry.save(bundle, merchant_snapshot(self._trainer, now_ms))
-        if not entries[-1].promoted:
-            return []
-        progress.days_drifted = 0
-        return self._promotion(now_ms, champion, bundle, trigger.why)
+        records = self._promotion(now_ms, champion, bundle, trigger.why) if judgement.passed else []
+        close.entries.append(Entry(bundle.version, to_datetime(now_ms), trigger.why, judgement.passed, judgement.why))
+        if records:
+            progress.days_drifted = 0
+        return records
 
     def _promotion(
         self, now_ms: int, champion: InForce, bundle: Bundle, why: str, thresholds: Thresholds | None = None
@@ -136,7 +180,7 @@ class Retrainer:
         )
         return release_records(bundle, now_ms, why, thresholds)
 
-    def _rollback(self, now_ms: int, champion: InForce) -> list[ControlRecord]:
+    def _rollback(self, now_ms: int, champion: InForce, report: DriftReport) -> list[ControlRecord]:
         """Judges the live model against the one that it replaced, on payments that neither has trained on."""
         probation = self.progress.probation
         if not probation or probation.model != champion.model.version or now_ms > probation.until_ms:
@@ -153,9 +197,12 @@ class Retrainer:
             return []
         if not (judgement := trial.clearly_better(predecessor)).passed:
             return []
-        self.progress.probation, self.progress.attempted_at_ms = None, now_ms
         thresholds = budgeted(self._trainer, self.progress, now_ms, predecessor, probation.thresholds)[0]
-        return release_records(predecessor.bundle, now_ms, f"{ROLLED_BACK}: {judgement.why}", thresholds)
+        self.progress.probation, self.progress.attempted_at_ms = None, now_ms
+        why = f"rolled back: {judgement.why}"
+        log.warning("On %s, %s was %s", to_date(now_ms), champion.model.version, why)
+        report.rolled_back, report.response = True, "; ".join(filter(None, (why, report.response)))
+        return release_records(predecessor.bundle, now_ms, why, thresholds, rollback=True)
 
     def _correction(self, now_ms: int, champion: InForce, entries: list[Entry]) -> list[ControlRecord]:
         """The release of what the online learner has learnt, if that is clearly better than what is live."""
@@ -185,10 +232,6 @@ class Retrainer:
         thresholds, why = budgeted(self._trainer, self.progress, now_ms, champion.model, champion.release.thresholds)
         unchanged = thresholds == champion.release.thresholds
         return [] if unchanged else release_records(champion.model.bundle, now_ms, why, thresholds)
-
-
-def _why(release: list[ControlRecord]) -> str:
-    return next(record.why for record in release if isinstance(record, Release))
 
 
 def uses_merchants(features: list[str]) -> bool:

@@ -1,5 +1,7 @@
 """Works out merchants' daily tallies from the labels, and reports those that changed."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from fraudstream_aggregator import merchants
@@ -10,7 +12,7 @@ from fraudstream_schemas.control import ControlRecord, MerchantChanges, in_chunk
 from fraudstream_schemas.encoding import to_arrow
 from fraudstream_schemas.hashing import ABSENT, place_in
 from fraudstream_schemas.kernels import kernel
-from fraudstream_schemas.time import QUARTER_DAY_MS, day_start, to_datetime
+from fraudstream_schemas.time import QUARTER_DAY_MS, day_start, to_datetime, to_ms
 
 # A payment is odd for its card if it, or one in the week before, is far above the card's habit.
 _ODD_ABOVE = {
@@ -27,6 +29,14 @@ class MerchantReporter:
         self._history = history
         # By day: the outcomes that were last tallied, and their tallies.
         self._reported: dict[int, tuple[Array, Array]] = {}
+        # The records on which the next report of changes builds, oldest first.
+        self._chain: list[MerchantChanges] = []
+
+    def check_against(self, published: Iterable[MerchantChanges], now_ms: int) -> None:
+        """Makes the next report a whole one, unless the workers have just what was reported so far."""
+        start_ms = to_ms(self._chain[0].effective_from) if self._chain else now_ms
+        if {each for each in published if start_ms <= to_ms(each.effective_from) < now_ms} != set(self._chain):
+            self._reported, self._chain = {}, []
 
     def start_ms(self, now_ms: int) -> int:
         """The first day that a merchant's windows reach."""
@@ -42,7 +52,7 @@ class MerchantReporter:
 
     def report(self, now_ms: int) -> list[ControlRecord]:
         """The first report holds every tally, and each later one the changes."""
-        earlier, self._reported = self._reported, {}
+        earlier, reported = self._reported, {}
         changed = [np.empty((0, _FIELDS), np.int64)]
         for day, known in self._history.outcomes(self.start_ms(now_ms), now_ms).items():
             was_known, before = earlier.get(day, (known[:0], changed[0]))
@@ -51,13 +61,15 @@ class MerchantReporter:
                 ledger = self._history.ledger(day)
                 after = _tally(day, ledger.merchants, ledger.times, known, self._odd_for_card(day))
                 changed.append(_difference(before, after))
-            self._reported[day] = known, after
-        if not any(len(tallies) for _, tallies in (earlier | self._reported).values()):
-            self._reported = {}
+            reported[day] = known, after
+        if not any(len(tallies) for _, tallies in (earlier | reported).values()):
+            self._reported, self._chain = {}, []
             return []
         now, matured_until = to_datetime(now_ms), to_datetime(day_start(now_ms - self._history.label_delay_ms))
         record = MerchantChanges(f"{now:%Y-%m-%dT%H}", now, matured_until, whole=not earlier)
         blob = to_arrow(merchants.tallies_to_batch(np.concatenate(changed)), compression="lz4")
+        self._reported = reported
+        self._chain = [*(each for each in self._chain if not merchants.expired(each, record)), record]
         return [*in_chunks(record.blob, blob), record]
 
     def _odd_for_card(self, day: int) -> Array:

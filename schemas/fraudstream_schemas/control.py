@@ -54,9 +54,13 @@ class Release(Record, tag="release", frozen=True):
     thresholds: Thresholds
     effective_from: datetime | None
     why: str
+    # Whether it undoes the promotion of the live model. Releases stored without this field said so in `why`.
+    rollback: bool | None = None
 
     def __post_init__(self) -> None:
-        """Also caps a release that is read back, since a stored one may hold a higher threshold."""
+        """Also applies to a release that is read back, since a stored one may be of an earlier form."""
+        if self.rollback is None:
+            msgspec.structs.force_setattr(self, "rollback", self.why.startswith("rolled back"))
         if not self.thresholds.review <= MAX_REVIEW_THRESHOLD:
             capped = Thresholds(MAX_REVIEW_THRESHOLD, self.thresholds.decline)
             msgspec.structs.force_setattr(self, "thresholds", capped)
@@ -67,7 +71,23 @@ class Release(Record, tag="release", frozen=True):
 
     @property
     def blob(self) -> str:
+        """The bundle, which all releases of a model share."""
+        return f"model/{self.model}"
+
+    @property
+    def own_blob(self) -> str:
+        """Where a stored release may have a copy of the bundle to itself."""
         return f"bundle/{self.id}"
+
+
+class Pin(Record, tag="pin", frozen=True):
+    """Whether the retrainer must leave the live model in place."""
+
+    pinned: bool
+
+    @property
+    def key(self) -> str:
+        return "pin"
 
 
 class MerchantChanges(Record, tag="merchant_changes", frozen=True):
@@ -157,7 +177,7 @@ class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
         return self.PREFIX + self.fingerprint
 
 
-ControlRecord = Chunk | Release | MerchantChanges | Rules | Lists | Tick | TickAnswer | KeyFingerprint
+ControlRecord = Chunk | Release | Pin | MerchantChanges | Rules | Lists | Tick | TickAnswer | KeyFingerprint
 
 
 class _Stamp(Struct):

@@ -7,15 +7,19 @@ import pyarrow as pa
 
 from fraudstream_aggregator.declarations import FeaturePolicy
 from fraudstream_aggregator.merchants import MerchantRisk
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, MerchantChanges, Release, Rules, joined
+from fraudstream_schemas.control import Chunk, ControlRecord, Lists, MerchantChanges, Pin, Release, Rules, joined
 from fraudstream_schemas.encoding import from_arrow
 from fraudstream_scorer.releases import Releases
 from fraudstream_scorer.rulebook import Rulebook
 
 log = logging.getLogger(__name__)
 
+BUNDLE_PREFIXES = ("model/", "bundle/")
+
 
 class Controls:
+    """It depends only on the last record of each key, so compaction cannot set a restarted worker apart."""
+
     def __init__(self, features: FeaturePolicy) -> None:
         self.releases = Releases(features.names)
         self.merchants = MerchantRisk(features.of_merchants)
@@ -26,9 +30,14 @@ class Controls:
     def apply(self, record: ControlRecord) -> None:
         try:
             if isinstance(record, Chunk):
-                self._chunks[record.blob][record.index] = record
+                chunks = self._chunks[record.blob]
+                chunks[record.index] = record
+                if record.blob.startswith(BUNDLE_PREFIXES) and len(chunks) == record.count == record.index + 1:
+                    self.releases.add_bundle(record.blob, self._blob(record.blob))
             elif isinstance(record, Release):
-                self.releases.add(record, self._blob(record.blob))
+                self.releases.add(record)
+            elif isinstance(record, Pin):
+                self.releases.pinned = record.pinned
             elif isinstance(record, MerchantChanges):
                 self.merchants.add(record, from_arrow(self._blob(record.blob)))
             elif isinstance(record, Rules):
@@ -37,6 +46,13 @@ class Controls:
                 self.rulebook = self.rulebook.with_entries(record.version, from_arrow(self._blob(record.blob)))
         except (ValueError, KeyError, pa.ArrowException) as error:
             log.error("The control record %s is ignored: %s", record.key, error)
+
+    def remove(self, key: str) -> None:
+        """Follows a tombstone. That of any chunk takes its whole blob."""
+        blob = key.rpartition("/")[0]
+        self._chunks.pop(blob, None)
+        self.releases.remove(blob if blob.startswith(BUNDLE_PREFIXES) else key)
+        self.merchants.remove(key)
 
     def prepare(self) -> None:
         """Loads the newest model and merchant table, so that no transaction waits for them."""
