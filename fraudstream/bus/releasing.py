@@ -26,7 +26,15 @@ from fraudstream_scorer.bundle import Bundle
 from fraudstream_scorer.model import Model
 from fraudstream_scorer.releases import require_features
 
-_FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
+# What a producer is told once another has taken its id, depending on the step that it had reached.
+_FENCED = (
+    KafkaError._FENCED,
+    KafkaError._FATAL,
+    KafkaError._STATE,
+    KafkaError.PRODUCER_FENCED,
+    KafkaError.INVALID_PRODUCER_EPOCH,
+    KafkaError.INVALID_TXN_STATE,
+)
 _ATTEMPTS = 10
 
 

@@ -240,7 +240,8 @@ class _Session:
             elif (marks := headers.highest([message])).get(headers.SCORED) == 1:
                 self._archive(message, marks)
         if labels:
-            decoded = self._entry.read_labels([message.value() for message in labels])
+            decoded = self._entry.labels(labels)
+            self._pulse.counts["skipped_records"] += len(labels) - len(decoded.batch) - len(decoded.refusals)
             self._history.labels.add(future_dates.dated_by(self._sealer.labels(decoded.batch), wall_ms()))
             self._pulse.counts["labels"] += len(decoded.batch)
             self._letters += [dead_letter(self._entry, labels[each.position], each) for each in decoded.refusals]

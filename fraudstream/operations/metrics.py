@@ -19,6 +19,7 @@ _COUNTS = {
     "records": "Records handled from the role's topic.",
     "rebuilt_records": "Records applied again, without output, to rebuild state.",
     "repeats": "Identical repeats, which get no second decision.",
+    "skipped_records": "Deletes and tombstones, which are no payments or labels.",
     "decisions": "Decisions made.",
     "alerts": "Decisions other than allow.",
     "dead_letters": "Records refused.",

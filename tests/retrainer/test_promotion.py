@@ -15,14 +15,12 @@ from fraudstream_retrainer.drift import DriftMonitor, DriftPolicy
 from fraudstream_retrainer.examples import draw_examples
 from fraudstream_retrainer.progress import Probation, Progress
 from fraudstream_retrainer.promotion import Trial, held_out
-from fraudstream_retrainer.registry import Registry
 from fraudstream_retrainer.stage import release_records
 from fraudstream_schemas.columns import numbers
-from fraudstream_schemas.control import Thresholds
+from fraudstream_schemas.control import Pin
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_scorer.bundle import Bundle, Correction
 from fraudstream_scorer.model import Model
-from fraudstream_scorer.releases import new_release
 from tests.support.histories import LIGHT, at, empty_history, small_scenario, started
 
 NOW = at(70)
@@ -36,9 +34,7 @@ def settled(tmp_path_factory):
 
 @pytest.fixture
 def driver(settled, tmp_path):
-    driver = Driver(Settings(**LIGHT), tmp_path, parent=settled)
-    yield driver
-    driver.registry.unpin()
+    return Driver(Settings(**LIGHT), tmp_path, parent=settled)
 
 
 def champion(driver):
@@ -127,38 +123,22 @@ def test_days_with_a_broken_field_are_left_out_of_training(driver):
     )
 
 
-@pytest.mark.parametrize("case", ["worse", "worse but pinned", "sound"])
+@pytest.mark.parametrize("case", ["worse", "worse but pinned", "worse but chosen by hand", "sound"])
 def test_a_promoted_model_is_rolled_back_only_if_clearly_worse_and_not_pinned(driver, case):
     first, examples = champion(driver), driver.trainer.examples(at(55))
     second = trained(driver, examples if case == "sound" else shuffled(examples))
     driver.registry.keep(first.model.bundle)
-    driver.fast_path.publish(release_records(second.bundle, NOW, "test"))
+    driver.fast_path.publish(release_records(second.bundle, None if "by hand" in case else NOW, "test"))
     driver.retrainer.progress.probation = Probation(
         second.version, first.model.version, first.release.thresholds, at(90)
     )
     if "pinned" in case:
-        driver.registry.pin()
+        driver.fast_path.publish([Pin(True)])
 
     close = driver.retrainer.close_day(at(71), champion(driver))
     driver.fast_path.publish(close.control)
     assert champion(driver).model.version == (first.model if case == "worse" else second).version
-    assert close.drift[0].response.startswith("rolled back") == (case == "worse")
-
-
-def test_rollbacks_walk_back_through_the_models_that_were_live(tmp_path):
-    registry = Registry(tmp_path / "models")
-    for number, model in enumerate("aabc"):
-        registry.mark_live(new_release(model, Thresholds(number / 10), at(number), "promoted"))
-    registry.mark_live(new_release("b", Thresholds(0.2), None, "rolled back: by hand"))
-    # As a restarted retrainer would.
-    registry.mark_live(new_release("c", Thresholds(0.3), at(3), "promoted"))
-    assert (registry.live().model, registry.predecessor().model, registry.predecessor().thresholds.review) == (
-        "b",
-        "a",
-        0.1,
-    )
-    registry.mark_live(new_release("a", Thresholds(0.1), None, "rolled back: by hand"))
-    assert registry.predecessor() is None
+    assert close.drift[0].rolled_back == bool(close.release and close.release.rollback) == (case == "worse")
 
 
 def corrected(model, **corrections):

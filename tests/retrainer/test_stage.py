@@ -7,6 +7,7 @@ from fraudstream.lab.rehearsal import under
 from fraudstream_producer.simulator.scenarios import Fraud
 from fraudstream_producer.simulator.script import BrokenField, Holiday, LabelFault
 from fraudstream_retrainer.progress import Progress
+from fraudstream_schemas.control import Pin
 from fraudstream_schemas.time import DAY_MS, to_ms
 from tests.support.histories import at, small_scenario, started
 
@@ -61,11 +62,9 @@ def test_a_retrainer_restarted_every_few_days_does_the_same(new_fraud, answered)
 
 
 def test_a_pinned_model_stays_whatever_the_diagnosis(new_fraud):
-    new_fraud.driver.registry.pin()
-    try:
-        result = run_under("auto", new_fraud)
-    finally:
-        new_fraud.driver.registry.unpin()
+    run = new_fraud.fork(new_fraud.settings)
+    run.driver.fast_path.publish([Pin(True)])
+    result = run.advance().result()
     assert result.models == []
     assert "pinned" in result.alarms()[0].response
 
