@@ -2,17 +2,18 @@
 
 from collections.abc import Collection
 from threading import Lock
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from confluent_kafka import Message
 
 from fraudstream_aggregator.merchants import expired
 from fraudstream_retrainer.clock import CLOCK_SKEW_MS
 from fraudstream_retrainer.release_history import ReleaseHistory
-from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release
+from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Watermark
 from fraudstream_schemas.time import to_ms
 
 KEPT_RULE_VERSIONS = 200
+Kind = TypeVar("Kind")
 
 
 def key_of(message: Message) -> str:
@@ -20,7 +21,7 @@ def key_of(message: Message) -> str:
 
 
 class _Entry(NamedTuple):
-    record: Release | MerchantChanges | Pin | None
+    record: Release | MerchantChanges | Pin | Watermark
     timestamp_ms: int
 
 
@@ -28,41 +29,39 @@ class ControlIndex:
     """The last record of each key, in the topic's order. One thread may add to it while another reads."""
 
     # Of other records it keeps only the key.
-    DECODED = ("release/", "merchants/", "pin")
+    DECODED = ("release/", "merchants/", "pin", "watermark")
 
     def __init__(self) -> None:
-        self._by_key: dict[str, _Entry] = {}
+        self._keys: set[str] = set()
+        self._decoded: dict[str, _Entry] = {}
         self._lock = Lock()
 
     def note(self, message: Message, record: ControlRecord | None) -> None:
-        key, kept = key_of(message), record if isinstance(record, Release | MerchantChanges | Pin) else None
+        key = key_of(message)
         with self._lock:
-            self._by_key.pop(key, None)
-            if message.value():
-                self._by_key[key] = _Entry(kept, message.timestamp()[1])
-
-    @property
-    def _entries(self) -> dict[str, _Entry]:
-        with self._lock:
-            return self._by_key.copy()
+            (self._keys.add if message.value() else self._keys.discard)(key)
+            self._decoded.pop(key, None)
+            if isinstance(record, Release | MerchantChanges | Pin | Watermark):
+                self._decoded[key] = _Entry(record, message.timestamp()[1])
 
     def __contains__(self, key: str) -> bool:
-        return key in self._entries
+        return key in self._keys
 
     def history(self) -> ReleaseHistory:
-        records = [entry.record for entry in self._entries.values()]
-        return ReleaseHistory(tuple(each for each in records if isinstance(each, Release)), Pin(True) in records)
+        return ReleaseHistory(tuple(self._all(Release)), Pin(True) in self._all(Pin))
+
+    def watermark_ms(self) -> int:
+        return max((to_ms(each.time) for each in self._all(Watermark)), default=0)
 
     def merchant_versions(self) -> list[MerchantChanges]:
         """Oldest first."""
-        records = (entry.record for entry in self._entries.values() if isinstance(entry.record, MerchantChanges))
-        return sorted(records, key=lambda record: to_ms(record.effective_from))
+        return sorted(self._all(MerchantChanges), key=lambda record: to_ms(record.effective_from))
 
     def in_future(self, now_ms: int) -> list[Release | MerchantChanges]:
         """Records dated after the present. Their own timestamps count too, in case it is our clock that is wrong."""
         return [
             record
-            for record, timestamp_ms in self._entries.values()
+            for record, timestamp_ms in self._entries()
             if isinstance(record, Release | MerchantChanges)
             and record.effective_from
             and to_ms(record.effective_from) > max(now_ms, timestamp_ms) + CLOCK_SKEW_MS
@@ -72,7 +71,7 @@ class ControlIndex:
         """Those of merchant risk that no window reaches or that is in the future, and of old versions of the rules."""
         versions, future = self.merchant_versions(), self.in_future(now_ms)
         old = [each for each in versions if expired(each, versions[-1]) or each in future]
-        rules = [key for key in self._entries if key.startswith("rules/") and key[6:].isdecimal()]
+        rules = [key for key in self._keys.copy() if key.startswith("rules/") and key[6:].isdecimal()]
         rules.sort(key=lambda key: int(key[6:]))
         return [*(each.key for each in old), *self._chunks({each.blob for each in old}), *rules[:-KEPT_RULE_VERSIONS]]
 
@@ -87,4 +86,11 @@ class ControlIndex:
         return [*(each.key for each in old), *self._chunks(blobs)]
 
     def _chunks(self, blobs: Collection[str]) -> list[str]:
-        return [key for key in self._entries if key.rpartition("/")[0] in blobs]
+        return [key for key in self._keys.copy() if key.rpartition("/")[0] in blobs]
+
+    def _all(self, kind: type[Kind]) -> list[Kind]:
+        return [entry.record for entry in self._entries() if isinstance(entry.record, kind)]
+
+    def _entries(self) -> list[_Entry]:
+        with self._lock:
+            return list(self._decoded.values())

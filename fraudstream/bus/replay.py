@@ -52,7 +52,7 @@ class Replay:
         self._kafka, self._pace, self._on_sent = kafka, pace, on_sent
         self._warm_from_ms, self._decide_from_ms = warm_from_ms, decide_from_ms
         self._sender = Sender(kafka)
-        self._entry, self._partitions = entry_to(kafka), len(kafka.partitions(kafka.topics.transactions))
+        self._entry = entry_to(kafka)
         self._listener: ControlListener | None = None
         self._warmer: Warmer | None = None
         self._control_offset, self._started, self._deciding = 0, 0.0, False
@@ -117,7 +117,8 @@ class Replay:
 
     def _send(self, batch: pa.RecordBatch, marks: dict[str, str] | None) -> None:
         for piece in slices(batch, _ROWS_AT_ONCE):
-            records = self._entry.records(self._entry.tokens.rows(piece), self._partitions)
+            partitions = self._kafka.partition_count(self._kafka.topics.transactions)
+            records = self._entry.records(self._entry.tokens.rows(piece), partitions)
             self._sender.send(Records(self._kafka.topics.transactions, *records, marks))
             if self._sender.unsent > _MAX_UNSENT:
                 self._flush()

@@ -16,9 +16,11 @@ from fraudstream.bus.commits import Committer, Outbox
 from fraudstream.bus.control import ControlListener, add_control, wall_ms
 from fraudstream.bus.dead_letters import dead_letter
 from fraudstream.bus.entry import entry_to
+from fraudstream.bus.fitting import letter_values
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
 from fraudstream.bus.loop import keep_running
 from fraudstream.bus.membership import Membership
+from fraudstream.bus.new_partitions import NewPartitions
 from fraudstream.bus.pulse import Pulse
 from fraudstream.bus.releasing import copy_to_home, release_lock, tidy_releases
 from fraudstream_retrainer import future_dates
@@ -30,12 +32,12 @@ from fraudstream_retrainer.sealing import Sealer
 from fraudstream_retrainer.stage import DayClose, Retrainer
 from fraudstream_retrainer.training import Trainer
 from fraudstream_schemas.columns import times_ms
-from fraudstream_schemas.control import Chunk, Tick, TickAnswer
+from fraudstream_schemas.control import Chunk, Tick, TickAnswer, Watermark
 from fraudstream_schemas.decoding import Refusal
 from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import DeadLetter
-from fraudstream_schemas.time import DAY_MS, quarter_start, to_date, to_ms
+from fraudstream_schemas.time import DAY_MS, quarter_start, to_date, to_datetime, to_ms
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +99,9 @@ class _Session:
             self._open()
             self._repair_home()
             self._reader = stack.enter_context(closing(self._open_reader()))
+            self._new_partitions = NewPartitions(
+                self._kafka, self._reader, [self._topics.features, self._topics.labels]
+            )
             log.info("The retrainer is at work in %s", self._home.folder)
             while self._leading and not stop.is_set():
                 with self._pulse.excused():
@@ -182,6 +187,7 @@ class _Session:
 
     def _step(self) -> None:
         self._listener.check()
+        self._unread.update(self._new_partitions.assign())
         # Compared with None, since a record without a value is false too.
         first = self._reader.poll(0.01)
         self._take_in([] if first is None else [first, *self._reader.consume(2_000, 0)])
@@ -228,13 +234,15 @@ class _Session:
         for message in messages:
             place = message.topic(), message.partition()
             role = "labels" if message.topic() == self._topics.labels else "features"
-            self._journal.offsets[role][message.partition()] = message.offset() + (not at_end(message))
+            offsets, position = self._journal.offsets[role], message.offset() + (not at_end(message))
+            # The notice of the end counts too, since it moves the position past a commit marker.
+            self._unflushed |= offsets.get(message.partition()) != position
+            offsets[message.partition()] = position
             if at_end(message):
                 self._unread.discard(place)
                 self._catching_up.discard(place)
                 continue
             self._unread.add(place)
-            self._unflushed = True
             if role == "labels":
                 labels.append(message)
             elif (marks := headers.highest([message])).get(headers.SCORED) == 1:
@@ -318,14 +326,16 @@ class _Session:
     def _send(self, committer: Committer, retired_keys: list[str]) -> None:
         journal, index, outbox = self._journal, self._listener.index, Outbox()
         records, keys = journal.close.control, [*retired_keys, *index.expired_keys(wall_ms())]
-        if (release := journal.close.release) and (live := index.history().live) and live.model == release.model:
+        release, live = journal.close.release, index.history().live
+        if release and live and live.model == release.model and f"{release.blob}/0" in index:
             # New thresholds need no second copy of the bundle.
-            chunks = {each.key for each in records if isinstance(each, Chunk) and each.blob == release.blob}
-            records = [each for each in records if not (each.key in chunks and each.key in index)]
+            records = [each for each in records if not (isinstance(each, Chunk) and each.blob == release.blob)]
+        if (closed_until_ms := journal.progress.closed_until_ms) != index.watermark_ms():
+            records = [Watermark(to_datetime(closed_until_ms)), *records]
         outbox.add(self._topics.control, [None] * len(keys), keys)
         add_control(outbox, self._kafka, records)
         outbox.add(self._topics.drift, encode(journal.close.drift))
-        outbox.add(self._topics.dead_letters, encode(journal.letters))
+        outbox.add(self._topics.dead_letters, letter_values(self._kafka, journal.letters))
         outbox.offsets = [TopicPartition(self._topics.control, 0, 0, journal.receipt)] + [
             TopicPartition(getattr(self._topics, role), partition, offset)
             for role, offsets in journal.offsets.items()
@@ -340,4 +350,6 @@ class _Session:
         (place,) = self._member.committed([TopicPartition(self._topics.control, 0)], 3 * TIMEOUT_SECONDS)
         if place.error and place.error.code() != KafkaError.NO_ERROR:
             raise KafkaException(place.error)
-        return place.metadata or ""
+        # Kafka forgets the offsets of an idle group, which leaves the watermark to go by.
+        watermark_ms = self._listener.index.watermark_ms()
+        return place.metadata or (f"forgotten {watermark_ms}" if watermark_ms else "")

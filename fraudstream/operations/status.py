@@ -11,6 +11,7 @@ from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.leftovers import fused
 from fraudstream.operations.dead_letters import dead_letters
 from fraudstream_schemas.drift import DriftReport
+from fraudstream_schemas.time import to_datetime
 
 _DRIFT_FIELDS = ("window_end", "model", "status", "score_psi", "drifted", "budget_overrun", "errors")
 
@@ -44,11 +45,13 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
             "per_second": round(handled / (time.monotonic() - started), 1),
             "lag": kafka.backlog(role, topic),
         }
-    history = read_index(kafka).history()
+    index = read_index(kafka)
+    history, closed_until_ms = index.history(), index.watermark_ms()
     return {
         "live_model": history.live and history.live.model,
         "pinned": history.pinned,
         "thresholds": history.live and msgspec.to_builtins(history.live.thresholds),
+        "closed_until": to_datetime(closed_until_ms) if closed_until_ms else None,
         "drift": _last_drift(kafka),
         "dead_letters": sum(1 for _ in dead_letters(kafka)),
         "roles": roles,

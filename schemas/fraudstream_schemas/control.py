@@ -11,8 +11,8 @@ from fraudstream_schemas.errors import require_format
 from fraudstream_schemas.events import Action
 
 CONTROL_FORMAT = 1
-# Leaves room for base64 under Kafka's default limit of a million bytes.
-CHUNK_BYTES = 512 * 1024
+# In base64, a chunk fits any control topic: the least that one must take is 32 KiB.
+CHUNK_BYTES = 16 * 1024
 # A payment that scores this much is more likely fraud than not, so no budget may allow it.
 MAX_REVIEW_THRESHOLD = 0.5
 
@@ -165,6 +165,16 @@ class TickAnswer(Record, tag="tick_answer", frozen=True):
         return "tick-answer"
 
 
+class Watermark(Record, tag="watermark", frozen=True):
+    """The retrainer has done its work up to this event time. Unlike its group's offsets, this never expires."""
+
+    time: datetime
+
+    @property
+    def key(self) -> str:
+        return "watermark"
+
+
 class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
     """Names the key from which this installation makes cards' tokens."""
 
@@ -177,7 +187,7 @@ class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
         return self.PREFIX + self.fingerprint
 
 
-ControlRecord = Chunk | Release | Pin | MerchantChanges | Rules | Lists | Tick | TickAnswer | KeyFingerprint
+ControlRecord = Chunk | Release | Pin | MerchantChanges | Rules | Lists | Tick | TickAnswer | Watermark | KeyFingerprint
 
 
 class _Stamp(Struct):

@@ -32,7 +32,8 @@ class Controls:
             if isinstance(record, Chunk):
                 chunks = self._chunks[record.blob]
                 chunks[record.index] = record
-                if record.blob.startswith(BUNDLE_PREFIXES) and len(chunks) == record.count == record.index + 1:
+                # Compaction may have left only the end of an earlier copy.
+                if record.blob.startswith(BUNDLE_PREFIXES) and record.index == record.count - 1 and 0 in chunks:
                     self.releases.add_bundle(record.blob, self._blob(record.blob))
             elif isinstance(record, Release):
                 self.releases.add(record)

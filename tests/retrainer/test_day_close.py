@@ -63,7 +63,7 @@ def test_a_failed_step_is_reported_and_the_others_go_on(settled, tmp_path, monke
 def test_a_damaged_file_in_the_archive_is_named_in_the_report(settled, tmp_path):
     (driver := driver_under("daily", settled, tmp_path)).flush()
     part = sorted(tmp_path.glob("transactions/*/*.parquet"))[-2]
-    part.write_bytes(part.read_bytes()[:-60] + bytes(52) + part.read_bytes()[-8:])
+    part.write_bytes(b"\xff" * (part.stat().st_size - 8) + part.read_bytes()[-8:])
     (report,) = close_next_day(driver).drift
     assert report.status == "alarm" and "is damaged" in report.errors[0]
 

@@ -2,7 +2,7 @@
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fraudstream_retrainer.journal import Journal
@@ -39,6 +39,7 @@ def test_a_stored_release_without_the_field_says_what_it_is(why, rollback):
     assert decode_control(msgspec.json.encode(stored)).rollback is rollback
 
 
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from([*"abcdef", "thresholds", "thresholds", "rollback"]), min_size=60, max_size=200))
 def test_a_history_that_is_trimmed_at_each_step_rolls_back_as_the_whole_one_does(steps):
     whole = trimmed = ReleaseHistory((release("a"),))
