@@ -44,7 +44,7 @@ class _Outputs:
     """The steps that both jobs share."""
 
     def __init__(self, kafka: Kafka, listener: ControlListener, pulse: Pulse, scoring: bool) -> None:
-        self._counts, self._framing = pulse.counts, entry_to(kafka).framing
+        self._counts, self._framing, self._tokens = pulse.counts, entry_to(kafka).framing, entry_to(kafka).tokens
         self._kafka, self._topics, self._controls = kafka, kafka.topics, listener.controls
         self._feature_partitions = len(kafka.partitions(kafka.topics.features))
         self.scoring = scoring
@@ -62,11 +62,13 @@ class _Outputs:
             return rows
         scored = score(rows, self._controls)
         alerts, topics = scored.alerts(), self._topics
-        decisions = self._framing.write(topics.decisions, Decision, encode(scored.decisions()))
-        outbox.add(topics.decisions, decisions, record_keys(scored.rows.batch))
+        batch = scored.rows.batch
+        as_sent = events(Decision, batch, transaction_id=self._tokens.as_sent(batch["transaction_id"]).to_pylist())
+        decisions = self._framing.write(topics.decisions, Decision, encode(as_sent))
+        outbox.add(topics.decisions, decisions, record_keys(batch))
         values = alert_values(self._kafka, alerts, partial(self._framing.write, topics.alerts, Alert))
         outbox.add(topics.alerts, values, [alert.card_id or alert.transaction_id for alert in alerts])
-        self._counts.update(decisions=len(scored.rows.batch), alerts=len(alerts))
+        self._counts.update(decisions=len(batch), alerts=len(alerts))
         return scored.rows
 
     def refuse(self, letters: list[DeadLetter], outbox: Outbox) -> None:
