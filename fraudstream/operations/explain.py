@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
+from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.control import readable_control
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.warming import history_before, logged_transactions
@@ -99,12 +100,14 @@ def _nearest_cases(settings: Settings, inputs: Inputs, row: pa.RecordBatch) -> l
 
 
 def _decided_row(kafka: Kafka, archive: Archive, transaction_id: str) -> pa.RecordBatch:
-    with closing(kafka.read_all(kafka.topics.features)) as messages:
-        archived = archive.where("transaction_id", transaction_id, reversed(archive.days()))
-        for rows in chain(archived, _mentioning(messages, transaction_id)):
-            # A seed's rows were never decided.
-            if "release" in rows.schema.names and len(decided := rows.filter(rows["release"].is_valid())):
-                return one_batch(pa.table(decided[:1]))
+    tokens = tokens_on(kafka)
+    for stored_id in tokens.stored_ids(transaction_id):
+        with closing(kafka.read_all(kafka.topics.features)) as messages:
+            archived = archive.where("transaction_id", stored_id, reversed(archive.days()))
+            for rows in chain(archived, _mentioning(messages, stored_id)):
+                # A seed's rows were never decided.
+                if "release" in rows.schema.names and len(decided := rows.filter(rows["release"].is_valid())):
+                    return tokens.rows(one_batch(pa.table(decided[:1])))
     raise NoDecision(
         f"There is no decision on {transaction_id!r} in {kafka.topics.features} or in the archive. "
         "If it was refused, `fraudstream dead-letters list` says why."
