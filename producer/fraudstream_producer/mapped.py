@@ -5,6 +5,7 @@ So a model trained on an export finds the same fields and attributes on the bus,
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,14 +13,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_producer.layouts import Layout, key, lay_out
+from fraudstream_producer.layouts import Layout, has_columns, key, lay_out, with_parts
 from fraudstream_producer.mapping import LABEL_FIELDS, FieldMapping
+from fraudstream_producer.reader.amounts import AMOUNT_FIELDS, StatedAmounts
 from fraudstream_producer.reader.attributes import Attributes
 from fraudstream_producer.reader.cells import Cells, Faults, present, read_labels, read_texts
-from fraudstream_producer.reader.numerals import Numerals
-from fraudstream_producer.reader.rows import LIMITS, read_number
+from fraudstream_producer.reader.composite import combined, joined
+from fraudstream_producer.reader.numerals import LIMITS, Numerals, read_number
 from fraudstream_producer.reader.source import Block, Source, spell
-from fraudstream_producer.reader.times import StatedTimes, joined
+from fraudstream_producer.reader.times import StatedTimes
 from fraudstream_schemas.columns import ATTRIBUTES, LABELS, TEXT_FIELDS, TIME, TRANSACTIONS, Array, filled
 from fraudstream_schemas.decoding import (
     Refusal,
@@ -84,10 +86,20 @@ class _Fields:
                 continue
             for field, place in layout.fields.items():
                 self.values[field][rows] = columns[place]
+            for field, places in layout.parts.items():
+                self._combine(field, rows, {paths[place]: columns[place] for place in places})
             self.others += [(rows, name, columns[place]) for name, place in layout.attributes.items()]
 
+    def _combine(self, field: str, rows: list[int], parts: dict[str, Sequence[Any]]) -> None:
+        faults = _Refusals(len(rows))
+        texts = {path: pa.array([_text(each, False) for each in part], pa.string()) for path, part in parts.items()}
+        cells = [Cells(path, 0, part, faults) for path, part in texts.items()]
+        self.values[field][rows] = combined(field, cells, self._form).values.to_pylist()
+        self.faults.bad[rows] |= faults.bad
+        self.faults.details |= {rows[at]: why for at, why in faults.details.items()}
+
     def cells(self, field: str) -> Cells:
-        values, as_number = self.values[field].tolist(), field in LIMITS
+        values, as_number = self.values[field].tolist(), field in (*LIMITS, "credit")
         kinds = set(map(type, values)) - {type(None)}
         if as_number and kinds == {float}:
             column = pa.array(values, pa.float64())
@@ -102,7 +114,7 @@ class _Fields:
         return ids
 
     def times(self, cells: Cells) -> pa.Array:
-        times, known = StatedTimes(_NO_FILE, self._form, ()).read(cells)
+        times, known = StatedTimes(_NO_FILE, self._form, tuple).read(cells)
         cells.refuse(~known, "is not a time")
         return pa.array(times, TIME)
 
@@ -116,8 +128,10 @@ class MappedRecords:
         self._form, self._numerals = form, Numerals(_NO_FILE, form.decimal or "point", ())
         self._transaction_layout = lru_cache(1024)(self._lay_out_transaction)
         self._label_layout = lru_cache(1024)(self._lay_out_label)
-        self._flatten_transaction = Flattener([*form.columns.values(), *form.ignore])
-        self._flatten_label = Flattener([*form.label_columns.values(), *map(form.columns.get, LABEL_FIELDS)])
+        self._flatten_transaction = Flattener([*with_parts(form.columns.values()), *form.ignore])
+        self._flatten_label = Flattener(
+            with_parts([*form.label_columns.values(), *map(form.columns.get, LABEL_FIELDS)])
+        )
 
     def transactions(self, values: Sequence[bytes | None], received_ms: Array) -> Sifted:
         fields = _Fields(values, self._flatten_transaction, self._transaction_layout, self._form)
@@ -126,9 +140,14 @@ class MappedRecords:
             clock = fields.cells("time_of_day")
             both = pc.if_else(clock.filled.is_valid(), joined(time, clock).values, time.values)
             time = Cells(time.header, 0, both, time.faults)
+        if "time_zone" in fields.values:
+            time = replace(time, zones=fields.cells("time_zone"))
         columns = {"transaction_id": fields.ids(), "event_time": fields.times(time)}
-        for field in (field for field in LIMITS if field == "amount" or field in fields.values):
-            columns[field] = read_number(field, fields.cells(field), _NO_BLOCK, self._numerals, self._form)
+        money = {field: fields.cells(field) for field in AMOUNT_FIELDS if field == "amount" or field in fields.values}
+        columns["amount"] = pa.array(StatedAmounts(self._form, self._numerals).read(money, _NO_BLOCK))
+        for field in (field for field in ("lat", "lon") if field in fields.values):
+            degrees = read_number(field, fields.cells(field), _NO_BLOCK, self._numerals, self._form)
+            columns[field] = pa.array(degrees, from_pandas=True)
         for field in (field for field in TEXT_FIELDS if field in fields.values):
             columns[field] = read_texts(fields.cells(field), is_id=field.endswith("_id"))
         if fields.others:
@@ -149,7 +168,7 @@ class MappedRecords:
 
     def _lay_out_transaction(self, paths: Paths) -> Layout:
         found = set(map(key, paths))
-        columns = {field: name if key(name) in found else "" for field, name in self._form.columns.items()}
+        columns = {field: name if has_columns(name, found) else "" for field, name in self._form.columns.items()}
         return lay_out(_NO_FILE.name, paths, columns, self._form.ignore, required=())
 
     def _lay_out_label(self, paths: Paths) -> Layout:
@@ -160,7 +179,7 @@ class MappedRecords:
             field: name
             for names in named
             for field, name in names.items()
-            if field in LABEL_FIELDS and name and key(name) in found
+            if field in LABEL_FIELDS and name and has_columns(name, found)
         }
         return lay_out(_NO_FILE.name, paths, dict.fromkeys(LABEL_FIELDS, "") | columns, (), required=())
 
