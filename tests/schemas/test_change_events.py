@@ -102,7 +102,6 @@ def test_a_decimal_card_number_keeps_every_digit():
 @pytest.mark.parametrize(
     "record",
     [
-        change(after=ROW | {"amount": "B88="}),
         ROW | {"amount": {"value": "4250", "scale": 2}},
         ROW | {"amount": {"value": "EJo=", "scale": -(10**9)}},
         ROW | {"amount": {"units": 42, "nanos": -5}},
@@ -116,6 +115,12 @@ def test_a_decimal_card_number_keeps_every_digit():
 def test_what_would_be_a_guess_is_refused_alone(record):
     rows = mapped([record, change()])
     assert (rows.positions.tolist(), len(rows.refusals)) == ([1], 1)
+
+
+@pytest.mark.parametrize("text", ["B88=", "AIJ1", "AIi4", "AMA1", "AMN1", "ARFx", "1ABC"])
+def test_base64_with_no_schema_is_not_read_as_a_currency_and_a_number(text):
+    rows = mapped([ROW | {"amount": text}, change(after=ROW | {"amount": text}), ROW | {"amount": "EUR 1"}])
+    assert (rows.batch["amount"].to_pylist(), sorted(each.position for each in rows.refusals)) == ([1], [0, 1])
 
 
 @pytest.mark.parametrize(
