@@ -15,6 +15,7 @@ from confluent_kafka import KafkaException, Message, TopicPartition
 from fraudstream.bus.commits import Committer, Outbox
 from fraudstream.bus.control import ControlListener
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.lost_offsets import require_offsets
 from fraudstream.bus.membership import Membership
 from fraudstream.bus.pulse import Pulse
 from fraudstream.bus.redis import REDIS_ERRORS
@@ -64,6 +65,9 @@ class Job(Protocol):
 
     def handle(self, messages: list[Message]) -> Handled: ...
 
+    def advance(self, positions: dict[int, int]) -> None:
+        """Only commit markers and aborted records lie between what has been handled and these offsets."""
+
     def tend(self, await_commit: Callable[[], None], idle: bool) -> None:
         """Upkeep between batches. `await_commit` waits for the commit of all that has been handled."""
 
@@ -112,15 +116,19 @@ class Worker:
             self._listener = stack.enter_context(ControlListener(self._kafka))
             with self._pulse.excused():
                 self._job = self._new_job(self._listener)
+                require_offsets(self._kafka, self._job.role)
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._transactional_id)))
             self._member = stack.enter_context(closing(Membership(self._kafka, self._job.role)))
             self._consumer = self._member.consumer
             self._group: Any = None
+            self._commits: dict[int, TopicPartition] = {}
+            self._rewound: set[int] = set()
             self._rebalances, self._paused, self._measured_at = 0, list[TopicPartition](), 0.0
             self._member.join(self._job.topic, self._assigned, self._revoked, self._lost)
             try:
                 while not stop.is_set():
                     self._step()
+                self._commit(Outbox())
                 self._revoked([])
             finally:
                 self._pulse.beat()
@@ -131,8 +139,9 @@ class Worker:
         messages = self._poll()
         if messages:
             handled = self._job.handle(messages)
-            if handled.outbox:
-                self._committer.commit(handled.outbox, self._group)
+            self._rewound -= {place.partition for place in handled.outbox.offsets}
+            self._rewound |= handled.held.keys() | handled.retry.keys()
+            self._commit(handled.outbox)
             self._hold(handled.held)
             for partition, offset in handled.retry.items():
                 self._consumer.seek(TopicPartition(self._job.topic, partition, offset))
@@ -146,6 +155,26 @@ class Worker:
             self._paused = []
         if time.monotonic() - self._measured_at > 1:
             self._measure()
+            if not messages:
+                self._commit(Outbox())
+
+    def _commit(self, outbox: Outbox) -> None:
+        """Offsets go past commit markers and aborted records too. Once deleted, those would look like lost payments."""
+        offsets = {place.partition: place for place in outbox.offsets}
+        self._commits |= offsets
+        positions = {
+            place.partition: place.offset
+            for place in self._consumer.position(list(self._commits.values()))
+            if place.offset >= 0 and place.partition not in self._rewound
+        }
+        for partition, position in positions.items():
+            if position > (last := self._commits[partition]).offset:
+                offsets[partition] = TopicPartition(last.topic, partition, position, last.metadata or "")
+        self._commits |= offsets
+        outbox.offsets = list(offsets.values())
+        if outbox:
+            self._committer.commit(outbox, self._group)
+        self._job.advance(positions)
 
     def _measure(self) -> None:
         lag = 0
@@ -202,6 +231,8 @@ class Worker:
         for place in committed:
             if place.error:
                 raise KafkaException(place.error)
+            if place.partition not in firsts.keys() & ends.keys():
+                raise Reassigned(f"not every broker knows of partition {place.partition} of {place.topic} yet")
             first, where = firsts[place.partition], f"partition {place.partition} of {place.topic}"
             if place.offset > ends[place.partition]:
                 raise Gap(f"The committed offset {place.offset} lies past the end of {where}: it has lost records")
@@ -211,6 +242,10 @@ class Worker:
                     "To go on without them, run with --skip-gap."
                 )
             places.append(Place(place.partition, first, max(place.offset, first), place.metadata or ""))
+        self._commits = {
+            each.partition: TopicPartition(self._job.topic, each.partition, each.committed, each.note)
+            for each in places
+        }
         return places
 
     def _revoked(self, _places: list[TopicPartition]) -> None:
@@ -221,5 +256,5 @@ class Worker:
 
     def _lost(self, _places: list[TopicPartition]) -> None:
         self._rebalances += 1
-        self._group, self._paused = None, []
+        self._group, self._paused, self._commits, self._rewound = None, [], {}, set()
         self._job.release(cleanly=False)

@@ -6,8 +6,14 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from fraudstream.bus.kafka import Kafka
+from fraudstream_schemas.errors import BadSetting
 
 OnRebalance = Callable[[list[TopicPartition]], None]
+
+_REFUSALS = {
+    KafkaError.INVALID_SESSION_TIMEOUT: "session.timeout.ms is outside the range that the brokers allow",
+    KafkaError.INCONSISTENT_GROUP_PROTOCOL: "partition.assignment.strategy differs from that of the running workers",
+}
 
 
 class Membership:
@@ -27,6 +33,8 @@ class Membership:
     def poll(self, seconds: float) -> Message | None:
         message = self.consumer.poll(seconds)
         self._check()
+        if message is not None and (error := message.error()) and (refusal := _REFUSALS.get(error.code())):
+            raise BadSetting(f"Bad setting bus.client: {refusal}")
         return message
 
     def consume(self, count: int) -> list[Message]:

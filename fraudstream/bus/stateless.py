@@ -15,6 +15,9 @@ class Stateless:
     def take(self, partitions: list[int], places: Callable[[], list[Place]]) -> dict[int, int]:
         return {place.partition: place.committed for place in places()}
 
+    def advance(self, positions: dict[int, int]) -> None:
+        """There is nothing to store."""
+
     def tend(self, await_commit: Callable[[], None], idle: bool) -> None:
         """There is nothing to store."""
 

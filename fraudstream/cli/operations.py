@@ -84,6 +84,22 @@ def warm(
     show(result, as_json)
 
 
+@app.command()
+def restore_offsets(
+    from_start: Annotated[bool, typer.Option("--from-start", help="Handle every retained record again.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let the roles whose offsets have expired go on where their outputs end."""
+    from fraudstream.operations.offsets import restore_offsets
+
+    rows = [
+        {"role": role, "partition": partition, "offset": offset}
+        for role, offsets in restore_offsets(_kafka(), from_start).items()
+        for partition, offset in offsets.items()
+    ]
+    show({"restored": len(rows), "offsets": rows}, as_json)
+
+
 @letters.command("list")
 def list_letters(
     cause: Cause = None,

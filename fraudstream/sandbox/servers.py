@@ -1,4 +1,4 @@
-"""One Kafka broker and one Redis server, each with its data in a folder."""
+"""Kafka brokers and Redis servers, each with its data in a folder."""
 
 import base64
 import hashlib
@@ -96,6 +96,10 @@ class Server:
         self.kill()
         raise NoServers(f"{self.name} did not start: {self.child.last_words()}")
 
+    def stop(self) -> None:
+        """Lets it shut down in order."""
+        self.child.stop(_START_SECONDS)
+
     def kill(self) -> None:
         self.child.stop(patience_seconds=0)
 
@@ -103,17 +107,46 @@ class Server:
 def kafka_server(
     folder: Path, port: int | None = None, properties: Mapping[str, object] | None = None, options: Sequence[str] = ()
 ) -> Server:
-    """`options` are the JVM's."""
-    jvm = [*java(_BROKER_HEAP), *options, "-cp", f"{kafka_jars()}/*"]
+    """A cluster of one. `options` are the JVM's."""
     free_port, controller_port = free_ports(2)
-    listeners = f"PLAINTEXT://127.0.0.1:{port or free_port},CONTROLLER://127.0.0.1:{controller_port}"
+    alone = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}", **(properties or {})}
+    jvm = [*java(_BROKER_HEAP), *options]
+    return _broker(folder, (port or free_port, controller_port), alone, jvm, ["-t", _cluster_id(), "--standalone"])
+
+
+def kafka_cluster(folder: Path, properties: Mapping[str, object] | None = None) -> list[Server]:
+    """Three brokers, each also a controller. As in Kafka's defaults, only its own topics have three replicas."""
+    free = free_ports(6)
+    ports, cluster_id = list(zip(free[:3], free[3:], strict=True)), _cluster_id()
+    shared = {
+        "controller.quorum.voters": ",".join(f"{node}@127.0.0.1:{pair[1]}" for node, pair in enumerate(ports, 1)),
+        "offsets.topic.replication.factor": 3,
+        "offsets.topic.num.partitions": 3,
+        "transaction.state.log.replication.factor": 3,
+        "transaction.state.log.min.isr": 2,
+        "transaction.state.log.num.partitions": 3,
+        **(properties or {}),
+    }
+    # Three optimising compilers would take a small machine's cores.
+    jvm, brokers = [*java(), "-XX:TieredStopAtLevel=1"], []
+    for node, pair in enumerate(ports, 1):
+        (home := folder / f"broker-{node}").mkdir()
+        brokers.append(_broker(home, pair, {**shared, "node.id": node}, jvm, ["-t", cluster_id]))
+    return brokers
+
+
+def _broker(
+    folder: Path, ports: tuple[int, int], properties: Mapping[str, object], jvm: list[str], formatting: list[str]
+) -> Server:
+    """`ports` are those of its clients and of its controller."""
+    jvm = [*jvm, "-cp", f"{kafka_jars()}/*"]
+    listeners = f"PLAINTEXT://127.0.0.1:{ports[0]},CONTROLLER://127.0.0.1:{ports[1]}"
     single_node = {
         "process.roles": "broker,controller",
         "node.id": 1,
         "listeners": listeners,
         "advertised.listeners": listeners,
         "controller.listener.names": "CONTROLLER",
-        "controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}",
         "log.dirs": folder / "kafka",
         "auto.create.topics.enable": "false",
         "offsets.topic.replication.factor": 1,
@@ -125,14 +158,14 @@ def kafka_server(
         "log.cleaner.dedupe.buffer.size": 2_097_152,
     }
     file = folder / "kafka.properties"
-    file.write_text("".join(f"{name}={value}\n" for name, value in {**single_node, **(properties or {})}.items()))
-    # A cluster id must not begin with a dash.
-    cluster_id = base64.urlsafe_b64encode(b"\0" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
-    _run(
-        "set up Kafka",
-        [*jvm, "kafka.tools.StorageTool", "format", "-t", cluster_id, "-c", file, "--standalone"],
-    )
-    return Server("Kafka", folder, port or free_port, [*jvm, "kafka.Kafka", file])
+    file.write_text("".join(f"{name}={value}\n" for name, value in {**single_node, **properties}.items()))
+    _run("set up Kafka", [*jvm, "kafka.tools.StorageTool", "format", "-c", file, *formatting])
+    return Server("Kafka", folder, ports[0], [*jvm, "kafka.Kafka", file])
+
+
+def _cluster_id() -> str:
+    """It must not begin with a dash."""
+    return base64.urlsafe_b64encode(b"\0" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
 
 
 def redis_server(

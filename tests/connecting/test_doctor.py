@@ -107,7 +107,7 @@ def test_topics_that_would_lose_records_are_named_with_the_command_that_mends_th
         "control has 2 partitions",
         "control expires its records",
         "alerts is compacted",
-        "at most 100,000 bytes",
+        "at most 10,000 bytes",
         "features is limited by size",
     ):
         assert words in said
@@ -116,7 +116,7 @@ def test_topics_that_would_lose_records_are_named_with_the_command_that_mends_th
 def test_missing_rights_are_faults_unless_only_an_extra_needs_them(installation, namespace):
     withheld = {("WRITE", f"{namespace}.alerts"), ("WRITE", f"{namespace}.labels")}
     detector = installation(
-        allowed=lambda grant: (grant.operation, grant.name) not in withheld and grant.only_for != "doctor"
+        allowed=lambda grant: (grant.operation, grant.name) not in withheld and grant.operation != "DESCRIBE_CONFIGS"
     )
     said = complaints(detector.kafka, "acls|retention")
     assert f"fault: This user may not write {namespace}.alerts." in said

@@ -6,9 +6,9 @@ from fraudstream.sandbox.servers import NoServers
 from tests.faults.rig import Rig
 
 
-def _rig(folder, redis_nodes):
+def _rig(folder, redis_nodes, replicated=False):
     try:
-        with Rig(folder, redis_nodes) as running:
+        with Rig(folder, redis_nodes, replicated=replicated) as running:
             yield running
     except NoServers as error:
         if os.environ.get("CI"):
@@ -24,6 +24,11 @@ def single(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     yield from _rig(tmp_path_factory.mktemp("rig"), 3)
+
+
+@pytest.fixture(scope="module")
+def three_brokers(tmp_path_factory):
+    yield from _rig(tmp_path_factory.mktemp("rig"), 1, replicated=True)
 
 
 @pytest.fixture(scope="session", params=["single", pytest.param("cluster", marks=pytest.mark.long)])

@@ -4,6 +4,7 @@ import random
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
@@ -29,6 +30,10 @@ EVERY_FAULT = (
     "restart_redis",
     "empty_redis",
     "roll_back_redis",
+)
+# Each kills the broker that leads a partition of that topic, or that coordinates the workers' group.
+LEADER_KILLS = tuple(
+    f"kill_leader {led}" for led in ("transactions", "decisions", "features", "control", "group", "transaction-log")
 )
 _TRICKLE, _PATIENCE_SECONDS = 10, 300
 
@@ -121,6 +126,40 @@ class _Storm:
         self._rig.broker.kill()
         self._rig.broker.start()
         self._catch_up()
+
+    def _kill_leader(self, led):
+        """It dies while a worker's transaction is open, and decisions must go on before it is back."""
+        self._all_started()
+        broker, worker = self._leader_of(led), self._strike(signal.SIGSTOP, "outputs-sent")
+        broker.kill()
+        worker.process.send_signal(signal.SIGCONT)
+        self._while_down(broker)
+
+    def _rolling_restart(self):
+        self._all_started()
+        for broker in self._rig.brokers:
+            self._meanwhile(broker.stop)
+            self._while_down(broker)
+
+    def _while_down(self, broker):
+        self._send(_TRICKLE)
+        self._wait(lambda: not self._producer.flush(2))
+        self._catch_up()
+        self._meanwhile(broker.start)
+        self._wait(self._rig.in_sync)
+
+    def _meanwhile(self, action):
+        with ThreadPoolExecutor(1) as pool:
+            self._wait((acting := pool.submit(action)).done)
+        acting.result()
+
+    def _leader_of(self, led):
+        kafka = self._detector.kafka
+        if led == "group":
+            group = kafka.group("aggregator")
+            return self._rig.brokers[kafka.admin.describe_consumer_groups([group])[group].result().coordinator.id - 1]
+        topic = "__transaction_state" if led == "transaction-log" else getattr(kafka.topics, led)
+        return self._rig.leader(topic, self._chance.choice(kafka.partitions(topic)))
 
     def _restart_redis(self):
         node = self._snapshot()

@@ -2,15 +2,18 @@
 
 import secrets
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
 from redis import Redis
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 from redis.retry import Retry
 
 from fraudstream.sandbox.processes import free_ports
-from fraudstream.sandbox.servers import kafka_server, redis_server
+from fraudstream.sandbox.servers import kafka_cluster, kafka_server, redis_server
 from fraudstream.settings import Settings
 from fraudstream_schemas.topics import Topics
 from tests.support.detector import Detector, eventually
@@ -23,6 +26,8 @@ IMPATIENT_BROKER = {
     # Longer than a restart takes. A lone broker that aborts a transaction before it is back in service leaves it open.
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": 7_000,
 }
+# Three brokers share the cores, and one that only waits for its turn must not be taken for dead.
+IMPATIENT_CLUSTER = IMPATIENT_BROKER | {"broker.session.timeout.ms": 4_000, "replica.lag.time.max.ms": 10_000}
 SESSION_SECONDS = 3
 IMPATIENT_CLIENT = {
     "session.timeout.ms": SESSION_SECONDS * 1_000,
@@ -71,18 +76,51 @@ class RedisNodes(ExitStack):
 
 
 class Rig(ExitStack):
-    def __init__(self, folder, redis_nodes=1, impatient=True):
+    def __init__(self, folder, redis_nodes=1, impatient=True, replicated=False):
         super().__init__()
         self.folder, self._client = folder, IMPATIENT_CLIENT if impatient else {}
-        self.broker = kafka_server(folder, properties=IMPATIENT_BROKER if impatient else {})
-        self.broker.start()
-        self.callback(self.broker.kill)
+        if replicated:
+            self.brokers = kafka_cluster(folder, IMPATIENT_CLUSTER if impatient else {})
+        else:
+            self.brokers = [kafka_server(folder, properties=IMPATIENT_BROKER if impatient else {})]
+        self.broker = self.brokers[0]
+        self.address = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
+        self.start_brokers()
+        for broker in self.brokers:
+            self.callback(broker.kill)
         self.redis = self.enter_context(RedisNodes(folder, redis_nodes))
 
-    def detector(self, partitions=6, **settings):
+    def start_brokers(self):
+        """Together, since none opens its port before most of the controllers are up."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda broker: broker.start(), self.brokers))
+        eventually(self.in_sync)
+
+    def metadata(self):
+        """None while no broker answers."""
+        try:
+            return AdminClient({"bootstrap.servers": self.address, "log_level": 0}).list_topics(timeout=3)
+        except KafkaException:
+            return None
+
+    def in_sync(self):
+        if not (cluster := self.metadata()) or len(cluster.brokers) < len(self.brokers):
+            return False
+        partitions = (each for topic in cluster.topics.values() for each in topic.partitions.values())
+        return all(len(each.isrs) == len(each.replicas) for each in partitions)
+
+    def leader(self, topic, partition=0):
+        """The broker that leads the partition, once one does."""
+
+        def node():
+            return (cluster := self.metadata()) and max(0, cluster.topics[topic].partitions[partition].leader)
+
+        return self.brokers[eventually(node) - 1]
+
+    def detector(self, partitions=6, bus=None, **settings):
         name = f"test-{secrets.token_hex(4)}"
         (folder := self.folder / name).mkdir()
-        places = {"kafka": f"127.0.0.1:{self.broker.port}", "redis": self.redis.url, "home": folder / "home"}
+        places = {"kafka": self.address, "redis": self.redis.url, "home": folder / "home"}
         topics = {field: f"{name}.{field}" for field in Topics.model_fields}
-        bus = {"namespace": name, "partitions": partitions, "client": self._client}
+        bus = {"namespace": name, "partitions": partitions, "client": self._client} | (bus or {})
         return Detector(Settings(**places, topics=topics, bus=bus, **settings), folder)

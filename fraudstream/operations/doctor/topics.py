@@ -9,6 +9,8 @@ from confluent_kafka.admin import ConfigResource  # type: ignore[attr-defined]
 
 from fraudstream.bus.acls import grants
 from fraudstream.bus.kafka import GRANT, TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.leftovers import fused
+from fraudstream.bus.lost_offsets import inputs, offsets_are_lost
 from fraudstream.bus.replication import known_brokers, least_replicas, min_insync_replicas
 from fraudstream.bus.size_limits import SMALLEST_LIMIT
 from fraudstream.bus.topic_plans import FOREVER, LARGE_RECORDS, TopicPlan
@@ -100,6 +102,12 @@ def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
 
 
 def gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
+    if {*inputs(kafka).values()} <= {plan.name for plan in present.values()}:
+        for role in inputs(kafka):
+            # Without offsets of its own, a scorer's check reads the whole features topic.
+            if (role != "scorer" or not fused(kafka)) and offsets_are_lost(kafka, role):
+                detail = f"The group {kafka.group(role)} has lost its offsets, so the {role} will not start."
+                yield fault("offsets", detail, "Run `fraudstream restore-offsets`.")
     for role, purpose in (("aggregator", "transactions"), ("rekeyer", "rekey_from")):
         if plan := present.get(purpose):
             firsts, committed = kafka.offsets(plan.name, end=False), kafka.committed(role, plan.name)
