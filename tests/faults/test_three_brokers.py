@@ -46,7 +46,7 @@ def test_our_topics_get_three_replicas_even_if_a_broker_of_a_new_cluster_is_down
 
 def test_the_replicas_can_be_set(three_brokers):
     assert _replication(three_brokers.detector(1, {"replicas": 2, "min_insync_replicas": 2}).kafka) == {(2, 2)}
-    with pytest.raises(BadSetting, match="bus.replicas"):
+    with pytest.raises(BadSetting, match=r"bus\.replicas"):
         three_brokers.detector(1, {"replicas": 4})
 
 
