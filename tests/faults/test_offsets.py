@@ -59,8 +59,7 @@ def test_roles_whose_offsets_have_expired_stop_and_then_go_on_where_their_output
     detector.kafka.admin.create_topics([NewTopic(source, 2)])[source].result()
     detector.change(rekey_from=source)
     kafka = detector.kafka
-    # Without a card, a payment that is handled again is not known as a repeat.
-    before, after = ([payment(f"{when}{n}", n, card=None) for n in range(6)] for when in "ab")
+    before, after = ([payment(f"{when}{n}", n, card=f"other-{n}") for n in range(6)] for when in "ab")
     roles = [detector.start("aggregator"), detector.start("scorer")]
     detector.send([*before, payment("first")], source)
     _decided(detector, 7)
@@ -82,8 +81,8 @@ def test_roles_whose_offsets_have_expired_stop_and_then_go_on_where_their_output
     detector.start(*FUSED)
     _decided(detector, 14)
     eventually(lambda: not kafka.backlog("rekeyer", source))
-    detector.drain()
     assert _decided(detector, 14) == sorted(["first", "second", *(each["transaction_id"] for each in before + after)])
+    assert len(detector.read(detector.topics.transactions)) == 14
     assert detector.features()["second"]["card_count_1h"] == 1
 
 
