@@ -31,7 +31,7 @@ def _limit(detector, topics, size):
 def test_a_backlog_a_model_and_large_payments_pass_through_topics_with_the_smallest_limit(rig, first_model):
     with rig.detector(partitions=2) as detector:
         topics, producer = detector.topics, detector.kafka.producer()
-        count = send(producer, topics.transactions, traffic(1, 5_000, 50))
+        send(producer, topics.transactions, traffic(1, 5_000, 50))
         assert producer.flush(60) == 0
         attributes = {f"{number:x>200}": 1.0 for number in range(500)}
         detector.send([payment("large", amount=1e6, attributes=attributes), b"?" * 200_000])
@@ -40,9 +40,9 @@ def test_a_backlog_a_model_and_large_payments_pass_through_topics_with_the_small
         worker = detector.start("aggregator", "scorer")
         detector.drain()
 
-        assert count > 5_000 and len(detector.wait_for(topics.decisions, 5_001)) == len(detector.features()) == 5_001
+        assert len(detector.wait_for(topics.decisions, 5_001)) == len(detector.features()) == 5_001
         alerts = {each["transaction_id"]: each for each in detector.read(topics.alerts)}
-        assert alerts["large"]["transaction"]["attributes"] is None
+        assert "attributes" not in alerts["large"]["transaction"]
         assert [each["truncated"] for each in detector.read(topics.dead_letters)].count(True) == 1
         assert "Waiting to start again" not in worker.log.read_text()
 
