@@ -220,7 +220,7 @@ class Kafka:
         for replicas, config in replication_choices(self.settings.bus, known_brokers(self._metadata())):
             wanted = [NewTopic(plan.name, plan.partitions, replicas, config=plan.config | config) for plan in plans]
             answers = self.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS)
-            errors = {name: error.args[0] for name, answer in answers.items() if (error := answer.exception())}
+            errors = {name: failure.args[0] for name, answer in answers.items() if (failure := answer.exception())}
             errors = {name: error for name, error in errors.items() if error.code() != KafkaError.TOPIC_ALREADY_EXISTS}
             if not (plans := [plan for plan in plans if plan.name in errors]):
                 return
