@@ -39,6 +39,9 @@ SOUND = {
     f"split_cards{WORKER}": "0+0x60",
     f"leading{RETRAINER}": "1+0x60",
     f"drift_alarm{RETRAINER}": "0+0x60",
+    f"closed_until_seconds{RETRAINER}": "0+0x60",
+    f"day_close_errors_total{RETRAINER}": "0+0x60",
+    f"budget_overrun{RETRAINER}": "0+0x60",
 }
 TROUBLES = {
     "NoWorker": {f"healthy{WORKER}": "1+0x20 stale"},
@@ -53,6 +56,9 @@ TROUBLES = {
     "Restarting": {f"restarts_total{WORKER}": "0+1x60"},
     "SplitCards": {f"split_cards{WORKER}": "2+0x60"},
     "NoRetrainer": {f"leading{RETRAINER}": "0+0x60"},
+    "DaysNotClosing": {f"closed_until_seconds{RETRAINER}": "31536000+0x60"},
+    "DayCloseFailed": {f"day_close_errors_total{RETRAINER}": "0+0x30 1+0x30"},
+    "BudgetOverrun": {f"budget_overrun{RETRAINER}": "1+0x60"},
     "Drift": {f"drift_alarm{RETRAINER}": "1+0x60"},
 }
 

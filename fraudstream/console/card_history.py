@@ -63,6 +63,8 @@ class CardReader:
 
 def _payments(states: list[bytes | None]) -> list[Payment]:
     events = np.frombuffer(b"".join(state[8 * layout.STORED_FIELDS :] for state in states if state), _EVENT)
+    # A card that has moved to another partition took a copy of its payments along.
+    events = events[np.sort(np.unique(events["wide"][:, layout.ID], return_index=True)[1])]
     events = events[np.argsort(events["wide"][:, layout.TIME], kind="stable")]
     new: list[list[str]] = [[] for _ in events]
     for kind, column in _KINDS.items():

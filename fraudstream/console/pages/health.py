@@ -1,8 +1,9 @@
 """The detector's health, and its models."""
 
+from confluent_kafka import KafkaException
 from fastapi import APIRouter, Response
 
-from fraudstream.bus.releasing import promote, roll_back
+from fraudstream.bus.releasing import LiveModelChanged, promote, release_history, roll_back
 from fraudstream.console import audit, health, plots
 from fraudstream.console.access import Admin, Analyst, Visit
 from fraudstream.console.database import now_ms
@@ -10,6 +11,7 @@ from fraudstream.console.errors import Conflict, NotFound
 from fraudstream.console.rendering import render, see
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.registry import Registry
+from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.time import to_datetime
 
 router = APIRouter()
@@ -23,6 +25,10 @@ def health_page(visit: Analyst) -> Response:
     with console.database.reading() as connection:
         rates, days = health.rates(connection, now_ms()), health.days(connection, console.settings)
         reports, unsent = health.drift(connection), health.unsent_verdicts(connection)
+    try:
+        history = release_history(console.kafka, registry)
+    except (Unreachable, KafkaException):
+        history = registry.copied_history()
     return render(
         visit.request,
         "health",
@@ -39,20 +45,21 @@ def health_page(visit: Analyst) -> Response:
             "precision": plots.precision(days),
             "drift": plots.drift(reports[-1]) if reports else None,
         },
-        live=registry.live(),
-        predecessor=registry.predecessor(),
+        live=history.live,
+        predecessor=history.predecessor,
+        pinned=history.pinned,
         models=registry.entries()[::-1][:_LISTED_MODELS],
     )
 
 
 @router.post("/models/roll-back")
 def roll_back_model(visit: Admin) -> Response:
-    registry = _registry(visit)
     # A second click, or an old page, must not go back one model further.
-    if not (live := registry.live()) or live.id != visit.field("release"):
-        raise Conflict("The live model has changed since this page was opened. Look again before you roll back.")
-    release = roll_back(visit.console.kafka, registry, _by(visit))
-    return _done(visit, "rolled back the model", f"from {live.model} to {release.model}")
+    try:
+        history = roll_back(visit.console.kafka, _registry(visit), _by(visit), visit.field("release"))
+    except LiveModelChanged as error:
+        raise Conflict(str(error)) from error
+    return _done(visit, "rolled back the model", "from " + " to ".join(each.model for each in history.releases[-2:]))
 
 
 @router.post("/models/promote")
