@@ -28,6 +28,7 @@ Condition = Annotated[str, typer.Argument(help="Such as 'card_count_1h > 5 and a
 Values = Annotated[list[str] | None, typer.Argument(help="Cards, or values of another field.")]
 Field = Annotated[str, typer.Option(help="card_id, merchant_id, device_id, country, or another text field.")]
 ValuesFile = Annotated[Path | None, typer.Option("--file", help="More values, one on each line.")]
+Vouched = Annotated[bool, typer.Option("--not-card-numbers", help="Take ids that look like mistyped card numbers.")]
 
 
 @users.command("add")
@@ -94,13 +95,14 @@ def add_rule(
     action: Annotated[Literal["review", "decline", "allow"], typer.Option()] = "review",
     shadow: Annotated[bool, typer.Option("--shadow", help="Only mark the decisions that it matches.")] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Replace the rule of this name.")] = False,
+    vouched: Vouched = False,
     as_json: AsJson = False,
 ) -> None:
     """Publish a rule."""
     from fraudstream_schemas.control import Rule
 
     with _store() as store:
-        show({"version": store.put_rule(Rule(name, condition, action, shadow, _operator()), replace)}, as_json)
+        show({"version": store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, vouched)}, as_json)
 
 
 @rules.command("remove")
@@ -126,11 +128,13 @@ def add_entries(
     file: ValuesFile = None,
     lasting: Annotated[str, typer.Option("--for", help="Such as 24h or 30d. Without it, for good.")] = "",
     note: str = "",
+    vouched: Vouched = False,
     as_json: AsJson = False,
 ) -> None:
     """Put values on a list."""
     with _store() as store:
-        show({"version": store.add_entries(name, field, _gathered(values, file), lasting, note, _operator())}, as_json)
+        version = store.add_entries(name, field, _gathered(values, file), lasting, note, _operator(), vouched)
+    show({"version": version}, as_json)
 
 
 @lists.command("remove")
@@ -198,4 +202,5 @@ def _gathered(values: list[str] | None, file: Path | None) -> list[str]:
         lines = file.read_text(encoding="utf-8-sig").splitlines() if file else []
     except UnicodeDecodeError as error:
         raise BadFile(f"Cannot read {file}: it is not UTF-8 text") from error
-    return [*(values or ()), *map(str.strip, lines)]
+    # The file's come first, so that a refusal names its line.
+    return [*map(str.strip, lines), *(values or ())]

@@ -34,6 +34,11 @@ class Visit:
     def field(self, name: str) -> str:
         return text_field(self.form, name)
 
+    @property
+    def vouches(self) -> bool:
+        """Whether the user says that the form's ids are no card numbers, though they look like some."""
+        return "not_card_numbers" in self.form
+
     def numbers(self, name: str) -> list[int]:
         texts = [str(each) for each in self.form.getlist(name)]
         if not all(text.isdecimal() and len(text) < 19 for text in texts):

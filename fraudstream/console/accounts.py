@@ -15,6 +15,7 @@ from fraudstream.console.database import Database, now_ms, upsert
 from fraudstream.console.errors import Conflict, NotFound, Refused
 from fraudstream.console.roles import Role
 from fraudstream.console.tables import cases, passes, users
+from fraudstream_schemas.masking import masked
 from fraudstream_schemas.time import HOUR_MS
 
 MIN_PASSWORD_LENGTH = 12
@@ -52,6 +53,8 @@ class Accounts:
     def add(self, name: str, role: Role, by: str) -> Credentials:
         if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
             raise Refused("A user's name has up to 64 letters, digits and marks among . @ + - _")
+        if masked(name) != name:
+            raise Refused("A user's name stays in the audit trail, so it cannot look like a card's number")
         credentials, hashes = self._new_secrets(name, role)
         with self._database.writing() as connection:
             new = upsert(connection, users).values(name=name, role=role, **hashes).on_conflict_do_nothing()

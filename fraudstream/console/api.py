@@ -87,8 +87,10 @@ def list_alerts(
     card_id: str | None = None,
 ) -> Response:
     """A page of alerts, newest first."""
+    tokens = visit.console.tokens
+    stored = tokens.card(card_id) if card_id and tokens.fingerprint() else card_id
     with visit.console.database.reading() as connection:
-        found = queue.newest_alerts(connection, limit + 1, cursor, card_id and visit.console.tokens.sought(card_id))
+        found = queue.newest_alerts(connection, limit + 1, cursor, stored)
     page = [FiledAlert(*msgspec.structs.astuple(each.alert), each.case_id, each.is_fraud) for each in found[:limit]]  # type: ignore[call-arg]
     return _json(msgspec.json.encode(AlertPage(page, found[limit - 1].id if len(found) > limit else None)))
 
@@ -107,7 +109,8 @@ async def give_verdict(visit: Analyst, transaction_id: str) -> Response:
 
     def store() -> Label:
         with visit.console.database.writing() as connection:
-            return casework.judge_transaction(connection, transaction_id, verdict.is_fraud, visit.user)
+            filed = queue.filed_id(connection, transaction_id, visit.console.tokens) or transaction_id
+            return casework.judge_transaction(connection, filed, verdict.is_fraud, visit.user)
 
     return _json(msgspec.json.encode(await run_in_threadpool(store)))
 

@@ -1,7 +1,6 @@
 """The web application: its routes, and how a fault is put to whoever asked."""
 
 from typing import Any
-from urllib.parse import urlencode
 
 from confluent_kafka import KafkaException
 from fastapi import FastAPI, Request, Response
@@ -33,14 +32,14 @@ def create_app(console: Console) -> FastAPI:
 
 def _answer_fault(request: Request, fault: Exception) -> Response:
     status, words = _explained(fault)
-    message = request.app.state.console.tokens.masked(words)
-    if request.url.path.startswith(("/v1/", "/openapi.json")):
+    masked, path = request.app.state.console.tokens.masked, request.url.path
+    if path.startswith(("/v1/", "/openapi.json")):
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-        return JSONResponse({"error": message}, status, headers)
+        return JSONResponse({"error": masked(words)}, status, headers)
     if status == 401:
-        onward = request.method == "GET" and request.url.path != "/"
-        return see(f"/sign-in?{urlencode({'next': request.url.path})}" if onward else "/sign-in")
-    return render(request, "fault", status, error=message, code=status)
+        onward = request.method == "GET" and path != "/" and masked(path) == path
+        return see("/sign-in", next=path if onward else "")
+    return render(request, "fault", status, error=words, code=status)
 
 
 def _explained(fault: Any) -> tuple[int, str]:

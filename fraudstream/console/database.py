@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Table, create_engine, event, exc, func, make_url, select
 from sqlalchemy.dialects import postgresql, sqlite
 
+from fraudstream.console.tables import metadata
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, NewerFormat, Unreachable
 from fraudstream_schemas.extras import importing_extra
@@ -53,6 +54,18 @@ class Database:
                 connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
             yield connection
             connection.commit()
+
+    def erase_old_rows(self) -> bool:
+        """Rewrites the files, which keep what was changed or deleted. False if a reader still holds SQLite's log."""
+        with self._turn, self.reading() as connection:
+            run = connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql
+            if self._sqlite:
+                run("VACUUM")
+                return not run("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+            run(f"VACUUM (FULL, ANALYZE) {', '.join(metadata.tables)}")
+            # The planner's old statistics hold samples of each column. Only the database's owner may rewrite them.
+            run("VACUUM FULL pg_catalog.pg_statistic")
+            return True
 
     def close(self) -> None:
         self._engine.dispose()

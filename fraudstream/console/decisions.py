@@ -30,7 +30,7 @@ MAX_WAITING = 20_000
 KEPT_MS = DAY_MS
 # How many of a partition's last decisions are searched for a repeat's first answer: few, then many.
 LOOK_BACK = (5_000, 1_000_000)
-_GIVE_UP_SECONDS = 300
+_GIVE_UP_SECONDS, _PURGE_MS = 300, 10_000
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _STORED = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
 
@@ -40,7 +40,12 @@ class _Named(msgspec.Struct, gc=False):
 
 
 class _Request(NamedTuple):
+    """An id that holds a card number has one form on its decision, its `name`, and another wherever it is stored."""
+
     name: str
+    stored_id: str
+    given: Transaction
+    stored_card: str | None
     digest: bytes
     value: bytes
     key: str
@@ -51,6 +56,7 @@ class _Request(NamedTuple):
 class _Waiting:
     """It outlives its request, so that a decision which comes too late is there for the retry."""
 
+    stored_id: str
     digest: bytes
     key: str = ""
     answer: Future[bytes | Refused] = field(default_factory=Future)
@@ -84,8 +90,8 @@ class DecisionDesk:
             async with asyncio.timeout(deadline_ms / 1000):
                 request, waiting = await asyncio.to_thread(self._received, body)
                 waiting = waiting or self._waiting.get(request.name) or self._send(request)
-                if waiting.digest != request.digest:
-                    raise Conflict(f"The transaction {request.name} was sent before, with other content")
+                if waiting.digest != request.digest and waiting.digest not in _unredacted_digests(request):
+                    raise Conflict(f"The transaction {request.stored_id} was sent before, with other content")
                 answer = await asyncio.shield(asyncio.wrap_future(waiting.answer))
         except TimeoutError:
             raise DeadlineMissed(
@@ -93,7 +99,8 @@ class DecisionDesk:
             ) from None
         if isinstance(answer, Refused):
             raise answer
-        return answer
+        # A caller who knows only the stored id does not get the number in it.
+        return answer if request.name == request.stored_id else _with_id(answer, request.given.transaction_id)
 
     def listen(self, stop: Event) -> None:
         with closing(self._kafka.consumer(**{"auto.offset.reset": "latest"})) as consumer:
@@ -112,7 +119,7 @@ class DecisionDesk:
 
     def keep(self, stop: Event) -> None:
         """Moves answers from memory to the database, behind the requests' backs."""
-        stopping = False
+        stopping, purged_ms = False, 0
         while not stopping:
             stopping = stop.wait(0.1)
             self._producer.poll(0)
@@ -123,14 +130,22 @@ class DecisionDesk:
                 if each.answer.done() or each.sent_at < too_old
             }
             rows = [
-                {"transaction_id": name, "digest": each.digest, "body": each.answer.result(), "time_ms": now_ms()}
+                {
+                    "transaction_id": each.stored_id,
+                    "digest": each.digest,
+                    "body": body if name == each.stored_id else _with_id(body, each.stored_id),
+                    "time_ms": now_ms(),
+                }
                 for name, each in over.items()
-                if each.answer.done() and isinstance(each.answer.result(), bytes)
+                if each.answer.done() and isinstance(body := each.answer.result(), bytes)
             ]
             if rows:
                 with self._database.writing() as connection:
                     connection.execute(upsert(connection, answers).on_conflict_do_nothing(), rows)
+            if now_ms() - purged_ms > _PURGE_MS:
+                with self._database.writing() as connection:
                     connection.execute(delete(answers).where(answers.c.time_ms < now_ms() - KEPT_MS))
+                purged_ms = now_ms()
             for name in over:
                 del self._waiting[name]
 
@@ -160,18 +175,18 @@ class DecisionDesk:
             for each in due:
                 each.searched = True
 
-    def _stored(self, name: str) -> _Waiting | None:
+    def _stored(self, stored_id: str) -> _Waiting | None:
         with self._database.reading() as connection:
-            if not (row := connection.execute(_STORED, {"id": name}).first()):
+            if not (row := connection.execute(_STORED, {"id": stored_id}).first()):
                 return None
-        waiting = _Waiting(row.digest)
+        waiting = _Waiting(stored_id, row.digest)
         waiting.settle(row.body)
         return waiting
 
     def _send(self, request: _Request) -> _Waiting:
         if len(self._waiting) >= MAX_WAITING:
             raise Busy(f"{MAX_WAITING:,} transactions already wait for a decision, so this one was not sent")
-        waiting = self._waiting[request.name] = _Waiting(request.digest, request.key)
+        waiting = self._waiting[request.name] = _Waiting(request.stored_id, request.digest, request.key)
 
         def delivered(error: KafkaError | None, message: Any) -> None:
             if error:
@@ -223,13 +238,14 @@ class DecisionDesk:
         """A letter from the transactions topic is known by its place, since its ids may be masked."""
         self._producer.poll(0)
         placed = {each.place: each for each in self._waiting.copy().values()}
+        stored = {each.stored_id: each for each in self._waiting.copy().values()}
         for letter in letters:
             waiting = (
                 placed.get((letter.partition, letter.offset)) if letter.topic == self._topics.transactions else None
             )
             if letter.topic == self._topics.features:
                 with suppress(*_UNREADABLE):
-                    waiting = self._waiting.get(self._named(letter.value or b"").transaction_id)
+                    waiting = stored.get(self._named(letter.value or b"").transaction_id)
             if waiting:
                 waiting.settle((Conflict if letter.cause == "id_reused" else Refused)(letter.detail))
 
@@ -239,12 +255,25 @@ class DecisionDesk:
         if rows.refusals:
             raise Refused(rows.refusals[0].detail)
         batch = self._entry.tokens.rows(rows.batch)
-        (transaction,) = events(Transaction, batch)
-        digest = hashlib.sha256(msgspec.json.encode(transaction, order="sorted")).digest()[:16]
+        (stored,), (name,) = events(Transaction, batch), self._entry.tokens.as_sent(batch["transaction_id"]).to_pylist()
+        (given,) = [stored] if batch is rows.batch else events(Transaction, rows.batch)
         (value,), (key,), (partition,) = self._entry.records(batch, self._partitions)
-        return _Request(transaction.transaction_id, digest, value, key, partition)
+        return _Request(name, stored.transaction_id, given, stored.card_id, _digest(stored), value, key, partition)
 
     def _received(self, body: bytes) -> tuple[_Request, _Waiting | None]:
         """Off the event loop, since the database, the registry or the card key may keep it waiting."""
         request = self._checked(body)
-        return request, self._waiting.get(request.name) or self._stored(request.name)
+        return request, self._waiting.get(request.name) or self._stored(request.stored_id)
+
+
+def _digest(transaction: Transaction) -> bytes:
+    return hashlib.sha256(msgspec.json.encode(transaction, order="sorted")).digest()[:16]
+
+
+def _unredacted_digests(request: _Request) -> set[bytes]:
+    """A migrated answer keeps the digest of its payment as that was then sent on, with at most its card replaced."""
+    return {_digest(request.given), _digest(msgspec.structs.replace(request.given, card_id=request.stored_card))}
+
+
+def _with_id(decision: bytes, transaction_id: str) -> bytes:
+    return msgspec.json.encode(msgspec.json.decode(decision) | {"transaction_id": transaction_id})

@@ -98,11 +98,13 @@ def without_numbers(
 
     With those that `arrived` come the labels that have waited for an alert that was just `filed`.
     """
-    if not ((arrived or filed) and tokens.fingerprint()):
-        return arrived
+    # This makes the key, if one of the ids holds the first card number.
+    ids = tokens.texts("transaction_id", pa.array([label.transaction_id for label in arrived], pa.string())).to_pylist()
+    sources = tokens.texts("source", pa.array([label.source for label in arrived], pa.string())).to_pylist()
+    keyed = bool((arrived or filed) and tokens.fingerprint())
 
     def disguises(texts: Iterable[str]) -> dict[str, str]:
-        plain = list(texts)
+        plain = list(texts) if keyed else []
         pairs = zip(plain, tokens.label_ids(pa.array(plain, pa.string())).to_pylist(), strict=True)
         return {text: disguised for text, disguised in pairs if text != disguised}
 
@@ -111,13 +113,18 @@ def without_numbers(
     safe = [
         Label(awaited[row.transaction_id], row.is_fraud, to_datetime(row.reported_ms), row.source) for row in waiting
     ]
-    hidden = disguises(text for label in arrived for text in (label.transaction_id, label.source))
+    hidden = disguises([*ids, *sources])
     for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(hidden))):
         hidden.pop(known, None)
-    for label in arrived:
-        name, source = (hidden.get(text, text) for text in (label.transaction_id, label.source))
-        safe.append(Label(name, label.is_fraud, label.reported_at, source))
+    for label, name, source in zip(arrived, ids, sources, strict=True):
+        safe.append(Label(hidden.get(name, name), label.is_fraud, label.reported_at, hidden.get(source, source)))
     return safe
+
+
+def case_texts(filed: Sequence[Alert]) -> dict[str, Any]:
+    """The columns of a case that repeat the words of its alerts."""
+    summary = _with(filed, _NEW_CASE) | {"subject": filed[0].card_id or filed[0].transaction_id}
+    return {name: summary[name] for name in ("subject", "merchant", "reason", "search")}
 
 
 def _with(group: Sequence[Alert], before: Any) -> dict[str, Any]:

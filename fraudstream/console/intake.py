@@ -18,9 +18,9 @@ from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import Kafka, at_end
 from fraudstream.bus.new_partitions import NewPartitions
 from fraudstream.console import tallies
-from fraudstream.console.card_migration import safe_alert
 from fraudstream.console.database import Database, upsert
 from fraudstream.console.filing import file_alerts, file_labels, without_numbers
+from fraudstream.console.redaction import redacted_alerts, redacted_report
 from fraudstream.console.tables import drift_reports, positions
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.encoding import encode
@@ -82,8 +82,8 @@ class _Intake:
         reached = {(message.topic(), message.partition()): message.offset() + 1 for message in messages}
         batches = list(_scored_batches(by_topic[topics.features]))
         tokens, alerts = self._entry.tokens, self._decoded(by_topic[topics.alerts], Alert)
-        alerts, labels = [safe_alert(alert, tokens) for alert in alerts], self._labels(by_topic[topics.labels])
-        reports = encode(self._decoded(by_topic[topics.drift], DriftReport))
+        alerts, labels = alerts and redacted_alerts(alerts, tokens), self._labels(by_topic[topics.labels])
+        reports = encode([redacted_report(each, tokens) for each in self._decoded(by_topic[topics.drift], DriftReport)])
         # Otherwise a label and its alert, taken in by two consoles at once, would not see each other.
         with self._database.writing(alone=True) as connection:
             for place, offset in sorted(reached.items()):

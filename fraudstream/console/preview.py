@@ -15,7 +15,7 @@ from fraudstream_schemas.columns import Array, numbers
 from fraudstream_schemas.time import to_date
 from fraudstream_schemas.tokens import CardTokens
 from fraudstream_scorer.conditions import Conditions
-from fraudstream_scorer.rule_cards import with_tokens
+from fraudstream_scorer.rule_cards import stored_condition
 
 PREVIEW_DAYS = 30
 # Days are taken from the newest, until they hold this many transactions.
@@ -62,8 +62,9 @@ class Preview:
 
 def preview(settings: Settings, condition: str) -> Preview | None:
     """None where there is no archive, as when no retrainer runs."""
-    conditions = Conditions(settings.features.names)
-    conditions.add(with_tokens(condition, CardTokens(settings.cards, settings.home).sought))
+    conditions, tokens = Conditions(settings.features.names), CardTokens(settings.cards, settings.home)
+    # Without a key the archive has no token to match, and a preview must not make one.
+    conditions.add(stored_condition(condition, tokens.text) if tokens.fingerprint() else condition)
     for _ in range(3):
         try:
             return _preview(Home(settings.home).history(settings.label_delay.ms), conditions)

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 from pydantic import BaseModel, Field
-from sqlalchemy import Connection, Row, Select, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, func, select
 
+from fraudstream.console.card_values import search_words
 from fraudstream.console.errors import NotFound
 from fraudstream.console.tables import alerts, cases, labels
 from fraudstream_schemas.events import Alert
@@ -41,10 +42,18 @@ class Filed:
 
 
 def sought(connection: Connection, words: str, tokens: CardTokens) -> str:
-    """A search for a card's number is one for its token. An alert's id stays, whatever it looks like."""
-    if not words or connection.scalar(select(alerts.c.id).where(alerts.c.transaction_id == words.strip())):
-        return words
-    return tokens.sought(words)
+    """A search for a number is one for what stands in its place: as a transaction, a card or a merchant."""
+
+    def on_file(text: str) -> bool:
+        return bool(connection.scalar(select(cases.c.id).where(_mentions(text)).limit(1)))
+
+    return words and (filed_id(connection, words.strip(), tokens) or search_words(words.strip(), tokens, on_file))
+
+
+def filed_id(connection: Connection, transaction_id: str, tokens: CardTokens) -> str | None:
+    """The id under which the alert of this transaction is on file."""
+    named = alerts.c.transaction_id.in_(tokens.stored_ids(transaction_id))
+    return connection.scalar(select(alerts.c.transaction_id).where(named))
 
 
 def queue(connection: Connection, filters: Filters, name: str) -> tuple[list[Row[Any]], bool]:
@@ -59,7 +68,7 @@ def queue(connection: Connection, filters: Filters, name: str) -> tuple[list[Row
     if filters.least:
         query = query.where(cases.c.amount >= filters.least)
     if words:
-        query = query.where(cases.c.search.contains(words.casefold(), autoescape=True))
+        query = query.where(_mentions(words))
     found = list(connection.scalars(query.offset((filters.page - 1) * PAGE_CASES).limit(PAGE_CASES + 1)))
     shown = found[:PAGE_CASES]
     if words and filters.page == 1:
@@ -101,6 +110,10 @@ def newest_alerts(connection: Connection, limit: int, before: int | None, card_i
     if card_id:
         query = query.where(alerts.c.case_id.in_(select(cases.c.id).where(cases.c.subject == card_id)))
     return _filed(connection, query)
+
+
+def _mentions(words: str) -> ColumnElement[bool]:
+    return cases.c.search.contains(words.casefold(), autoescape=True)
 
 
 def _with_labels() -> Select[Any]:

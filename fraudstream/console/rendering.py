@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlencode
 
 from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
@@ -24,14 +25,15 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
         "user": getattr(request.state, "user", None),
         "csrf": csrf_token(request.cookies.get(SESSION_COOKIE, "")),
         "url": request.url,
-        "error": None,
     }
-    page = _templates().get_template(f"{template}.html").render(shared | values)
+    error = request.app.state.console.tokens.masked(values.get("error") or "")
+    page = _templates().get_template(f"{template}.html").render(shared | values | {"error": error})
     return HTMLResponse(page, status, _headers())
 
 
-def see(address: str) -> RedirectResponse:
-    return RedirectResponse(address, 303)
+def see(address: str, **query: str) -> RedirectResponse:
+    given = urlencode({name: value for name, value in query.items() if value})
+    return RedirectResponse(f"{address}?{given}" if given else address, 303)
 
 
 @cache

@@ -15,8 +15,10 @@ from fraudstream.bus.control import add_control
 from fraudstream.bus.editing import Edition, editing, list_records
 from fraudstream.bus.kafka import Kafka
 from fraudstream.console import audit
+from fraudstream.console.card_values import checked_condition, search_words, stored_values
 from fraudstream.console.database import Database, now_ms
 from fraudstream.console.errors import Conflict, NotFound, Refused, TooLarge
+from fraudstream.console.redaction import redacted
 from fraudstream_schemas.columns import TEXT_FIELDS, TIME
 from fraudstream_schemas.control import ControlRecord, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
@@ -25,7 +27,6 @@ from fraudstream_schemas.time import Duration
 from fraudstream_schemas.tokens import CardTokens
 from fraudstream_scorer.conditions import Conditions
 from fraudstream_scorer.lists import ENTRIES, LIST_NAMES
-from fraudstream_scorer.rule_cards import tests_leading_digits, with_tokens
 
 MAX_RULES, MAX_ENTRIES = 200, 1_000_000
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
@@ -41,10 +42,14 @@ class Published(Edition):
             raise NotFound(f"There is no rule {name}")
         return self.rules[name]
 
+    def sought(self, words: str) -> str:
+        return search_words(words, self._tokens, lambda text: len(self._holding(text)) > 0)
+
     def search(self, words: str) -> pa.Table:
-        spellings = words, self._tokens.sought(words)
-        found = (pc.match_substring(self.entries["value"], each, ignore_case=True) for each in spellings)
-        return self.entries.filter(pc.or_(*found))
+        return self._holding(self.sought(words))
+
+    def _holding(self, text: str) -> pa.Table:
+        return self.entries.filter(pc.match_substring(self.entries["value"], text, ignore_case=True))
 
 
 class RuleStore:
@@ -55,15 +60,13 @@ class RuleStore:
     def read(self) -> Published:
         return Published(self._tokens, **vars(Edition.read(self._kafka)))
 
-    def put_rule(self, rule: Rule, replace: bool = False) -> int:
-        """Each change returns the version that it made."""
+    def put_rule(self, rule: Rule, replace: bool = False, vouched: bool = False) -> int:
+        """Each change returns the version that it made. Values that are `vouched` for may look like card numbers."""
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
             raise Refused("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
         if self._tokens.masked(rule.name) != rule.name:
             raise Refused("A rule's name is on every decision that it makes, so it cannot hold a card number")
-        if tests_leading_digits(rule.condition) and self._tokens.enabled and self._tokens.fingerprint():
-            raise Refused("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
-        rule = msgspec.structs.replace(rule, condition=with_tokens(rule.condition, self._tokens.card))
+        rule = msgspec.structs.replace(rule, condition=checked_condition(rule.condition, self._tokens, vouched))
         _require_among("action", rule.action, ACTIONS)
         Conditions(self._kafka.settings.features.names).add(rule.condition)
 
@@ -84,10 +87,12 @@ class RuleStore:
 
         return self._publish(change, by, "removed a rule", name)
 
-    def add_entries(self, name: str, field: str, values: Collection[str], lasting: str, note: str, by: str) -> int:
+    def add_entries(
+        self, name: str, field: str, values: Collection[str], lasting: str, note: str, by: str, vouched: bool = False
+    ) -> int:
         """A value is on one list at most, so this replaces any entry that it has. Expired entries go too."""
         _require_among("list", name, LIST_NAMES)
-        listed = _values(field, values, self._tokens)
+        listed = _distinct(stored_values(field, _lines(field, values), self._tokens, vouched, "Line {}"))
         if len(note) > MAX_TEXT_LENGTH:
             raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
         expiry = pa.scalar(now_ms() + _lifetime_ms(lasting) if lasting else None, TIME)
@@ -107,7 +112,7 @@ class RuleStore:
         return self._publish(change, by, f"added to the {name} list", detail)
 
     def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
-        listed = _values(field, values, self._tokens)
+        listed = _distinct(self._tokens.texts(field, _lines(field, values)))
 
         def change(before: Published) -> list[ControlRecord]:
             if len(kept := _without(before.entries, field, listed)) == len(before.entries):
@@ -125,19 +130,24 @@ class RuleStore:
                 raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
             raise
         with self._database.writing() as connection:
-            audit.record(connection, by, action, f"{detail} (version {before.version + 1})")
+            audit.record(connection, by, action, f"{redacted(detail, self._tokens)} (version {before.version + 1})")
         return before.version + 1
 
 
-def _values(field: str, values: Collection[str], tokens: CardTokens) -> pa.Array:
+def _lines(field: str, values: Collection[str]) -> pa.Array:
+    """Blank ones stay, so that a refusal counts lines as their author does."""
     _require_among("field", field, TEXT_FIELDS)
-    distinct = list(dict.fromkeys(filter(None, values)))
+    lines = pa.array(values, pa.string())
+    if (too_long := pc.greater(pc.utf8_length(lines), MAX_TEXT_LENGTH)).true_count:
+        raise TooLarge(f"Line {pc.index(too_long, True).as_py() + 1} is longer than {MAX_TEXT_LENGTH} characters")
+    return lines
+
+
+def _distinct(values: pa.Array) -> pa.Array:
+    distinct = values.filter(pc.not_equal(values, "")).unique()
     if not 0 < len(distinct) <= MAX_ENTRIES:
         raise Refused(f"Give from 1 to {MAX_ENTRIES:,} values")
-    if len(longest := max(distinct, key=len)) > MAX_TEXT_LENGTH:
-        raise TooLarge(f"The value {tokens.masked(longest)[:20]}... is longer than {MAX_TEXT_LENGTH} characters")
-    listed = pa.array(distinct, pa.string())
-    return tokens.cards(listed).unique() if field == "card_id" else listed
+    return distinct
 
 
 def _lifetime_ms(lasting: str) -> int:

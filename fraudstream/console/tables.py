@@ -156,3 +156,5 @@ uploads = Table(
     _required("time_ms", BigInteger),
     _required("summary", LargeBinary),
 )
+# One row: what `card_migration` has taken out of the other tables.
+redactions = Table("redactions", metadata, Column("removed", Text, primary_key=True))

@@ -9,6 +9,7 @@ from fraudstream_schemas.hashing import ABSENT, fingerprints, place_in
 from fraudstream_schemas.kernels import kernel
 
 LIST_NAMES = ("block", "allow")
+_TOKEN_LENGTH = 41
 ENTRIES = pa.schema(
     [
         ("list", pa.string()),
@@ -31,9 +32,18 @@ class Listed:
         self._expiries = numbers(entries["expires_at"].cast(pa.int64()).fill_null(2**62))
         self._table = np.zeros(2 << len(entries).bit_length(), np.int64)
         self._entries = _fill(self._table, fingerprints(self._values))
+        self._blocks_tokens = (name, field) == ("block", "card_id") and pc.starts_with(self._values, "tok_").true_count
 
     def holds(self, batch: pa.RecordBatch) -> Array:
+        """To block a card's number is to block each card that bears it, whatever sequence number follows."""
         texts = batch[self.field]
+        held = self._holds(batch, texts)
+        if self._blocks_tokens and (pc.max(pc.binary_length(texts)).as_py() or 0) > _TOKEN_LENGTH:
+            tokens = pc.if_else(pc.starts_with(texts, "tok_"), pc.utf8_slice_codeunits(texts, 0, _TOKEN_LENGTH), texts)
+            held |= self._holds(batch, tokens)
+        return held
+
+    def _holds(self, batch: pa.RecordBatch, texts: pa.Array) -> Array:
         rows, entries = _find(self._table, self._entries, fingerprints(texts))
         held = np.zeros(len(batch), bool)
         if len(rows):

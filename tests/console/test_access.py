@@ -28,6 +28,7 @@ ROUTES = {
     "GET /account": ANALYSTS,
     "POST /account": ANALYSTS,
     "GET /": ANALYSTS,
+    "POST /": ANALYSTS,
     "GET /cases/{case_id}": ANALYSTS,
     "POST /cases/{case_id}/claim": ANALYSTS,
     "POST /cases/{case_id}/release": ANALYSTS,
@@ -39,6 +40,7 @@ ROUTES = {
     "POST /rules/{name}/mode": ADMINS,
     "POST /rules/{name}/remove": ADMINS,
     "GET /lists": ANALYSTS,
+    "POST /lists/search": ANALYSTS,
     "POST /lists": ADMINS,
     "POST /lists/remove": ADMINS,
     "GET /health": ANALYSTS,
@@ -49,6 +51,7 @@ ROUTES = {
     "GET /uploads/{upload_id}": ANALYSTS,
     "GET /uploads/{upload_id}/result.csv": ANALYSTS,
     "GET /audit": ADMINS,
+    "POST /audit": ADMINS,
 }
 
 

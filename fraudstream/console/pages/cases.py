@@ -17,6 +17,7 @@ from fraudstream.console.queue import Filters
 from fraudstream.console.rendering import render, see
 from fraudstream_schemas.events import Alert
 from fraudstream_schemas.hashing import fingerprints
+from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import to_ms
 
 router = APIRouter()
@@ -41,6 +42,15 @@ def queue_page(visit: Analyst, filters: Annotated[Filters, Query()]) -> Response
         waiting=waiting,
         capped=waiting == _COUNTED_CASES,
     )
+
+
+@router.post("/")
+def search_queue(visit: Analyst) -> Response:
+    """The form posts, so that a card's number is in no address, and so in no history or proxy's log."""
+    with visit.console.database.reading() as connection:
+        words = queue.sought(connection, visit.field("q")[:MAX_TEXT_LENGTH], visit.console.tokens)
+    filters = {name: visit.field(name) for name in Filters.model_fields} | {"q": words[:MAX_TEXT_LENGTH]}
+    return see("/", **filters)
 
 
 @router.get("/cases/{case_id}")

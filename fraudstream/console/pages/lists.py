@@ -4,12 +4,15 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 
-from fraudstream.console import tallies
+from fraudstream.console import queue, tallies
 from fraudstream.console.access import Admin, Admits, Analyst, Visit
+from fraudstream.console.card_values import LooksLikeACard, shown_again
 from fraudstream.console.database import now_ms
 from fraudstream.console.errors import Refused
+from fraudstream.console.redaction import looks_like_a_card
 from fraudstream.console.rendering import render, see
 from fraudstream_schemas.columns import TEXT_FIELDS
+from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import to_datetime
 
 router = APIRouter()
@@ -20,19 +23,31 @@ _SHOWN = 100
 
 @router.get("/lists")
 def lists_page(visit: Analyst, q: str = "", card: str = "") -> Response:
-    return _page(visit, q.strip(), {"values": card})
+    # A case links here with its card as that is stored, which may look like a number and be none.
+    with visit.console.database.reading() as connection:
+        stored = queue.sought(connection, card, visit.console.tokens)
+    return _page(visit, q.strip(), {"values": stored}, vouched=looks_like_a_card(stored, "card_id"))
+
+
+@router.post("/lists/search")
+def search_lists(visit: Analyst) -> Response:
+    """The form posts, so that a card's number is in no address."""
+    return see("/lists", q=visit.console.rules.read().sought(visit.field("q").strip()[:MAX_TEXT_LENGTH]))
 
 
 @router.post("/lists")
 def add_entries(visit: Annotated[Visit, Depends(Admits(form_bytes=MAX_PASTED_BYTES))]) -> Response:
     draft = {name: visit.field(name).strip() for name in ("list", "field", "values", "lasting", "note")}
-    values = [line.strip() for line in draft["values"].splitlines()]
+    values, tokens = [line.strip() for line in visit.field("values").splitlines()], visit.console.tokens
     try:
         visit.console.rules.add_entries(
-            draft["list"], draft["field"], values, draft["lasting"], draft["note"], visit.user.name
+            draft["list"], draft["field"], values, draft["lasting"], draft["note"], visit.user.name, visit.vouches
         )
     except Refused as error:
-        return _page(visit, "", draft, status=error.status, error=visit.console.tokens.masked(str(error)))
+        field = draft["field"] if draft["field"] in TEXT_FIELDS else "card_id"
+        draft |= {"values": shown_again(values, field, tokens), "note": tokens.masked(draft["note"])}
+        doubted = isinstance(error, LooksLikeACard)
+        return _page(visit, "", draft, visit.vouches, doubted, status=error.status, error=str(error))
     return see("/lists")
 
 
@@ -42,12 +57,11 @@ def remove_entry(visit: Admin) -> Response:
     return see("/lists")
 
 
-def _page(visit: Visit, words: str, draft: dict[str, str], **trouble: Any) -> Response:
+def _page(
+    visit: Visit, words: str, draft: dict[str, str], vouched: bool, doubted: bool = False, **trouble: Any
+) -> Response:
     published = visit.console.rules.read()
-    found, tokens = published.search(words), visit.console.tokens
-    if draft.get("field", "card_id") == "card_id":
-        draft = draft | {"values": tokens.sought(draft["values"])}
-    draft = draft | {"note": tokens.masked(draft.get("note", ""))}
+    found = published.search(words)
     with visit.console.database.reading() as connection:
         hits = tallies.totals(connection)
     return render(
@@ -57,7 +71,9 @@ def _page(visit: Visit, words: str, draft: dict[str, str], **trouble: Any) -> Re
         hits=hits,
         entries=found[:_SHOWN].to_pylist(),
         found=len(found),
-        words=tokens.sought(words),
+        words=published.sought(words),
+        vouched=vouched,
+        doubted=doubted,
         draft=draft,
         fields=TEXT_FIELDS,
         now=to_datetime(now_ms()),

@@ -7,14 +7,15 @@ from fastapi import APIRouter, Response
 
 from fraudstream.console import plots, tallies
 from fraudstream.console.access import Admin, Analyst, Visit
+from fraudstream.console.card_values import LooksLikeACard, checked_condition
 from fraudstream.console.errors import Refused
 from fraudstream.console.preview import preview
+from fraudstream.console.redaction import redacted
 from fraudstream.console.rendering import render, see
 from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.events import Action
 from fraudstream_scorer.conditions import NUMBER_FIELDS
-from fraudstream_scorer.rule_cards import with_tokens
 from fraudstream_scorer.rule_syntax import MAX_CONDITION_LENGTH, BadRule
 
 router = APIRouter()
@@ -31,10 +32,11 @@ def rules_page(visit: Analyst, edit: str = "") -> Response:
 def preview_rule(visit: Analyst) -> Response:
     draft = _draft(visit)
     try:
-        draft = msgspec.structs.replace(draft, condition=with_tokens(draft.condition, visit.console.tokens.sought))
-        result = preview(visit.console.settings, draft.condition)
-    except BadRule as error:
-        return _page(visit, draft, visit.field("editing"), status=422, fault=str(error))
+        condition = checked_condition(draft.condition, visit.console.tokens, visit.vouches)
+        draft = msgspec.structs.replace(draft, condition=condition)
+        result = preview(visit.console.settings, condition)
+    except (BadRule, Refused) as error:
+        return _page(visit, draft, visit.field("editing"), error)
     chart = result and plots.daily("Matches a day", result.by_day)
     return _page(visit, draft, visit.field("editing"), previewed=True, preview=result, chart=chart)
 
@@ -43,18 +45,17 @@ def preview_rule(visit: Analyst) -> Response:
 def publish_rule(visit: Admin) -> Response:
     draft = _draft(visit)
     try:
-        visit.console.rules.put_rule(draft, replace=draft.name == visit.field("editing"))
+        visit.console.rules.put_rule(draft, replace=draft.name == visit.field("editing"), vouched=visit.vouches)
     except (BadRule, Refused) as error:
-        return _page(visit, draft, visit.field("editing"), status=getattr(error, "status", 422), fault=str(error))
+        return _page(visit, draft, visit.field("editing"), error)
     return see("/rules")
 
 
 @router.post("/rules/{name}/mode")
 def change_mode(visit: Admin, name: str) -> Response:
     store, shadow = visit.console.rules, visit.field("mode") != "live"
-    store.put_rule(
-        msgspec.structs.replace(store.read().rule(name), shadow=shadow, author=visit.user.name), replace=True
-    )
+    rule = msgspec.structs.replace(store.read().rule(name), shadow=shadow, author=visit.user.name)
+    store.put_rule(rule, replace=True, vouched=True)
     return see("/rules")
 
 
@@ -70,21 +71,30 @@ def _draft(visit: Visit) -> Rule:
 
 
 def _page(
-    visit: Visit, draft: Rule | None, editing: str, fault: str = "", previewed: bool = False, **outcome: Any
+    visit: Visit,
+    draft: Rule | None,
+    editing: str,
+    fault: Exception | None = None,
+    previewed: bool = False,
+    **outcome: Any,
 ) -> Response:
-    published, masked = visit.console.rules.read(), visit.console.tokens.masked
-    if draft and fault:
-        draft = msgspec.structs.replace(draft, name=masked(draft.name), condition=masked(draft.condition))
+    published, tokens = visit.console.rules.read(), visit.console.tokens
+    if draft:
+        condition = redacted(draft.condition, tokens) if fault else draft.condition
+        draft = msgspec.structs.replace(draft, name=tokens.masked(draft.name), condition=condition)
     with visit.console.database.reading() as connection:
         hits = tallies.totals(connection)
     return render(
         visit.request,
         "rules",
+        getattr(fault, "status", 422) if fault else 200,
         published=published,
         hits=hits,
         draft=draft or (published.rule(editing) if editing else _BLANK),
-        editing=editing,
-        fault=masked(fault),
+        editing=tokens.masked(editing),
+        fault=tokens.masked(str(fault or "")),
+        vouched=visit.vouches,
+        doubted=isinstance(fault, LooksLikeACard),
         previewed=previewed,
         names=[*NUMBER_FIELDS, *TEXT_FIELDS, *visit.console.settings.features.names],
         longest=MAX_CONDITION_LENGTH,

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from fraudstream.console import audit
-from fraudstream.console.access import Admin
-from fraudstream.console.rendering import render
+from fraudstream.console.access import Admin, Visit
+from fraudstream.console.rendering import render, see
 
 router = APIRouter()
 
@@ -17,4 +17,15 @@ _PAGE_DEEDS = 100
 def audit_page(visit: Admin, who: str = "", before: Annotated[int | None, Query(ge=1, lt=2**63)] = None) -> Response:
     with visit.console.database.reading() as connection:
         deeds = audit.trail(connection, _PAGE_DEEDS + 1, who.strip(), before=before)
-    return render(visit.request, "audit", deeds=deeds[:_PAGE_DEEDS], more=len(deeds) > _PAGE_DEEDS, who=who)
+    return render(
+        visit.request, "audit", deeds=deeds[:_PAGE_DEEDS], more=len(deeds) > _PAGE_DEEDS, who=_name(visit, who)
+    )
+
+
+@router.post("/audit")
+def filter_audit(visit: Admin) -> Response:
+    return see("/audit", who=_name(visit, visit.field("who")))
+
+
+def _name(visit: Visit, typed: str) -> str:
+    return visit.console.tokens.masked(typed.strip())
