@@ -8,7 +8,7 @@ from fraudstream.bus.framing import BadFrame
 from fraudstream_schemas.decoding import Refusal
 from fraudstream_schemas.events import DeadLetter
 from fraudstream_schemas.limits import MAX_RECORD_BYTES
-from fraudstream_schemas.masking import masked_record
+from fraudstream_schemas.masking import masked_record, without_secrets
 
 _MAX_KEY_BYTES = _MAX_DETAIL_LENGTH = 1024
 
@@ -17,11 +17,13 @@ def dead_letter(entry: Entry, message: Any, refusal: Refusal, safe_value: bytes 
     """The record stays whole at its origin. Here it is cut short past the size limit, and its numbers are masked."""
     key, value, detail = message.key(), message.value(), refusal.detail.encode(errors="replace")
     with suppress(BadFrame):
-        value = value and entry.framing.read(value)
+        value = value and entry.framing.read_message(message)
     size = len(safe_value or value or b"")
     if entry.tokens.enabled:
         key, value = key and masked_record(key), value and masked_record(value)
         detail = masked_record(detail) or b""
+    elif value:
+        value = without_secrets(value.decode("latin-1")).encode("latin-1")
     value = safe_value or value
     return DeadLetter(
         refusal.cause,

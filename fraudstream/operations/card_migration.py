@@ -1,8 +1,7 @@
-"""Brings what Redis and the control topic hold in line with the card key."""
+"""Takes card numbers out of stored rules and lists, and changes the card key."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
@@ -15,66 +14,25 @@ from fraudstream.bus.control import add_control
 from fraudstream.bus.editing import Edition, editing, list_records
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.redis import connect_redis
+from fraudstream.operations.state_migration import migrated_key
+from fraudstream_schemas.card_key import LostKey
+from fraudstream_schemas.columns import one_batch
 from fraudstream_schemas.control import KeyFingerprint, Rule, Rules
 from fraudstream_schemas.errors import BadSetting
+from fraudstream_schemas.masking import STARS
 from fraudstream_schemas.tokens import NOT_TOKENISING, CardTokens
-from fraudstream_scorer.rule_cards import tests_leading_digits, with_tokens
+from fraudstream_scorer.rule_cards import redacted_condition, stored_condition, tests_leading_digits
 from fraudstream_scorer.rule_syntax import BadRule
 
 log = logging.getLogger(__name__)
 
-_PAGE = 2_000
-# Two spellings of one card leave a field fewer than the marker counts, so that partition is rebuilt from its log.
-_RENAME_FIELDS = """
-for i = 1, #ARGV, 2 do
-    local value = redis.call('HGET', KEYS[1], ARGV[i])
-    if value then
-        redis.call('HSETNX', KEYS[1], ARGV[i + 1], value)
-        redis.call('HDEL', KEYS[1], ARGV[i])
-    end
-end
-"""
-
-
-def migrate_redis(kafka: Kafka) -> None:
-    """Renames each card that is stored under its number. The windows stay, even where the log no longer has them."""
-    tokens, namespace = tokens_on(kafka), kafka.settings.bus.namespace
-    redis: Any
-    with closing(connect_redis(kafka.settings)) as redis:
-        done, split, view = f"{namespace}:tokenised", f"{{{namespace}:homes}}:split", f"{namespace}:card:"
-        if not tokens.enabled or redis.exists(done):
-            return
-        states = [f"{{{namespace}:{each}}}:cards" for each in kafka.partitions(kafka.topics.transactions)]
-        for key in (*states, f"{{{namespace}:homes}}"):
-            for pairs in _renamed(tokens, (card for card, _ in redis.hscan_iter(key, count=_PAGE))):
-                redis.eval(_RENAME_FIELDS, 1, key, *(name for pair in pairs for name in pair))
-        for pairs in _renamed(tokens, redis.sscan_iter(split)):
-            redis.sadd(split, *(token for _, token in pairs))
-            redis.srem(split, *(number for number, _ in pairs))
-        for pairs in _renamed(tokens, (key[len(view) :] for key in redis.scan_iter(f"{view}*", _PAGE))):
-            for number, token in pairs:
-                if figures := redis.get(view + number):
-                    redis.set(view + token, figures, nx=True)
-                redis.unlink(view + number)
-        redis.set(done, 1)
-
-
-def _renamed(tokens: CardTokens, cards: Iterator[bytes]) -> Iterator[list[tuple[str, str]]]:
-    while page := [card.decode() for card in islice(cards, _PAGE)]:
-        new = tokens.cards(pa.array(page)).to_pylist()
-        if pairs := [pair for pair in zip(page, new, strict=True) if pair[0] != pair[1]]:
-            yield pairs
+_PAGE = 1_000
 
 
 def migrate_rules(kafka: Kafka) -> None:
     """A block list of numbers would match no token. The versions that held numbers are deleted by compaction."""
-    tokens = tokens_on(kafka)
-    if not tokens.enabled:
-        return
-    edition = Edition.read(kafka)
-    for rule in edition.rules.values() if tokens.fingerprint() else ():
-        if tests_leading_digits(rule.condition):
-            log.warning("The rule %s tests a card number's first digits, which its token does not have", rule.name)
+    tokens, edition = tokens_on(kafka), Edition.read(kafka)
+    _warn_of_dead_tests(edition, tokens)
     if _safe_entries(edition, tokens) is None and not _unsafe_rules(edition, tokens):
         return
     with editing(kafka) as outbox:
@@ -84,16 +42,33 @@ def migrate_rules(kafka: Kafka) -> None:
             rules = tuple(_safe_rule(rule, tokens) for rule in edition.rules.values())
             add_control(outbox, kafka, [Rules(edition.version, rules)])
             outbox.add(kafka.topics.control, [None] * len(unsafe), unsafe)
+            for rule in (rule for rule in rules if rule.shadow != edition.rules[rule.name].shadow):
+                log.warning("The rule %s tests a card's secret or number, so it is now a shadow rule", rule.name)
         if (entries := _safe_entries(edition, tokens)) is not None:
             add_control(outbox, kafka, list_records(edition.version + 1, entries))
-    log.info("The card numbers in the rules and lists are now tokens")
+    log.info("The rules and lists no longer hold card numbers or security codes")
+
+
+def _warn_of_dead_tests(edition: Edition, tokens: CardTokens) -> None:
+    if not tokens.enabled:
+        return
+    for rule in edition.rules.values():
+        if tests_leading_digits(rule.condition) and tokens.fingerprint():
+            log.warning("The rule %s tests a card number's first digits, which its token does not have", rule.name)
+        if STARS in rule.condition and "_id" in rule.condition:
+            log.warning("The rule %s names a masked number, which no id holds. Give the whole number.", rule.name)
+    ids = edition.entries.filter(pc.ends_with(edition.entries["field"], "_id"))
+    if count := len(ids.filter(pc.match_substring(ids["value"], STARS))):
+        log.warning("%d list entries name a masked number, which no id holds. Add them with the whole number.", count)
 
 
 def _safe_rule(rule: Rule, tokens: CardTokens) -> Rule:
-    try:
-        return msgspec.structs.replace(rule, condition=with_tokens(rule.condition, tokens.card))
-    except BadRule:
-        return rule
+    """A rule on a dropped attribute stops deciding, or `attributes.cvv2 is missing` would decline every payment."""
+    with suppress(BadRule):
+        return msgspec.structs.replace(rule, condition=stored_condition(rule.condition, tokens.text))
+    with suppress(BadRule):
+        return msgspec.structs.replace(rule, condition=redacted_condition(rule.condition, tokens.text), shadow=True)
+    return rule
 
 
 def _unsafe_rules(edition: Edition, tokens: CardTokens) -> list[str]:
@@ -102,14 +77,16 @@ def _unsafe_rules(edition: Edition, tokens: CardTokens) -> list[str]:
 
 def _safe_entries(edition: Edition, tokens: CardTokens) -> pa.Table | None:
     """None if they are safe as they are."""
-    entries = edition.entries
-    cards = pc.if_else(pc.equal(entries["field"], "card_id"), entries["value"], None).combine_chunks()
-    if (safe := tokens.cards(cards)) is cards:
-        return None
-    notes = pa.array(map(tokens.masked, entries["note"].to_pylist()), pa.string())
-    for name, column in (("value", pc.coalesce(safe, entries["value"])), ("note", notes)):
-        entries = entries.set_column(entries.schema.get_field_index(name), name, column)
-    return entries
+    entries = one_batch(edition.entries)
+    values, notes = entries["value"], entries["note"].dictionary_encode()
+    for field in entries["field"].unique().to_pylist():
+        chosen = pc.equal(entries["field"], field)
+        values = pc.replace_with_mask(values, chosen, tokens.texts(field, values.filter(chosen)))
+    notes = pa.array(map(tokens.masked, notes.dictionary.to_pylist()), pa.string()).take(notes.indices)
+    safe = entries
+    for name, column in (("value", values), ("note", notes)):
+        safe = safe.set_column(safe.schema.get_field_index(name), name, column)
+    return None if safe.equals(entries) else pa.table(safe)
 
 
 def adopt_key(kafka: Kafka) -> dict[str, Any]:
@@ -117,13 +94,17 @@ def adopt_key(kafka: Kafka) -> dict[str, Any]:
     if kafka.members("aggregator") or kafka.members("scorer") or kafka.members("retrainer"):
         raise BadSetting("Stop every role first: one that goes on with the old key would split its cards' histories")
     tokens, namespace = CardTokens(kafka.settings.cards, kafka.settings.home), kafka.settings.bus.namespace
+    try:
+        tokens.fingerprint()
+    except LostKey:
+        tokens.key.forget()
     if not tokens.fingerprint():
         tokens.key.make()
     own, published = tokens.fingerprint() or "", fingerprints(kafka)
     if published[:1] != [own]:
         redis: Any
         with closing(connect_redis(kafka.settings)) as redis:
-            redis.unlink(f"{namespace}:tokenised")
+            redis.unlink(migrated_key(namespace))
             # Numbers are renamed at the next start, but another key's tokens cannot be.
             had_tokens = published[:1] not in ([], [NOT_TOKENISING])
             for pattern in (f"{{{namespace}:*", f"{namespace}:card:*") if had_tokens else ():

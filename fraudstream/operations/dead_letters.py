@@ -18,7 +18,7 @@ from fraudstream_schemas.decoding import Refusal
 from fraudstream_schemas.encoding import encode, events
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import DeadLetter, Label
-from fraudstream_schemas.masking import STARS, masked
+from fraudstream_schemas.masking import STARS, masked, masked_record, without_secrets
 
 _SHOWN_LENGTH = 2_000
 
@@ -37,12 +37,13 @@ def dead_letters(kafka: Kafka, cause: str | None = None) -> Iterator[tuple[str, 
 
 
 def described(name: str, letter: DeadLetter) -> dict[str, Any]:
+    record = (letter.value or b"").decode(errors="backslashreplace")
     return {
         "name": name,
         "cause": letter.cause,
         "detail": printable(letter.detail),
         "origin": f"{letter.topic} {letter.partition}:{letter.offset}",
-        "record": printable(masked((letter.value or b"").decode(errors="backslashreplace"))[:_SHOWN_LENGTH]),
+        "record": printable(masked(without_secrets(record))[:_SHOWN_LENGTH]),
     }
 
 
@@ -61,7 +62,9 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
     originals, partitions = _originals(kafka, chosen.values()), len(kafka.partitions(topics.transactions))
     for name, letter in chosen.items():
         original = originals.get(_place(letter))
-        old_key, value = (original.key(), original.value()) if original is not None else (letter.key, letter.value)
+        old_key, value = letter.key, letter.value
+        if original is not None:
+            old_key, (value,) = original.key(), entry.framing.values([original])
         if fixed is None and original is None and (letter.truncated or STARS.encode() in (value or b"")):
             refused[name] = f"{letter.topic} no longer has the record, and the letter has only part of it; use --fixed"
             continue
@@ -71,6 +74,8 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
         )
         if rows.refusals:
             refused[name] = printable(entry.tokens.masked(rows.refusals[0].detail))
+        elif not len(rows.batch):
+            refused[name] = "it is a delete or a tombstone"
         elif is_label:
             (label,) = events(Label, Sealer(entry.tokens).labels(rows.batch))
             sender.send(Records(topics.labels, entry.label_records(encode([label])), [label.transaction_id]))
@@ -101,9 +106,15 @@ def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, i
             for message in takewhile(lambda message: (message.offset() or 0) <= last, messages):  # noqa: B023
                 letter = wanted.get((topic, partition, message.offset() or 0))
                 # A topic that was made anew has other records at the same offsets.
-                if letter and dead_letter(entry_to(kafka), message, Refusal(0, "", "")).value == letter.value:
+                if letter and _is_of(letter, dead_letter(entry_to(kafka), message, Refusal(0, "", ""))):
                     found[_place(letter)] = message
     return found
+
+
+def _is_of(letter: DeadLetter, again: DeadLetter) -> bool:
+    """Whether both come from one record. An earlier version may have masked less of it."""
+    one, other = (masked_record(each.value or b"") or each.value for each in (letter, again))
+    return one == other
 
 
 def _place(letter: DeadLetter) -> tuple[str, int, int]:

@@ -20,8 +20,9 @@ from fraudstream.bus.redis import connect_redis
 from fraudstream.bus.rekeying import Rekeying
 from fraudstream.bus.slow_path import run_retrainer
 from fraudstream.operations import watchdog
-from fraudstream.operations.card_migration import migrate_redis, migrate_rules
+from fraudstream.operations.card_migration import migrate_rules
 from fraudstream.operations.metrics import serving_metrics
+from fraudstream.operations.state_migration import migrate_redis
 from fraudstream.sandbox.processes import Child
 from fraudstream.settings import Settings
 
@@ -55,10 +56,11 @@ def _prepare(kafka: Kafka, roles: Collection[str]) -> None:
     if "aggregator" in roles:
         connect_redis(kafka.settings).close()
     kafka.create_topics()
-    # A scorer alone is given tokens, and makes none.
+    # A scorer alone is given tokens, and needs the key only for an id that looks like a card number.
     tokens.agree(needed=set(roles) != {"scorer"})
     if "aggregator" in roles:
         migrate_redis(kafka)
+    if "aggregator" in roles or ("scorer" in roles and tokens.fingerprint()):
         migrate_rules(kafka)
 
 

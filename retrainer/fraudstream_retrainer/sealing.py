@@ -1,4 +1,4 @@
-"""Keeps card numbers out of the archive, and takes them out of one that was written before there was a key."""
+"""Keeps card numbers and security codes out of the archive, and takes them out of one that holds some."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,9 @@ from fraudstream_retrainer.history import LABEL_ID
 from fraudstream_schemas.columns import one_batch, with_columns
 from fraudstream_schemas.files import replacing, write_whole
 from fraudstream_schemas.tokens import CardTokens
+
+# Grows whenever more is taken out, so that an archive is looked over once more.
+_VERSION = 2
 
 
 class Sealer:
@@ -39,24 +42,25 @@ class Sealer:
     def seal(self, folder: Path) -> None:
         """Rewrites an archive or a seed, once for each key. Each file changes whole, so a crash only repeats work."""
         stamp = folder / "sealed"
-        if stamp.exists() and stamp.read_text() == (self.fingerprint or ""):
+        if stamp.exists() and stamp.read_text() == f"{_VERSION} {self.fingerprint}":
             return
-        _rewrite(folder / "transactions", self.transactions)
+        _rewrite(folder, "transactions", self.transactions)
         if (made := self._tokens.fingerprint()) != self.fingerprint:
             self.fingerprint = made
-            _rewrite(folder / "transactions", self.transactions)
-        _rewrite(folder / "labels", self.labels)
-        write_whole(stamp, (self.fingerprint or "").encode())
+            _rewrite(folder, "transactions", self.transactions)
+        _rewrite(folder, "labels", self.labels)
+        write_whole(stamp, f"{_VERSION} {self.fingerprint}".encode())
 
 
-def _rewrite(folder: Path, sealed: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
-    for part in folder.glob("*/[0-9]*.parquet"):
+def _rewrite(folder: Path, kind: str, sealed: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
+    for part in folder.glob(f"**/{kind}/*/[0-9]*.parquet"):
         try:
             table = pq.ParquetFile(part).read()
         except pa.ArrowInvalid:
             continue  # The archive names a damaged file when it needs it.
         before = one_batch(table)
-        after = sealed(before)
+        if (after := sealed(before)) is before:
+            continue
         texts = [field.name for field in before.schema if not pa.types.is_floating(field.type)]
         # Without the features, since a missing one is NaN and so never equal.
         if after.num_columns != before.num_columns or not after.select(texts).equals(before.select(texts)):

@@ -42,20 +42,22 @@ class IssuedNumbers(NamedTuple):
     def within(cls, texts: pa.Array) -> "IssuedNumbers | None":
         if texts.null_count == len(texts) or len(texts.buffers()[2] or b"") < SHORTEST:
             return None
-        rows, starts, stops, lengths, values = _issued(scheme_table(), *_bytes_of(texts))
-        return (
-            cls(rows, CardNumbers(values.view(np.uint64), lengths.view(np.uint64)), starts, stops)
-            if len(rows)
-            else None
-        )
+        if not (found := _issued(scheme_table(), *_bytes_of(texts))).size:
+            return None
+        rows, starts, stops, lengths, values = found
+        return cls(rows, CardNumbers(values.view(np.uint64), lengths.view(np.uint64)), starts, stops)
+
+    def among(self, count: int) -> Array:
+        """A mask of the rows."""
+        holding = np.zeros(count, bool)
+        holding[self.rows] = True
+        return holding
 
 
 def holds_number(texts: pa.Array) -> Array:
     """Which texts have a scheme's first digits, length and check digit anywhere in them."""
-    holding = np.zeros(len(texts), bool)
-    if found := IssuedNumbers.within(texts):
-        holding[found.rows] = True
-    return holding
+    found = IssuedNumbers.within(texts)
+    return found.among(len(texts)) if found else np.zeros(len(texts), bool)
 
 
 def compile_searches() -> None:
@@ -181,18 +183,14 @@ def _unbroken_at(schemes: Array, data: Array, at: int, end: int) -> int:
 @step
 def _in_digest(data: Array, start: int, end: int, at: int) -> bool:
     """Whether this place is in a UUID or a hash, where one in many thousands has such digits by chance."""
-    for size in (32, 36, 40, 64):
-        for first in range(max(start, at - size + 1), min(at, end - size) + 1):
-            stop, letters = first + size, 0
-            whole = not (first > start and _is_word(data[first - 1])) and not (stop < end and _is_word(data[stop]))
-            for place in range(size if whole else 0):
-                byte = data[first + place]
-                dash = size == 36 and place in (8, 13, 18, 23)
-                whole &= byte == 45 if dash else _is_digit(byte) or 97 <= (byte | 32) <= 102
-                # Track data is written in hexadecimal too, with D and F for its only letters.
-                letters += (byte | 32) in (97, 98, 99, 101)
-            if whole and letters:
-                return True
+    for first in range(max(start, at - 63), at + 1):
+        for size in (32, 36, 40, 64):
+            stop = first + size
+            cut = (first > start and _is_word(data[first - 1])) or (stop < end and _is_word(data[stop]))
+            if at < stop <= end and not cut:
+                text = data[first:stop]
+                if _is_uuid(text) if size == 36 else _is_hexadecimal(text, 0):
+                    return True
     return False
 
 
@@ -226,16 +224,35 @@ def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[in
 
 
 @step
-def _has_long_run(data: Array, at: int, end: int) -> bool:
-    """Whether enough digits for a number come with no letter between. Most ids are passed over nearly unread."""
-    while at <= end - SHORTEST:
-        letters = 0
-        for place in range(SHORTEST):
-            letters = place + 1 if _is_letter(data[np.uint64(at + place)]) else letters
-        if not letters:
-            return True
-        at += letters
-    return False
+def _may_hold(schemes: Array, data: Array, start: int, end: int) -> bool:
+    """A quick look that passes over most ids. Its loops have no branches, which a random id would defeat."""
+    text, digits, run, longest = data[start:end], 0, 0, 0
+    if len(text) < SHORTEST or (len(text) == 36 and _is_uuid(text)):
+        return False
+    for at in range(len(text)):
+        digits += np.uint8(text[at] - 48) < 10
+    if digits == len(text) <= LONGEST and text[0] != 48:
+        return bool(schemes[LENGTHS, 1000 * text[0] + 100 * text[1] + 10 * text[2] + text[3] - 1111 * 48])
+    for at in range(len(text) if digits >= SHORTEST else 0):
+        run = (run + (np.uint8(text[at] - 48) < 10)) * (np.uint8((text[at] | 32) - 97) >= 26)
+        longest = max(longest, run)
+    return longest >= SHORTEST
+
+
+@step
+def _is_uuid(text: Array) -> bool:
+    return text[8] == text[13] == text[18] == text[23] == 45 and _is_hexadecimal(text, 4)
+
+
+@step
+def _is_hexadecimal(text: Array, dashes: int) -> bool:
+    """Not if its only letters are D and F, with which track data is written."""
+    fitting, letters = 0, 0
+    for at in range(len(text)):
+        lower = np.uint8(text[at] | 32)
+        fitting += (np.uint8(text[at] - 48) < 10) | (np.uint8(lower - 97) < 6)
+        letters += (np.uint8(lower - 97) < 3) | (lower == 101)
+    return fitting == len(text) - dashes and letters > 0
 
 
 @kernel
@@ -243,7 +260,7 @@ def _issued(schemes: Array, ends: Array, data: Array) -> Array:
     found, count = np.empty((5, len(ends) - 1), np.int64), 0
     for row in range(len(ends) - 1):
         start, end = int(ends[row]), int(ends[row + 1])
-        first, stop = _first_issued(schemes, data, start, end) if _has_long_run(data, start, end) else (0, 0)
+        first, stop = _first_issued(schemes, data, start, end) if _may_hold(schemes, data, start, end) else (0, 0)
         if stop:
             value, length = np.uint64(0), 0
             for byte in data[first:stop]:

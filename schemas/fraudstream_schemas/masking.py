@@ -21,7 +21,7 @@ _ESCAPE = r"%[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\[nrt]"
 _IN_A_RECORD = re.compile(rf"\d(?:(?:{_ESCAPE}|[^\w,:\"%\\]|_)*+\d){{11,}}")
 _ESCAPED_DIGIT = re.compile(r"(?:\\u003|%3)([0-9])")
 _FRACTION = re.compile(r"\d{1,6}\.(\d+)")
-_BASE64 = re.compile(r"[A-Za-z0-9+/]{11,}")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{10,}")
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]++(?: [\w.-]++){0,3})(?:\\?["'`])?\s*+[:=>]\s*+(?:\\?["'])?""")
 _VALUE = re.compile(r"""\{[^{}]*|\[[^\]]*|[^"'\\,&<}\n]+""")
 _NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -92,6 +92,8 @@ def _unless_a_fraction(match: re.Match[str]) -> str:
 
 def _unless_harmless(match: re.Match[str]) -> str:
     word = match[0]
-    readings = (base64.b64decode(word[start:] + "AAA"[: -len(word[start:]) % 4]) for start in range(4))
+    readings = [base64.b64decode(word[start:] + "AAA"[: -len(word[start:]) % 4]) for start in range(4)]
     holding = any(_AS_CHARACTERS.search(data) or _AS_NIBBLES.search(data.hex()) for data in readings)
-    return STARS if holding else word
+    # Debezium writes a numeric column as a big-endian integer.
+    integer = str(int.from_bytes(readings[0][: 3 * len(word) // 4])) if len(word) <= 12 else ""
+    return STARS if holding or (_ISSUED.fullmatch(integer) and _checks(integer)) else word

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_schemas.card_key import CardKey, CardPolicy, derived, fingerprint_of
-from fraudstream_schemas.card_numbers import LONGEST, SHORTEST, CardNumbers, IssuedNumbers, holds_number
+from fraudstream_schemas.card_numbers import LONGEST, SHORTEST, CardNumbers, IssuedNumbers
 from fraudstream_schemas.card_secrets import is_card_secret, may_be_card_secret
 from fraudstream_schemas.columns import ATTRIBUTES, TEXT_FIELDS, Array, attribute_entries, numbers
 from fraudstream_schemas.hashing import text_buffers
@@ -176,17 +176,20 @@ class CardTokens:
 
     def _cards(self, ids: pa.Array) -> tuple[pa.Array | None, CardNumbers | None]:
         """The ids with tokens, if any changes, and the numbers of those that are nothing but a number."""
+        own: CardNumbers | None
         own, safe = CardNumbers.of(ids), ids
-        if (whole := own.lengths > 0).any():
+        if not own.lengths.any():
+            own = None
+        else:
+            whole = own.lengths > 0
             tokens = self._tokens(CardNumbers(own.values[whole], own.lengths[whole]))
             if len(tokens) == len(ids):
                 return tokens, own
             safe = pc.replace_with_mask(ids, pa.array(whole), tokens)
         if found := IssuedNumbers.within(safe):
-            chosen = np.zeros(len(ids), bool)
-            chosen[found.rows] = True
-            safe = pc.replace_with_mask(safe, pa.array(chosen), self._spliced(safe.take(found.rows), found))
-        return None if safe is ids else safe, own if whole.any() else None
+            spliced = self._spliced(safe.take(found.rows), found)
+            safe = pc.replace_with_mask(safe, pa.array(found.among(len(ids))), spliced)
+        return None if safe is ids else safe, own
 
     def _spliced(self, ids: pa.Array, found: IssuedNumbers) -> pa.Array:
         """Each id with a token for its number. The rest stays where it tells cards apart and can hold no secret."""
@@ -213,10 +216,10 @@ class CardTokens:
         safe = texts
         if own and (repeating := own.repeated_in(texts)).any():
             safe = _rewritten(safe, repeating, self._disguised)
-        if (holding := holds_number(safe)).any():
+        if found := IssuedNumbers.within(safe):
             # An id must stay distinct. A keyword or a name need not, and so takes no key.
             hide = self._encrypted if field == "transaction_id" else self._disguised if "_id" in field else _starred
-            safe = _rewritten(safe, holding, hide)
+            safe = _rewritten(safe, found.among(len(safe)), hide)
         return None if safe is texts else safe
 
     def _reference(self, text: str) -> str:
@@ -243,29 +246,25 @@ class CardTokens:
 
     def _attributes(self, attributes: pa.Array, own: CardNumbers | None) -> pa.Array | None:
         """A whole number as long as a card's keeps the seven digits that a model sees of it. None if all are safe."""
-        rows, names, values = attribute_entries(attributes)
-        distinct, sizes = _distinct(names, len(names) // len(attributes)), np.abs(values)
-        suspects = [name for name in distinct.to_pylist() if may_be_card_secret(name)]
-        long, safe_names = np.empty(0, np.int64), None
-        if self.enabled:
-            long = np.flatnonzero((sizes >= 10.0 ** (SHORTEST - 1)) & (sizes <= 10.0**LONGEST))
-            if pc.match_substring_regex(distinct, _LONG_RUN.pattern).true_count:
-                safe_names = self._cleared(
-                    "attributes", names, own and CardNumbers(own.values[rows], own.lengths[rows])
-                )
-        secret = np.zeros(len(names), bool)
-        for name in suspects:
-            secret |= numbers(pc.equal(names, name)) & (is_card_secret(name) | (sizes > 1))
-        if safe_names is None and not len(long) and not secret.any():
+        distinct, largest = _survey(attributes)
+        suspects = list(filter(may_be_card_secret, distinct))
+        numbered = self.enabled and (largest >= 10.0 ** (SHORTEST - 1) or _LONG_RUN.search("x".join(distinct)))
+        if not (suspects or numbered):
             return None
-        values = values.copy()
-        values[long] = values[long].astype(np.float32)
-        ends = pa.array(np.searchsorted(rows[~secret], np.arange(len(attributes) + 1)), pa.int32())
-        kept = (
-            (names if safe_names is None else safe_names).filter(~secret),
-            pa.array(values[~secret], from_pandas=True),
-        )
-        return pa.MapArray.from_arrays(ends, *kept, ATTRIBUTES, mask=attributes.is_null())
+        rows, names, values = attribute_entries(attributes)
+        sizes, kept, safe_names, safe_values = np.abs(values), np.ones(len(names), bool), None, values.copy()
+        for name in suspects:
+            kept &= ~(numbers(pc.equal(names, name)) & (is_card_secret(name) | (sizes > 1)))
+        if numbered:
+            long = (sizes >= 10.0 ** (SHORTEST - 1)) & (sizes <= 10.0**LONGEST)
+            safe_values[long] = values[long].astype(np.float32)
+            safe_names = self._cleared("attributes", names, own and CardNumbers(own.values[rows], own.lengths[rows]))
+        if safe_names is None and kept.all() and np.array_equal(values, safe_values, equal_nan=True):
+            return None
+        ends = pa.array(np.searchsorted(rows[kept], np.arange(len(attributes) + 1)), pa.int32())
+        names = (names if safe_names is None else safe_names).filter(kept)
+        items = pa.array(safe_values[kept], from_pandas=True)
+        return pa.MapArray.from_arrays(ends, names, items, ATTRIBUTES, mask=attributes.is_null())
 
 
 def in_brief(card_id: str | None) -> str | None:
@@ -279,10 +278,16 @@ def _rewritten(texts: pa.Array, chosen: Array, rewrite: Callable[[str], str]) ->
     return pc.replace_with_mask(texts, pa.array(chosen), changed.take(distinct.indices))
 
 
-def _distinct(names: pa.Array, period: int) -> pa.Array:
-    """Most batches name the same attributes in every row, which is far quicker to confirm than to find."""
-    repeating = 0 < period <= len(names) and names[period:].equals(names[:-period])
-    return names[:period] if repeating else names.unique()
+def _survey(attributes: pa.Array) -> tuple[list[str], float]:
+    """Their names, and the size of the largest value."""
+    first, last = numbers(attributes.offsets)[[0, -1]]
+    names, values = attributes.values[first:last].flatten()
+    (ends, data), period, values = text_buffers(names), len(names) // len(attributes), numbers(values)
+    data, size = data[ends[0] : ends[-1]], ends[period] - ends[0]
+    # Most batches name the same attributes in every row, which is far quicker to confirm than to find.
+    repeating = size and (ends[period:] - ends[:-period] == size).all() and (data[size:] == data[:-size]).all()
+    largest = max(np.fmax.reduce(values, initial=0), -np.fmin.reduce(values, initial=0))
+    return (names[:period] if repeating else names.unique()).to_pylist(), largest
 
 
 def _column(text: str) -> pa.Array:

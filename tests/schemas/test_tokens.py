@@ -198,7 +198,9 @@ def test_a_broken_record_keeps_no_more_than_four_digits_together(record):
     assert b"************" in kept and len(re.findall(rb"\d", kept)) <= 6
 
 
-@pytest.mark.parametrize("packed", [VISA.encode(), b"x" + VISA.encode(), b"\x5a\x08" + bytes.fromhex(VISA)])
+@pytest.mark.parametrize(
+    "packed", [VISA.encode(), b"x" + VISA.encode(), b"\x5a\x08" + bytes.fromhex(VISA), int(VISA).to_bytes(7)]
+)
 def test_base64_that_holds_a_number_is_masked(packed):
     assert masked_record(b'{"emv": "%s"}' % base64.b64encode(packed).rstrip(b"=")) == b'{"emv": "************"}'
 
@@ -238,7 +240,7 @@ def test_a_file_gives_tokens_and_no_number_in_its_ids_attributes_or_messages():
     rows = rows_of(stream)
     assert rows[0]["card_id"] == rows[1]["card_id"] and rows[0]["card_id"].endswith("_1881")
     assert stream.set_aside[:] and not found_in(repr((rows, stream.set_aside[:], stream.notes)).encode(), [VISA])
-    with pytest.raises(BadFile, match=r"\*1881") as refusal:
+    with pytest.raises(BadFile, match="no header") as refusal:
         read("\n".join(lines))
     assert not found_in(str(refusal.value).encode(), [VISA])
 
