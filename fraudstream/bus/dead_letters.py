@@ -15,7 +15,7 @@ _MAX_KEY_BYTES = _MAX_DETAIL_LENGTH = 1024
 
 def dead_letter(entry: Entry, message: Any, refusal: Refusal, safe_value: bytes | None = None) -> DeadLetter:
     """The record stays whole at its origin. Here it is cut short past the size limit, and its numbers are masked."""
-    key, value, detail = message.key(), message.value(), refusal.detail.encode(errors="replace")
+    key, (value,), detail = message.key(), entry.framing.values([message]), refusal.detail.encode(errors="replace")
     with suppress(BadFrame):
         value = value and entry.framing.read_message(message)
     size = len(safe_value or value or b"")

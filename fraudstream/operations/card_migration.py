@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream.bus.card_key import fingerprints, tokens_on
-from fraudstream.bus.control import add_control
+from fraudstream.bus.control import add_control, readable_control
 from fraudstream.bus.editing import Edition, editing, list_records
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.state_migration import migrated_key
 from fraudstream_schemas.card_key import LostKey
 from fraudstream_schemas.columns import one_batch
-from fraudstream_schemas.control import KeyFingerprint, Rule, Rules
+from fraudstream_schemas.control import Chunk, KeyFingerprint, Rule, Rules
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.masking import STARS
 from fraudstream_schemas.tokens import NOT_TOKENISING, CardTokens
@@ -33,8 +33,26 @@ def migrate_rules(kafka: Kafka) -> None:
     """A block list of numbers would match no token. The versions that held numbers are deleted by compaction."""
     tokens, edition = tokens_on(kafka), Edition.read(kafka)
     _warn_of_dead_tests(edition, tokens)
-    if _safe_entries(edition, tokens) is None and not _unsafe_rules(edition, tokens):
-        return
+    if _safe_entries(edition, tokens) is not None or _unsafe_rules(edition, tokens):
+        _republish(kafka, tokens)
+    if edition.version and _spare_chunks(kafka):
+        with editing(kafka) as outbox:
+            spare = _spare_chunks(kafka)
+            outbox.add(kafka.topics.control, [None] * len(spare), spare)
+
+
+def _spare_chunks(kafka: Kafka) -> list[str]:
+    """The keys of the pieces that only a longer, earlier version of the lists had. Compaction would keep them."""
+    indices, count = dict[bytes, int](), 0
+    for message in kafka.read_all(kafka.topics.control):
+        if (key := message.key() or b"").startswith(b"lists/"):
+            indices.pop(key, None)
+            if isinstance(chunk := readable_control(message), Chunk):
+                indices[key], count = chunk.index, chunk.count
+    return [key.decode() for key, index in indices.items() if index >= count]
+
+
+def _republish(kafka: Kafka, tokens: CardTokens) -> None:
     with editing(kafka) as outbox:
         edition = Edition.read(kafka)
         if unsafe := _unsafe_rules(edition, tokens):

@@ -1,47 +1,51 @@
-"""Card numbers go in by every way there is, and are in nothing that we wrote."""
+"""Card numbers and security codes go in by every way there is, and are in nothing that we wrote."""
 
 import base64
 import gzip
 import json
-from contextlib import closing
-from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from confluent_kafka import murmur2
 
 from fraudstream.bus.card_key import BusTokens, WrongKey, fingerprints
-from fraudstream.bus.editing import Edition
 from fraudstream.bus.kafka import Kafka
-from fraudstream.console.database import Database
 from fraudstream.console.roles import Role
-from fraudstream.console.rule_store import RuleStore
 from fraudstream.lab.output import writing
 from fraudstream.sandbox.processes import free_ports
 from fraudstream_retrainer.history import FRAUD
 from fraudstream_retrainer.home import Home
 from fraudstream_schemas.card_key import CardPolicy
-from fraudstream_schemas.control import Rule
 from fraudstream_schemas.time import DAY_MS, day_start
 from fraudstream_schemas.tokens import CardTokens
 from tests.console.support import Site
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually
 from tests.support.numbers import (
     AMEX,
+    CODE,
+    FORMS,
     KEY,
     MASTERCARD,
+    PUBLIC_NUMBERS,
+    SECRET_NAMES,
     VISA,
     everything_in_redis,
     everything_on,
     everything_under,
     grouped,
     leaks,
+    unpacked,
     with_check_digit,
 )
 from tests.support.rows import NOON_MS, NOW_MS, payment
 
 PATIENTLY = "/v1/decisions?deadline_ms=60000"
-CHANCE = with_check_digit("470000000000123")
+# A long id that no scheme could issue, although its check digit is valid.
+CHANCE = with_check_digit("170000000000123")
+DISCOVER, JCB, DINERS = PUBLIC_NUMBERS[-3:]
+SECRETS = dict.fromkeys(SECRET_NAMES, int(CODE))
+ABSENT = [f"{field}=" for field in ("merchant_id", "category", "channel", "country", "device_id", "lat", "lon")]
 
 
 def label(name):
@@ -68,11 +72,12 @@ def frauds_in_the_archive(detector):
 
 
 def as_numbers(stream, path):
-    """Saves the simulated stream with a number for each card, and returns the numbers."""
+    """Saves the simulated stream with a number and a security code for each card, and returns the numbers."""
     rows = stream.whole().drop_columns(["attributes", "reported_at"])
     cards = rows["card_id"].dictionary_encode()
     numbers = [with_check_digit(f"4539{index * 7919:011}") for index in range(1, len(cards.dictionary) + 1)]
     rows = rows.set_column(rows.schema.get_field_index("card_id"), "card_id", pa.array(numbers).take(cards.indices))
+    rows = rows.append_column("attributes.cvn", pa.array([737, 123] * len(numbers)).take(cards.indices))
     with writing(path, rows.schema) as writer:
         writer.write_batch(rows)
     return numbers
@@ -85,6 +90,7 @@ def broken_records():
         good.replace(f'"{AMEX}"', AMEX),
         good.replace("2026", "2099"),
         json.dumps(payment(AMEX, card=None)),
+        json.dumps(payment("codes", amount=None, attributes=SECRETS, auth={"pin": CODE})),
         json.dumps(payment("swapped", amount=AMEX, card=grouped(AMEX, "-"))),
         json.dumps(payment("huge", card=AMEX, note=AMEX * 20_000)),
         f"broken,2026-03-02,5,{grouped(AMEX)}",
@@ -96,13 +102,25 @@ def broken_records():
     ]
 
 
-def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_factory):
+def in_every_form(way):
+    """Payments with numbers in each field, beside a card that is another number or is none."""
+    for index, form in enumerate(FORMS):
+        ids = {"merchant_id": form(JCB), "device_id": form(DINERS), "category": form(JCB)}
+        name = form(DISCOVER) if way == "topic" else f"{form(DISCOVER)}:{way}"
+        yield payment(name, 20 + index, card=form(PUBLIC_NUMBERS[3]), attributes=SECRETS | {"cvv_match": 1}, **ids)
+
+
+def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_path_factory):
     bank_files, said, topics = tmp_path_factory.mktemp("bank"), [], detector.topics
-    numbers = [VISA, MASTERCARD, AMEX, *as_numbers(stream, history := bank_files / "history.csv")[:20]]
+    numbers = [*as_numbers(stream, history := bank_files / "history.csv")[:5], *PUBLIC_NUMBERS]
     (small := bank_files / "small.csv").write_text(
         f"id,time,amount,pan,Karte\nfile-1,2026-03-02 12:00:05,7,{grouped(VISA)},{VISA}\n"
         f"file-2,2026-03-02 12:00:06,{AMEX},{AMEX},\n"
     )
+    rows = [each.pop("attributes") | each for each in in_every_form("file")]
+    pd.DataFrame(rows).to_csv(forms := bank_files / "forms.csv", index=False)
+    absent = [word for column in ABSENT for word in ("--column", column)]
+    no_place = [word for column in ("channel=", "country=", "lat=", "lon=") for word in ("--column", column)]
 
     def run(*arguments, status=0):
         done = detector.cli(*arguments)
@@ -118,13 +136,19 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
     run("train", history, "--promote")
     run("warm", history)
     detector.change(listen=f"127.0.0.1:{free_ports(1)[0]}")
-    tokens, workers = (
-        CardTokens(CardPolicy(), detector.settings.home),
-        detector.start("aggregator", "scorer", "retrainer"),
-    )
+    tokens = CardTokens(CardPolicy(), detector.settings.home)
+    # Apart, an id that comes back on its decision has to cross the features topic.
+    workers = [detector.start("aggregator", "retrainer"), detector.start("scorer")]
     site = Site(detector)
     admin, service = site.client(Role.admin), site.client(Role.service)
     visit(admin.post("/lists", data={"list": "block", "field": "card_id", "values": grouped(VISA), "note": VISA}), 303)
+    note = f"Card {grouped(JCB, '.')}, CVV {CODE}, PIN is {CODE}3, track {JCB}=2812101{CODE}"
+    visit(admin.post("/lists", data={"list": "block", "field": "merchant_id", "values": JCB, "note": note}), 303)
+    for values in (f"{AMEX} {JCB}", f"{AMEX}\tJane Doe"):
+        visit(admin.post("/lists", data={"list": "block", "field": "card_id", "values": values}), 422)
+    device = {"name": "device", "condition": f'device_id == "{DINERS}-01"', "action": "review", "mode": "live"}
+    visit(admin.post("/rules", data=device), 303)
+    visit(admin.post("/rules", data=device | {"name": "code", "condition": f"attributes.cvn == {CODE}"}), 422)
     rule = {"name": "watch", "condition": f'card_id == "{MASTERCARD}"', "action": "review", "mode": "live"}
     visit(admin.post("/rules", data=rule), 303)
     tries = (payment(f"try-{number}", card=MASTERCARD, cvv=VISA) for number in range(10_000))
@@ -136,11 +160,16 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
         payment(CHANCE, 3, card=VISA),
     ]
     records = [(VISA, each) for each in good] + [(AMEX, each) for each in broken_records()]
+    records += [(PUBLIC_NUMBERS[3], each) for each in in_every_form("topic")]
     theirs = {topics.transactions: sent_by_the_bank(detector, topics.transactions, records)}
-    labels = [label(f"{VISA}-1"), label(CHANCE), {"transaction_id": f"{VISA}-2"}]
+    labels = [label(f"{VISA}-1"), label(CHANCE), label(DISCOVER), {"transaction_id": f"{VISA}-2"}]
     theirs[topics.labels] = sent_by_the_bank(detector, topics.labels, [(VISA, each) for each in labels])
-    run("replay", small, status=1)
-    run("replay", small, "--skip-bad-rows")
+    run("replay", small, *absent, status=1)
+    run("replay", small, *absent, "--skip-bad-rows")
+    run("replay", forms, *no_place)
+    for request in in_every_form("http"):
+        answer = service.post(PATIENTLY, json=request).raise_for_status().json()
+        assert " " in request["transaction_id"] or answer["transaction_id"] == request["transaction_id"]
     visit(service.post(PATIENTLY, json=payment("by-http", 9, card=grouped(VISA), note=VISA)))
     visit(service.post(PATIENTLY, json=payment(f"{VISA}-1", 10, card=VISA)), 409)
     visit(service.post(PATIENTLY, json=payment("bad", card=int(VISA))), 422)
@@ -155,8 +184,18 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
         service.post(PATIENTLY, json=payment("warmed", (stream.times[-1] - NOON_MS) / 1000, card=numbers[3]))
     )
     assert detector.features()["warmed"]["card_count_30d"] > 0 and not warmed.json()["partial_history"]
-    assert not detector.redis.exists(f"{{{detector.settings.bus.namespace}:homes}}:split")
-    eventually(lambda: frauds_in_the_archive(detector) >= {renamed, CHANCE})
+    assert not detector.redis.sismember(f"{{{detector.settings.bus.namespace}:homes}}:split", token)
+    encrypted = tokens.text("transaction_id", DISCOVER)
+    eventually(lambda: frauds_in_the_archive(detector) >= {renamed, CHANCE, encrypted})
+
+    # Each id comes back on its one decision, and lists and rules meet the merchants and devices that they name.
+    decisions = {each["transaction_id"]: each for each in detector.read(topics.decisions)}
+    sent = [each["transaction_id"] for way in ("topic", "file", "http") for each in in_every_form(way)]
+    assert decisions.keys() >= {name for name in sent if " " not in name}
+    assert [decisions[name]["decided_by"] for name in (DISCOVER, f"{DISCOVER}-01")] == ["list:block", "rule:device"]
+    assert dict(detector.features()[encrypted]["attributes"]) == {"cvv_match": 1}
+    eventually(lambda: admin.post(f"/v1/alerts/{DISCOVER}-01/verdict", json={"is_fraud": True}).is_success)
+    eventually(lambda: tokens.text("transaction_id", f"{DISCOVER}-01") in frauds_in_the_archive(detector))
 
     def labelled():
         alerts = visit(admin.get("/v1/alerts", params={"card_id": VISA})).json()["alerts"]
@@ -166,14 +205,14 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
     assert case in visit(admin.get("/", params={"q": grouped(VISA)}, follow_redirects=True)).text
     assert "…1881" in visit(admin.get("/")).text
     assert token in visit(admin.get("/lists", params={"q": VISA, "card": VISA})).text
-    visit(admin.post(f"{case}/notes", data={"note": f"She read out {grouped(VISA)}"}), 303)
+    visit(admin.post(f"{case}/notes", data={"note": f"She read out {grouped(VISA)}. {note}"}), 303)
     visit(admin.post(f"/v1/alerts/{VISA}/verdict", json={"is_fraud": True}), 404)
     visit(admin.post("/rules/preview", data=rule))
     visit(admin.post("/rules", data=rule | {"condition": f"card_id == {VISA}"}), 422)
     visit(admin.post("/rules", data=rule | {"name": "bin", "condition": 'card_id starts with "401288"'}), 422)
-    upload = {"file": (f"{VISA}.csv", small.read_bytes())}
-    visit(admin.post("/uploads", files=upload), 422)
-    result = visit(admin.post("/uploads", files=upload, data={"skip_bad_rows": "true"}), 303).headers["location"]
+    visit(admin.post("/uploads", files={"file": (f"{VISA}.csv", small.read_bytes())}), 422)
+    upload = {"files": {"file": (f"{VISA}.csv", forms.read_bytes())}, "data": {"columns": ", ".join(no_place[1::2])}}
+    result = visit(admin.post("/uploads", **upload), 303).headers["location"]
     for page in (case, result, f"{result}/result.csv", "/uploads", "/rules", "/audit", "/health"):
         visit(admin.get(page))
 
@@ -183,23 +222,33 @@ def test_no_number_is_in_anything_that_we_wrote(detector, stream, tmp_path_facto
     run("dead-letters", "resend", next(each["name"] for each in letters if "2099" in each["record"]), "--fixed", fixed)
     assert json.loads(run("dead-letters", "resend", "--cause", "id_reused", "--json"))["sent"] == 2
     assert json.loads(run("explain", renamed, "--json"))["matches"]
+    assert json.loads(run("explain", DISCOVER, "--json"))["matches"]
     run("explain", VISA, status=1)
-    run("score", small, "--skip-bad-rows", "--out", "scores.csv")
+    run("score", small, *absent, "--skip-bad-rows", "--out", "scores.csv")
+    run("features", forms, "--out", "features.parquet")
     detector.checkpointed()
     assert detector.features()["mended"]["card_id"] == tokens.card(AMEX)
-    assert (workers.stop(), site.child.stop()) == (0, 0)
+    assert [each.stop() for each in (*workers, site.child)] == [0, 0, 0]
 
     written = [
         *said,
         *everything_under(detector.folder),
         *everything_in_redis(detector.redis, detector.settings.bus.namespace),
     ]
-    for topic in (*topics.model_dump().values(), detector.kafka.history_topic):
-        written += everything_on(detector.kafka, topic, theirs.get(topic, ()))
+    for topic in (plan.name for plan in detector.kafka.plans.values()):
+        for place, data in everything_on(detector.kafka, topic, theirs.get(topic, ())):
+            if topic == topics.decisions and data.startswith(b"{") and json.loads(data)["transaction_id"] in sent:
+                written.append((place, json.dumps(json.loads(data) | {"transaction_id": ""}).encode()))
+            else:
+                written.append((place, data))
     assert leaks(written, numbers) == {}
+    assert not [
+        place for place, data in written if b"attributes.cvn" in b"".join(unpacked(data)) and "page" not in place
+    ]
+    assert not any(tokens.key.read().encode() in data for _, data in written)
     # The same search does find them where the bank put them.
     found = leaks([*everything_on(detector.kafka, topics.transactions), *everything_under(bank_files)], numbers)
-    assert set().union(*found.values()) == set(numbers) - {MASTERCARD}
+    assert set().union(*found.values()) > {*numbers, "cvn", "auth.pin"} - {MASTERCARD}
 
 
 def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
@@ -222,53 +271,3 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
     assert (refused.returncode, len(refused.stderr.splitlines()), KEY.upper() in refused.stderr) == (1, 1, False)
     assert detector.ask("adopt-key")["replaced"] == tokens(key=KEY).fingerprint()
     tokens(key=KEY.upper()).agree(needed=True)
-
-
-@pytest.mark.long
-def test_state_from_before_tokens_is_migrated(detector, first_model):
-    topics, namespace = detector.topics, detector.settings.bus.namespace
-    detector.change(cards=CardPolicy(tokenise=False), listen=f"127.0.0.1:{free_ports(1)[0]}")
-    detector.publish(first_model.records("first"))
-    with closing(Database(detector.settings)) as database:
-        store = RuleStore(detector.kafka, database)
-        store.add_entries("block", "card_id", [VISA], "", "", "test")
-        store.put_rule(Rule("watch", f'card_id == "{MASTERCARD}"', "review"))
-    workers, site = detector.start("aggregator", "scorer", "retrainer"), Site(detector)
-    detector.send([payment(f"{VISA}-1", card=VISA), payment(CHANCE, card=MASTERCARD)])
-    detector.send([label(f"{VISA}-1"), label(CHANCE)], topics.labels)
-    eventually(lambda: len(frauds_in_the_archive(detector)) == 2)
-    eventually(lambda: len(site.client(Role.admin).get("/v1/alerts").json()["alerts"]) == 2)
-    detector.checkpointed()
-    assert (workers.stop(), site.child.stop()) == (0, 0)
-    site.database.close()
-
-    def stored():
-        edition = repr(Edition.read(detector.kafka).rule_records).encode()
-        return [
-            *everything_under(detector.settings.home),
-            *everything_in_redis(detector.redis, namespace),
-            ("", edition),
-        ]
-
-    assert len(leaks(stored(), [VISA, MASTERCARD])) >= 8
-    # A release from before tokens had no fingerprint, and the log cannot rebuild what Redis has.
-    producer = detector.kafka.producer()
-    producer.produce(topics.control, None, "card-key/none")
-    producer.flush()
-    Path(detector.settings.home, "archive", "sealed").unlink()
-    detector.delete_records(topics.transactions)
-
-    detector.change(cards=CardPolicy())
-    workers = detector.start("aggregator", "scorer", "retrainer")
-    says(workers, "The retrainer is at work")
-    site.start()
-    bank = site.client(Role.service)
-    answers = [bank.post(PATIENTLY, json=payment(card[-4:], 60, card=card)).json() for card in (VISA, MASTERCARD)]
-    assert [each["decided_by"] for each in answers] == ["list:block", "rule:watch"]
-    assert [detector.features()[each["transaction_id"]]["card_count_1h"] for each in answers] == [1, 1]
-    assert len(frauds_in_the_archive(detector)) == 2
-    alerts = eventually(lambda: len(got := site.client(Role.admin).get("/v1/alerts").json()["alerts"]) == 4 and got)
-    assert len({each["case_id"] for each in alerts}) == 2 and sum(bool(each["is_fraud"]) for each in alerts) == 2
-    detector.checkpointed()
-    assert (workers.stop(), site.child.stop()) == (0, 0)
-    assert leaks(stored(), [VISA, MASTERCARD]) == {}

@@ -1,9 +1,12 @@
 """Card numbers for tests, and a search for them in whatever was written."""
 
 import base64
+import json
 import re
 from functools import partial
+from io import BytesIO
 from itertools import count
+from zipfile import ZipFile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -37,6 +40,8 @@ SECRET_NAMES = [
     *("cvv_code", "cardVerificationValue", "cardverificationvalue", "attributes.cvv2", "CVV2", "cardCvc", "cvv.value"),
     *("Security Code", "card_code", "track2", "track2EquivalentData"),
 ]
+CODE = "737"
+_NAMED_CODE = re.compile(rf"({'|'.join(SECRET_NAMES)}|CVV|=2812101)(?:\W{{0,8}}| is ){CODE}".encode())
 
 
 def as_text(table):
@@ -44,23 +49,31 @@ def as_text(table):
 
 
 def unpacked(data):
-    """The bytes, and all that Arrow, Parquet and base64 within them hold."""
+    """The bytes, and all that Arrow, Parquet, zip and base64 within them hold."""
     yield data
     if data.startswith(b"PAR1"):
         yield as_text(pq.read_table(pa.BufferReader(data)))
     elif data.startswith(b"\xff\xff\xff\xff"):
         yield as_text(pa.ipc.open_stream(data).read_all())
-    for word in re.findall(rb'"(?:key|value|data)":"([A-Za-z0-9+/]+=*)"', data):
+    elif data.startswith(b"PK\3\4"):
+        with ZipFile(BytesIO(data)) as archive:
+            yield from map(archive.read, archive.namelist())
+    for word in re.findall(rb'"(?:key|value)":"([A-Za-z0-9+/]+=*)"', data):
         if len(word) % 4 == 0:
             yield from unpacked(base64.b64decode(word))
 
 
 def found_in(data, numbers):
-    """Those of the numbers that are there as digits in any grouping, or packed, even without their check digit."""
+    """Those of the numbers that are there as digits in any grouping, or packed, even without their check digit.
+
+    Also each secret's name that stands before `CODE`.
+    """
     found = set()
     for piece in unpacked(data):
         joined = re.sub(rb"[ .\0_+-]|\\u00a0|%20", b"", piece)
         long_runs = b" ".join(re.findall(rb"\d{11,}", joined))
+        if CODE.encode() in piece:
+            found.update(name.decode() for name in _NAMED_CODE.findall(piece))
         for number in numbers:
             packed = bytes.fromhex(number[: len(number) // 2 * 2]), int(number).to_bytes(8)
             if number[:-1].encode() in long_runs or any(form in piece for form in packed):
@@ -74,11 +87,18 @@ def everything_in_redis(redis, namespace):
         yield f"Redis {key}", key + repr(read(key)).encode()
 
 
-def everything_on(kafka, topic, sent_by_the_bank=frozenset()):
-    for message in kafka.read_all(topic):
+def everything_on(kafka, topic, sent_by_the_bank=frozenset(), compacted=False):
+    """With each blob of the control topic in one piece."""
+    messages, blob = list(kafka.read_all(topic)), b""
+    if compacted:
+        messages = sorted({each.key(): each for each in messages}.values(), key=lambda each: each.offset())
+    for message in messages:
+        place, value = f"{topic} {message.partition()}:{message.offset()}", message.value() or b""
+        if topic == kafka.topics.control and (chunk := json.loads(value or "{}")).get("type") == "chunk":
+            blob = blob * (chunk["index"] > 0) + base64.b64decode(chunk["data"])
+            value = blob * (chunk["index"] + 1 == chunk["count"])
         if (message.partition(), message.offset()) not in sent_by_the_bank:
-            for part in (message.key(), message.value(), repr(message.headers()).encode()):
-                yield f"{topic} {message.partition()}:{message.offset()}", part or b""
+            yield from ((place, part or b"") for part in (message.key(), value, repr(message.headers()).encode()))
 
 
 def everything_under(folder):

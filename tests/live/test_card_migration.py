@@ -1,0 +1,104 @@
+"""What the last release stored in clear is taken out, and the detector goes on as if it had never been there."""
+
+import json
+import secrets
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fraudstream.settings import Settings
+from fraudstream_schemas.tokens import CardTokens
+from fraudstream_schemas.topics import Topics
+from tests.live.test_card_numbers import DINERS, DISCOVER, JCB, frauds_in_the_archive, label, sent_by_the_bank
+from tests.support.detector import Detector, eventually, says
+from tests.support.numbers import (
+    AMEX,
+    CODE,
+    MASTERCARD,
+    PUBLIC_NUMBERS,
+    VISA,
+    everything_in_redis,
+    everything_on,
+    everything_under,
+    grouped,
+    leaks,
+)
+from tests.support.rows import payment
+from tests.upgrade.released import Version
+
+ROLES = ("aggregator", "scorer", "retrainer")
+
+
+def installation(stack, servers, folder):
+    name = f"test-{secrets.token_hex(4)}"
+    topics = {field: f"{name}.{field}" for field in Topics.model_fields}
+    settings = servers | {"home": "home", "topics": topics, "bus": {"namespace": name, "partitions": 1}}
+    lines = (f"{key} = {json.dumps(value, separators=(',', '='))}\n" for key, value in settings.items())
+    (file := folder / "settings.toml").write_text("".join(lines))
+    detector = stack.enter_context(Detector(Settings(**settings), folder, create_topics=False))
+    return detector, Version(stack, file, "442a524")
+
+
+def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, stream, tmp_path):
+    with ExitStack() as stack:
+        detector, old = installation(stack, servers, tmp_path)
+        kafka, topics, home = detector.kafka, detector.topics, Path("home")
+
+        def send(*payments):
+            sent_by_the_bank(detector, topics.transactions, [("", each) for each in payments])
+
+        def stored():
+            redis = everything_in_redis(detector.redis, detector.settings.bus.namespace)
+            control = everything_on(kafka, topics.control, compacted=True)
+            return leaks([*everything_under(home / "archive"), *redis, *control], PUBLIC_NUMBERS)
+
+        rows = pa.table(stream.whole().drop_columns(["attributes", "reported_at"]))
+        # The code says something of the label, so that the model uses it.
+        codes = np.random.default_rng(0).integers(100, 400, len(rows)) + 200 * rows["is_fraud"].to_numpy()
+        pq.write_table(rows.append_column("cvn", pa.array(codes)), "history.parquet")
+        model = old.ask("train", "history.parquet", "--promote")["model"]
+        assert "attributes.cvn" in (home / "models" / model / "manifest.json").read_text()
+        old.ask("lists", "add", "block", JCB, "--field", "merchant_id", "--note", f"{grouped(JCB, '.')} CVV {CODE}")
+        old.ask("lists", "add", "block", f"{AMEX}/01")
+        old.ask("rules", "add", "device", f'device_id == "{DINERS}"', "--action", "review")
+        old.ask("rules", "add", "code", f"attributes.cvn is missing or attributes.cvn == {CODE}", "--action", "decline")
+        roles = old.start(*ROLES)
+        spellings = [VISA, grouped(VISA, "."), f"{VISA}=2812101{CODE}", f"{VISA}FFF"]
+        first = payment(DISCOVER, card=f"{MASTERCARD}/01", merchant_id=JCB, attributes={"cvn": int(CODE)})
+        send(first, *(payment(f"old-{index}", 9 - index, card=card) for index, card in enumerate(spellings)))
+        detector.send([label(DISCOVER)], topics.labels)
+        eventually(lambda: frauds_in_the_archive(detector) == {DISCOVER})
+        detector.checkpointed()
+        assert roles.stop() == 0
+        assert set().union(*stored().values()) >= {*PUBLIC_NUMBERS, "cvn"} - {PUBLIC_NUMBERS[3]}
+        token, key = old.ask("token", VISA)["token"], (home / "card.key").read_text().strip()
+        # So that only Redis can give the windows.
+        detector.delete_records(topics.transactions)
+
+        roles = detector.start(*ROLES)
+        says(roles, "The retrainer is at work")
+        says(roles, "The rule code tests a card's secret")
+        send(
+            first,
+            payment("merged", 8.5, card=VISA),
+            payment("merchant", 60, card=f"{MASTERCARD}/01", merchant_id=JCB),
+            payment("card", 60, card=f"{AMEX}/01"),
+            payment("device", 60, device_id=DINERS),
+        )
+        detector.checkpointed()
+        decided = detector.features()
+        assert [each["transaction_id"] for each in detector.read(topics.decisions)][5:] == list(decided)[-4:]
+        assert not detector.read(topics.dead_letters)
+        assert [decided["merged"][name] for name in ("card_id", "card_count_1h", "model")] == [token, 3, model]
+        assert decided["merged"]["decided_by"] is None
+        assert decided["merchant"]["card_same_merchant_count_30d"] == 1
+        deciders = [decided[name]["decided_by"] for name in ("merchant", "card", "device")]
+        assert deciders == ["list:block", "list:block", "rule:device"]
+        tokens = CardTokens(detector.settings.cards, home)
+        assert frauds_in_the_archive(detector) == {tokens.text("transaction_id", DISCOVER)}
+        assert roles.stop() == 0
+        assert stored() == {}
+        assert tokens.key.read() == key and not any(key.encode() in data for _, data in everything_under(home))
