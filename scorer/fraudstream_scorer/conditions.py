@@ -14,6 +14,7 @@ from lark import Tree
 
 from fraudstream_schemas.columns import TEXT_FIELDS, Array, numbers, times_ms, unpack_attributes
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
+from fraudstream_scorer.arithmetic import Rounded
 from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.rule_syntax import BadRule, parse, position_of
 
@@ -22,7 +23,7 @@ _FLAGS = ("is_night", "is_weekend", "partial_history")
 # A text's code is its place among those that the rules name, or one of these.
 _OTHER, _MISSING = -1, -2
 
-_ARITHMETIC = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -118,8 +119,13 @@ class Conditions:
                 if sign not in ("==", "!="):
                     raise self._fault(field, f"{_text_field(field)} is text, so test it with ==, !=, in or contains")
                 return self._membership(field, [text], negated=sign == "!=")
-        first, second, compare = self._number(left), self._number(right), _COMPARISONS[sign]
-        return lambda columns: compare(first(columns), second(columns))
+        compare = _COMPARISONS[sign]
+        if {left.data, right.data} == {"name", "number"}:
+            # Both are rounded alike, so the commonest test needs no bounds.
+            first, second = self._number(left), self._number(right)
+            return lambda columns: compare(first(columns), second(columns))
+        minuend, subtrahend = self._rounded(left), self._rounded(right)
+        return lambda columns: compare((minuend(columns) - subtrahend(columns)).value, 0)
 
     def _membership(self, subject: Tree[Any], choices: list[Tree[Any]], negated: bool) -> Formula:
         if not (field := _text_field(subject)):
@@ -139,8 +145,8 @@ class Conditions:
     def _missing(self, subject: Tree[Any], negated: bool) -> Formula:
         if field := _text_field(subject):
             return lambda columns: (columns[field] == _MISSING) != negated
-        value = self._number(subject)
-        return lambda columns: np.isnan(value(columns)) != negated
+        number = self._rounded(subject)
+        return lambda columns: np.isnan(number(columns).value) != negated
 
     def _search(self, subject: Tree[Any], kind: str, text: str, negated: bool) -> Formula:
         if not (field := _text_field(subject)):
@@ -148,17 +154,20 @@ class Conditions:
         search = pc.match_substring if kind == "CONTAINS" else pc.starts_with
         return lambda columns: numbers(search(columns.batch[field], text).fill_null(negated)) != negated
 
+    def _rounded(self, node: Tree[Any]) -> Formula:
+        parts: list[Any] = node.children
+        if node.data == "arithmetic":
+            left, right, compute = self._rounded(parts[0]), self._rounded(parts[2]), _ARITHMETIC[parts[1]]
+            return lambda columns: compute(left(columns), right(columns))
+        number = self._number(node)
+        return lambda columns: Rounded.of(number(columns))
+
     def _number(self, node: Tree[Any]) -> Formula:
         parts: list[Any] = node.children
         if node.data == "number":
             # Python's own float takes the precision of the column that it meets, so 0.1 equals a feature's 0.1.
             constant = -float(parts[1]) if parts[0] else float(parts[1])
             return lambda _: constant
-        if node.data == "arithmetic":
-            left, right, compute = self._number(parts[0]), self._number(parts[2]), _ARITHMETIC[parts[1]]
-            if parts[1] == "/":
-                return lambda columns: _finite(compute(left(columns), right(columns)))
-            return lambda columns: compute(left(columns), right(columns))
         if node.data != "name" or _text_field(node):
             raise self._fault(node, "expected a number here")
         name = parts[0].replace("`", "")
@@ -188,8 +197,3 @@ def _all(tests: list[Formula], columns: Columns) -> Any:
 
 def _text_field(node: Tree[Any]) -> str | None:
     return str(node.children[0]) if node.data == "name" and node.children[0] in TEXT_FIELDS else None
-
-
-def _finite(quotient: Any) -> Array:
-    """Division by zero gives a missing value, or `amount / card_amount_sum_1h > 5` would hold of every quiet card."""
-    return np.where(np.isinf(quotient), np.nan, quotient)
