@@ -26,6 +26,7 @@ def figures(run: Backtest, top_cards: int) -> dict[str, Any]:
         "importance": importance(model, run.sample),
         "latency_ms_1_row": latency_ms(model, run.sample, 1),
         "latency_ms_1000_rows": latency_ms(model, run.sample, 1000),
+        "days_over_budget": sum(bool(report.budget_overrun) for report in run.drift),
         "retrainings": len(run.models),
         "promotions": sum(entry.promoted for entry in run.models),
         "first_model": model.version,

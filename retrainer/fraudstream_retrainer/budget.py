@@ -13,6 +13,8 @@ from fraudstream_schemas.time import DAY_MS
 
 DEFAULT_SHARE = 0.01
 _MIN_DECLINES = 20
+# A wave of alerts that score less than this is no attack, and must fit the budget like any others.
+_MIN_ATTACK_SCORE = 0.001
 
 
 class Budget(Policy):
@@ -85,7 +87,7 @@ class ScoredTraffic:
             return self.scores, self.rows_a_day
         # The threshold in force may be too high to show a burst, so the one that a typical day calls for counts too.
         level = min(threshold, np.median([np.quantile(self.scores[age == day], 1 - share) for day in week]))
-        alerts = np.bincount(age, self.scores >= level)
+        alerts = np.bincount(age, self.scores >= max(level, _MIN_ATTACK_SCORE))
         ordinary = ~is_burst(alerts, max(share, (alerts[week] / rows[week]).min()) * rows)
         volume = rows[ordinary & (rows > 0)].mean() / rows[week].mean() if not ordinary.all() else 1
         return self.scores[ordinary[age]], self.rows_a_day * volume

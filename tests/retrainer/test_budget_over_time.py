@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from fraudstream.lab.backtest import Period, backtest
+from fraudstream.settings import Settings
 from fraudstream_retrainer.budget import Budget
 from fraudstream_retrainer.progress import Progress
 from fraudstream_retrainer.thresholds import budget_overrun, budgeted
@@ -114,6 +116,14 @@ def test_a_rise_that_lasts_a_week_is_brought_back_to_the_budget(tmp_path):
     assert not bank.overrun
 
 
+def test_a_wave_of_alerts_that_are_almost_surely_genuine_is_no_attack(tmp_path):
+    bank = Bank(tmp_path, Budget(), 5_000, review=1e-6)
+    for _ in range(7):
+        bank.live(shift=-10)
+    bank.live(np.linspace(1e-4, 5e-4, 1_000), shift=-10)
+    assert 1e-4 < bank.release.thresholds.review < 5e-4
+
+
 @pytest.mark.parametrize("budget", [Budget(), Budget(per_day=1), Budget(miss_cost=1, false_alarm_cost=99)])
 def test_no_way_to_set_a_budget_allows_likely_fraud(budget):
     assert budget.review_threshold(np.linspace(0.6, 1, 1_000), np.ones(1_000), 1_000) == 0.5
@@ -123,3 +133,11 @@ def test_a_stored_release_with_a_higher_threshold_allows_no_likely_fraud():
     stored = msgspec.to_builtins(new_release("m", Thresholds(0.1), None, "old"))
     release = decode_control(msgspec.json.encode(stored | {"thresholds": {"review": 0.99998, "decline": 0.99999}}))
     assert actions(np.array([0.49, 0.5, 0.9, 1]), release.thresholds).tolist() == [0, 1, 1, 2]
+
+
+def test_a_budget_too_small_for_the_fraud_is_overrun_and_the_drift_reports_say_so(stream, cut_ms):
+    settings = Settings(budget={"per_day": 0.1}, retrain={"policy": "never"}, training={"max_genuine_rows": 2_000})
+    run = backtest(stream, settings, Period(cut_ms), explain=False)
+    assert run.first_model.bundle.manifest.thresholds.review == 0.5
+    assert run.outcomes.alerted.any() and (run.outcomes.alerted == (run.outcomes.scores >= 0.5)).all()
+    assert "against a budget of" in run.drift[-1].budget_overrun
