@@ -20,6 +20,7 @@ APPROXIMATE = " (approximate)"
 # Each has the words for a value, for zero where that differs, and for a missing value.
 _NO_PAYMENTS = "no payments in the last {window}"
 _NO_USUAL = "no usual amount for this card yet"
+# No wording may begin with a sign, which a spreadsheet would take for a formula.
 _CARD_WORDS: dict[CardMeasure, tuple[str, str | None, str]] = {
     CardMeasure.COUNT: ("{v:,.0f} payment{s} in the last {window}", _NO_PAYMENTS, "no card"),
     CardMeasure.AMOUNT_SUM: ("{v:,.2f} spent in the last {window}", None, "no card"),
@@ -31,17 +32,17 @@ _CARD_WORDS: dict[CardMeasure, tuple[str, str | None, str]] = {
     ),
     CardMeasure.AMOUNT_MAX: ("the largest payment in the last {window} was {v:,.2f}", None, _NO_PAYMENTS),
     CardMeasure.AMOUNT_DEVIATION: (
-        "{v:+,.2f} from the card's mean over the last {window}",
+        "an amount {v:+,.2f} from the card's mean over the last {window}",
         None,
         _NO_PAYMENTS,
     ),
     CardMeasure.AMOUNT_ZSCORE: (
-        "{v:+.1f} standard deviations from the card's mean over the last {window}",
+        "an amount {v:+.1f} standard deviations from the card's mean over the last {window}",
         None,
         "too few different amounts in the last {window} to compare with",
     ),
     CardMeasure.AMOUNT_MEDIAN: ("the card's median over the last {window} is {v:,.2f}", None, _NO_PAYMENTS),
-    CardMeasure.AMOUNT_RATIO: ("{v:,.2f} times the card's median over the last {window}", None, _NO_USUAL),
+    CardMeasure.AMOUNT_RATIO: ("an amount {v:,.2f} times the card's median over the last {window}", None, _NO_USUAL),
     **{
         measure: (
             f"{{v:,.0f}} earlier payment{{s}} {where} in the last {{window}}",
