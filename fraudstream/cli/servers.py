@@ -82,6 +82,7 @@ def replay(
     from fraudstream.bus.kafka import Kafka
     from fraudstream.bus.replay import Replay
     from fraudstream.lab.driver import suited_to
+    from fraudstream.operations.live_inputs import require_live_inputs
     from fraudstream.settings import load_settings
     from fraudstream_producer.pacing import Pace
     from fraudstream_producer.simulator.scenarios import scenario_named, simulate
@@ -95,6 +96,8 @@ def replay(
     settings = suited_to(stream, load_settings(label_delay=label_delay))
     kafka = Kafka(settings)
     kafka.create_topics()
+    if file:
+        require_live_inputs(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
         sent = Replay(kafka, Pace(rate, speed), 0, decide_from_ms, advance).run(stream, settings.label_delay.ms)

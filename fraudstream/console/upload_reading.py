@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
@@ -29,7 +30,9 @@ def format_with(form: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
     given: dict[str, object] = {name: value for name, value in chosen.items() if value}
     if "columns" in given:
         pairs = (pair.partition("=") for pair in chosen["columns"].split(","))
-        given["columns"] = {field.strip(): name.strip() for field, _, name in pairs}
+        given["columns"] = form.columns | {field.strip(): name.strip() for field, _, name in pairs}
+    if "credit_marks" in given:
+        given["credit_marks"] = [mark.strip() for mark in chosen["credit_marks"].split(",")]
     try:
         return FileFormat.model_validate(form.model_dump() | given)
     except ValidationError as error:
@@ -50,7 +53,7 @@ def read_upload(name: str, content: BinaryIO, form: FileFormat, tokens: CardToke
     stream.notes[:] = [note.replace(path.name, name) for note in stream.notes]
     if not len(stream):
         raise BadFile(f"{name} has no usable rows. {' '.join(stream.set_aside[:1])}")
-    return stream
+    return replace(stream, name=name)
 
 
 def _require_small(path: Path, form: FileFormat) -> None:

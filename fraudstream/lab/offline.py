@@ -1,10 +1,9 @@
 """Features, training and scoring of a file."""
 
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import compress, takewhile
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream.lab.driver import Driver, FastPath, OnRows, suited_to
+from fraudstream.lab.input_check import require_inputs
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Step, Transactions, timeline
@@ -19,15 +19,13 @@ from fraudstream_retrainer.examples import CannotTrain
 from fraudstream_retrainer.registry import Registry
 from fraudstream_retrainer.stage import merchant_snapshot, release_records
 from fraudstream_retrainer.tallies import TALLIED_COLUMNS, MerchantReporter
-from fraudstream_schemas.columns import TRANSACTIONS, numbers, times_ms, unpack_attributes
+from fraudstream_schemas.columns import TRANSACTIONS, numbers, times_ms
 from fraudstream_schemas.control import ControlRecord
-from fraudstream_schemas.errors import BadBundle, BadFile
+from fraudstream_schemas.errors import BadBundle
 from fraudstream_scorer.bundle import Bundle
 from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.model import Model
 from fraudstream_scorer.stage import Scored
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def features_of(stream: Stream, settings: Settings, on_rows: OnRows) -> Iterator
 
 def require_labels(stream: Stream) -> None:
     if not stream.labelled:
-        raise CannotTrain(f"{stream.name} has no is_fraud column, so there is nothing to learn from")
+        raise CannotTrain(stream.why_unlabelled)
 
 
 def train_on(driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None) -> FirstModel:
@@ -91,6 +89,7 @@ def train_file(
     stream: Stream, settings: Settings, folder: Path, as_of_ms: int, on_rows: OnRows, keep: bool = False
 ) -> FirstModel:
     """With `keep`, the history stays in `folder`."""
+    require_labels(stream)
     settings = suited_to(stream, settings)
     driver = Driver(settings, folder)
     steps = takewhile(lambda step: before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
@@ -124,13 +123,16 @@ def scoring_path(settings: Settings, model: Model, records: list[ControlRecord])
 
 def decisions_of(stream: Stream, path: FastPath, on_rows: OnRows, history: Stream | None = None) -> Iterator[Scored]:
     """The rows of `history` from before the stream warm the windows."""
+    in_force = path.controls.releases.latest()
+    assert in_force
+    require_inputs(stream, in_force.model.bundle)
+    if history:
+        require_inputs(history, in_force.model.bundle, windows_only=True)
     first_ids = _first_ids(stream) if history else []
     for rows in history.batches() if history else ():
         earlier = rows.select(TRANSACTIONS.names).filter(times_ms(rows) <= stream.times[0])
         path.features(earlier.filter(~np.isin(numbers(earlier["transaction_id"]), first_ids)))
-    for number, rows in enumerate(stream.batches()):
-        if number == 0:
-            _require_fields(stream, rows, path)
+    for rows in stream.batches():
         if len(features := path.features(rows.select(TRANSACTIONS.names))):
             yield path.decide(features)
         on_rows(len(rows))
@@ -140,15 +142,3 @@ def _first_ids(stream: Stream) -> list[str]:
     """Those at the stream's first instant, which a history that overlaps it holds too."""
     rows = next(stream.batches())
     return rows["transaction_id"].filter(times_ms(rows) == stream.times[0]).to_pylist()
-
-
-def _require_fields(stream: Stream, rows: pa.RecordBatch, path: FastPath) -> None:
-    in_force = path.controls.releases.latest()
-    assert in_force
-    inputs = in_force.model.inputs
-    if inputs.needs_card and rows["card_id"].null_count == len(rows):
-        raise BadFile(f"{stream.name} has no card_id, and the model {in_force.model.version} was trained with cards")
-    wanted = [name.removeprefix(ATTRIBUTE_PREFIX) for name in inputs.names if name.startswith(ATTRIBUTE_PREFIX)]
-    absent = [np.isnan(values).all() for values in unpack_attributes(rows["attributes"], wanted)]
-    if missing := list(compress(wanted, absent)):
-        log.warning("The model takes %s, which %s lacks; they count as missing.", ", ".join(missing), stream.name)

@@ -12,6 +12,16 @@ PERCENTILE = "amount_percentile"
 # Inputs that stand for a text field: the share of all traffic that has the row's value.
 SHARES = {f"{field}_share": field for field in KEYWORD_FIELDS}
 
+# The optional fields that inputs are made from, by how the inputs' names begin.
+_FIELDS = {
+    "merchant_": ("merchant_id",),
+    "card_same_merchant_": ("merchant_id",),
+    "card_distinct_merchants_": ("merchant_id",),
+    "card_same_device_": ("device_id",),
+    "card_travel_speed_": ("lat", "lon"),
+    **{f"card_same_{field}_": (field,) for field in KEYWORD_FIELDS},
+    **{name: (field,) for name, field in SHARES.items()},
+}
 _LARGEST = float(np.finfo(np.float32).max) / 2
 
 
@@ -31,6 +41,13 @@ class Inputs(Struct, frozen=True):
     @property
     def needs_card(self) -> bool:
         return any(name.startswith("card_") for name in self.names)
+
+
+def fields_of(name: str) -> tuple[str, ...]:
+    """What a transaction needs for this input, beyond its time, amount and card."""
+    if name.startswith(ATTRIBUTE_PREFIX):
+        return (name,)
+    return next((fields for start, fields in _FIELDS.items() if name.startswith(start)), ())
 
 
 class InputReader:

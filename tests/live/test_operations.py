@@ -102,7 +102,8 @@ def test_warming_leaves_the_transactions_topic_alone_and_outlasts_redis(detector
     assert {name: row["card_count_1h"] for name, row in rows.items()} == {"in both": 1, "later": 2, "new card": 0}
     assert not rows["in both"]["partial_history"] and not rows["later"]["partial_history"]
 
-    refusal = detector.cli("warm", _file(past[:1]))
+    absent = [f"--column={field}=" for field in ("merchant_id", "category", "country", "device_id", "lat", "lon")]
+    refusal = detector.cli("warm", _file(past[:1]), *absent)
     assert refusal.returncode == 1 and "would miss the days between" in refusal.stderr
 
 

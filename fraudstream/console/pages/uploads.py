@@ -18,7 +18,19 @@ from fraudstream_schemas.errors import FraudstreamError
 router = APIRouter()
 
 _PAGE_ROWS = 50
-_OPTIONS = ("columns", "date_order", "time_unit", "time_zone", "decimal", "encoding", "sheet", "skip_bad_rows")
+_OPTIONS = (
+    "columns",
+    "date_order",
+    "time_unit",
+    "time_zone",
+    "repeated_hour",
+    "decimal",
+    "spending",
+    "credit_marks",
+    "encoding",
+    "sheet",
+    "skip_bad_rows",
+)
 
 
 @router.get("/uploads")
