@@ -1,6 +1,7 @@
 """The Python API, and its page of the manual."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -65,6 +66,15 @@ def test_rows_that_get_no_decision_stay_in_place_and_empty(model, later):
     scores = fraudstream.score(pd.concat([later[:5], *odd, later[5:]]), model).score.to_numpy()
     assert np.isnan(scores[5:9]).all()
     assert np.delete(scores, range(5, 9)).tolist() == fraudstream.score(later, model).score.tolist()
+
+
+def test_an_id_that_looks_like_a_card_number_comes_back_as_it_was_given(model, later):
+    rows = later[:2].assign(transaction_id=["4012888888881881", "t-2"])
+    rows.to_csv("rows.csv", index=False)
+    assert fraudstream.score(rows, model).transaction_id.tolist() == ["4012888888881881", "t-2"]
+    environment = os.environ | {"FRAUDSTREAM_HOME": str(model.save().parents[1])}
+    assert cli("score", "rows.csv", "--out", "scores.csv", environment=environment).returncode == 0
+    assert pd.read_csv("scores.csv").transaction_id.tolist() == ["4012888888881881", "t-2"]
 
 
 def test_an_index_categories_and_mixed_types_are_read_like_a_files_cells(model, later):

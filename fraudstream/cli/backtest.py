@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fraudstream.cli.choices import Cascade, ModelName, training_flags
+from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show, text
 
@@ -32,16 +33,20 @@ def backtest(
     from fraudstream.lab.backtest_report import figures, write_report
     from fraudstream.lab.output import DECISIONS, decision_rows, writing
     from fraudstream.settings import load_settings
+    from fraudstream_schemas.tokens import CardTokens
 
     training = training_flags(model=model, cascade=cascade)
     settings = load_settings(label_delay=label_delay, retrain=retrain and {"policy": retrain}, training=training)
+    require_safe_outputs({"--out": out, "--report": report}, [file], settings)
     stream = read_stream(file)
     until_ms, train_from_ms = (stream.moment(each) if each else None for each in (test_until, train_from))
     period = lab.Period(stream.moment(test_from), until_ms, train_from_ms)
+    lab.require_frauds(stream, period)
     rows = len(stream) if until_ms is None else stream.rows_before(until_ms)
+    tokens = CardTokens(settings.cards, settings.home)
     with writing(out, DECISIONS) as writer, progress("Backtest", rows) as advance:
         run = lab.backtest(
-            stream, settings, period, advance, lambda scored, _: writer.write_batch(decision_rows(scored))
+            stream, settings, period, advance, lambda scored, _: writer.write_batch(decision_rows(scored, tokens))
         )
     result = figures(run, top_cards) | {"out": str(out)}
     if report:

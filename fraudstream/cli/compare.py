@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from fraudstream.cli.choices import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, Rfecv, training_flags
+from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, progress, show, stderr, stdout, table, text
 from fraudstream_schemas.errors import BadSetting
@@ -48,8 +49,8 @@ def compare(
 
     if repeats > 1 and split == SplitBy.TIME:
         raise BadSetting("There is only one split by time, so --repeats needs --split stratified")
-    if report.resolve() == file.resolve():
-        raise BadSetting(f"The report would overwrite {file}")
+    settings = load_settings(label_delay=label_delay)
+    require_safe_outputs({"--report": report}, [file], settings)
     flags = training_flags(rfecv=rfecv, grids=grids, cascade=cascade)
     entrants = [
         load_settings(training=flags | training_flags(model=name, imbalance=way)).training
@@ -57,7 +58,7 @@ def compare(
         for way in _listed(imbalance or [], IMBALANCES) or (None,)
     ]
     stream = read_stream(file)
-    settings = suited_to(stream, load_settings(label_delay=label_delay))
+    settings = suited_to(stream, settings)
     with Home(settings.home).scratch() as scratch:
         with progress("Features", len(stream)) as advance:
             featured = FeaturedFile(stream, settings, scratch, advance)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fraudstream.cli.choices import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
+from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, now_ms, progress, show
 
@@ -26,9 +27,9 @@ def train(
 ) -> None:
     """Train a model on a labelled file, and save its bundle."""
     from fraudstream.bus.kafka import Kafka
+    from fraudstream.bus.releasing import promote as make_live
     from fraudstream.lab.inspection import remarks
     from fraudstream.lab.offline import train_file
-    from fraudstream.operations.promote import promote as make_live
     from fraudstream.settings import load_settings
     from fraudstream_retrainer.home import Home
     from fraudstream_retrainer.registry import Entry
@@ -75,7 +76,9 @@ def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJs
     from fraudstream.lab.output import writing
     from fraudstream.settings import load_settings
 
-    settings, stream, rows = load_settings(label_delay=label_delay), read_stream(file), 0
+    settings = load_settings(label_delay=label_delay)
+    require_safe_outputs({"--out": out}, [file], settings)
+    stream, rows = read_stream(file), 0
     settings = suited_to(stream, settings)
     with writing(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
         for batch in features_of(stream, settings, advance):
@@ -100,17 +103,20 @@ def score(
     from fraudstream.lab.output import DECISIONS, decision_rows, writing
     from fraudstream.settings import load_settings
     from fraudstream_retrainer.home import Home
+    from fraudstream_schemas.tokens import CardTokens
 
-    settings, stream = load_settings(), read_stream(file, use_labels=False)
+    settings = load_settings()
+    require_safe_outputs({"--out": out}, [file, history], settings)
+    stream = read_stream(file, use_labels=False)
     chosen, records = model_records(Home(settings.home).registry, model)
     path, earlier = (
         scoring_path(settings, chosen, records),
         read_stream(history, use_labels=False) if history else None,
     )
-    rows = alerts = 0
+    rows, alerts, tokens = 0, 0, CardTokens(settings.cards, settings.home)
     with writing(out, DECISIONS) as writer, progress("Scoring", len(stream)) as advance:
         for scored in decisions_of(stream, path, advance, earlier):
-            writer.write_batch(decision_rows(scored))
+            writer.write_batch(decision_rows(scored, tokens))
             rows, alerts = rows + len(scored.rows.batch), alerts + len(scored.reasons)
     set_aside = len(stream) + len(stream.set_aside) - rows
     show(

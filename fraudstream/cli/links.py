@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, Out, show
-from fraudstream_schemas.errors import BadFile, BadSetting
+from fraudstream_schemas.errors import BadFile
 
 app = typer.Typer()
 
@@ -31,10 +32,10 @@ def links(
     from fraudstream.settings import load_settings
     from fraudstream_schemas.tokens import CardTokens
 
-    if out.resolve() == file.resolve():
-        raise BadSetting(f"--out names {file} itself, which would be lost")
+    settings = load_settings()
+    require_safe_outputs({"--out": out}, [file], settings)
     with writing(out, MEMBERS) as writer:
-        settings, stream = load_settings(), read_stream(file)
+        stream = read_stream(file)
         payments = Payments.of(stream.batches(), CardTokens(settings.cards, settings.home))
         if not len(payments):
             raise BadFile(

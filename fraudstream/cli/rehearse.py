@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show
 
@@ -34,6 +35,8 @@ def rehearse(
     from fraudstream_schemas.time import DAY_MS, to_date
 
     settings, script = load_settings(label_delay=label_delay), scenario_named(scenario)
+    script_file = None if scenario in SCENARIOS else Path(scenario)
+    require_safe_outputs({"--report": report}, [file, script_file], settings)
     names = list(dict.fromkeys(name.strip() for name in policies.split(",")))
     own = read_stream(file) if file else None
     if own and scenario in SCENARIOS:

@@ -12,12 +12,13 @@ import pyarrow.compute as pc
 
 from fraudstream.lab.driver import Driver, OnRows, suited_to
 from fraudstream.lab.measures import Outcomes
-from fraudstream.lab.offline import FirstModel, before, counted, train_on
+from fraudstream.lab.offline import FirstModel, before, counted, require_labels, train_on
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Step, timeline
 from fraudstream_retrainer.registry import Entry
-from fraudstream_schemas.columns import numbers
+from fraudstream_retrainer.training import MIN_FRAUDS
+from fraudstream_schemas.columns import Array, numbers, times_ms
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.time import to_datetime
@@ -43,6 +44,25 @@ class Backtest:
     sample: pa.RecordBatch
 
 
+def require_frauds(stream: Stream, period: Period) -> None:
+    """Refuses at once a backtest that could not train, or would have no fraud to measure."""
+    start_ms, end_ms = _test_span(stream, period)
+    require_labels(stream)
+    times = np.concatenate([times_ms(rows)[numbers(rows["is_fraud"].fill_null(False))] for rows in stream.batches()])
+    first, start, end = np.searchsorted(times, [period.train_from_ms or 0, start_ms, end_ms])
+    frauds = f"its frauds run {_span(times)}" if len(times) else "it has no fraud at all"
+    if start == end:
+        raise BadSetting(
+            f"The test period, {_span([start_ms, end_ms])}, holds no fraud of {stream.name}, so nothing could be "
+            f"measured; {frauds}. Choose another period with --test-from and --test-until."
+        )
+    if start - first < MIN_FRAUDS:
+        raise BadSetting(
+            f"Training needs at least {MIN_FRAUDS} frauds, and {stream.name} has {max(0, start - first)} to learn from "
+            f"before the test period; {frauds}. Choose another period with --test-from and --train-from."
+        )
+
+
 def backtest(
     stream: Stream,
     settings: Settings,
@@ -51,11 +71,7 @@ def backtest(
     on_scored: Callable[[Scored, Driver], None] = lambda scored, driver: None,
     explain: bool = True,
 ) -> Backtest:
-    start_ms = period.test_from_ms
-    end_ms = int(stream.times[-1]) + 1 if period.test_until_ms is None else period.test_until_ms
-    if not 0 < stream.rows_before(start_ms) < stream.rows_before(end_ms):
-        first, last = (f"{to_datetime(stream.times[end]):%Y-%m-%d %H:%M}" for end in (0, -1))
-        raise BadSetting(f"A backtest needs rows both before and in its test period; the data runs {first} to {last}")
+    start_ms, end_ms = _test_span(stream, period)
     settings = suited_to(stream, settings)
     first_model: list[FirstModel] = []
 
@@ -80,6 +96,19 @@ def backtest(
     drift = [report for close in driver.closes for report in close.drift]
     outcomes = Outcomes.of(stream, pa.Table.from_batches(decided))
     return Backtest(first_model[0], outcomes, models, drift, pa.concat_batches(samples))
+
+
+def _test_span(stream: Stream, period: Period) -> tuple[int, int]:
+    end_ms = int(stream.times[-1]) + 1 if period.test_until_ms is None else period.test_until_ms
+    if not 0 < stream.rows_before(period.test_from_ms) < stream.rows_before(end_ms):
+        raise BadSetting(
+            f"A backtest needs rows both before and in its test period; the data runs {_span(stream.times)}"
+        )
+    return period.test_from_ms, end_ms
+
+
+def _span(times: Array | list[int]) -> str:
+    return " to ".join(f"{to_datetime(times[end]):%Y-%m-%d %H:%M}" for end in (0, -1))
 
 
 def _sample(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -27,6 +27,7 @@ class Frame:
             raise TypeError(f"{name} must be a pandas DataFrame, not {type(frame).__name__}")
         self._name, self._settings, self._now_ms, self._use_labels = name, settings, now_ms, use_labels
         self._index, self._table = frame.index, _as_table(frame)
+        self._tokens = CardTokens(settings.cards, settings.home)
         self.stream = self._read(self._table)
         for line in (*self.stream.notes, *(f"Set aside {name}, {row}" for row in self.stream.set_aside[:])):
             log.warning("%s", line)
@@ -41,6 +42,7 @@ class Frame:
         # A repeated id has no decision of its own, and must not be given the first one's.
         read, decided = (each.assign(repeat=each.groupby("transaction_id").cumcount()) for each in (read, decided))
         joined = read.merge(decided, how="left").drop(columns="repeat")
+        joined["transaction_id"] = self._tokens.as_sent(ids.combine_chunks()).to_pandas()
         return joined.set_axis(self._places()).reindex(range(len(self._index))).set_axis(self._index)
 
     def _places(self) -> pd.Index:
@@ -51,8 +53,7 @@ class Frame:
         return pd.Index(np.concatenate(places).astype(np.int64))
 
     def _read(self, table: pa.Table) -> Stream:
-        tokens = CardTokens(self._settings.cards, self._settings.home)
-        return read_table(self._name, table, self._now_ms, self._use_labels, self._settings.files, tokens)
+        return read_table(self._name, table, self._now_ms, self._use_labels, self._settings.files, self._tokens)
 
 
 def _as_table(frame: pd.DataFrame) -> pa.Table:

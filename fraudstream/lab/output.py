@@ -13,6 +13,7 @@ import pyarrow.parquet
 
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.files import replacing
+from fraudstream_schemas.tokens import CardTokens
 from fraudstream_scorer.stage import Scored
 
 DECISIONS = pa.schema(
@@ -28,12 +29,14 @@ _FORMULA = r"(^|[;\t\r\n])([ \"]*[-+=@\x{ff0b}\x{ff0d}\x{ff1d}\x{ff20}])"
 _HARMLESS = r"^[-+]?[0-9.]*$"
 
 
-def decision_rows(scored: Scored) -> pa.RecordBatch:
+def decision_rows(scored: Scored, tokens: CardTokens | None = None) -> pa.RecordBatch:
+    """With `tokens`, each id is as the caller sent it, which suits only rows that we do not keep."""
     batch = scored.rows.batch
+    ids = tokens.as_sent(batch["transaction_id"]) if tokens else batch["transaction_id"]
     reasons = np.full(len(batch), None)
     for row, top in scored.reasons.items():
         reasons[row] = "; ".join(reason.text for reason in top)
-    columns = [batch["transaction_id"], batch["score"], batch["decision"], pa.array(reasons, pa.string())]
+    columns = [ids, batch["score"], batch["decision"], pa.array(reasons, pa.string())]
     return pa.RecordBatch.from_arrays(columns, schema=DECISIONS)
 
 

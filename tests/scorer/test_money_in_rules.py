@@ -47,7 +47,7 @@ def written(thousandths):
 
 def test_only_the_payment_over_the_limit_is_declined(first_model):
     path = FastPath(Settings())
-    path.publish([*first_model.records("first"), Rules(1, [Rule("limit", LIMIT, "decline")])])
+    path.publish([*first_model.records("first"), Rules(1, (Rule("limit", LIMIT, "decline"),))])
     decisions = path.decide(path.features(batch_of(PAYMENTS))).decisions()
     assert [each.transaction_id for each in decisions if each.decision == "decline"] == ["b1"]
 

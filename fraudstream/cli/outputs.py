@@ -1,0 +1,63 @@
+"""Keeps a command from writing over what it reads."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fraudstream_schemas.errors import BadSetting
+
+if TYPE_CHECKING:
+    from fraudstream.settings import Settings
+
+
+def require_safe_outputs(
+    outputs: Mapping[str, Path | None], inputs: Iterable[Path | None], settings: "Settings"
+) -> None:
+    """Call it before any work. `outputs` are by option, and `inputs` are the files and folders that the user named."""
+    sources = {
+        identity: source
+        for source in filter(None, (*inputs, *_always_read(settings)))
+        for identity in _identities((source, *(source.rglob("*") if source.is_dir() else ())))
+    }
+    taken: dict[Path, str] = {}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        # Writing replaces a link itself, so both where it lies and where it leads count.
+        place, target = Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))
+        for identity in _identities((target, *target.parents, *place.parents)):
+            if source := sources.get(identity):
+                harm = "write into" if source.is_dir() else "overwrite"
+                raise BadSetting(f"{option} {path} would {harm} {source}, which this command reads. Name another file.")
+        if target.is_dir():
+            raise BadSetting(f"Cannot write {path}: it is a folder")
+        if taken.setdefault(target, option) != option:
+            raise BadSetting(f"{taken[target]} and {option} both name {path}")
+
+
+def _always_read(settings: "Settings") -> list[Path | None]:
+    from fraudstream.settings import FILE_VARIABLE, SECRETS_VARIABLE
+    from fraudstream_schemas.card_key import CardKey
+
+    home, secrets = settings.home, os.environ.get(SECRETS_VARIABLE)
+    return [
+        Path(os.environ.get(FILE_VARIABLE, "fraudstream.toml")),
+        Path(secrets) if secrets else None,
+        settings.cards.key_file,
+        CardKey(settings.cards, home).path,
+        *home.glob("card[.-]key*"),
+        home / "models",
+        home / "comparisons",
+    ]
+
+
+def _identities(paths: Iterable[Path]) -> list[tuple[int, int]]:
+    """Of those that exist: the same under every link and spelling."""
+    found = []
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            found.append((status.st_dev, status.st_ino))
+    return found
