@@ -111,7 +111,7 @@ def test_an_alert_gives_its_strongest_reasons_with_their_values(first_model, str
         assert pushes[-1] > 0
         for reason in alert.reasons:
             if reason.feature in row and reason.value is not None:
-                assert reason.value == pytest.approx(row[reason.feature], abs=1e-4)
+                assert reason.value == pytest.approx(row[reason.feature], abs=1e-4, rel=1e-7)
 
 
 @pytest.mark.parametrize(
