@@ -83,6 +83,6 @@ def _page(visit: Visit, **trouble: Any) -> Response:
         "uploads",
         uploads=visit.console.uploads.recent(visit.user),
         limits=limits,
-        chosen=_chosen(visit),
+        chosen={name: visit.console.tokens.masked(value) for name, value in _chosen(visit).items()},
         **trouble,
     )
