@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+OLDEST_TESTS := tests/scorer tests/producer tests/methods/test_pipelines.py tests/test_commands.py \
+	tests/console/test_api.py tests/live/test_bank_formats.py
 
-.PHONY: install demo test test-long lint schemas release-schemas bench
+.PHONY: install demo test test-long test-oldest lint schemas release-schemas bench
 
 install: $(INSTALLED)
 
@@ -15,10 +17,17 @@ demo: install
 	$(BIN)/fraudstream demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-long: install
 	$(BIN)/pytest -m long
+
+# A part of the tests, on the lowest version of each library that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -nE 's/\[[a-z,]+\]>=/>=/; s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/constraints.txt --editable '.[dev]'
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/numba .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

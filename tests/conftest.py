@@ -20,6 +20,15 @@ hypothesis_settings.load_profile("seeded")
 KAFKA_IMAGE, REDIS_IMAGE = "confluentinc/cp-kafka:7.9.2", "redis:7.4.5"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a skipped test has failed."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"No test may skip in CI: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def _apart_from_the_users_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("FRAUDSTREAM_")]:
@@ -28,8 +37,11 @@ def _apart_from_the_users_settings(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _apart_from_the_users_keys(tmp_path_factory):
+def _environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        # A test's servers do not live long enough to repay Java's optimising compiler.
+        patch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
+        # Card keys are made there.
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
 

@@ -15,13 +15,13 @@ import pyarrow as pa
 from pydantic import SecretStr
 
 from fraudstream.bus.kafka import Kafka
+from fraudstream.bus.releasing import promote
 from fraudstream.bus.replay import Replay
 from fraudstream.lab.backtest import Period, backtest
 from fraudstream.lab.driver import Driver, suited_to
 from fraudstream.lab.measures import Outcomes, detection
 from fraudstream.lab.offline import train_file
 from fraudstream.lab.policy_measures import first_alarms
-from fraudstream.operations.promote import promote
 from fraudstream.operations.roles import start_roles
 from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import NoServers, sandbox

@@ -7,16 +7,12 @@ import shlex
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from fraudstream.bus.acls import grants
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import java, kafka_jars
 from fraudstream_schemas.time import DAY_MS
 from tests.support.detector import Detector, cli, eventually
 from tests.support.rows import between, payment
-
-pytestmark = pytest.mark.long
 
 
 def test_the_printed_acls_are_all_that_is_needed_and_no_more(

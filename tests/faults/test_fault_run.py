@@ -37,7 +37,6 @@ def test_a_commit_whose_offsets_are_never_taken_is_left_behind(single, first_mod
     _check(fault_run(single, first_model, ["hang sending-offsets"], 30_000, seed=5, workers=FUSED[:1]))
 
 
-@pytest.mark.long
 def test_a_worker_that_hangs_starts_again_by_itself(single, first_model):
     _check(fault_run(single, first_model, ["hang outputs-sent"], 30_000, seed=5, workers=FUSED[:1]))
 

@@ -22,7 +22,7 @@ def _get(port, path):
         return answer.status, answer.read().decode()
 
 
-@pytest.mark.parametrize("server", ["Redis", pytest.param("Kafka", marks=pytest.mark.long)])
+@pytest.mark.parametrize("server", ["Redis", "Kafka"])
 def test_a_worker_waits_out_an_outage_and_never_scores_without_its_history(rig, detector, server):
     (port,) = free_ports(1)
     worker = detector.start("aggregator", "scorer", "retrainer", "--metrics", f"127.0.0.1:{port}", "--log-json")

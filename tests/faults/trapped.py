@@ -12,6 +12,7 @@ from threading import Event
 
 from fraudstream.bus import commits, partitions
 from fraudstream.cli.main import main
+from fraudstream.operations import watchdog
 from fraudstream_aggregator import store
 from fraudstream_retrainer import archive, journal, registry
 
@@ -27,6 +28,9 @@ def set_traps(trap):
             prepare()
             trap.unlink()
             if words[1] == "HANG":
+                # The committer has a deadline of its own, which must come first.
+                if step != "sending-offsets":
+                    watchdog.HUNG_SECONDS = 3
                 Event().wait()
             os.kill(os.getpid(), signal.Signals[words[1]])
 

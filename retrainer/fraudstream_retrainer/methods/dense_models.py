@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import sklearn
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
@@ -18,10 +19,12 @@ from fraudstream_scorer.parts.dense import Linear, Network, SupportVectors
 # scikit-learn has no dropout, so a penalty on the weights stands in for it.
 _WEIGHT_PENALTY = 0.1
 _BATCH_ROWS, _STEPS, _EPOCHS = 256, 2_000, (10, 60)
+# scikit-learn 1.10, which needs Python 3.12, deprecates liblinear and adds its replacement.
+_L1_SOLVER = "liblinear" if sklearn.__version__.startswith(("1.8.", "1.9.")) else "newton-cd-gram"
 
 
 def logistic(data: Data, c: float, penalty: str) -> Learnt:
-    solving = {"l1_ratio": 1, "solver": "liblinear", "tol": 1e-3} if penalty == "l1" else {"solver": "newton-cholesky"}
+    solving = {"l1_ratio": 1, "solver": _L1_SOLVER, "tol": 1e-3} if penalty == "l1" else {"solver": "newton-cholesky"}
     model = LogisticRegression(C=c, random_state=0, **solving)
     return _linear(model.fit(data.x.astype(np.float64), data.y, sample_weight=data.weight))
 

@@ -1,5 +1,0 @@
-"""Promoting by hand."""
-
-from fraudstream.bus.releasing import promote
-
-__all__ = ["promote"]
