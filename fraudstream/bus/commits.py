@@ -97,7 +97,8 @@ class Committer:
             sizes = ((each.topic, max(map(len, filter(None, each.values)), default=0)) for each in outbox.records)
             topic = next((topic for topic, size in sizes if size > limits.value_bytes(topic)), "its topic")
             raise Unreachable(
-                f"Kafka refused a batch as too large for {topic}. If this lasts, raise max.message.bytes there."
+                f"Kafka refused a batch as too large for {topic}. If this lasts, raise its max.message.bytes, and "
+                "let this user read that with DescribeConfigs."
             ) from error
 
     def close(self) -> None:

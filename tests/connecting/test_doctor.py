@@ -175,9 +175,7 @@ def test_cards_that_are_split_or_placed_by_another_partitioner(installation, pay
 def test_with_rekeying_it_reads_the_banks_topic_and_minds_no_keys(installation, payments, broker, namespace):
     broker.create_topic(source := f"{namespace}.source")
     detector = installation(rekey_from=source)
-    producer = Kafka(detector.settings.model_copy(update={"kafka": broker.inside})).producer(
-        **{"security.protocol": "plaintext"}
-    )
+    producer = Kafka(detector.settings.on_sandbox(broker.inside, "")).producer()
     for each in payments:
         # As if the times were local, two hours east, and named no zone.
         stamp_ms = to_ms(datetime.fromisoformat(each["event_time"])) - 7_200_000
