@@ -75,10 +75,13 @@ def warm(
 ) -> None:
     """Fill the windows with what came before the transactions topic begins, without writing to it."""
     from fraudstream.operations import warm
+    from fraudstream.operations.live_inputs import require_live_inputs
 
     kafka, stream = _kafka(), read_stream(file, use_labels=False) if file else None
     batches = stream.batches() if stream else warm.archived_days(kafka.settings)
     kafka.create_topics()
+    if stream:
+        require_live_inputs(kafka, stream, windows_only=True)
     with progress("Warming", len(stream or ())) as advance:
         result = warm.warm(kafka, batches, advance)
     show(result, as_json)
