@@ -1,6 +1,8 @@
 """The retrainer, killed, doubled, and out of disk."""
 
+import shutil
 import signal
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -8,12 +10,16 @@ import pytest
 
 from fraudstream.lab.backtest import Period, backtest
 from fraudstream.lab.offline import train_file
+from fraudstream.settings import Settings
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.detector import eventually, says
-from tests.support.rows import payment
+from tests.support.histories import LIGHT
+from tests.support.rows import between, payment
 
 STEPS = ("archiving", "saving-bundle", "journal-written", "release-sent", "release-committed")
+Plan = namedtuple("Plan", "stream start_ms settings first folder expected")
 
 
 def _archived(settings):
@@ -21,19 +27,35 @@ def _archived(settings):
     return sorted(name for day in archive.days() for name in archive.read(day)["transaction_id"].to_pylist())
 
 
-def _prepare(detector, stream):
-    """A first model, and the backtest that says what the retrainer must come to."""
-    # An early first model is weak, so that its challenger is promoted.
-    start_ms, retrain = stream.time_at_share(0.4), RetrainPolicy(policy="monthly", refresh="30d")
-    settings = detector.settings = detector.settings.model_copy(update={"retrain": retrain})
-    home = Home(settings.home)
-    with home.scratch() as scratch:
-        detector.publish(train_file(stream, settings, scratch, start_ms, lambda rows: None, keep=True).records("first"))
-        home.leave_seed(scratch)
+def _plan(stream, folder, start_ms, retrain):
+    """A first model with its history, and the backtest that says what the retrainer must come to."""
+    settings = Settings(retrain=retrain, training=LIGHT["training"])
+    first = train_file(stream, settings, folder, start_ms, lambda rows: None, keep=True)
     expected = backtest(stream, settings, Period(start_ms))
     assert [entry.promoted for entry in expected.models] == [True]
+    return Plan(stream, start_ms, settings, first, folder, expected)
+
+
+@pytest.fixture(scope="module")
+def days(stream, cut_ms, tmp_path_factory):
+    """Three midnights, at the second of which a model is promoted."""
+    start_ms, retrain = day_start(cut_ms), RetrainPolicy(policy="monthly", refresh="2d", rest="2d")
+    return _plan(between(stream, 0, start_ms + 7 * DAY_MS // 2), tmp_path_factory.mktemp("days"), start_ms, retrain)
+
+
+@pytest.fixture(scope="module")
+def weeks(stream, tmp_path_factory):
+    # An early first model is weak, so that its challenger is promoted.
+    retrain = RetrainPolicy(policy="monthly", refresh="30d")
+    return _plan(stream, tmp_path_factory.mktemp("weeks"), stream.time_at_share(0.4), retrain)
+
+
+def _prepare(detector, plan):
+    detector.change(retrain=plan.settings.retrain, training=plan.settings.training)
+    detector.publish(plan.first.records("first"))
+    shutil.copytree(plan.folder, detector.settings.home / "seeds" / "0")
     detector.start("aggregator", "scorer")
-    return start_ms, expected
+    return plan.stream, plan.start_ms, plan.expected
 
 
 def _assert_as_undisturbed(detector, expected):
@@ -45,16 +67,16 @@ def _assert_as_undisturbed(detector, expected):
     assert [each["feature_psi"] for each in reports] == [each.feature_psi for each in expected.drift]
 
 
-@pytest.mark.long
-def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(single, stream):
+@pytest.mark.parametrize(("plan", "steps"), [("days", STEPS[2:]), pytest.param("weeks", STEPS, marks=pytest.mark.long)])
+def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(single, request, plan, steps):
     with single.detector(partitions=3) as detector, ThreadPoolExecutor(1) as pool:
-        start_ms, expected = _prepare(detector, stream)
+        stream, start_ms, expected = _prepare(detector, request.getfixturevalue(plan))
         registry = Home(detector.settings.home).registry
         retrainer = detector.start_trapped("retrainer")
         eventually(lambda: (detector.settings.home / "journal.json").exists() and detector.kafka.members("aggregator"))
-        retrainer.trap.write_text(f"{STEPS[0]} SIGKILL")
+        retrainer.trap.write_text(f"{steps[0]} SIGKILL")
         replaying = pool.submit(detector.replay, stream, decide_from_ms=start_ms)
-        for step in (*STEPS[1:], "none"):
+        for step in (*steps[1:], "none"):
             eventually(lambda: not retrainer.running, 300)  # noqa: B023
             assert retrainer.stop() == -signal.SIGKILL
             assert registry.entries() == []
@@ -70,10 +92,9 @@ def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(single, strea
         assert _archived(detector.settings) == sorted(stream.whole()["transaction_id"].to_pylist())
 
 
-@pytest.mark.long
-def test_of_three_retrainers_one_works_and_promotes(single, stream):
+def test_of_three_retrainers_one_works_and_promotes(single, days):
     with single.detector(partitions=3) as detector:
-        start_ms, expected = _prepare(detector, stream)
+        stream, start_ms, expected = _prepare(detector, days)
         leader, settings = detector.start("retrainer"), detector.settings
         says(leader, "is at work in")
         says(detector.start("retrainer"), "stands by")

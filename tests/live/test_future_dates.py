@@ -1,0 +1,112 @@
+"""A wrong clock upstream cannot carry the retrainer into the future, and one that was carried there comes back."""
+
+import shutil
+import sys
+
+import pytest
+
+from fraudstream.bus.control import ControlListener, read_index, wall_ms
+from fraudstream.sandbox.processes import Child
+from fraudstream_retrainer.home import Home
+from fraudstream_retrainer.journal import Journal
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
+from tests.support.detector import eventually
+from tests.support.retraining import close_day, retrainer_of, send_scored, stored_release, variant
+from tests.support.rows import NOON_MS, batch_of, payment
+from tests.upgrade.released import RELEASES, checkout
+
+YEAR_MS = 365 * DAY_MS
+
+
+def send_at(detector, time_ms, name, count=200):
+    seconds = (time_ms - NOON_MS) // 1000
+    send_scored(detector, batch_of(payment(f"{name}-{row}", seconds, merchant_id="m") for row in range(count)))
+
+
+def label(name, time_ms):
+    return {"transaction_id": name, "is_fraud": True, "reported_at": to_datetime(time_ms).isoformat()}
+
+
+def history_in(detector):
+    return Home(detector.settings.home).history(0)
+
+
+def closed_until_ms(detector):
+    return Journal.read(Home(detector.settings.home).journal).progress.closed_until_ms
+
+
+def test_no_payment_label_or_tick_closes_a_day_in_the_future(detector):
+    now_ms = wall_ms()
+    send_at(detector, now_ms + YEAR_MS, "next-year", 3_000)
+    send_at(detector, now_ms + 23 * HOUR_MS, "tomorrow")
+    detector.send([label("tomorrow-0", now_ms + YEAR_MS)], detector.topics.labels)
+    with retrainer_of(detector) as until:
+        until(lambda: closed_until_ms(detector))
+        close_day(detector, until, now_ms + YEAR_MS)
+    assert now_ms - 7 * HOUR_MS < closed_until_ms(detector) <= wall_ms()
+    history = history_in(detector)
+    assert history.transactions.days() == [day_start(now_ms + 23 * HOUR_MS)]
+    assert now_ms - DAY_MS < history.labels.days()[-1] <= wall_ms()
+
+
+def start_released_retrainer(detector):
+    source = checkout(RELEASES[0])
+    folders = [source, *(package.parent for package in source.glob("*/fraudstream_*"))]
+    names = {f"FRAUDSTREAM_{name}" for name in ("KAFKA", "REDIS", "HOME", "TOPICS")}
+    variables = {name: value for name, value in detector.settings.environment().items() if name in names}
+    variables |= {"FRAUDSTREAM_BUS__NAMESPACE": detector.settings.bus.namespace}
+    variables["PYTHONPATH"] = ":".join(map(str, folders))
+    child = Child([sys.executable, "-m", "fraudstream", "run", "retrainer"], detector.folder / "old.log", variables)
+    detector.callback(lambda: (child.stop(0), print(child.log.read_text(), file=sys.stderr)))
+    return child
+
+
+@pytest.mark.parametrize("home", ["kept", pytest.param("replaced", marks=pytest.mark.long)])
+def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, first_model, home):
+    today_ms, first = day_start(wall_ms()), first_model.bundle
+    detector.publish(stored_release(first, None, "first"))
+    send_at(detector, today_ms - 3 * DAY_MS, "sound")
+    detector.send(
+        [label("sound-0", today_ms - 3 * DAY_MS), label("sound-1", today_ms + YEAR_MS)], detector.topics.labels
+    )
+    old = start_released_retrainer(detector)
+    eventually(lambda: closed_until_ms(detector))
+    send_at(detector, today_ms + YEAR_MS, "wrong", 3_000)
+    eventually(lambda: closed_until_ms(detector) > wall_ms())
+    detector.send([label("wrong-0", today_ms + YEAR_MS)], detector.topics.labels)
+    send_at(detector, today_ms + YEAR_MS + DAY_MS, "worse")
+    eventually(lambda: closed_until_ms(detector) > today_ms + YEAR_MS)
+    send_at(detector, today_ms - DAY_MS, "unreported")
+    eventually(lambda: today_ms - DAY_MS in history_in(detector).transactions.days())
+    assert old.stop() == 0
+    detector.publish(stored_release(variant(first, 1), today_ms + YEAR_MS, "monthly"))
+    assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_ms())} == {
+        "Release",
+        "MerchantChanges",
+    }
+    if home == "replaced":
+        shutil.rmtree(detector.settings.home)
+
+    with ControlListener(detector.kafka) as running, retrainer_of(detector) as until:
+        until(lambda: 0 < until.pulse.levels["closed_until_seconds"] * 1000 <= wall_ms())
+        send_at(detector, today_ms, "today")
+        until(
+            lambda: detector.read(detector.topics.drift)[-1]["window_end"].startswith(str(to_datetime(today_ms).date()))
+        )
+        running.catch_up()
+        assert running.controls.releases.latest().model.version == first.version
+        assert running.controls.merchants._versions[-1][0].from_ms == today_ms
+    index, history = read_index(detector.kafka), history_in(detector)
+    assert not index.in_future(wall_ms()) and index.merchant_versions()[0].whole
+    assert index.watermark_ms() == closed_until_ms(detector) == today_ms
+    assert history.transactions.days() == [today_ms - 3 * DAY_MS, today_ms - DAY_MS, today_ms]
+    assert history.labels.days()[-1] <= wall_ms()
+    assert sum(len(history.labels.read(day)) for day in history.labels.days()) == 3
+
+
+def test_a_retrainer_whose_own_clock_is_behind_withdraws_nothing(detector, first_model):
+    detector.publish([*first_model.records("first"), *stored_release(first_model.bundle, NOON_MS, "budget")])
+    send_at(detector, NOON_MS, "sound")
+    with retrainer_of(detector) as until:
+        until(lambda: closed_until_ms(detector))
+    assert read_index(detector.kafka).retired_keys(0) == history_in(detector).transactions.future_days(0, 0) == []
