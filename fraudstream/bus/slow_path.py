@@ -56,8 +56,11 @@ def run_retrainer(kafka: Kafka, pulse: Pulse, stop: Event) -> None:
             log.info("Another retrainer is using %s; this one stands by.", home.folder)
             pulse.trouble = None
             lock.acquire(cancel_check=stop.is_set)
-        home.discard_drafts()
-        keep_running(lambda: _Session(kafka, home, pulse).run(stop), stop, pulse)
+        try:
+            home.discard_drafts()
+            keep_running(lambda: _Session(kafka, home, pulse).run(stop), stop, pulse)
+        finally:
+            lock.release()
     except Timeout:
         return
     except OSError as error:

@@ -18,6 +18,11 @@ from fraudstream_schemas.files import write_whole
 log = logging.getLogger(__name__)
 
 
+def closed_until_ms(receipt: str) -> int:
+    closed = receipt.partition(" ")[2]
+    return int(closed) if closed.isdecimal() else 0
+
+
 class Journal(Struct):
     format: int = ARCHIVE_FORMAT
     flushed: int = 0
@@ -59,13 +64,11 @@ class Journal(Struct):
 
     def settle(self, receipt: str) -> bool:
         """Squares the journal with the last receipt in Kafka, and tells whether its news is still to be sent."""
-        stamp, _, closed = receipt.partition(" ")
-        if stamp == self.stamp:
+        if receipt.partition(" ")[0] == self.stamp:
             return False
-        closed_until_ms = int(closed) if closed.isdecimal() else 0
-        if closed_until_ms >= self.progress.closed_until_ms:
+        if (closed_ms := closed_until_ms(receipt)) >= self.progress.closed_until_ms:
             # A retrainer with another home has closed these days meanwhile, and its word stands.
-            self.progress.closed_until_ms = closed_until_ms
+            self.progress.closed_until_ms = closed_ms
             self.stage(DayClose(), self.letters)
         return self.has_news
 

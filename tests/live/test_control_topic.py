@@ -31,7 +31,8 @@ def configure(kafka, kind, name, settings):
 def compact(detector):
     """Has the broker's cleaner run until each key is left once, and returns the keys that have a value."""
     kafka, topic = detector.kafka, detector.topics.control
-    configure(kafka, "broker", "", {"log.cleaner.backoff.ms": "100"})
+    for broker in kafka.admin.list_topics(timeout=10).brokers:
+        configure(kafka, "broker", str(broker), {"log.cleaner.backoff.ms": "200"})
     configure(kafka, "topic", topic, {"segment.ms": "50", "min.cleanable.dirty.ratio": "0", "delete.retention.ms": "0"})
 
     def compacted():

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from fraudstream.bus.control import ControlListener, read_index, wall_ms
+from fraudstream.lab.driver import FastPath
+from fraudstream.operations.doctor.watermark import closed_days
 from fraudstream.sandbox.processes import Child
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.journal import Journal
@@ -20,7 +22,8 @@ YEAR_MS = 365 * DAY_MS
 
 def send_at(detector, time_ms, name, count=200):
     seconds = (time_ms - NOON_MS) // 1000
-    send_scored(detector, batch_of(payment(f"{name}-{row}", seconds, merchant_id="m") for row in range(count)))
+    batch = batch_of(payment(f"{name}-{row}", seconds, card=f"c-{row}", merchant_id="m") for row in range(count))
+    send_scored(detector, FastPath(detector.settings).features(batch))
 
 
 def label(name, time_ms):
@@ -61,7 +64,7 @@ def start_released_retrainer(detector):
     return child
 
 
-@pytest.mark.parametrize("home", ["kept", pytest.param("replaced", marks=pytest.mark.long)])
+@pytest.mark.parametrize("home", ["kept", "replaced"])
 def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, first_model, home):
     today_ms, first = day_start(wall_ms()), first_model.bundle
     detector.publish(stored_release(first, None, "first"))
@@ -84,6 +87,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
         "Release",
         "MerchantChanges",
     }
+    assert [each.level for each in closed_days(detector.kafka)] == ["fault"]
     if home == "replaced":
         shutil.rmtree(detector.settings.home)
 
@@ -100,7 +104,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     assert not index.in_future(wall_ms()) and index.merchant_versions()[0].whole
     assert index.watermark_ms() == closed_until_ms(detector) == today_ms
     assert history.transactions.days() == [today_ms - 3 * DAY_MS, today_ms - DAY_MS, today_ms]
-    assert history.labels.days()[-1] <= wall_ms()
+    assert not list(closed_days(detector.kafka)) and history.labels.days()[-1] <= wall_ms()
     assert sum(len(history.labels.read(day)) for day in history.labels.days()) == 3
 
 

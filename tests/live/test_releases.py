@@ -143,7 +143,8 @@ def test_a_stored_pin_file_and_stored_releases_are_taken_over(detector, first_mo
     assert not releasing.unpin(detector.kafka, registry).pinned
 
 
-def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live):
+def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeypatch):
+    winning_challenger(live, monkeypatch)
     home = Home(live.settings.home)
     with retrainer_of(live) as until:
         live.send(
@@ -156,6 +157,7 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live):
     assert entries[-1].promoted and stored.progress.probation.predecessor == live.second.version
     assert not list(home.folder.glob("seeds/*"))
 
+    live.third = variant(live.first, 3)
     with retrainer_of(live) as until:
         assert until.pulse.levels["closed_until_seconds"] == live.day_ms / 1000
         close_day(live, until, live.day_ms + DAY_MS)

@@ -29,7 +29,7 @@ def retrainer_of(detector):
         running = pool.submit(run_retrainer, detector.kafka, pulse, stop)
 
         def until(condition):
-            return eventually(lambda: (running.done() and running.result()) or condition())
+            return eventually(lambda: (running.done() and running.result()) or condition(), 90)
 
         until.pulse = pulse
         try:

@@ -6,7 +6,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from fraudstream.bus.kafka import GRANT, Kafka
 from fraudstream.bus.redis import REDIS_ERRORS
-from fraudstream.operations.doctor import servers, topics
+from fraudstream.operations.doctor import servers, topics, watermark
 from fraudstream.operations.doctor.findings import Finding, fault
 from fraudstream.operations.doctor.sample import Sample
 from fraudstream_schemas.errors import FraudstreamError
@@ -44,6 +44,8 @@ def examine(kafka: Kafka, sample_size: int) -> list[Finding]:
     attempt("acls", topics.permissions(kafka, present))
     attempt("retention", topics.retention(kafka, present))
     attempt("offsets", topics.gaps(kafka, present))
+    if "control" in present:
+        attempt("watermark", watermark.closed_days(kafka))
     sample = Sample(kafka, present, sample_size)
     attempt("card key", sample.card_key())
     attempt("model", sample.live_model())

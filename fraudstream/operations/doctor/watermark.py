@@ -1,0 +1,17 @@
+"""Whether the retrainer has closed days that have yet to come."""
+
+from collections.abc import Iterator
+
+from fraudstream.bus.control import wall_ms
+from fraudstream.bus.kafka import Kafka
+from fraudstream.operations.doctor.findings import Finding, fault
+from fraudstream_retrainer.clock import CLOCK_SKEW_MS
+from fraudstream_retrainer.journal import closed_until_ms
+from fraudstream_schemas.time import to_date
+
+
+def closed_days(kafka: Kafka) -> Iterator[Finding]:
+    for commit in kafka.commits("retrainer", kafka.topics.control):
+        if (time_ms := closed_until_ms(commit.metadata or "")) > wall_ms() + CLOCK_SKEW_MS:
+            detail = f"The retrainer has closed days until {to_date(time_ms)}, so it reports and learns nothing."
+            yield fault("watermark", detail, "Check its clock, and start it again: it then opens those days.")
