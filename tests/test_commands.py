@@ -37,7 +37,8 @@ def test_a_file_becomes_a_model_that_scores_with_reasons(rows):
 
     assert "attributes.signal" in trained["used"]
     assert {"row_counter", "loss"} <= trained["left_out"].keys()
-    assert [entry["version"] for entry in result_of("models")["models"]] == [trained["model"]] == [scored["model"]]
+    listed = result_of("models", environment=os.environ | {"FRAUDSTREAM_KAFKA": f"127.0.0.1:{free_ports(1)[0]}"})
+    assert [entry["version"] for entry in listed["models"]] == [trained["model"]] == [scored["model"]]
     scores = pd.read_csv("scores.csv")
     assert scores.transaction_id.tolist() == rows.transaction_id[-3_000:].tolist()
     assert scores.reasons.notna().tolist() == (scores.decision != "allow").tolist()

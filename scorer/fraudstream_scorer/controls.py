@@ -49,9 +49,10 @@ class Controls:
             log.error("The control record %s is ignored: %s", record.key, error)
 
     def remove(self, key: str) -> None:
-        """Follows a tombstone. That of any chunk takes its whole blob."""
+        """Follows a tombstone. That of any chunk of a bundle takes the whole bundle."""
         blob = key.rpartition("/")[0]
-        self._chunks.pop(blob, None)
+        if blob != Lists(0).blob:  # Its keys are used again, so these chunks may belong to the next version.
+            self._chunks.pop(blob, None)
         self.releases.remove(blob if blob.startswith(BUNDLE_PREFIXES) else key)
         self.merchants.remove(key)
 
