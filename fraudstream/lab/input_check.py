@@ -61,7 +61,7 @@ def _lacking(stream: Stream, fields: Collection[str]) -> list[str]:
     for rows in stream.batches():
         attributes = [field for field in lacking if field.startswith(ATTRIBUTE_PREFIX)]
         values = unpack_attributes(rows["attributes"], [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
-        empty = dict(zip(attributes, np.isnan(values).all(axis=1), strict=True))
+        empty = {field: np.isnan(row).all() for field, row in zip(attributes, values, strict=True)}
         lacking = [
             field for field in lacking if (empty[field] if field in empty else rows[field].null_count == len(rows))
         ]

@@ -1,10 +1,15 @@
 """Arithmetic for rules, in which 300.10 + 49.38 equals 349.48."""
 
+import operator
+from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from lark import Tree
 
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _FLOAT64_ROUNDING = np.finfo(np.float64).eps / 2
 
 
@@ -38,9 +43,32 @@ class Rounded:
         return _rounded_again(self.value * other.value, error)
 
     def __truediv__(self, other: "Rounded") -> "Rounded":
-        """Division by zero gives a missing value, or `amount / card_amount_sum_1h > 5` would hold of a quiet card."""
-        quotient = self.value / np.where(other.value == 0, np.nan, other.value)
+        quotient = divided(self.value, other.value)
         return _rounded_again(quotient, (self.error + np.abs(quotient) * other.error) / np.abs(other.value))
+
+
+def divided(dividend: Any, divisor: Any) -> Any:
+    """Division by zero gives a missing value, or `amount / card_amount_sum_1h > 5` would hold of every quiet card."""
+    quotient = np.divide(dividend, divisor)
+    return np.where(np.isinf(quotient), np.nan, quotient)
+
+
+def folded(node: Tree[Any]) -> Tree[Any]:
+    """The formula, with its arithmetic on constants done exactly."""
+    if node.data != "arithmetic":
+        return node
+    left, sign, right = folded(node.children[0]), node.children[1], folded(node.children[2])
+    if left.data == right.data == "number":
+        with suppress(ZeroDivisionError, OverflowError):
+            value = OPERATIONS[str(sign)](_fraction(left), _fraction(right))
+            float(value)  # Raises if it is too large to use.
+            return Tree("number", [None, value])
+    return Tree("arithmetic", [left, sign, right])
+
+
+def _fraction(number: Tree[Any]) -> Fraction:
+    parts: list[Any] = number.children
+    return -Fraction(parts[1]) if parts[0] else Fraction(parts[1])
 
 
 def _rounded_again(value: Any, error: Any) -> Rounded:

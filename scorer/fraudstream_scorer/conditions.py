@@ -3,7 +3,7 @@
 import difflib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -14,7 +14,7 @@ from lark import Tree
 
 from fraudstream_schemas.columns import TEXT_FIELDS, Array, numbers, times_ms, unpack_attributes
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
-from fraudstream_scorer.arithmetic import Rounded
+from fraudstream_scorer.arithmetic import OPERATIONS, Rounded, divided, folded
 from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.rule_syntax import BadRule, parse, position_of
 
@@ -23,7 +23,8 @@ _FLAGS = ("is_night", "is_weekend", "partial_history")
 # A text's code is its place among those that the rules name, or one of these.
 _OTHER, _MISSING = -1, -2
 
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+# Rounding moves no product or quotient by this share of itself, even in float32. A sum can lose far more.
+_CLOSE = 1e-4
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -63,7 +64,7 @@ class Columns(dict[str, Array]):
         return values
 
 
-Formula = Callable[[Columns], Any]
+Formula = Callable[[Any], Any]
 
 
 class Conditions:
@@ -119,13 +120,34 @@ class Conditions:
                 if sign not in ("==", "!="):
                     raise self._fault(field, f"{_text_field(field)} is text, so test it with ==, !=, in or contains")
                 return self._membership(field, [text], negated=sign == "!=")
-        compare = _COMPARISONS[sign]
+        return self._numbers_compared(folded(left), _COMPARISONS[sign], folded(right))
+
+    def _numbers_compared(self, left: Tree[Any], compare: Callable[[Any, Any], Any], right: Tree[Any]) -> Formula:
+        """Bounds on rounding take several times as long as plain floats, so they are kept for where they matter."""
+        first, second = self._number(left), self._number(right)
         if {left.data, right.data} == {"name", "number"}:
-            # Both are rounded alike, so the commonest test needs no bounds.
-            first, second = self._number(left), self._number(right)
+            # Both are rounded alike.
             return lambda columns: compare(first(columns), second(columns))
         minuend, subtrahend = self._rounded(left), self._rounded(right)
-        return lambda columns: compare((minuend(columns) - subtrahend(columns)).value, 0)
+
+        def exactly(columns: Mapping[str, Array]) -> Any:
+            return compare((minuend(columns) - subtrahend(columns)).value, 0)
+
+        parts: list[Any] = [part for side in (left, right) for node in side.iter_subtrees() for part in node.children]
+        names = {part.replace("`", "") for part in parts if getattr(part, "type", None) == "NAME"}
+        if not names or any(
+            node.children[1] in "+-" for side in (left, right) for node in side.find_data("arithmetic")
+        ):
+            return exactly
+
+        def test(columns: Columns) -> Any:
+            one, other = first(columns), second(columns)
+            held, close = compare(one, other), np.abs(one - other) < _CLOSE * np.abs(other)
+            if len(rows := close.nonzero()[0]):
+                held[rows] = exactly({name: columns[name][rows] for name in names})
+            return held
+
+        return test
 
     def _membership(self, subject: Tree[Any], choices: list[Tree[Any]], negated: bool) -> Formula:
         if not (field := _text_field(subject)):
@@ -157,7 +179,7 @@ class Conditions:
     def _rounded(self, node: Tree[Any]) -> Formula:
         parts: list[Any] = node.children
         if node.data == "arithmetic":
-            left, right, compute = self._rounded(parts[0]), self._rounded(parts[2]), _ARITHMETIC[parts[1]]
+            left, right, compute = self._rounded(parts[0]), self._rounded(parts[2]), OPERATIONS[parts[1]]
             return lambda columns: compute(left(columns), right(columns))
         number = self._number(node)
         return lambda columns: Rounded.of(number(columns))
@@ -168,6 +190,10 @@ class Conditions:
             # Python's own float takes the precision of the column that it meets, so 0.1 equals a feature's 0.1.
             constant = -float(parts[1]) if parts[0] else float(parts[1])
             return lambda _: constant
+        if node.data == "arithmetic":
+            left, right = self._number(parts[0]), self._number(parts[2])
+            compute = divided if parts[1] == "/" else OPERATIONS[parts[1]]
+            return lambda columns: compute(left(columns), right(columns))
         if node.data != "name" or _text_field(node):
             raise self._fault(node, "expected a number here")
         name = parts[0].replace("`", "")

@@ -90,3 +90,15 @@ def test_sums_differences_products_and_means_are_right_to_a_thousandth(thousandt
 def test_a_divisor_that_is_truly_zero_gives_a_missing_value():
     batch = batch_of([payment("t", amount=0.3)])
     assert holds(["1 / (amount - 0.1 - 0.2) is missing", "1 / (amount - 0.1 - 0.2) < 0"], batch) == [True, False]
+
+
+def test_arithmetic_on_constants_is_exact_and_never_fails():
+    huge = "9" * 400
+    conditions = [
+        "amount == 0.1 + 0.2",
+        "amount * 3 == 1 - 0.1",
+        "1 / 3 * 3 == 1",
+        f"amount < {huge} * 2",
+        "amount < 1 / 0",
+    ]
+    assert holds(conditions, batch_of([payment("t", amount=0.3)])) == [True, True, True, True, False]
