@@ -8,7 +8,8 @@ notices a Redis that was emptied or rolled back, and one that was replaced as ow
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
+from operator import le
 from typing import Any, TypeVar
 
 import msgspec
@@ -125,6 +126,9 @@ class CardFigures(msgspec.Struct, gc=False):
     amount_mean_24h: float | None
 
 
+_FIGURES = msgspec.json.Decoder(CardFigures)
+
+
 class PartitionStore:
     """One thread may write a checkpoint while another reads."""
 
@@ -164,8 +168,11 @@ class PartitionStore:
         self._guarded(_CHECK, writes=writes)
         return list(chain.from_iterable(replies))
 
-    def write(self, checkpoint: Checkpoint) -> list[str]:
-        """Stores the cards and then the marker, and returns the idle cards that it dropped."""
+    def write(self, checkpoint: Checkpoint, shared: bool = False) -> list[str]:
+        """Stores the cards and then the marker, and returns the idle cards that it dropped.
+
+        Where cards are `shared` with other partitions, a rebuild leaves alone the later figures that those have shown.
+        """
         self._reach = max(self._reach, checkpoint.offset)
         start = 0
         while start < len(checkpoint.card_ids):
@@ -174,7 +181,7 @@ class PartitionStore:
             card_ids = checkpoint.card_ids[start:stop].to_pylist()
             pairs = chain.from_iterable(zip(card_ids, checkpoint.states(start, stop), strict=True))
             self._change(_WRITE, self._reach, *pairs)
-            self._show(card_ids, checkpoint.figures[:, start:stop])
+            self._show(card_ids, checkpoint.figures[:, start:stop], shared)
             start = stop
         marker = {
             "offset": checkpoint.offset,
@@ -185,16 +192,26 @@ class PartitionStore:
         }
         return self._sweep(checkpoint, cards=self._change(_MARK, *chain.from_iterable(marker.items())))
 
-    def _show(self, card_ids: list[str], figures: Array) -> None:
+    def _show(self, card_ids: list[str], figures: Array, shared: bool) -> None:
         columns = [iso_times(pa.array(figures[0], TIME)).to_pylist()]
         for counts, totals in (figures[1:3], figures[3:5]):
             means = np.divide(totals, counts * AMOUNT_SCALE, out=np.full(len(counts), np.nan), where=counts > 0)
             columns += [counts.tolist(), (totals / AMOUNT_SCALE).tolist(), means.round(3).tolist()]
-        views = zip(self._view_keys(card_ids), encode(map(CardFigures, *columns)), strict=True)
+        keys = self._view_keys(card_ids)
+        views = dict(zip(keys, encode(map(CardFigures, *columns)), strict=True))
+        if shared:
+            views = {key: views[key] for key in compress(keys, map(le, self._shown_times(keys), columns[0]))}
         if isinstance(self._client, RedisCluster):
-            self._client.mset_nonatomic(dict(views))
-        else:
-            self._client.execute_command("MSET", *chain.from_iterable(views))
+            self._client.mset_nonatomic(views)
+        elif views:
+            self._client.execute_command("MSET", *chain.from_iterable(views.items()))
+
+    def _shown_times(self, keys: Sequence[str]) -> list[str]:
+        """As text, which sorts as the times do. It is empty where nothing is shown."""
+        views: Any = (self._client.mget_nonatomic if isinstance(self._client, RedisCluster) else self._client.mget)(
+            keys
+        )
+        return [_FIGURES.decode(view).as_of if view else "" for view in views]
 
     def _sweep(self, checkpoint: Checkpoint, cards: int) -> list[str]:
         """Keeps pace with event time, by which cards grow idle."""
@@ -210,7 +227,10 @@ class PartitionStore:
             if self._sweep_cursor == b"0":
                 break
         for keys in chunks(self._view_keys(idle)):
-            self._client.unlink(*keys)
+            # A card that has moved is idle here and in use elsewhere.
+            limit = iso_times(pa.array([forgotten_before], TIME))[0].as_py()
+            if unused := list(compress(keys, map(limit.__ge__, self._shown_times(keys)))):
+                self._client.unlink(*unused)
         return idle
 
     def _view_keys(self, card_ids: list[str]) -> list[str]:

@@ -74,7 +74,7 @@ class CardMoves:
         claim: Callable[[list[str], int], None],
     ) -> None:
         self._kafka, self._recovery, self._growth, self._stores, self._claim = kafka, recovery, growth, stores, claim
-        self._fence = next((fence.offsets for fence in recovery.facts(Fence) if fence.count == growth.count), None)
+        self._fence = recovery.fence(growth)
         # What each checkpoint must reach. That is less than its fence where only commit markers lie between.
         self._needed = self._fence
         self._changelogs: dict[int, Changelog] = {}

@@ -22,8 +22,8 @@ from fraudstream.bus.entry import entry_to, skipped
 from fraudstream.bus.fitting import alert_values, batch_values, letter_values
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.leftovers import UNSCORED, Leftovers
-from fraudstream.bus.log_tail import sent_ms
 from fraudstream.bus.loop import Handled, Place
+from fraudstream.bus.message_columns import positions, sent_ms
 from fraudstream.bus.partitions import Partitions
 from fraudstream.bus.pulse import Pulse
 from fraudstream.bus.stateless import Stateless
@@ -100,8 +100,8 @@ class _Batch(NamedTuple):
     spans: list[Span]
 
     def columns(self) -> Columns:
-        positions = self.rows.positions
-        return Columns(self.rows.batch["card_id"], self.offsets[positions], sent_ms(self.messages)[positions])
+        kept = self.rows.positions
+        return Columns(self.rows.batch["card_id"], self.offsets[kept], sent_ms(self.messages)[kept])
 
 
 class Aggregating:
@@ -182,7 +182,7 @@ class Aggregating:
         return Handled(outbox, held, retry)
 
     def _read(self, messages: list[Any], outbox: Outbox) -> _Batch:
-        numbers, offsets = _integers(Message.partition, messages), _integers(Message.offset, messages)
+        numbers, offsets = positions(messages)
         bounds = np.r_[0, np.flatnonzero(np.diff(numbers)) + 1, len(messages)]
         partitions = [self._partitions.owned[number] for number in numbers[bounds[:-1]].tolist()]
         repeated = offsets < np.repeat([partition.committed for partition in partitions], np.diff(bounds))
@@ -260,7 +260,3 @@ def _spans(rows: Sifted, bounds: Array) -> list[range]:
 
 def _before(offsets: dict[int, int], messages: list[Any]) -> list[Any]:
     return [each for each in messages if each.offset() < offsets.get(each.partition(), np.inf)]
-
-
-def _integers(read: Callable[[Message], Any], messages: list[Message]) -> Array:
-    return np.fromiter(map(read, messages), np.int64, len(messages))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka, at_end
+from fraudstream.bus.message_columns import positions, sent_ms
 from fraudstream_schemas.columns import Array, numbers
 from fraudstream_schemas.hashing import ABSENT, fingerprints
 
@@ -21,10 +21,6 @@ _NO_RECORDS = np.empty((3, 0), np.int64)
 _NEVER_MS = 2**62
 # Of each partition. Past this, or after so long, the rest is read when the checkpoint has come nearer.
 _MOST_RECORDS, _READING_SECONDS = 200_000, 2
-
-
-def sent_ms(messages: list[Any]) -> Array:
-    return np.fromiter(map(itemgetter(1), map(Message.timestamp, messages)), np.int64, len(messages))
 
 
 class LogTail:
@@ -97,7 +93,7 @@ class LogTail:
         messages = [message for message in polled if not at_end(message)]
         if messages:
             rows = entry_to(self._kafka).transactions(messages)
-            offsets, partitions = (np.array(list(map(read, messages))) for read in (Message.offset, Message.partition))
+            partitions, offsets = positions(messages)
             cards = np.full(len(messages), ABSENT, np.int64)
             cards[rows.positions] = fingerprints(rows.batch["card_id"])
             records = np.stack([offsets, cards, sent_ms(messages)])

@@ -123,18 +123,17 @@ class Partitions:
             return
         markers = sum(self._store(number).peek([]) is not None for number in range(count))
         recovery = RecoveryLog(self._kafka, self._topic_id)
-        known = max((each.count for each in recovery.facts(PartitionCount)), default=0)
+        known = recovery.partition_count()
         for found in sorted({known or markers, count}):
             if found > known:
                 recovery.send(PartitionCount(found, present_ms(), topic_id=self._topic_id))
 
     def _resume(self, recovery: RecoveryLog) -> None:
         """`recovery` was read after the group's offsets, so it has all that was committed with them."""
-        *earlier, latest = sorted(recovery.facts(PartitionCount), key=lambda each: each.count)
-        self.clock_check, self._count, self._epoch = ClockCheck(recovery), latest.count, latest.count if earlier else 0
-        if earlier:
-            stores = list(map(self._store, range(latest.count)))
-            self.moves = CardMoves(self._kafka, recovery, latest, stores, self._claim)
+        self.clock_check, self._count, self._epoch = ClockCheck(recovery), recovery.partition_count(), 0
+        if growth := recovery.growth():
+            stores, self._epoch = list(map(self._store, range(growth.count))), growth.count
+            self.moves = CardMoves(self._kafka, recovery, growth, stores, self._claim)
 
     def _on_new(self, card_ids: list[str], number: int) -> None:
         if not self.moves:
@@ -224,7 +223,7 @@ class Partitions:
         """Returns the partition's number, and the offset up to which Redis now has it."""
         await_commit()
         if checkpoint:
-            self.homes.forget(partition.store.write(checkpoint), partition.number)
+            self.homes.forget(partition.store.write(checkpoint, shared=bool(self.moves)), partition.number)
         else:
             partition.store.check()
         self.homes.refresh()

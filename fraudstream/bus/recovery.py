@@ -100,6 +100,23 @@ class RecoveryLog:
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
                 log.error("Offset %s of %s is ignored: %s", message.offset(), self._topic, error)
 
+    @classmethod
+    def found(cls, kafka: Kafka) -> "RecoveryLog | None":
+        """For a command that only reads. The topic is missing until a role of this release has run."""
+        missing = kafka.plans["recovery"] in kafka.missing_topics()
+        return None if missing else cls(kafka, kafka.topic_id(kafka.topics.transactions))
+
+    def partition_count(self) -> int:
+        return max((each.count for each in self.facts(PartitionCount)), default=0)
+
+    def growth(self) -> PartitionCount | None:
+        """The latest count, if the topic has had a smaller one."""
+        counts = self.facts(PartitionCount)
+        return max(counts, key=lambda each: each.count) if len(counts) > 1 else None
+
+    def fence(self, growth: PartitionCount) -> list[int] | None:
+        return next((fence.offsets for fence in self.facts(Fence) if fence.count == growth.count), None)
+
     def facts(self, kind: type[_Kind]) -> list[_Kind]:
         return [fact for fact in self._facts.values() if isinstance(fact, kind)]
 

@@ -11,13 +11,19 @@ from itertools import chain, islice, repeat
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import Message
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.card_key import tokens_on
+from fraudstream.bus.clock_check import ClockCheck
+from fraudstream.bus.commits import Outbox
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.fitting import batch_values
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.message_columns import positions, sent_ms
+from fraudstream.bus.recovery import RecoveryLog
 from fraudstream.bus.redis import connect_redis
 from fraudstream.bus.sending import Records
 from fraudstream_aggregator.store import PartitionStore
@@ -106,6 +112,24 @@ def logged_transactions(kafka: Kafka) -> Iterator[pa.RecordBatch]:
     return _transactions(kafka, kafka.topics.transactions)
 
 
+def card_transactions(kafka: Kafka, card_id: str) -> Iterator[pa.RecordBatch]:
+    """A card's records of the log that the workers accepted. Those of several partitions are merged as workers do."""
+    recovery, batches, places = RecoveryLog.found(kafka), [], []
+    clock_check = ClockCheck(recovery) if recovery else None
+    for messages in _polls(kafka, kafka.topics.transactions):
+        rows, numbers_and_offsets = entry_to(kafka).transactions(messages), positions(messages)
+        if clock_check:
+            rows = clock_check.sift(rows, *numbers_and_offsets, Outbox())
+        rows = rows.dropping(~numbers(pc.equal(rows.batch["card_id"], card_id).fill_null(False)))
+        batches.append(rows.batch)
+        places.append(np.stack([numbers_and_offsets[0], sent_ms(messages)])[:, rows.positions])
+    if batches:
+        partitions, stamps = np.hstack(places)
+        for partition in np.unique(partitions):
+            stamps[partitions == partition] = np.maximum.accumulate(stamps[partitions == partition])
+        yield pa.concat_batches(batches).take(np.lexsort((partitions, stamps)))
+
+
 def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
     """These will be in the log. Were they history too, they would come as repeats and get no decision."""
     if source := kafka.settings.rekey_from:
@@ -113,6 +137,10 @@ def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
 
 
 def _transactions(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
+    return (entry_to(kafka).transactions(messages).batch for messages in _polls(kafka, topic, starts))
+
+
+def _polls(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[list[Message]]:
     with closing(kafka.read_all(topic, starts, whole=True)) as messages:
         while some := list(islice(messages, _RECORDS_AT_ONCE)):
-            yield entry_to(kafka).transactions(some).batch
+            yield some

@@ -1,6 +1,7 @@
 """Whether readable transactions are keyed, timed and filled in as the detector needs. No value of one is quoted."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from confluent_kafka import Message
 from fraudstream.bus.card_key import BusTokens
 from fraudstream.bus.clients import PARTITIONERS
 from fraudstream.bus.kafka import Kafka
+from fraudstream.bus.recovery import RecoveryLog
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream_schemas.card_numbers import CardNumbers
 from fraudstream_schemas.columns import Array, numbers, times_ms, unpack_attributes
@@ -35,8 +37,9 @@ _READ_BY = {
 
 def keys(kafka: Kafka, tokens: BusTokens, batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
     topic, homes = kafka.topics.transactions, dict[str, set[int | None]]()
-    for card, message in zip(batch["card_id"].to_pylist(), messages, strict=True):
-        if card:
+    settled = _past_any_move(kafka, messages)
+    for card, message, counts in zip(batch["card_id"].to_pylist(), messages, settled, strict=True):
+        if card and counts:
             homes.setdefault(card, set()).add(message.partition())
     if not homes:
         return
@@ -63,6 +66,15 @@ def keys(kafka: Kafka, tokens: BusTokens, batch: pa.RecordBatch, messages: list[
         yield fault("keys", f"{keyless:,} of {len(messages):,} records have no key, so cards will be split.", rekey)
     else:
         yield warning("keys", f"{detail} The key is not the card's id, or it has another partitioner.", rekey)
+
+
+def _past_any_move(kafka: Kafka, messages: list[Any]) -> list[bool]:
+    """Around the time when partitions were added, a card is rightly on two."""
+    recovery = RecoveryLog.found(kafka)
+    if not recovery or not (growth := recovery.growth()):
+        return [True] * len(messages)
+    fence = dict(enumerate(recovery.fence(growth) or ()))
+    return [message.offset() >= fence.get(message.partition(), np.inf) for message in messages]
 
 
 def times(batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:

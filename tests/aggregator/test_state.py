@@ -1,0 +1,159 @@
+"""Card state through checkpoints, changed settings and merges."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fraudstream_aggregator import histories, watermark
+from fraudstream_aggregator.cards import Cards
+from fraudstream_aggregator.declarations import FeaturePolicy
+from fraudstream_aggregator.homes import CardHomes
+from fraudstream_aggregator.merchants import MerchantRisk
+from fraudstream_aggregator.stage import Aggregator
+from fraudstream_aggregator.store import STATE_FORMAT, PartitionStore
+from fraudstream_schemas.decoding import Sifted
+from tests.support.rows import NOW_MS, batch_of, features_by_id, payment
+
+HOUR, DAY = 3_600, 86_400
+
+
+class Partition:
+    """Goes on from what a store holds, as a worker does."""
+
+    def __init__(self, store=None, **settings):
+        self._aggregator, self._store = Aggregator(FeaturePolicy(**settings), MerchantRisk([]), precise=True), store
+        plan, clock, self._offset = self._aggregator.plan, None, 0
+        if store and (marker := store.claim()).offset:
+            clock = watermark.resumed(marker.clock, marker.retention_ms, plan.retention_ms, NOW_MS)
+            self._offset = marker.offset
+        self.cards, self._stored = Cards(plan, store and store.read, clock), self._offset
+
+    def handle(self, payments):
+        offsets, spans = self._offset + np.arange(len(payments)), [(self.cards, range(len(payments)))]
+        self._offset += len(payments)
+        return self._aggregator.aggregate(Sifted.whole(batch_of(payments)), offsets, spans).batch.to_pylist()
+
+    def checkpoint(self):
+        return self.cards.checkpoint(self._stored, self._offset)
+
+    def store(self, **options):
+        checkpoint, self._stored = self.checkpoint(), self._offset
+        return self._store.write(checkpoint, **options)
+
+
+def _store(detector, partition=0, client=None):
+    return PartitionStore(client or detector.redis, detector.settings.bus.namespace, partition, "")
+
+
+def _key(detector, name):
+    return f"{{{detector.settings.bus.namespace}:0}}:{name}"
+
+
+def _traffic(days):
+    return [payment(f"{day}-{n}", day * DAY + n, card=f"busy-{n}") for day in days for n in range(255)]
+
+
+@pytest.mark.parametrize("retention_stored", [True, False])
+def test_a_longer_window_is_flagged_until_it_has_filled(detector, retention_stored):
+    old = Partition(_store(detector))
+    for days in (range(35), range(35, 70), range(70, 100)):
+        old.handle([*_traffic(days), *([payment("last", 35 * DAY, card="rare")] if days.stop == 35 else [])])
+        old.store()
+    assert not detector.redis.hexists(_key(detector, "cards"), "rare")
+    if not retention_stored:
+        detector.redis.hdel(_key(detector, "marker"), "retention")
+    assert not Partition(_store(detector)).handle([payment("same", 100 * DAY, card="rare")])[0]["partial_history"]
+
+    def probe(day):
+        """After a restart, and for a card that was forgotten, a new one and a busy one."""
+        longer = Partition(_store(detector), extra=["card_count_90d"])
+        rows = longer.handle(
+            [payment(f"probe-{day}", day * DAY, card=card) for card in ("rare", f"new-{day}", "busy-0")]
+        )
+        longer.handle(_traffic(range(day, day + 30)))
+        longer.store()
+        return [row["partial_history"] for row in rows]
+
+    assert [probe(day) for day in (100, 130, 160)] == [[True] * 3, [True] * 3, [False] * 3]
+
+
+def test_a_lower_limit_of_events_takes_a_card_that_was_stored_under_a_higher_one(detector):
+    old = Partition(_store(detector))
+    old.handle([payment(n, n, merchant_id=f"m-{n}") for n in range(100)])
+    old.store()
+    rows = Partition(_store(detector), max_card_events=2).handle([payment(n, n, merchant_id="m") for n in (100, 101)])
+    assert [row["card_distinct_merchants_24h"] for row in rows] == [100, 2]
+
+
+@pytest.mark.parametrize("count", [200, 600])
+def test_a_burst_far_ahead_of_all_other_traffic_makes_no_card_idle(count):
+    steady = [payment(f"s{day}", day * DAY, card="steady") for day in range(28)]
+    burst = [payment(f"b{n}", 400 * DAY, card=f"b{n}") for n in range(count)]
+    assert features_by_id([*steady, *burst, payment("next", 28 * DAY, card="steady")])["next"]["card_count_30d"] == 28
+
+
+def test_no_command_has_3999_arguments(detector):
+    """Redis's own log of commands has the calls that scripts make, too."""
+    redis, cards, homes = detector.redis, [f"c-{n}" for n in range(9_000)], CardHomes(detector.redis, "homes-test")
+    with detector.redis.monitor() as monitor:
+        partition = Partition(_store(detector, client=redis))
+        partition.handle([payment(card, card=card) for card in cards])
+        partition.store()
+        assert all(_store(detector, client=redis).peek(cards)[1])
+        partition.handle(_traffic(range(80)))
+        idle = partition.store(shared=True)
+        homes.claim(cards, 0, 0)
+        homes.mark_split(homes.claim(cards, 1, 0))
+        homes.forget(idle, 0)
+        redis.echo("the end")
+        lines = iter(lambda: monitor.connection.read_response(disable_decoding=True), None)
+        counts = []
+        while not (line := next(lines)).endswith(b'"the end"'):
+            counts.append(line.count(b'" "') + 1)
+    assert sorted(idle) == sorted(cards) == sorted(homes.split)
+    assert 3_000 < max(counts) < 3_999
+
+
+def test_state_of_an_older_format_is_never_taken_for_todays(detector):
+    old = Partition(_store(detector))
+    old.handle([payment("a")])
+    old.store()
+    detector.redis.hset(_key(detector, "marker"), "format", STATE_FORMAT - 1)
+    assert _store(detector).peek(["c-1"]) is None
+    marker = _store(detector).claim()
+    assert (marker.offset, marker.cards, detector.redis.exists(_key(detector, "cards"))) == (None, 0, 0)
+
+
+def test_the_partition_that_a_card_has_left_neither_outdates_nor_deletes_its_figures(detector):
+    left, home = Partition(_store(detector, 0)), Partition(_store(detector, 1))
+    home.handle([payment("later", 79 * DAY, 7)])
+    home.store(shared=True)
+    left.handle([payment("earlier")])
+    left.store(shared=True)
+    left.handle(_traffic(range(80)))
+    assert left.store(shared=True) == ["c-1"]
+    assert json.loads(detector.redis.get(f"{detector.settings.bus.namespace}:card:c-1"))["amount_sum_1h"] == 7
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([1, HOUR, 20 * DAY]), st.sampled_from("ab"), st.integers(0, 2), st.booleans())),
+    st.sampled_from([3, 5_000]),
+)
+def test_a_card_that_merges_the_other_partitions_states_has_the_features_of_one_partition(script, limit):
+    partitions, whole = [Partition(max_card_events=limit) for _ in range(3)], Partition(max_card_events=limit)
+    names, seconds, last = [each.name for each in FeaturePolicy().of_cards], 0, {}
+    for number, (step, card, place, repeats) in enumerate(script):
+        seconds += step
+        if not (repeats and card in last):
+            last[card] = payment(number, seconds, 1 + number, card, merchant_id=f"m-{place}")
+        here, key = partitions[place], np.zeros(1, np.int64)
+        slots = here.cards.slots(batch_of([last[card]])["card_id"])
+        for other in (each.checkpoint() for each in partitions if each is not here):
+            states = dict(zip(other.card_ids.to_pylist(), other.states(0, len(other.card_ids)), strict=True))
+            if len(table := here.cards.lacking(slots, key, histories.of_states(key, [states.get(card)]))):
+                here.cards.merge(slots, key, table)
+        found, expected = ([row[name] for row in each.handle([last[card]]) for name in names] for each in (here, whole))
+        assert found == pytest.approx(expected, nan_ok=True)

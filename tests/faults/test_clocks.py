@@ -1,0 +1,95 @@
+"""A producer whose clock is ahead, on a topic that takes any timestamp."""
+
+import json
+
+import numpy as np
+import pytest
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
+
+from fraudstream.bus import clock_check
+from fraudstream.bus.clock_check import ClockCheck, present_ms
+from fraudstream.bus.commits import Outbox, transaction
+from fraudstream.bus.recovery import RecoveryLog
+from fraudstream.operations.doctor.examination import examine
+from fraudstream_aggregator.watermark import NOW
+from fraudstream_schemas.decoding import Sifted
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
+from tests.support.detector import says
+from tests.support.rows import NOON_MS, batch_of, payment
+
+FUSED = ("aggregator", "scorer")
+
+
+def _at(name, time_ms, card):
+    return payment(name, (time_ms - NOON_MS) / 1_000, card=card)
+
+
+def _send(detector, name, times, card=None):
+    """To one partition, each stamped with its own time if that is ahead."""
+    producer = detector.kafka.producer()
+    for number, time_ms in enumerate(times):
+        value = json.dumps(_at(f"{name}-{number}", time_ms, card or f"{name}-{number}"))
+        producer.produce(detector.topics.transactions, value, partition=0, timestamp=max(time_ms, present_ms()))
+    assert producer.flush(30) == 0
+
+
+def _count_now(detector, name):
+    _send(detector, name, [present_ms()], "steady")
+    detector.checkpointed()
+    return detector.features()[f"{name}-0"]["card_count_30d"]
+
+
+def _clock_faults(detector):
+    return " ".join(each.detail for each in examine(detector.kafka, 10) if each.check == "clocks" and each.mend)
+
+
+def test_payments_from_the_future_erase_no_history_and_state_that_they_dated_is_repaired(detector):
+    limit = ConfigEntry("message.timestamp.after.max.ms", str(2**62), incremental_operation=AlterConfigOpType.SET)
+    topic = ConfigResource("topic", detector.topics.transactions, incremental_configs=[limit])
+    detector.kafka.admin.incremental_alter_configs([topic])[topic].result()
+    worker, now_ms, redis = detector.start(*FUSED), present_ms(), detector.redis
+    key = f"{{{detector.settings.bus.namespace}:0}}"
+    _send(detector, "steady", [now_ms - days * DAY_MS for days in range(28, 0, -1)], "steady")
+    assert _count_now(detector, "before") == 28
+    assert not _clock_faults(detector)
+
+    _send(detector, "year", [now_ms + 365 * DAY_MS] * 3_000)
+    _send(detector, "hours", [now_ms + 23 * HOUR_MS] * 5_000)
+    assert _count_now(detector, "after") == 29
+    assert [each["cause"] for each in detector.read(detector.topics.dead_letters)] == ["future_time"] * 3_000
+    clock = np.frombuffer(redis.hget(f"{key}:marker", "clock"), np.int64).copy()
+    assert now_ms - 2 * HOUR_MS < clock[NOW] <= present_ms()
+    assert "offset 29 of partition 0" in _clock_faults(detector) and "Redis" not in _clock_faults(detector)
+
+    # What the first release made of the same records.
+    assert worker.stop() == 0
+    clock[NOW] = now_ms + 365 * DAY_MS
+    redis.hset(f"{key}:marker", "clock", clock.tobytes())
+    assert "The Redis state of partition(s) 0 is dated in the future" in _clock_faults(detector)
+    says(detector.start(*FUSED), "dated in the future")
+    assert _count_now(detector, "repaired") == 30
+    assert "Redis" not in _clock_faults(detector)
+    assert len(detector.read(detector.topics.dead_letters)) == 3_000
+    assert redis.hlen(f"{key}:cards") == 1 + 5_000
+
+
+@pytest.mark.parametrize("batch_rows", [1, 4, 12])
+def test_a_rebuild_years_later_refuses_the_same_records(detector, monkeypatch, batch_rows):
+    kafka, partitions, offsets = detector.kafka, np.arange(12) % 2, np.arange(12) // 2
+    ahead_ms = [0, 0, 300 * DAY_MS, 0, 0, DAY_MS + 1, DAY_MS, 300 * DAY_MS, DAY_MS + 1, 0, 300 * DAY_MS, DAY_MS + 1]
+    batch = batch_of([_at(number, NOON_MS + ms, "c") for number, ms in enumerate(ahead_ms)])
+
+    def refused(check, rows, time_ms, outbox):
+        monkeypatch.setattr(clock_check, "present_ms", lambda: time_ms)
+        sifted = check.sift(Sifted.whole(batch[rows]), partitions[rows], offsets[rows], outbox)
+        return [rows.start + each.position for each in sorted(sifted.refusals)]
+
+    live = ClockCheck(RecoveryLog(kafka, "topic"))
+    with transaction(kafka, "test") as outbox:
+        found = [refused(live, slice(n, n + 4), NOON_MS + n // 8 * MINUTE_MS, outbox) for n in (0, 4, 8)]
+    assert found == [[2], [5, 7], [10]]
+
+    rebuild, later_ms = ClockCheck(RecoveryLog(kafka, "topic")), NOON_MS + 900 * DAY_MS
+    again = [refused(rebuild, slice(n, n + batch_rows), later_ms, Outbox()) for n in range(0, 12, batch_rows)]
+    assert [position for some in again for position in some] == [2, 5, 7, 10]
+    assert not refused(ClockCheck(RecoveryLog(kafka, "a later topic")), slice(0, 12), later_ms, Outbox())
