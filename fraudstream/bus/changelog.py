@@ -1,5 +1,6 @@
 """The events that moved cards brought to a partition, kept on the history topic so that a rebuild merges them again."""
 
+import heapq
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -27,12 +28,15 @@ class Changelog:
 
     def __init__(self, kafka: Kafka, topic_id: str, partition: int, replayed: range) -> None:
         self._kafka, self._key = kafka, f"moved/{topic_id}/{partition}"
-        self._partition = partition % kafka.partition_count(kafka.history_topic)
-        self._stored, self._tables = self._read(replayed), deque[Array]()
+        count = len(kafka.partitions(kafka.history_topic))
+        self._partition, self._tables = partition % count, deque[Array]()
+        self._readers = [self._read(each, replayed) for each in headers.partitions_for(partition, count) if replayed]
+        self._stored = iter(heapq.merge(*self._readers, key=lambda table: table[0, KEY]))
         self._read_past(-1)
 
     def close(self) -> None:
-        self._stored.close()
+        for reader in self._readers:
+            reader.close()
 
     def add(self, table: Array, outbox: Outbox) -> None:
         self._tables.append(table)
@@ -67,10 +71,8 @@ class Changelog:
                 return
             self._tables.append(table)
 
-    def _read(self, replayed: range) -> Generator[Array]:
-        if not replayed:
-            return
-        with closing(self._kafka.read_all(self._kafka.history_topic, {self._partition: 0}, whole=True)) as messages:
+    def _read(self, partition: int, replayed: range) -> Generator[Array]:
+        with closing(self._kafka.read_all(self._kafka.history_topic, {partition: 0}, whole=True)) as messages:
             ours = ((headers.highest([each]), each.value()) for each in messages if each.key() == self._key.encode())
             for marks, pieces in groupby(ours, itemgetter(0)):
                 require_format("A moved card's state", marks.get(headers.FORMAT, 0), STATE_FORMAT)

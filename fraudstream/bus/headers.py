@@ -19,6 +19,11 @@ MOVED, FORMAT = "fraudstream-moved", "fraudstream-format"
 _OURS = {CONTROL, SOURCE, SOURCE_OFFSET, SCORED, MOVED, FORMAT}
 
 
+def partitions_for(source: int, count: int) -> list[int]:
+    """Where a topic of ours may hold a source's batches. They go to `source % count`, and the count can have grown."""
+    return list(dict.fromkeys(source % earlier for earlier in range(1, count + 1)))
+
+
 def number(message: Message, name: str) -> int | None:
     """For a reader that needs just one header of a message."""
     return highest([message]).get(name)

@@ -1,10 +1,11 @@
 """Batches that an aggregator left unscored, when a fused worker takes its place.
 
 Each commit of a partition carries a note. An aggregator that runs apart notes `UNSCORED`. A fused worker that finds
-this notes the offset of the features topic before which they all lie, and runs a scorer until that is passed.
+this notes the offsets of the features topic before which they all lie, and runs a scorer until those are passed.
 """
 
 import logging
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,7 @@ from threading import Event
 
 from confluent_kafka import KafkaException
 
+from fraudstream.bus.headers import partitions_for
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.loop import Place
 from fraudstream_schemas.errors import Unreachable
@@ -30,19 +32,15 @@ def fused(kafka: Kafka) -> bool:
 class Leftovers:
     def __init__(self, kafka: Kafka) -> None:
         self._kafka = kafka
-        # By partition of the transactions topic.
-        self._until: dict[int, int] = {}
+        # For a partition of the transactions topic, an offset by partition of the features topic.
+        self._until: dict[int, dict[int, int]] = {}
 
     def adopt(self, places: list[Place]) -> None:
         ends = self._kafka.offsets(self._kafka.topics.features) if any(place.note for place in places) else {}
-        self._until = {
-            place.partition: int(place.note) if place.note.isdecimal() else ends[place.partition % len(ends)]
-            for place in places
-            if place.note == UNSCORED or place.note.isdecimal()
-        }
+        self._until = {place.partition: until for place in places if (until := _until(place, ends))}
 
     def note(self, partition: int) -> str:
-        return str(self._until.get(partition, ""))
+        return " ".join(f"{each}:{offset}" for each, offset in self._until.get(partition, {}).items())
 
     def run(self, scorer: Callable[[Event], None], stop: Event) -> None:
         while not stop.wait(0.2):
@@ -64,8 +62,14 @@ class Leftovers:
         scoring.result()
 
     def _drop_scored(self) -> None:
-        until, topic = self._until, self._kafka.topics.features
-        scored, count = self._kafka.committed("scorer", topic), len(self._kafka.partitions(topic))
-        for partition, offset in list(until.items()):
-            if scored.get(partition % count, 0) >= offset:
+        until, scored = self._until, self._kafka.committed("scorer", self._kafka.topics.features)
+        for partition, offsets in list(until.items()):
+            if all(scored.get(each, 0) >= offset for each, offset in offsets.items()):
                 del until[partition]
+
+
+def _until(place: Place, ends: dict[int, int]) -> dict[int, int]:
+    # The first release noted one offset.
+    if place.note == UNSCORED or place.note.isdecimal():
+        return {each: ends[each] for each in partitions_for(place.partition, len(ends))}
+    return {int(each): int(offset) for each, offset in re.findall(r"(\d+):(\d+)", place.note)}

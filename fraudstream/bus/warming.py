@@ -92,8 +92,8 @@ class Warmer:
 
 def history_before(kafka: Kafka, source: int, log_start: int) -> Iterator[pa.RecordBatch]:
     """The history that joins a partition of the transactions topic."""
-    partition, stale = source % len(kafka.partitions(kafka.history_topic)), False
-    for message in kafka.read_all(kafka.history_topic, {partition: 0}, whole=True):
+    partitions, stale = headers.partitions_for(source, len(kafka.partitions(kafka.history_topic))), False
+    for message in chain(*(kafka.read_all(kafka.history_topic, {each: 0}, whole=True) for each in partitions)):
         marks = headers.highest([message])
         if marks.get(headers.SOURCE) != source:
             continue

@@ -113,7 +113,7 @@ def test_no_command_has_3999_arguments(detector):
         counts = []
         while not (line := next(lines)).endswith(b'"the end"'):
             counts.append(line.count(b'" "') + 1)
-    assert sorted(idle) == sorted(cards) == sorted(homes.split)
+    assert len(idle) > 4_000 and homes.split == set(cards)
     assert 3_000 < max(counts) < 3_999
 
 

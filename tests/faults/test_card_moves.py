@@ -48,8 +48,8 @@ class Bank:
         self.sent += payments
         return payments
 
-    def grow(self, count):
-        kafka, topic = self.detector.kafka, self.detector.topics.transactions
+    def grow(self, count, topic=None):
+        kafka, topic = self.detector.kafka, topic or self.detector.topics.transactions
         kafka.admin.create_partitions([NewPartitions(topic, count)])[topic].result()
         eventually(lambda: len(kafka.offsets(topic)) == count)
 
@@ -86,6 +86,7 @@ def test_cards_keep_their_windows_as_two_workers_are_given_more_partitions_and_l
     bank.send(mixed, [6, 3])
     bank.assert_as_on_one_partition()
 
+    bank.grow(6, detector.kafka.history_topic)
     _empty_redis(rig)
     bank.pay(CARDS * 2, 6)
     bank.send(before[60:] + mixed, 6)

@@ -9,13 +9,15 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from fraudstream.bus import clock_check
 from fraudstream.bus.clock_check import ClockCheck, present_ms
 from fraudstream.bus.commits import Outbox, transaction
-from fraudstream.bus.recovery import RecoveryLog
+from fraudstream.bus.recovery import ClockReading, RecoveryLog
+from fraudstream.bus.warming import card_transactions
 from fraudstream.operations.doctor.examination import examine
 from fraudstream_aggregator.watermark import NOW
 from fraudstream_schemas.decoding import Sifted
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
 from tests.support.detector import says
 from tests.support.rows import NOON_MS, batch_of, payment
+from tests.upgrade.released import RELEASES, Version
 
 FUSED = ("aggregator", "scorer")
 
@@ -43,34 +45,48 @@ def _clock_faults(detector):
     return " ".join(each.detail for each in examine(detector.kafka, 10) if each.check == "clocks" and each.mend)
 
 
-def test_payments_from_the_future_erase_no_history_and_state_that_they_dated_is_repaired(detector):
+def _steady_card_and_a_wrong_clock(detector):
+    """28 payments on one card, then 3,000 that are a year ahead."""
     limit = ConfigEntry("message.timestamp.after.max.ms", str(2**62), incremental_operation=AlterConfigOpType.SET)
     topic = ConfigResource("topic", detector.topics.transactions, incremental_configs=[limit])
     detector.kafka.admin.incremental_alter_configs([topic])[topic].result()
-    worker, now_ms, redis = detector.start(*FUSED), present_ms(), detector.redis
-    key = f"{{{detector.settings.bus.namespace}:0}}"
-    _send(detector, "steady", [now_ms - days * DAY_MS for days in range(28, 0, -1)], "steady")
-    assert _count_now(detector, "before") == 28
+    _send(detector, "steady", [present_ms() - days * DAY_MS for days in range(28, 0, -1)], "steady")
+    detector.checkpointed()
     assert not _clock_faults(detector)
+    _send(detector, "year", [present_ms() + 365 * DAY_MS] * 3_000)
+    detector.checkpointed()
+    assert "offset 28 of partition 0" in _clock_faults(detector)
 
-    _send(detector, "year", [now_ms + 365 * DAY_MS] * 3_000)
-    _send(detector, "hours", [now_ms + 23 * HOUR_MS] * 5_000)
-    assert _count_now(detector, "after") == 29
+
+def test_payments_from_the_future_erase_no_history(detector):
+    detector.start(*FUSED)
+    _steady_card_and_a_wrong_clock(detector)
+    _send(detector, "hours", [(now_ms := present_ms()) + 23 * HOUR_MS] * 5_000)
+
+    assert _count_now(detector, "after") == 28
     assert [each["cause"] for each in detector.read(detector.topics.dead_letters)] == ["future_time"] * 3_000
-    clock = np.frombuffer(redis.hget(f"{key}:marker", "clock"), np.int64).copy()
-    assert now_ms - 2 * HOUR_MS < clock[NOW] <= present_ms()
-    assert "offset 29 of partition 0" in _clock_faults(detector) and "Redis" not in _clock_faults(detector)
+    clock = detector.redis.hget(f"{{{detector.settings.bus.namespace}:0}}:marker", "clock")
+    assert now_ms - 2 * HOUR_MS < np.frombuffer(clock, np.int64)[NOW] <= present_ms()
+    assert [sum(map(len, card_transactions(detector.kafka, card))) for card in ("steady", "year-0")] == [29, 0]
 
-    # What the first release made of the same records.
-    assert worker.stop() == 0
-    clock[NOW] = now_ms + 365 * DAY_MS
-    redis.hset(f"{key}:marker", "clock", clock.tobytes())
-    assert "The Redis state of partition(s) 0 is dated in the future" in _clock_faults(detector)
-    says(detector.start(*FUSED), "dated in the future")
-    assert _count_now(detector, "repaired") == 30
-    assert "Redis" not in _clock_faults(detector)
-    assert len(detector.read(detector.topics.dead_letters)) == 3_000
-    assert redis.hlen(f"{key}:cards") == 1 + 5_000
+
+def test_state_that_the_first_release_left_in_the_future_is_repaired(rig, first_model, tmp_path):
+    with rig.detector(partitions=1) as detector:
+        settings, path = detector.settings, tmp_path / "released.toml"
+        lines = [f'kafka = "{settings.kafka}"', f'redis = "{rig.redis.url}"', f'home = "{settings.home}"']
+        lines += [f'bus.namespace = "{settings.bus.namespace}"', *(f'topics.{k} = "{v}"' for k, v in settings.topics)]
+        path.write_text("\n".join(lines))
+        released = Version(detector, path, RELEASES[0]).start("aggregator")
+        _steady_card_and_a_wrong_clock(detector)
+        assert released.stop() == 0
+        assert "The Redis state of partition(s) 0 is dated in the future" in _clock_faults(detector)
+
+        detector.publish(first_model.records("first"))
+        says(detector.start(*FUSED), "dated in the future")
+        assert _count_now(detector, "repaired") == 28
+        assert "Redis" not in _clock_faults(detector)
+        assert not detector.read(detector.topics.dead_letters)
+        assert RecoveryLog.found(detector.kafka).facts(ClockReading)
 
 
 @pytest.mark.parametrize("batch_rows", [1, 4, 12])
