@@ -145,9 +145,9 @@ class MappedRecords:
         columns = {"transaction_id": fields.ids(), "event_time": fields.times(time)}
         money = {field: fields.cells(field) for field in AMOUNT_FIELDS if field == "amount" or field in fields.values}
         columns["amount"] = pa.array(StatedAmounts(self._form, self._numerals).read(money, _NO_BLOCK))
-        for field in (field for field in ("lat", "lon") if field in fields.values):
-            degrees = read_number(field, fields.cells(field), _NO_BLOCK, self._numerals, self._form)
-            columns[field] = pa.array(degrees, from_pandas=True)
+        for axis in (axis for axis in ("lat", "lon") if axis in fields.values):
+            degrees = read_number(axis, fields.cells(axis), _NO_BLOCK, self._numerals, self._form)
+            columns[axis] = pa.array(degrees, from_pandas=True)
         for field in (field for field in TEXT_FIELDS if field in fields.values):
             columns[field] = read_texts(fields.cells(field), is_id=field.endswith("_id"))
         if fields.others:
