@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from fraudstream_schemas.card_secrets import is_card_secret
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_TEXT_LENGTH
-from fraudstream_schemas.masking import CARD_SECRET
 
 _DATES = "trans_date transaction_date txn_date tx_date date"
 _CLOCKS = "trans_time transaction_time txn_time tx_time time"
@@ -55,7 +55,6 @@ _FIELDS_LEFT_OUT = {
 }
 _WORDS_LEFT_OUT = {
     GIVES_AWAY: r"^(tx_?|is_?)?(fraud|chargeback|label)_?(scenario|type|kind|flag|reason|amount|date)?$",
-    "a card's secret": f"{CARD_SECRET}$",
     "an id": r"^(unnamed.*|index.*|level_0|row|no)?$|(?<!pa)(?<!val)(?<!vo)(?<!br)(?<!rap)id$|_(num|no)$|number$"
     r"|(^|_)(zip|zip_?code|post_?code|postal_?code|ssn|phone|iban|acct|account|pan)$",
     "a second place": r"(^|_)(lat|lon|long|latitude|longitude)$",
@@ -162,6 +161,8 @@ def lay_out(
     taken = {place for field, parts in found.items() if field != "time_zone" for place in parts}
     attributes: dict[str, int] = {}
     for place, header in enumerate(headers):
+        if place not in taken and is_card_secret(header):
+            left_out[header] = "a card's secret"
         if place in taken or place in renamed.values() or header in left_out:
             continue
         nested = header.startswith(NESTED)
@@ -171,7 +172,7 @@ def lay_out(
             left_out[header or f"column {place + 1}"] = why
         else:
             attributes[header.removeprefix(NESTED) if nested else attribute_name(header)] = place
-    attributes |= renamed
+    attributes |= {name: place for name, place in renamed.items() if not is_card_secret(headers[place])}
     if len(attributes) > MAX_ATTRIBUTES:
         raise BadFile(f"{file} has {len(attributes):,} other columns, and the limit is {MAX_ATTRIBUTES:,} attributes")
     if too_long := [name for name in attributes if len(name) > MAX_TEXT_LENGTH]:

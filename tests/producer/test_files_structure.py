@@ -169,6 +169,18 @@ def test_a_column_that_names_no_card_is_asked_about(cells):
         read(with_column("card_id", *cells))
 
 
+def test_a_card_number_among_the_parts_of_a_key_is_not_kept():
+    content = "date,amount,user,pan\n2024-03-14,1,1,4111111111111111\n2024-03-14,1,2,4111111111111111\n"
+    for name in ("user+pan", "pan+user"):
+        keys = values_of(read(content, columns={"card_id": name}), "card_id")
+        assert (len(set(keys)), any("411111" in key for key in keys)) == (2, False)
+
+
+def test_a_cards_secret_is_left_out_under_any_name():
+    content = "date,amount,onlinePin,attributes.cvv2,cvn,cvv_match\n2024-03-14,1,1234,123,456,1\n"
+    assert values_of(read(content, columns={"attributes.code": "cvn"}), "attributes") == [[("cvv_match", 1)]]
+
+
 def test_different_parts_never_give_the_same_key():
     content = "date,amount,a,b\n" + "".join(f"2024-03-14,1,{pair}\n" for pair in ("1,23", "12,3", "x|,y", "x,|y", "1,"))
     *keys, partial = values_of(read(content, columns={"card_id": "a+b"}), "card_id")

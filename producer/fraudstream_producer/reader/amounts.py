@@ -77,7 +77,9 @@ class Amounts:
             is_credit |= np.isnan(values) & (credits == 0)
             values = np.where(is_credit, credits, values)
             side = np.where(is_credit, CREDIT, np.where(side == 0, self._debit_column, side))
-        amount.refuse(np.isnan(values), "is not a number", None if credit else "--column credit=NAME if it is a credit")
+        if (missing := np.isnan(values)).any() and not credit:
+            amount.refuse(missing & ~present(amount.texts), "is empty", "--column credit=NAME if it is a credit")
+        amount.refuse(missing, "is not a number")
         self._tally(amount, values, side)
         signed = -values if self._form.spending == "negative" else values
         for each in (each for each in (DEBIT, CREDIT) if (side == each).any()):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,9 @@ from fraudstream_producer.reader.headers import HEADER_SEARCH_ROWS, find_header,
 from fraudstream_producer.reader.quotes import open_quote, refuse_swallowed_rows
 from fraudstream_producer.reader.source import MAX_LINE_LENGTH, Block, Source, chunks, lines_of
 from fraudstream_schemas.errors import BadFile
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 # Among equals the comma comes last, as it may be a decimal mark.
 _SEPARATORS = ";\t|,"
@@ -65,7 +69,7 @@ def delimited_source(
     return Source(name, headers, blocks, point_is_usual=separator == ",")
 
 
-def _split(lines: Iterator[str] | list[str], separator: str, strict: bool = False) -> "csv.Reader":
+def _split(lines: Iterator[str] | list[str], separator: str, strict: bool = False) -> "Reader":
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 

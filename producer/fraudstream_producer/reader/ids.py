@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_producer.reader.spool import Batches
+from fraudstream_schemas.card_numbers import holds_number
 from fraudstream_schemas.columns import TEXT_FIELDS, Array, attribute_entries, numbers, times_ms
 from fraudstream_schemas.hashing import fingerprints
 
@@ -33,6 +34,8 @@ def naming(batches: Batches, prints: Array) -> Batches:
         for rows in batches():
             here = slice(start, start := start + len(rows))
             digits = _binary(prints[here].astype(">i8").tobytes().hex().encode(), len(rows)).cast(pa.string())
+            # One in many thousands looks like a card number by chance, and would be replaced as one.
+            digits = pc.if_else(holds_number(digits), pc.binary_replace_slice(digits, 8, 8, "x"), digits)
             suffixes = pa.array(copies[here], mask=copies[here] == 1).cast(pa.string())
             ids = pc.binary_join_element_wise("tx", digits, suffixes, "-", null_handling="skip")
             yield rows.set_column(0, "transaction_id", ids)

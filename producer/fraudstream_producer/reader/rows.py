@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from fraudstream_producer.file_format import FileFormat
 from fraudstream_producer.layouts import key, lay_out, listed
-from fraudstream_producer.mapping import FieldMapping
-from fraudstream_producer.reader.amounts import Amounts, StatedAmounts
+from fraudstream_producer.reader.amounts import Amounts
 from fraudstream_producer.reader.attributes import Attributes
 from fraudstream_producer.reader.cells import (
     LOST_DIGITS,
@@ -24,8 +23,7 @@ from fraudstream_producer.reader.cells import (
 )
 from fraudstream_producer.reader.composite import combined, date_columns, joined
 from fraudstream_producer.reader.doubts import Doubts
-from fraudstream_producer.reader.numerals import LIMITS, Numerals
-from fraudstream_producer.reader.numerals import read_number as _read_number
+from fraudstream_producer.reader.numerals import LIMITS, Numerals, read_number
 from fraudstream_producer.reader.source import Block, Source
 from fraudstream_producer.reader.times import Times
 from fraudstream_producer.stream import SetAside
@@ -120,7 +118,7 @@ class RowReader:
         columns["amount"] = pa.array(amounts)
         for field, each in cells.items():
             if field in ("lat", "lon"):
-                columns[field] = read_number(field, each, block, self._numerals, self._form)
+                columns[field] = pa.array(read_number(field, each, block, self._numerals, self._form), from_pandas=True)
             elif field in ("transaction_id", *TEXT_FIELDS):
                 columns[field] = read_texts(each, is_id=field.endswith("_id"))
             elif field == "is_fraud":
@@ -161,12 +159,6 @@ class RowReader:
                 report.refuse(early & ~same_day, "is before the transaction", "--column reported_at=")
             columns["reported_at"] = pa.array(reported, TIME, mask=~known)
         return columns
-
-
-def read_number(field: str, cells: Cells, block: Block, numerals: Numerals, form: FieldMapping) -> pa.Array:
-    if field == "amount":
-        return pa.array(StatedAmounts(form, numerals).read({field: cells}, block))
-    return pa.array(_read_number(field, cells, block, numerals, form), from_pandas=True)
 
 
 def _refuse_rounded(cells: Cells, card_ids: pa.Array) -> None:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from fraudstream_producer.layouts import key
 from fraudstream_producer.mapping import FieldMapping
 from fraudstream_producer.reader.cells import Cells, matches, present
-from fraudstream_producer.reader.composite import joined as joined
 from fraudstream_producer.reader.dates import Dates, possible_orders
 from fraudstream_producer.reader.source import Source
 from fraudstream_producer.reader.zones import to_utc
