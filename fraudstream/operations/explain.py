@@ -15,7 +15,7 @@ from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.card_key import tokens_on
 from fraudstream.bus.control import readable_control
 from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.warming import history_before, logged_transactions
+from fraudstream.bus.warming import card_transactions, history_before
 from fraudstream.lab.driver import FastPath
 from fraudstream.lab.past_cases import PastCase, past_cases
 from fraudstream.settings import Settings
@@ -141,7 +141,7 @@ def _earlier_payments(kafka: Kafka, archive: Archive, row: pa.RecordBatch) -> pa
         days = [day for day in archive.days() if time_ms - reach_ms < day <= time_ms]
         archived = archive.where("card_id", card_id, days)
     history = (batch for source, start in log_starts.items() for batch in history_before(kafka, source, start))
-    gather(chain(history, archived, logged_transactions(kafka)))
+    gather(chain(history, archived, card_transactions(kafka, card_id)))
     payments.pop(transaction_id, None)
     return pa.RecordBatch.from_pylist(list(payments.values()), TRANSACTIONS)
 

@@ -6,7 +6,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from fraudstream.bus.kafka import GRANT, Kafka
 from fraudstream.bus.redis import REDIS_ERRORS
-from fraudstream.operations.doctor import servers, topics, watermark
+from fraudstream.operations.doctor import clocks, servers, topics, watermark
 from fraudstream.operations.doctor.findings import Finding, fault
 from fraudstream.operations.doctor.sample import Sample
 from fraudstream_schemas.errors import FraudstreamError
@@ -34,7 +34,7 @@ def examine(kafka: Kafka, sample_size: int) -> list[Finding]:
         return False
 
     settings = kafka.settings
-    attempt("redis", servers.redis(settings))
+    redis_answers = attempt("redis", servers.redis(settings))
     readable = attempt("registry", servers.registry(settings))
     if not attempt("kafka", servers.kafka(kafka)):
         return findings
@@ -46,6 +46,9 @@ def examine(kafka: Kafka, sample_size: int) -> list[Finding]:
     attempt("offsets", topics.gaps(kafka, present))
     if "control" in present:
         attempt("watermark", watermark.closed_days(kafka))
+    attempt("clocks", clocks.timestamps(kafka, present))
+    if redis_answers:
+        attempt("clocks", clocks.card_state(kafka, present))
     sample = Sample(kafka, present, sample_size)
     attempt("card key", sample.card_key())
     attempt("model", sample.live_model())
