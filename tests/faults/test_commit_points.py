@@ -41,10 +41,10 @@ def test_a_card_skips_what_it_already_reflects_even_where_ids_cannot_tell():
 def test_idle_cards_leave_memory_but_not_before_they_are_stored():
     cards = _cards()
     _apply(cards, [payment(n, card=f"old-{n}") for n in range(255)], 0)
-    _apply(cards, [payment(f"new-{n}", 40 * DAY) for n in range(255)], 255)
+    _apply(cards, [payment(f"new-{n}", n // 255 * 2 * DAY) for n in range(20 * 255)], 255)
     cards.drop_idle(stored_until=0)
     assert len(cards) == 256
-    cards.drop_idle(stored_until=510)
+    cards.drop_idle(stored_until=21 * 255)
     assert len(cards) == 1
 
 
