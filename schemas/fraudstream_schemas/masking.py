@@ -6,7 +6,6 @@ import re
 from fraudstream_schemas.card_secrets import may_be_card_secret
 
 STARS = 12 * "*"
-CARD_SECRET = r"(?:(?:cvv|cvc)_?2?|security_?code|pin_?(?:block|code|data)|track_?[12](?:_?data)?|\bpin|card_?pin)"
 
 _GAP = r"(?: - |[ \t\xa0\u2000-\u2015\u202f._/+-])"
 # What follows the number on a magnetic stripe: the holder's name on track 1, then the expiry and the issuer's codes.

@@ -37,10 +37,6 @@ def redacted_condition(condition: str, stored: Stored) -> str:
     return condition
 
 
-def with_tokens(condition: str, token_of: Callable[[str], str]) -> str:
-    return redacted_condition(condition, lambda field, text: token_of(text) if field == "card_id" else text)
-
-
 def tests_leading_digits(condition: str) -> bool:
     return bool(re.search(r"""\bcard_id\s+(?i:starts\s+with)\s*["']\d{4}""", condition))
 

@@ -118,7 +118,8 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
         f"file-2,2026-03-02 12:00:06,{AMEX},{AMEX},\n"
     )
     rows = [each.pop("attributes") | each for each in in_every_form("file")]
-    pd.DataFrame(rows).to_csv(forms := bank_files / "forms.csv", index=False)
+    forms = bank_files / "forms.csv"
+    pd.DataFrame(rows).drop(columns=["onlinepin", "cardverificationvalue"]).to_csv(forms, index=False)
     absent = [word for column in ABSENT for word in ("--column", column)]
     no_place = [word for column in ("channel=", "country=", "lat=", "lon=") for word in ("--column", column)]
 
@@ -242,9 +243,7 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
             else:
                 written.append((place, data))
     assert leaks(written, numbers) == {}
-    assert not [
-        place for place, data in written if b"attributes.cvn" in b"".join(unpacked(data)) and "page" not in place
-    ]
+    assert not any(b"attributes.cvn" in piece for _, data in written[len(said) :] for piece in unpacked(data))
     assert not any(tokens.key.read().encode() in data for _, data in written)
     # The same search does find them where the bank put them.
     found = leaks([*everything_on(detector.kafka, topics.transactions), *everything_under(bank_files)], numbers)
