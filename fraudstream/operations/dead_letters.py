@@ -10,6 +10,7 @@ import numpy as np
 
 from fraudstream.bus.dead_letters import dead_letter
 from fraudstream.bus.entry import entry_to
+from fraudstream.bus.framing import MAGIC_BYTES
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
 from fraudstream.bus.sending import Records, Sender
 from fraudstream.operations.printable import printable
@@ -114,7 +115,9 @@ def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, i
 def _is_of(letter: DeadLetter, again: DeadLetter) -> bool:
     """Whether both come from one record. An earlier version may have masked less of it."""
     one, other = (masked_record(each.value or b"") or each.value for each in (letter, again))
-    return one == other
+    # A record whose schema could not be used left no text in its letter, and may be readable by now.
+    unread = letter.value.startswith(MAGIC_BYTES) if letter.value else letter.truncated
+    return one == other or (unread and letter.key == again.key)
 
 
 def _place(letter: DeadLetter) -> tuple[str, int, int]:
