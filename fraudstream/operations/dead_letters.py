@@ -83,9 +83,8 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
         else:
             (value,), (key,), (partition,) = entry.records(rows.batch, partitions)
             # The same card goes to the same partition, whichever partitioner first sent it.
-            if letter.topic == topics.transactions and key == entry.tokens.sought(
-                (old_key or b"").decode(errors="replace")
-            ):
+            keyed_by = (old_key or b"").decode(errors="replace")
+            if letter.topic == topics.transactions and key in (keyed_by, entry.tokens.sought(keyed_by)):
                 partition = letter.partition
             sender.send(Records(topics.transactions, [value], [key], [partition]))
     if trouble := sender.trouble(3 * TIMEOUT_SECONDS):

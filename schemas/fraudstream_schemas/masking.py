@@ -13,7 +13,7 @@ _TRACK = r"(?:(?:[=Dd]|\^[^^\n]{0,40}\^)\d{4,})?"
 _IN_PROSE = re.compile(rf"(?<!\d)(\d{{12,}}|\d{{4}}(?:{_GAP}\d{{4,6}}){{2}}(?:{_GAP}\d{{1,4}}){{0,2}})(?!\d){_TRACK}")
 _IN_ODD_GROUPS = re.compile(rf"(?<![\d.])(?!\d+\.\d+(?![\d.]))[3-6](?:(?:{_GAP}|,)?\d){{14,15}}(?!\d)")
 _ISSUED = re.compile(r"3[47]\d{13}|(?:2[2-7]|[3-6]\d)\d{14}")
-_NAMED_DIGITS = re.compile(r"""((?:\s(?:is|was|of))?[\s"':=#()-]{0,6})(?<!\d)\d{3,6}(?!\d)""")
+_NAMED_DIGITS = re.compile(r"""((?:\s(?:is|was|of|in))?[\s"':=#()[-]{0,6})(?<!\d)\d{3,6}(?!\d)""")
 
 # Between the digits may be punctuation, or an escape for it. Commas, colons and quotes end a number.
 _ESCAPE = r"%[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\[nrt]"
@@ -32,8 +32,9 @@ def masked(text: str) -> str:
 
     def hidden(match: re.Match[str]) -> str:
         run = match[1]
+        fraction = match.string.endswith("0.", 0, match.start())
         # With a wrong check digit, it is one slip away from a card's number.
-        issued = (start := _ISSUED.match(run.lstrip("0"))) and (start[0] == run or _checks(start[0]))
+        issued = not fraction and (start := _ISSUED.match(run.lstrip("0"))) and (start[0] == run or _checks(start[0]))
         return match[0] if run.isdecimal() and len(run) < 20 and not (issued or _checks(run)) else starred(run)
 
     def hidden_if_valid(match: re.Match[str]) -> str:

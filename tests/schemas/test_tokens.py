@@ -224,7 +224,7 @@ def test_a_broken_record_keeps_no_secret_of_its_card(field):
 def test_what_is_no_card_number_stays_readable():
     record = json.dumps(payment("t-1", merchant_id="m", attributes={"V1": -1.3598071336738})).encode()
     assert masked_record(record) == record
-    words = "Model 20260228-12345678 at 1772452800001, 2026-03-01 12:00"
+    words = "Model 20260228-12345678 scored 0.4123456789012345 at 1772452800001, 2026-03-01 12:00"
     assert masked(f"{words}: {VISA}, {grouped(VISA)} 2") == f"{words}: ************1881, ************8812"
 
 
