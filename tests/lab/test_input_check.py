@@ -108,6 +108,7 @@ def test_an_upload_is_refused_until_the_form_names_the_column(model, later, sett
 def test_nothing_is_sent_to_kafka_from_a_file_that_lacks_an_input_of_the_live_model(detector, first_model, later):
     later.rename(columns={"category": "Branche"}).to_csv("new.csv", index=False)
     detector.publish(first_model.records("first"))
-    assert "--column category=NAME" in detector.cli("replay", "new.csv").stderr
+    for command in ("replay", "warm"):
+        assert "--column category=NAME" in detector.cli(command, "new.csv").stderr
     assert detector.read(detector.topics.transactions) == []
     assert detector.ask("replay", "new.csv", "--column", "category=Branche")["transactions"] == len(later)
