@@ -19,6 +19,7 @@ from fraudstream_retrainer.registry import Entry
 from fraudstream_schemas.columns import numbers, times_ms
 from fraudstream_schemas.time import DAY_MS
 from tests.support.detector import eventually
+from tests.support.numbers import VISA
 from tests.support.rows import between, payment
 
 FLAGS = [
@@ -43,6 +44,7 @@ def page(site):
         troubles = []
         page.on("pageerror", troubles.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and troubles.append(message.text))
+        page.on("request", lambda request: VISA in request.url and troubles.append(request.url))
         page.on("request", lambda request: request.url.startswith(site.url) or troubles.append(request.url))
         yield page
     assert troubles == []
@@ -112,6 +114,14 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     eventually(lambda: bank.post("/v1/decisions", json=next(tiny)).json().get("decided_by") == "rule:testing")
     page.goto("/?kind=ruled")
     expect(page.locator("#cases")).to_contain_text(MARKUP)
+    page.get_by_label("Search").fill(VISA)
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    expect(page.get_by_text("No case matches")).to_be_visible()
+    assert "kind=ruled" in page.url and VISA not in page.url
+    page.get_by_label("Search").fill("tested")
+    with page.expect_navigation():
+        page.get_by_label("Order").select_option("newest")
     page.get_by_role("link", name="tested").click()
     expect(page.locator("main")).to_contain_text("rule testing: card_count_1h > 1 and amount < 2")
 

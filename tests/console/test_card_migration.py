@@ -147,9 +147,10 @@ def test_a_start_that_is_cut_short_is_repeated_and_a_finished_one_is_not(stored,
     once, statements = [rows(stored, table) for table in (tables.alerts, tables.labels, tables.audit)], []
     with stored.reading() as connection:
         event.listen(connection.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
-    for _ in range(2):
+    for erases in (True, False):
+        statements.clear()
         migrate(stored, tmp_path / "uploads", tokens)
-    assert sum(statement.startswith("VACUUM") for statement in statements) == 1
+        assert any(statement.startswith("VACUUM") for statement in statements) == erases
     assert [rows(stored, table) for table in (tables.alerts, tables.labels, tables.audit)] == once
 
 

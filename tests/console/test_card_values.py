@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from sqlalchemy import insert
 
+from fraudstream.bus.editing import Edition
 from fraudstream.console import tables
 from fraudstream.console.card_values import checked_condition, stored_values
 from fraudstream.console.database import now_ms
@@ -148,9 +149,12 @@ def test_no_box_address_or_request_leaves_a_number_anywhere(site):
     # Whoever has only the stored id does not learn the number in it.
     assert decide(numbered | {"transaction_id": filed["transaction_id"]})["transaction_id"] == filed["transaction_id"]
 
-    written = [*shown, *everything_under(detector.folder)]
+    edition = Edition.read(detector.kafka)
+    published = repr([edition.rule_records, edition.entries.to_pylist()]).encode()
+    logs = [(str(child.log), child.log.read_bytes()) for child in detector.children]
+    written = [*shown, *logs, *everything_under(detector.settings.home / "console"), ("control", published)]
     for name, topic in detector.topics.model_dump().items():
-        written += everything_on(detector.kafka, topic) if name != "decisions" else ()
+        written += everything_on(detector.kafka, topic) if name not in ("decisions", "control") else ()
     assert leaks(written, [VISA, MASTERCARD, AMEX, MISTYPED]) == {}
     assert [
         place for place, data in written if re.search(rb"=2812101|cvv 737|PIN: 7391|onlinePin|cvv2\W+737", data)
