@@ -151,8 +151,9 @@ class _Session:
     def _rewind(self, now_ms: int) -> bool:
         """Goes back from a day that was closed in the future, to the newest one that has payments."""
         index, progress = self._listener.index, self._journal.progress
-        records = (*index.history().releases, *index.merchant_versions())
-        published_ms = max((to_ms(each.effective_from) for each in records if each.effective_from), default=0)
+        times = [each.effective_from for each in index.history().releases]
+        times += [each.effective_from for each in index.merchant_versions()]
+        published_ms = max(map(to_ms, filter(None, times)), default=0)
         if published_ms > now_ms + CLOCK_SKEW_MS:
             return False  # Those records were not in the future when they were sent, so our own clock is behind.
         midnight_ms = max(self._history.days(0, now_ms), default=0)
