@@ -89,6 +89,7 @@ class Retrainer:
         self._diagnostician = Diagnostician(drift, trainer.history, progress)
         self._learner: OnlineLearner | None = None
         self._predecessor: Model | None = None
+        self._overrunning = False
 
     def close_day(self, now_ms: int, champion: InForce | None) -> DayClose:
         """All that it publishes takes effect from the time that it closes, and rests on what was known before.
@@ -124,8 +125,9 @@ class Retrainer:
             report = self._diagnostician.report(champion.model, max(since_ms, trained_ms), now_ms)
         with _isolated("the budget check", now_ms, close):
             report.budget_overrun = budget_overrun(self._trainer, now_ms)
-        if report.budget_overrun:
+        if report.budget_overrun and not self._overrunning:
             log.warning("On %s: %s", to_date(now_ms), report.budget_overrun)
+        self._overrunning = bool(report.budget_overrun)
         if report.kind:
             report.response = self._policy.response(report.kind) or f"none under the policy {self._policy.policy}"
         if report.kind != "field broke":
