@@ -164,7 +164,7 @@ class _Fingerprints:
         for words, old, new in self._changes:
             places = old.searchsorted(found := _joined(events[:, words])).clip(max=len(old) - 1)
             rows = np.flatnonzero(old[places] == found)
-            events[np.ix_(rows, words)] = new[places[rows]]
+            events[rows[:, None], words] = new[places[rows]]
         for card, state in states.items():
             if (renewed := state[:_HEAD_BYTES] + stored[at : (at := at + len(state) - _HEAD_BYTES)]) != state:
                 yield card, state, renewed

@@ -226,7 +226,7 @@ def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[in
 @step
 def _may_hold(schemes: Array, data: Array, start: int, end: int) -> bool:
     """A quick look that passes over most ids. Its loops have no branches, which a random id would defeat."""
-    text, digits, run, longest = data[start:end], 0, 0, 0
+    text, digits, run, longest = data[start:end], np.int64(0), np.int64(0), np.int64(0)
     if len(text) < SHORTEST or (len(text) == 36 and _is_uuid(text)):
         return False
     for at in range(len(text)):
@@ -236,7 +236,7 @@ def _may_hold(schemes: Array, data: Array, start: int, end: int) -> bool:
     for at in range(len(text) if digits >= SHORTEST else 0):
         run = (run + (np.uint8(text[at] - 48) < 10)) * (np.uint8((text[at] | 32) - 97) >= 26)
         longest = max(longest, run)
-    return longest >= SHORTEST
+    return bool(longest >= SHORTEST)
 
 
 @step
@@ -247,12 +247,12 @@ def _is_uuid(text: Array) -> bool:
 @step
 def _is_hexadecimal(text: Array, dashes: int) -> bool:
     """Not if its only letters are D and F, with which track data is written."""
-    fitting, letters = 0, 0
+    fitting, letters = np.int64(0), np.int64(0)
     for at in range(len(text)):
         lower = np.uint8(text[at] | 32)
         fitting += (np.uint8(text[at] - 48) < 10) | (np.uint8(lower - 97) < 6)
         letters += (np.uint8(lower - 97) < 3) | (lower == 101)
-    return fitting == len(text) - dashes and letters > 0
+    return bool(fitting == len(text) - dashes and letters > 0)
 
 
 @kernel

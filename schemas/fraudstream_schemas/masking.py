@@ -64,7 +64,7 @@ def masked_record(record: bytes) -> bytes | None:
 
 def without_secrets(text: str) -> str:
     """Hides the value of each field that is named like a PIN, a security code or a track."""
-    kept, at = [], 0
+    kept, at = list[str](), 0
     for name in _NAME.finditer(text):
         if name.start() >= at and may_be_card_secret(name[1]) and (value := _VALUE.match(text, name.end())):
             kept += text[at : name.end()], STARS

@@ -8,10 +8,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
+from fraudstream.bus.card_key import BusTokens
+from fraudstream.bus.editing import Edition, list_records
+from fraudstream.operations.card_migration import adopt_key, migrate_rules
+from fraudstream.operations.state_migration import migrate_redis
 from fraudstream.settings import Settings
+from fraudstream_aggregator import layout
+from fraudstream_aggregator.declarations import FeaturePolicy
+from fraudstream_schemas.card_key import LostKey
+from fraudstream_schemas.control import Chunk
 from fraudstream_schemas.tokens import CardTokens
 from fraudstream_schemas.topics import Topics
+from fraudstream_scorer.lists import ENTRIES
 from tests.live.test_card_numbers import DINERS, DISCOVER, JCB, frauds_in_the_archive, label, sent_by_the_bank
 from tests.support.detector import Detector, eventually, says
 from tests.support.numbers import (
@@ -102,3 +112,34 @@ def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, st
         assert roles.stop() == 0
         assert stored() == {}
         assert tokens.key.read() == key and not any(key.encode() in data for _, data in everything_under(home))
+
+
+def test_a_merged_card_keeps_its_newest_events_and_is_split_if_it_lived_on_two_partitions(detector):
+    detector.change(features=FeaturePolicy(max_card_events=100))
+    redis, namespace, dotted = detector.redis, detector.settings.bus.namespace, grouped(VISA, ".")
+    for card, first, home in ((VISA, 0, 0), (dotted, 1, 1)):
+        events = np.arange(first, 120, 2).repeat(layout.EVENT_WORDS)
+        redis.hset(f"{{{namespace}:0}}:cards", card, np.r_[118 + first, 7 - first, layout.NEVER, events].tobytes())
+        redis.hset(f"{{{namespace}:homes}}", card, home)
+    migrate_redis(detector.kafka)
+    ((token, state),) = redis.hgetall(f"{{{namespace}:0}}:cards").items()
+    assert np.frombuffer(state, np.int64).tolist() == [119, 7, 19, *np.arange(20, 120).repeat(layout.EVENT_WORDS)]
+    assert redis.smembers(f"{{{namespace}:homes}}:split") == {token}
+
+
+def test_pieces_of_an_earlier_longer_list_are_deleted(detector):
+    detector.publish([Chunk("lists", 1, 2, VISA.encode()), *list_records(2, ENTRIES.empty_table())])
+    assert leaks(everything_on(detector.kafka, detector.topics.control), [VISA])
+    migrate_rules(detector.kafka)
+    assert not leaks(everything_on(detector.kafka, detector.topics.control, compacted=True), [VISA])
+    assert Edition.read(detector.kafka).version == 2
+
+
+def test_a_lost_key_is_replaced_only_on_request(detector):
+    tokens = BusTokens(detector.kafka)
+    token, lost = tokens.card(VISA), tokens.fingerprint()
+    tokens.key.path.unlink()
+    with pytest.raises(LostKey):
+        BusTokens(detector.kafka).agree()
+    assert adopt_key(detector.kafka)["replaced"] == lost
+    assert BusTokens(detector.kafka).card(VISA) != token

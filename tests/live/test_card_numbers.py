@@ -45,7 +45,8 @@ PATIENTLY = "/v1/decisions?deadline_ms=60000"
 CHANCE = with_check_digit("170000000000123")
 DISCOVER, JCB, DINERS = PUBLIC_NUMBERS[-3:]
 SECRETS = dict.fromkeys(SECRET_NAMES, int(CODE))
-ABSENT = [f"{field}=" for field in ("merchant_id", "category", "channel", "country", "device_id", "lat", "lon")]
+# The model's fields that the files lack.
+ABSENT = ("channel=", "country=", "currency=", "lat=", "lon=", "merchant_id=", "category=", "device_id=")
 
 
 def label(name):
@@ -121,7 +122,7 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     forms = bank_files / "forms.csv"
     pd.DataFrame(rows).drop(columns=["onlinepin", "cardverificationvalue"]).to_csv(forms, index=False)
     absent = [word for column in ABSENT for word in ("--column", column)]
-    no_place = [word for column in ("channel=", "country=", "lat=", "lon=") for word in ("--column", column)]
+    no_place = absent[:10]
 
     def run(*arguments, status=0):
         done = detector.cli(*arguments)
