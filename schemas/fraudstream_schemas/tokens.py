@@ -295,4 +295,5 @@ def _column(text: str) -> pa.Array:
 
 
 def _starred(text: str) -> str:
-    return _LONG_RUN.sub(lambda run: starred(run[0]), text)[:MAX_TEXT_LENGTH]
+    """A track's own last digits may be a security code, so the digits that stay are those before its separator."""
+    return _LONG_RUN.sub(lambda run: starred(re.split("[=^]", run[0])[0]), text)[:MAX_TEXT_LENGTH]

@@ -138,7 +138,7 @@ def test_ids_that_no_scheme_could_issue_stay_and_need_no_key():
     batch = batch_of([payment(text, merchant_id=text, device_id=text, category=text) for text in texts])
     tokens = CardTokens(CardPolicy(), Path("home"))
     assert tokens.rows(batch) is batch
-    assert tokens.text("category", f"to {VISA}") == "to ************1881" and not Path("home").exists()
+    assert tokens.text("category", f"to {VISA}=2812101737") == "to ************1881" and not Path("home").exists()
 
 
 def test_a_rule_is_kept_with_what_payments_carry():
