@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SERVERS := javac mvn redis-server
+PARALLEL := --numprocesses 2 --dist loadfile
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 OLDEST_TESTS := tests/scorer tests/producer tests/methods/test_pipelines.py tests/test_commands.py \
 	tests/console/test_api.py tests/live/test_bank_formats.py
 
-.PHONY: install demo test test-long test-oldest lint schemas release-schemas bench
+.PHONY: install programs demo test test-fast test-long test-oldest lint schemas release-schemas bench
 
 install: $(INSTALLED)
 
@@ -13,21 +16,29 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+programs: install
+	scripts/install-programs $(SERVERS) initdb chromium kcat kustomize promtool
+
+# Without the servers, the demo runs in process.
 demo: install
+	-scripts/install-programs $(SERVERS)
 	$(BIN)/fraudstream demo
 
-test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: programs
+	$(BIN)/pytest $(PARALLEL)
 
-test-long: install
+test-fast: install
+	$(BIN)/pytest $(PARALLEL) -m 'not long and not servers'
+
+test-long: programs
 	$(BIN)/pytest -m long
 
 # A part of the tests, on the lowest version of each library that pyproject.toml allows.
-test-oldest:
+test-oldest: programs
 	$(PYTHON) -m venv .venv-oldest
 	sed -nE 's/\[[a-z,]+\]>=/>=/; s/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > .venv-oldest/constraints.txt
 	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/constraints.txt --editable '.[dev]'
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/numba .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(OLDEST_TESTS)
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/numba .venv-oldest/bin/pytest $(PARALLEL) $(OLDEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

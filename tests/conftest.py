@@ -18,15 +18,23 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 KAFKA_IMAGE, REDIS_IMAGE = "confluentinc/cp-kafka:7.9.2", "redis:7.4.5"
+SERVER_FIXTURES = {"servers", "registry", "rig", "single", "three_brokers", "broker", "redis", "postgres"}
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """In CI, a skipped test has failed."""
+    """A test that lacks a program fails, since a run of skipped tests would pass for a good one."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
-        report.outcome, report.longrepr = "failed", f"No test may skip in CI: {report.longrepr}"
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"Run `make programs`, as no test may skip: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SERVER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.servers)
 
 
 @pytest.fixture(autouse=True)

@@ -12,5 +12,6 @@ def importing_extra(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise BadSetting(
-            f"This needs {error.name or 'a library'}, which is not installed. Run `pip install 'fraudstream[{extra}]'`."
+            f"This needs {error.name or 'a library'}, which is not installed. "
+            f"In a checkout of fraudstream, run `pip install '.[{extra}]'`."
         ) from error
