@@ -8,6 +8,7 @@ from contextlib import ExitStack, chdir, suppress
 from types import SimpleNamespace
 
 import httpx
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -153,8 +154,8 @@ def test_cards_keep_their_tokens_and_windows_without_a_rebuild_from_nothing(run)
     wanted = expected.filter(pc.is_in(expected["transaction_id"], pa.array(run.decided))).to_pylist()
     found = run.detector.features()
     for name in names:
-        values = [found[row["transaction_id"]][name] for row in wanted]
-        assert values == pytest.approx([row[name] for row in wanted], rel=1e-6, nan_ok=True), name
+        values = np.array([found[row["transaction_id"]][name] for row in wanted], float)
+        np.testing.assert_allclose(values, np.array([row[name] for row in wanted], float), rtol=1e-6, err_msg=name)
     assert "card_count_24h" in names
     assert "has no state" not in run.roles.log.read_text()
 
