@@ -29,7 +29,8 @@ def wheel():
 
 
 def git_url():
-    return f"git+{ROOT.as_uri()}@{succeed('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
+    commit = succeed("git", "-C", ROOT, "rev-parse", "HEAD").strip()
+    return f"fraudstream @ git+file://localhost{ROOT}@{commit}"
 
 
 @pytest.mark.long
@@ -43,6 +44,4 @@ def test_an_install_without_extras_runs_the_demo_and_names_the_extras_it_lacks(s
 
     for command in (["users", "list"], ["demo", "--console"]):
         refused = run("venv/bin/fraudstream", *command)
-        assert (
-            refused.returncode == 1 and "fraudstream[console]" in refused.stderr and "Traceback" not in refused.stderr
-        )
+        assert refused.returncode == 1 and ".[console]" in refused.stderr and "Traceback" not in refused.stderr
