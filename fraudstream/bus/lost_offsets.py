@@ -69,8 +69,9 @@ def handled(kafka: Kafka, role: str) -> Handled:
 def _aggregated(kafka: Kafka) -> Handled:
     """The last batch of each commit names the offset that was committed with it."""
     with closing(kafka.read_all(kafka.topics.features)) as messages:
-        for marks in (headers.highest([message]) for message in messages):
-            if headers.SOURCE in marks and headers.SOURCE_OFFSET in marks:
+        for message in messages:
+            marks = headers.highest([message])
+            if headers.SOURCE in marks and headers.SOURCE_OFFSET in marks and _first_id(message) is not None:
                 yield marks[headers.SOURCE], marks[headers.SOURCE_OFFSET]
 
 
@@ -81,20 +82,20 @@ def _scored(kafka: Kafka) -> Handled:
     with closing(messages):
         for message in messages:
             marks = headers.highest([message])
-            if (source := marks.get(headers.SOURCE)) is None:
+            source, end, scored = marks.get(headers.SOURCE), marks.get(headers.SOURCE_OFFSET), marks.get(headers.SCORED)
+            if source is None or (scored == 1 and not unscored) or (first_id := _first_id(message)) is None:
                 continue
-            if marks.get(headers.SCORED) != 1:
-                if name := marks.get(headers.SOURCE_OFFSET) or _first_id(message):
-                    unscored[source, name] = message.partition(), message.offset() + 1
-            elif unscored:
-                for name in (_first_id(message), marks.get(headers.SOURCE_OFFSET)):
-                    if original := unscored.pop((source, name), None):
-                        yield original
+            if scored != 1:
+                unscored[source, end or first_id] = message.partition(), message.offset() + 1
+            else:
+                yield from filter(None, (unscored.pop((source, name), None) for name in (first_id or None, end)))
 
 
 def _first_id(message: Any) -> str | None:
-    with suppress(NotABatch, IndexError):
-        return read_batch(message.value())["transaction_id"][0].as_py()
+    """Empty for an empty batch, and None for what no aggregator wrote, whatever its headers say."""
+    with suppress(NotABatch):
+        if "partial_history" in (batch := read_batch(message.value())).schema.names:
+            return batch["transaction_id"][0].as_py() if len(batch) else ""
     return None
 
 
