@@ -52,6 +52,8 @@ class Cards:
         self._cards = np.empty((0, layout.CARD_FIELDS), np.int64)
         self._wide, self._narrow = _event_arrays(0)
         self._top = 0
+        # A card that changed from this offset on keeps its events for the next checkpoint, even if it is idle.
+        self._unstored_from = layout.NEVER if load else -layout.NEVER
 
     def __len__(self) -> int:
         return len(self._index)
@@ -81,7 +83,7 @@ class Cards:
 
     def checkpoint(self, since: int, offset: int) -> Checkpoint:
         """The cards that records from offset `since` have changed."""
-        slots = np.flatnonzero(self._live[:, OFFSET] >= since)
+        slots, self._unstored_from = np.flatnonzero(self._live[:, OFFSET] >= since), offset
         words, counts = self._packed(slots)
         bounds = np.concatenate([[0], np.cumsum(layout.STORED_FIELDS + counts * layout.EVENT_WORDS)])
         card_ids = self._index.ids(slots)
@@ -165,7 +167,7 @@ class Cards:
 
     def _compact(self, extra: int) -> None:
         cards = self._live
-        idle = cards[:, SEEN_AT] < self._forgotten_before
+        idle = (cards[:, SEEN_AT] < self._forgotten_before) & (cards[:, OFFSET] < self._unstored_from)
         cards[idle, START] = cards[idle, END]
         counts = cards[:, END] - cards[:, START]
         rooms = np.where(counts > 0, layout.room(counts), 0)

@@ -168,7 +168,7 @@ class PartitionStore:
         self._guarded(_CHECK, writes=writes)
         return list(chain.from_iterable(replies))
 
-    def write(self, checkpoint: Checkpoint, shared: bool = False) -> list[str]:
+    def write(self, checkpoint: Checkpoint, shared: bool = False, sweep: bool = True) -> list[str]:
         """Stores the cards and then the marker, and returns the idle cards that it dropped.
 
         Where cards are `shared` with other partitions, a rebuild leaves alone the later figures that those have shown.
@@ -190,7 +190,8 @@ class PartitionStore:
             "topic": self._topic_id,
             "retention": checkpoint.retention_ms,
         }
-        return self._sweep(checkpoint, cards=self._change(_MARK, *chain.from_iterable(marker.items())))
+        cards = self._change(_MARK, *chain.from_iterable(marker.items()))
+        return self._sweep(checkpoint, cards) if sweep else []
 
     def _show(self, card_ids: list[str], figures: Array, shared: bool) -> None:
         columns = [iso_times(pa.array(figures[0], TIME)).to_pylist()]

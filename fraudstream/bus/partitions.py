@@ -19,11 +19,13 @@ from fraudstream.bus.warming import history_before
 from fraudstream_aggregator import watermark
 from fraudstream_aggregator.cards import Cards, Checkpoint
 from fraudstream_aggregator.homes import CardHomes
+from fraudstream_aggregator.layout import NEVER
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.store import Marker, PartitionStore
 from fraudstream_aggregator.windows import Plan
 from fraudstream_schemas.decoding import Sifted
 from fraudstream_schemas.errors import FraudstreamError
+from fraudstream_schemas.time import DAY_MS
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,8 @@ class Partition:
         self.position = self.stored = _HISTORY_START if marker.offset is None else marker.offset
         # While every stored card is in memory too, an unknown card needs no read.
         self.all_in_memory = marker.cards == 0
+        # How far its cards had been forgotten when the topic's partitions were last counted.
+        self.counted_at_ms = NEVER
         clock = marker.clock
         if clock is not None:
             clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, present_ms())
@@ -223,11 +227,20 @@ class Partitions:
         """Returns the partition's number, and the offset up to which Redis now has it."""
         await_commit()
         if checkpoint:
-            self.homes.forget(partition.store.write(checkpoint, shared=bool(self.moves)), partition.number)
+            moves, sweep = self.moves, self._may_sweep(partition, checkpoint)
+            self.homes.forget(partition.store.write(checkpoint, bool(moves), sweep), partition.number)
         else:
             partition.store.check()
         self.homes.refresh()
         return partition.number, checkpoint.offset if checkpoint else partition.stored
+
+    def _may_sweep(self, partition: Partition, checkpoint: Checkpoint) -> bool:
+        """Not while a partition that is behind, or too new to have been noticed, may need a card that is idle here."""
+        if checkpoint.forgotten_before > partition.counted_at_ms + DAY_MS:
+            if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
+                return False
+            partition.counted_at_ms = checkpoint.forgotten_before
+        return not ((moves := self.moves) and moves.settling)
 
     def _finish_writing(self) -> None:
         if not self._writing:

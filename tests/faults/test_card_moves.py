@@ -10,6 +10,8 @@ from confluent_kafka.admin import NewPartitions
 from fraudstream.bus.card_moves import GRACE_MS
 from fraudstream.bus.clock_check import present_ms
 from fraudstream.bus.recovery import Fence, PartitionCount, RecoveryLog
+from tests.faults.outputs import differences, outputs_of
+from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually, says
 from tests.support.rows import features_by_id, payment
 
@@ -49,9 +51,7 @@ class Bank:
         return payments
 
     def grow(self, count, topic=None):
-        kafka, topic = self.detector.kafka, topic or self.detector.topics.transactions
-        kafka.admin.create_partitions([NewPartitions(topic, count)])[topic].result()
-        eventually(lambda: len(kafka.offsets(topic)) == count)
+        _grow(self.detector.kafka, topic or self.detector.topics.transactions, count)
 
     def assert_as_on_one_partition(self):
         self.detector.drain()
@@ -62,6 +62,11 @@ class Bank:
         for name, row in expected.items():
             right = pytest.approx({each: row[each] for each in names}, rel=1e-6, nan_ok=True)
             assert {each: found[name][each] for each in names} == right, name
+
+
+def _grow(kafka, topic, count):
+    kafka.admin.create_partitions([NewPartitions(topic, count)])[topic].result()
+    eventually(lambda: len(kafka.offsets(topic)) == count)
 
 
 def _recovery(detector):
@@ -150,3 +155,24 @@ def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(dete
     rows = detector.features()
     found = {name: (rows[name]["card_count_1h"], rows[name]["partial_history"]) for name in ("a0", "a1", "b0", "b1")}
     assert found == {"a0": (1, False), "a1": (0, False), "b0": (0, False), "b1": (0, True)}
+
+
+@pytest.mark.long
+def test_heavy_traffic_through_two_growths_and_a_rebuild_changes_no_feature(rig, first_model):
+    records, outputs = list(traffic(7, 120_000, 3_000)), []
+    for counts in ((3, 3, 3, 3), (3, 6, 8, 8)):
+        with rig.detector(partitions=3, worker={"cache_megabytes": 2}) as detector:
+            detector.publish(first_model.records("first"))
+            says(detector.start(*FUSED), "works on")
+            for step, count in enumerate(counts):
+                if count > len(detector.kafka.partitions(topic := detector.topics.transactions)):
+                    _grow(detector.kafka, topic, count)
+                if step == 3:
+                    detector.drain(600)
+                    _empty_redis(rig)
+                send(producer := detector.kafka.producer(), topic, records[step * 30_100 : (step + 1) * 30_100])
+                producer.flush()
+            detector.drain(600)
+            outputs.append(outputs_of(detector))
+    # Old partitions run weeks ahead of new ones here, which flags more decisions than need be.
+    assert differences(*outputs).keys() <= {"decisions changed", "alerts changed"}
