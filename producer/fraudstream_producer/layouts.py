@@ -95,6 +95,11 @@ def known_keys(columns: Mapping[str, str]) -> set[str]:
     return {*_keys(" ".join(NAMES.values())), *map(key, chosen)} - {""}
 
 
+def names_of(field: str, columns: Mapping[str, str]) -> set[str]:
+    """The keys of the headers that can stand for a field."""
+    return {*_keys(NAMES[field]), *map(key, with_parts([columns.get(field)]))}
+
+
 def with_parts(names: Iterable[str | None]) -> list[str]:
     """Each name, and the parts of one such as `User+Card`."""
     return [part.strip() for name in names if name for part in dict.fromkeys((name, *name.split("+")))]
@@ -226,6 +231,9 @@ def _is_wanted(
 
 
 def _unfit(header: str) -> str | None:
+    # Beside another time, a step is no copy of it.
+    if key(header) == "step":
+        return None
     by_field = (why for field, why in _FIELDS_LEFT_OUT.items() if key(header) in _keys(NAMES[field]))
     by_words = (why for why, pattern in _WORDS_LEFT_OUT.items() if re.search(pattern, _words(header)))
     return next(by_field, None) or next(by_words, None)

@@ -34,6 +34,7 @@ def described(*cells, place=2, end="\n"):
         ('"Monitor 27""', '"Fuel"'),
         ('"Monitor 27\\""', '"Fuel"'),
         ('"Monitor', 'Pipe 3"'),
+        ('"Sale:\nMonitor 27""', '"Fuel"'),
         ('"Monitor', "Fuel"),
         ('"', '"'),
         ('"Monitor', "Fuel", '"Books"'),

@@ -30,6 +30,7 @@ def test_each_row_has_its_own_zone_through_the_night_that_the_clocks_go_back():
         ("Time Zone", "-0330", "15:30"),
         ("Time Zone", "GMT+8", "04:00"),
         ("Time Zone", "UTC", "12:00"),
+        ("Time Zone", "Eastern Time (US & Canada)", "16:00"),
         ("Time Zone", "", "12:00"),
         ("UTC Offset", "5.5", "06:30"),
         ("utc_offset_minutes", "-300", "17:00"),

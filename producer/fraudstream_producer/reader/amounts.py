@@ -28,7 +28,7 @@ _MARKED = rf"(?i)^(?:(?P<before>{_MARK})\.? ?)?(?P<number>.*?)(?: ?\(?(?P<after>
 _NO_MARK = r"(?i)[a-z](cr|dr|db|[ch]|[ds]\.?)$|^crc|^\w*[cdhs]$"
 # Three bytes in base64, as Debezium writes a decimal. Some spell a currency and a digit, such as `AMD1`.
 _BASE64 = r"^[A-Za-z]{2}[A-Za-z\d]\d$"
-_SPENDING_FLAGS = "--spending negative (they are purchases) or --spending positive (they are refunds)"
+SPENDING_FLAGS = "--spending negative (they are purchases) or --spending positive (they are refunds)"
 
 
 def sides(marks: pa.Array, credit_marks: tuple[str, ...] = ()) -> Array:
@@ -86,9 +86,10 @@ class Amounts:
             signed = np.where(side == each, each * self._unsigned(amount, values, side == each, each), signed)
         return signed + 0.0
 
-    def require_known_signs(self) -> None:
+    def require_known_signs(self, refunds: int) -> None:
+        """`refunds` counts the negative amounts that another column calls refunds."""
         counts = self._counts
-        if counts["negative"] > max(counts["positive"], 1):
+        if counts["negative"] - refunds > max(counts["positive"], 1):
             raise self._questions["negative"]
         if counts["plus"] and counts["plus"] < counts["positive"] and not counts["negative"]:
             raise self._questions["plus"]
@@ -124,7 +125,7 @@ class Amounts:
         plus = positive & _has_plus(cells)
         self._counts.update(debit=int((side == DEBIT).sum()), credit=int((side == CREDIT).sum()))
         for name, rows, question, flags in (
-            ("negative", negative, "is negative, as most amounts are", _SPENDING_FLAGS),
+            ("negative", negative, "is negative, as most amounts are", SPENDING_FLAGS),
             ("plus", plus, "has a plus that others lack", "--credit-mark + (it is a credit) or --spending positive"),
             (
                 "positive",

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fraudstream_producer.file_format import FileFormat
-from fraudstream_producer.layouts import lay_out
-from fraudstream_producer.reader.headers import HEADER_SEARCH_ROWS, find_header, header_names
+from fraudstream_producer.layouts import Layout, lay_out
+from fraudstream_producer.reader.headers import DATE, HEADER_SEARCH_ROWS, find_header, header_names
 from fraudstream_producer.reader.quotes import open_quote, refuse_swallowed_rows
 from fraudstream_producer.reader.source import MAX_LINE_LENGTH, Block, Source, chunks, lines_of
 from fraudstream_schemas.errors import BadFile
@@ -51,7 +51,9 @@ def delimited_source(
     # Some exports end every row with a separator, but not the header.
     if sample and sample[0][len(headers) :] == [""]:
         headers.append("")
-    fewest = _fewest_cells(name, headers, sample, form)
+    layout = lay_out(name, headers, form.columns, form.ignore, required=())
+    fewest, time = _fewest_cells(layout, len(headers), sample), layout.fields.get("event_time", 0)
+    is_dated = any(re.match(DATE, row[time]) for row in sample if len(row) > time)
     text = _Text(name, separator, skip, len(headers), fewest)
     # Arrow takes a quote after a space as part of the cell.
     spaced = f'{separator} "' in head and f"{separator} " in lines[header.row]
@@ -63,7 +65,7 @@ def delimited_source(
 
     def blocks() -> Iterator[Block]:
         for block in split():
-            refuse_swallowed_rows(name, block, separator, fewest)
+            refuse_swallowed_rows(name, block, separator, fewest, is_dated)
             yield block
 
     return Source(name, headers, blocks, point_is_usual=separator == ",")
@@ -78,17 +80,16 @@ def _regularity(rows: list[list[str]]) -> int:
     return max(((width - 1) * count for width, count in Counter(map(len, rows)).items()), default=0)
 
 
-def _fewest_cells(name: str, headers: list[str], sample: list[list[str]], form: FileFormat) -> int:
+def _fewest_cells(layout: Layout, width: int, sample: list[list[str]]) -> int:
     """Some exports leave out a row's last cells where they are empty.
 
     A row that lacks a field or a number which others have may have lost any cell, so that the rest are misplaced.
     """
-    layout = lay_out(name, headers, form.columns, form.ignore, required=())
     fields, needed = layout.places, layout.fields.get("amount", 0) + 1
     for row in sample:
         vital = (at + 1 for at, cell in enumerate(row) if at in fields or re.fullmatch(r"-?\d[\d.,]*", cell))
         needed = max(needed, *vital, 1)
-    return min(needed, len(headers))
+    return min(needed, width)
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ class _Text:
                 if self.fewest_cells <= len(cells) < self.width and ended and self._is_well_quoted(lines):
                     cells += [""] * (self.width - len(cells))
                     any_short = True
-                if len(cells) != self.width and len(lines) > 1:
+                if len(cells) != self.width and len(lines) > 1 and not self._is_one_note(lines):
                     raise open_quote(self.name, row)
                 lines.clear()
                 yield row, cells
@@ -177,6 +178,11 @@ class _Text:
                 raise open_quote(self.name, row + 1) from error
             limit = f"{csv.field_size_limit():,} characters"
             raise BadFile(f"{self.name}, row {row + 1:,}: a cell is longer than the limit of {limit}") from error
+
+    def _is_one_note(self, lines: list[str]) -> bool:
+        """Whether a row of several lines, such as a statement's footer, can hide no other row."""
+        wide = (line for line in lines[1:] if line.count(self.separator) >= self.fewest_cells - 1)
+        return self._is_well_quoted(lines) and not any(re.search(r"\d", line) for line in wide)
 
     def _is_well_quoted(self, lines: list[str]) -> bool:
         try:

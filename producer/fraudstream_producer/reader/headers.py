@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fraudstream_producer.layouts import REQUIRED, is_position, key, known_keys
+from fraudstream_producer.layouts import REQUIRED, is_position, key, known_keys, names_of
 from fraudstream_schemas.errors import BadFile
 
 HEADER_SEARCH_ROWS = 50
@@ -24,17 +24,19 @@ class Header(NamedTuple):
 
 
 def find_header(rows: Sequence[Sequence[Any]], columns: Mapping[str, str]) -> Header:
-    """The row that is most like a header: by known names, and then by width."""
-    known = known_keys(columns)
+    """The row that is most like a header: by the required fields' names, by other known names, and then by width."""
+    known, required = known_keys(columns), [names_of(field, columns) for field in REQUIRED]
     names = [{key(str(cell)) for cell in row if cell is not None} - {""} for row in rows]
     widest = max(map(len, names), default=0)
     # A line of an export's details, such as "Date: 1 May", can hold a known name too.
     wide = [at for at in range(len(rows)) if 2 * len(names[at]) > widest]
-    data = [at for at in wide if len(names[at] & known) < len(REQUIRED) and _holds_values(rows[at], columns)]
+    # Rows of data hold known names too, such as "Debit" and "Card", but not those of both a time and an amount.
+    complete = {at for at in wide if all(names[at] & each for each in required)}
+    data = [at for at in wide if at not in complete and _holds_values(rows[at], columns)]
     # The details above a header can hold dates too. Words below most of the data are a footer.
     worded = [at for at in wide if at not in data and (names[at] & known or 2 * bisect(data, at) <= len(data))]
     if worded or not data:
-        best = max(worded, key=lambda at: (len(names[at] & known), min(len(names[at]), 3)), default=0)
+        best = max(worded, key=lambda at: (at in complete, len(names[at] & known), min(len(names[at]), 3)), default=0)
         return Header(len(names[best] & known) if worded else 0, best, False)
     narrow = (at for at in range(data[0]) if _position(rows[at], _TIME) and _position(rows[at], _NUMBER))
     return Header(0, next(narrow, data[0]), True)

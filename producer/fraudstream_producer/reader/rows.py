@@ -61,7 +61,8 @@ class RowReader:
             faults = Faults(self._source, block, self.set_aside, self._form.skip_bad_rows)
             if len(block.rows) and len(rows := self._convert(block, faults)):
                 yield rows
-        self._amounts.require_known_signs()
+        self._amounts.require_known_signs(self._doubts.refunds)
+        self._doubts.require_positive_purchases()
 
     def notes(self) -> list[str]:
         notes = [*self._source.notes, *(f"{self._source.name}, {note}" for note in self.attributes.notes())]

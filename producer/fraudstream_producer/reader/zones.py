@@ -26,6 +26,7 @@ _ABBREVIATIONS = {
 _HOURS = {name: hours for hours, names in _ABBREVIATIONS.items() for name in names.split()}
 # Each is the usual name of zones that are hours apart, such as Chicago's and China's.
 _AMBIGUOUS = ("AMT", "AST", "BST", "CST", "GST", "IST", "NST", "SST")
+_US_ZONES = {"EASTERN": "New_York", "CENTRAL": "Chicago", "MOUNTAIN": "Denver", "PACIFIC": "Los_Angeles"}
 _OFFSET = re.compile(r"(?:UTC|GMT)? ?([-+]) ?(?:(\d\d?)(?::([0-5]\d)(?::00)?)?|(\d\d)([0-5]\d))")
 _MAX_OFFSET_MS = 14 * HOUR_MS
 
@@ -94,7 +95,8 @@ def _zone(name: str, header: str, home: str) -> str | int | None:
 
 @cache
 def _regions() -> dict[str, str]:
-    return {name.upper(): name for name in available_timezones() - {"localtime", "Factory"}}
+    regions = {name.upper(): name for name in available_timezones() - {"localtime", "Factory"}}
+    return regions | {f"{name} TIME (US & CANADA)": f"America/{city}" for name, city in _US_ZONES.items()}
 
 
 @cache
