@@ -226,7 +226,10 @@ def _is_wanted(
     if field == "time_of_day":
         return time in _keys(_DATES) or ("event_time" in columns and bool(re.search("d[aá]t|day", time)))
     if field == "time_zone":
-        return not re.search("utc|gmt", time)
+        time += "".join(key(headers[at]) for at in fields.get("time_of_day", ()))
+        # A zone that stands beside a local time is that one's.
+        has_local = any(re.search("local(date|time)|(date|time|stamp|at)local", key(each)) for each in headers)
+        return not re.search("utc|gmt", time) and ("local" in time or not has_local)
     return field != "credit" or amount in _keys(DEBITS)
 
 

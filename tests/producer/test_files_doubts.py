@@ -44,6 +44,8 @@ def test_a_column_that_only_looks_like_zones_credits_or_rows_changes_nothing(col
         ("Type", "CARD_PAYMENT", "CARD_REFUND"),
         ("Type", "ACH_DEBIT", "ACH_CREDIT"),
         ("Buchungstext", "Lastschrift", "Gutschrift"),
+        ("Record Type", "Settled", "Refunded"),
+        ("Status", "DR", "CR"),
         ("Action", "capture", "refund"),
         ("is_credit", "false", "true"),
     ],
@@ -80,6 +82,11 @@ def test_a_customer_may_have_several_accounts():
 def test_a_padded_index_within_any_holder_is_asked_about(holder):
     with pytest.raises(BadFile, match=f"'001' is the same for most values of {holder}"):
         read(statement(f"Amount,Card No,{holder}", "1,001,a", "2,001,b", "3,002,b"))
+
+
+def test_a_row_may_leave_out_its_credit_or_a_number_that_few_rows_have():
+    assert amounts(statement("Debit,Credit", "1.50", ",2.50")) == [1.5, -2.5]
+    assert amounts(statement("Amount,Memo,Ref", "1", "2,gift", "3,gift,77")) == [1, 2, 3]
 
 
 def test_a_footer_of_several_lines_is_one_bad_row():

@@ -58,7 +58,8 @@ def test_what_is_no_zone_is_refused(zone):
 
 
 @pytest.mark.parametrize(
-    ("header", "zone"), [("Zeitzone", "CEST"), ("zone", "Europe/Paris"), ("shop_tz", "+02:00"), ("Zone", "+0200")]
+    ("header", "zone"),
+    [("Zeitzone", "CEST"), ("zone", "Europe/Paris"), ("shop_tz", "+02:00"), ("Zone", "+0200"), ("tz_offset", "2")],
 )
 def test_a_column_of_zones_under_another_name_is_asked_about(header, zone):
     with pytest.raises(BadFile, match=f"--column time_zone={header}"):
@@ -70,6 +71,15 @@ def test_a_column_of_zones_under_another_name_is_asked_about(header, zone):
 def test_a_time_that_is_absolute_is_not_moved():
     for header, time in (("date", "2024-07-01T12:00Z"), ("date", "1719835200"), ("timestamp_utc", "2024-07-01 12:00")):
         assert clocks(f"{header},timezone,amount\n{time},Asia/Tokyo,1\n") == ["12:00"]
+
+
+def test_the_zone_of_another_time_is_not_applied():
+    content = "Date,Time (UTC),timezone,amount\n2024-07-01,12:00,Asia/Tokyo,1\n"
+    assert clocks(content, columns={"time_of_day": "Time (UTC)"}) == ["12:00"]
+    content = "timestamp,local_time,timezone,amount\n2024-07-01 12:00,2024-07-01 21:00,Asia/Tokyo,1\n"
+    with pytest.raises(BadFile, match="--column time_zone= "):
+        read(content)
+    assert clocks(content, columns={"time_zone": ""}) == clocks(content, columns={"event_time": "local_time"})
 
 
 def test_a_row_without_a_zone_among_others_needs_the_flag():

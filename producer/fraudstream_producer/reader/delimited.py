@@ -83,13 +83,15 @@ def _regularity(rows: list[list[str]]) -> int:
 def _fewest_cells(layout: Layout, width: int, sample: list[list[str]]) -> int:
     """Some exports leave out a row's last cells where they are empty.
 
-    A row that lacks a field or a number which others have may have lost any cell, so that the rest are misplaced.
+    A row that lacks a field which others have, or a number which half of them have, may have lost any cell, so that
+    the rest are misplaced.
     """
-    fields, needed = layout.places, layout.fields.get("amount", 0) + 1
-    for row in sample:
-        vital = (at + 1 for at, cell in enumerate(row) if at in fields or re.fullmatch(r"-?\d[\d.,]*", cell))
-        needed = max(needed, *vital, 1)
-    return min(needed, width)
+    longest = max(map(len, sample), default=0)
+    fields = {at for at in layout.places if at < longest}
+    numeric = Counter(at for row in sample for at, cell in enumerate(row) if re.fullmatch(r"-?\d[\d.,]*", cell))
+    usual = {at for at, count in numeric.items() if 2 * count >= len(sample)}
+    vital = (at for at in fields | usual if at != layout.fields.get("credit"))
+    return min(max([layout.fields.get("amount", 0), *vital]) + 1, width)
 
 
 @dataclass(frozen=True)

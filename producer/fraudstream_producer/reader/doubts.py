@@ -25,13 +25,15 @@ _NOT_A_KIND = re.compile(
 # These tell what became of a payment later.
 _OUTCOME = re.compile(r"fraud|dispute|chargeback|refund")
 _REFUND = (
-    r"(?i)^([\w ]*[ _])?(refund|reversal|gutschrift)$|^(ach|bank|direct|pos)[ _]credit$|^credit[ _](voucher|note)$"
+    r"(?i)^([\w ]*[ _])?(refund(ed)?|reversal|gutschrift)$|^(ach|bank|direct|pos)[ _]credit$|^credit[ _](voucher|note)$"
 )
 _PURCHASE = r"(?i)^(sale|purchase|debit|withdrawal)$"
 # Each is a mark only in a column that also has its opposite.
 _OPPOSITES = {"c": "d", "h": "s", "+": "-", "in": "out"}
 _NOT_MONEY = re.compile(r"(code|reason|status|count|score)$")
-_ZONE_HEADER = re.compile(r"(?i)(time.?zone|(^|[\W_])tz|(utc|gmt).?offset)(.?(name|id|code|hours|min|minutes))?$")
+_ZONE_HEADER = re.compile(
+    r"(?i)(time.?zone|(^|[\W_])tz|(utc|gmt).?offset)(.?(name|id|code|offset|hours|min|minutes))*$"
+)
 # The zone that a device is set to says nothing of how the time was written.
 _NOT_THE_TIMES_ZONE = re.compile(r"device|browser|user|customer|client|holder|home|^(ip|is|same)|country|region")
 # Abbreviations of zones that are also words, and those that are also taxes, places or departments.
@@ -76,7 +78,7 @@ class Doubts:
                 if not _NOT_A_KIND.search(name):
                     credits = credits | _marked_credits(cells, is_kind=True)
                     self._count_purchases(cells, amounts)
-            elif not _NOT_A_KIND.search(name) and sides(cells.filled.drop_null()[:_SAMPLE_ROWS]).all():
+            elif _may_hold_marks(cells):
                 credits = _marked_credits(cells, is_kind=False)
             else:
                 continue
@@ -163,6 +165,12 @@ class Doubts:
                 flags = f"--column card_id={both} (it numbers each one's cards) or --column card_id={own}"
                 rows = numbers(pc.equal(card.filled, index).fill_null(False))
                 raise card.ambiguity(rows, f"is the same for most values of {holder.header}", flags)
+
+
+def _may_hold_marks(cells: Cells) -> bool:
+    sample = cells.filled.drop_null()[:_SAMPLE_ROWS]
+    is_unmistakable = matches(sample, r"(?i)^(dr|dbit|crdt)$").any()
+    return bool(sides(sample).all() and (is_unmistakable or not _NOT_A_KIND.search(key(cells.header))))
 
 
 def _marked_credits(cells: Cells, is_kind: bool) -> Array:
