@@ -100,4 +100,7 @@ def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, token
     left_out = {masked(name): why for name, why in (reader.layout.left_out | reader.attributes.left_out()).items()}
     notes, why_unlabelled = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
     absent = said_absent(form.columns, form.ignore)
-    return Stream(source.name, times, batches, labelled, left_out, reader.set_aside, notes, why_unlabelled, absent)
+    fields = frozenset(reader.layout.fields)
+    return Stream(
+        source.name, times, batches, labelled, left_out, reader.set_aside, notes, why_unlabelled, absent, fields
+    )

@@ -52,6 +52,8 @@ class Stream:
     why_unlabelled: str = "The transactions have no labels"
     # The fields, and attributes as `attributes.NAME`, that the user has said to do without.
     absent: frozenset[str] = frozenset()
+    # The fields that have a column, even if its cells are blank.
+    fields: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, name: str, rows: pa.RecordBatch) -> "Stream":

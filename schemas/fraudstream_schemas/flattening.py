@@ -17,11 +17,12 @@ Record = dict[str, Any]
 
 # Create, snapshot read and update have a row. Delete, truncate and message have none.
 _WITH_ROW, _WITHOUT_ROW = ("c", "r", "u"), ("d", "t", "m")
+_ENVELOPE_FIELDS = {"op", "before", "after", "source", "transaction", "ts_ms", "ts_us", "ts_ns"}
 _ENVELOPE_PATH = re.compile(r"(?:payload\.)?((?:source|transaction|before)\..+|ts_[mun]s|op)")
 _WRAPPING, _NUMBER_PART = re.compile(r"^(payload\.)?(after\.)?"), re.compile(r"\.(units|value)$")
 # What Debezium's ExtractNewRecordState adds to a row. All such names begin with two underscores.
 _ADDED = {"__deleted", "__op", "__table", "__lsn", "__ts_ms", "__source_ts_ms", "__source_lsn"}
-_CURRENCY = ("currency_code", "currencyCode")
+_CURRENCY = ("currency_code", "currencyCode", "currency")
 _MONEY, _DECIMAL = {"units", "nanos", *_CURRENCY}, {"value", "scale", "precision"}
 _WHOLE, _NUMERAL = re.compile(r"-?[0-9]{1,19}"), re.compile(r"[-+]?[0-9.,]*")
 
@@ -85,7 +86,8 @@ def _is_envelope(record: Record) -> bool:
         return False
     source = record.get("source")
     rows = type(record.get("after")), type(record.get("before"))
-    return dict in rows or (type(source) is dict and "connector" in source)
+    # A payment may have fields of these names too, such as the balances before and after it.
+    return (dict in rows and record.keys() <= _ENVELOPE_FIELDS) or (type(source) is dict and "connector" in source)
 
 
 def _payload(wrapper: Record) -> Record:
@@ -122,7 +124,7 @@ def _is_money(value: Record) -> bool:
 
 
 def _money(value: Record) -> float | None:
-    parts = [str(value.get(name, 0)) for name in ("units", "nanos")]
+    parts = [str(value.get("units", 0)), str(value.get("nanos") or 0)]
     if not all(map(_WHOLE.fullmatch, parts)):
         return None
     units, nanos = map(int, parts)

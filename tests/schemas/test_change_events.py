@@ -74,6 +74,8 @@ def test_deletes_give_neither_a_row_nor_a_refusal():
 def test_a_record_with_an_op_of_its_own_is_no_change_event():
     row = only_row(ROW | {"op": "d", "before": 100, "after": 57.5, "source": "web"})
     assert dict(row["attributes"]) == {"risk": 0.25, "before": 100, "after": 57.5}
+    row = only_row(ROW | {"op": "d", "before": {"balance": 100}, "after": {"balance": 57.5}})
+    assert (row["amount"], dict(row["attributes"])["after_balance"]) == (42.5, 57.5)
 
 
 @given(st.integers(-(10**9), 10**9))
@@ -92,6 +94,9 @@ def test_money_keeps_its_currency_and_may_leave_out_a_part_that_is_zero():
     record = ROW | {"amount": {"currency_code": "JPY", "units": 4250}, "stock": {"units": 3}}
     row = only_row(record, columns={"currency": "amount.currency_code"})
     assert (row["amount"], row["currency"], dict(row["attributes"])["stock_units"]) == (4250, "JPY", 3)
+    for nanos, amount in ((500_000_000, 42.5), (None, 42)):
+        record = ROW | {"amount": {"currency": "EUR", "units": 42, "nanos": nanos}}
+        assert only_row(record, columns={"amount": "amount.units"})["amount"] == amount
 
 
 def test_a_decimal_card_number_keeps_every_digit():
