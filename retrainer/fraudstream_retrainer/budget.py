@@ -13,8 +13,6 @@ from fraudstream_schemas.time import DAY_MS
 
 DEFAULT_SHARE = 0.01
 _MIN_DECLINES = 20
-# A wave of alerts that score less than this is no attack, and must fit the budget like any others.
-_MIN_ATTACK_SCORE = 0.001
 
 
 class Budget(Policy):
@@ -76,8 +74,9 @@ class ScoredTraffic:
     def without_bursts(self, budget: Budget, threshold: float) -> tuple[Array, float]:
         """The scores and the volume of ordinary days, so that an attack cannot raise the threshold over itself.
 
-        A burst is a day with far more alerts than both the budget and the calmest day of the last week. So a rise
-        becomes ordinary once it has lasted a whole week. `threshold` is the one in force.
+        A burst is a day with far more alerts than both the budget and the calmest day of the last week, and with at
+        least one fraud among them by their scores. So a rise becomes ordinary once it has lasted a whole week.
+        `threshold` is the one in force.
         """
         if (share := budget.alert_share(self.rows_a_day)) is None:
             return self.scores, self.rows_a_day
@@ -87,8 +86,14 @@ class ScoredTraffic:
             return self.scores, self.rows_a_day
         # The threshold in force may be too high to show a burst, so the one that a typical day calls for counts too.
         level = min(threshold, np.median([np.quantile(self.scores[age == day], 1 - share) for day in week]))
-        alerts = np.bincount(age, self.scores >= max(level, _MIN_ATTACK_SCORE))
-        ordinary = ~is_burst(alerts, max(share, (alerts[week] / rows[week]).min()) * rows)
+        alerted = self.scores >= level
+        alerts = np.bincount(age, alerted)
+        frauds = np.bincount(age, self.scores * alerted) * self.rows_a_day / rows[week].mean()
+        # A day with little traffic, such as a holiday, may have no alerts by chance, so it is never the calmest.
+        allowed = (rows - alerts)[week]
+        full_days = week[allowed >= np.median(allowed) / 2]
+        usual = max(share, (alerts[full_days] / rows[full_days]).min())
+        ordinary = ~(is_burst(alerts, usual * rows) & (frauds >= 1))
         volume = rows[ordinary & (rows > 0)].mean() / rows[week].mean() if not ordinary.all() else 1
         return self.scores[ordinary[age]], self.rows_a_day * volume
 

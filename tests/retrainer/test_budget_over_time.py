@@ -1,67 +1,95 @@
 """The nightly budget and the scorer's decisions, over weeks of traffic whose scores are known."""
 
-from types import SimpleNamespace
-
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
+from scipy.special import expit, logit
 
 from fraudstream.lab.backtest import Period, backtest
 from fraudstream.settings import Settings
+from fraudstream_aggregator.declarations import FeaturePolicy
 from fraudstream_retrainer.budget import Budget
+from fraudstream_retrainer.drift import DriftPolicy
 from fraudstream_retrainer.progress import Progress
-from fraudstream_retrainer.thresholds import budget_overrun, budgeted
+from fraudstream_retrainer.registry import Registry
+from fraudstream_retrainer.stage import Retrainer, RetrainPolicy, release_records
 from fraudstream_retrainer.training import Trainer, TrainingPolicy
 from fraudstream_schemas.columns import TIME, TRANSACTIONS, filled, numbers, with_columns
 from fraudstream_schemas.control import Thresholds, decode_control
-from fraudstream_schemas.events import ACTIONS
+from fraudstream_schemas.decoding import Sifted
+from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.time import DAY_MS, to_datetime
+from fraudstream_scorer.bundle import BUNDLE_FORMAT, Bundle, Calibration, CheckRow, Manifest, Training
+from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.inputs import Inputs
+from fraudstream_scorer.parts.dense import Linear
+from fraudstream_scorer.parts.storage import stored
 from fraudstream_scorer.releases import new_release
-from fraudstream_scorer.stage import actions
+from fraudstream_scorer.stage import actions, score
 from tests.support.histories import at, empty_history
 
 VOLUMES = np.geomspace(100, 100_000, 10).round().astype(int).tolist()
-# Its score is the amount, so a test chooses the scores.
-MODEL = SimpleNamespace(
-    matrix=lambda rows: numbers(rows["amount"]),
-    scores=lambda amounts: amounts,
-    bundle=SimpleNamespace(manifest=SimpleNamespace(training=SimpleNamespace(as_of=to_datetime(at(0))))),
+# The model's log-odds are this one feature, so a test chooses the scores.
+INPUT = "card_amount_zscore_30d"
+BUNDLE = Bundle(
+    Manifest(
+        BUNDLE_FORMAT,
+        Inputs([INPUT], [], {}),
+        Calibration(),
+        Thresholds(0.5),
+        {},
+        [CheckRow({INPUT: 0.0}, 0.5)],
+        Training(*[to_datetime(at(0))] * 3, 0, 0, {}, {}),
+    ),
+    stored(Linear(np.ones(1, np.float32), 0.0), [INPUT]),
 )
 
 
 class Bank:
+    """The scorer decides on each day's payments, and the retrainer closes the day and publishes to the scorer."""
+
     def __init__(self, folder, budget, rows_a_day, seed=0, review=None):
-        self.trainer = Trainer(empty_history(folder), [], TrainingPolicy(), budget)
+        self.history, self.controls = empty_history(folder), Controls(FeaturePolicy())
+        trainer, policy = Trainer(self.history, [], TrainingPolicy(), budget), RetrainPolicy(policy="never")
+        self.retrainer = Retrainer(trainer, Registry(folder), policy, DriftPolicy(), Progress(closed_until_ms=at(0)))
         self.rng, self.rows_a_day, self.day = np.random.default_rng(seed), rows_a_day, 0
         review = review or budget.review_threshold(self.ordinary(100_000), np.ones(100_000), rows_a_day)
-        self.release = new_release("m", Thresholds(review), None, "first")
+        self.publish(release_records(BUNDLE, None, "first", Thresholds(review)))
+
+    def publish(self, records):
+        for record in encode(records):
+            self.controls.apply(decode_control(record))
 
     def ordinary(self, rows, shift=0):
-        return 1 / (1 + np.exp(-self.rng.normal(-7 + shift, 1.5, rows)))
+        return expit(self.rng.normal(-7 + shift, 1.5, rows))
 
-    def live(self, attack=(), shift=0):
+    def live(self, attack=(), shift=0, rows=None):
         """One day and its midnight. Returns the scores, with the attack's first, and which of them alerted."""
-        scores = np.r_[attack, self.ordinary(self.rows_a_day, shift)]
-        chosen, rows = actions(scores, self.release.thresholds), len(scores)
+        scores = np.r_[attack, self.ordinary(rows or self.rows_a_day, shift)]
         columns = {
-            "transaction_id": pa.array(self.day * 10**7 + np.arange(rows)).cast(pa.string()),
-            "event_time": pa.array(at(self.day) + self.rng.integers(DAY_MS, size=rows), TIME),
-            "amount": scores,
+            "transaction_id": pa.array(self.day * 10**7 + np.arange(len(scores))).cast(pa.string()),
+            "event_time": pa.array(at(self.day) + self.rng.integers(DAY_MS, size=len(scores)), TIME),
+            "amount": np.ones(len(scores)),
+            "card_id": pa.repeat("c", len(scores)),
         }
-        decisions = {"decision": pa.array(ACTIONS).take(chosen)}
-        self.trainer.history.transactions.add(with_columns(filled(TRANSACTIONS, columns), decisions))
+        features = with_columns(filled(TRANSACTIONS, columns), {INPUT: logit(scores)})
+        decided = score(Sifted.whole(features), self.controls, explain=False).rows.batch
+        self.history.transactions.add(decided)
         self.day += 1
-        thresholds, why = budgeted(self.trainer, Progress(), at(self.day), MODEL, self.release.thresholds)
-        self.release = new_release("m", thresholds, at(self.day), why)
-        return scores, chosen > 0
+        close = self.retrainer.close_day(at(self.day), self.controls.releases.latest())
+        assert close.errors == []
+        self.publish(close.control)
+        self.overrun = close.drift[0].budget_overrun
+        return numbers(decided["score"]), numbers(pc.not_equal(decided["decision"], "allow"))
 
     def alerts_in(self, days, shift=0):
         return sum(self.live(shift=shift)[1].sum() for _ in range(days))
 
     @property
-    def overrun(self):
-        return budget_overrun(self.trainer, at(self.day))
+    def threshold(self):
+        return self.controls.releases.latest().release.thresholds.review
 
 
 def about(expected):
@@ -77,16 +105,17 @@ def test_no_likely_fraud_is_allowed_and_the_budget_holds_a_week_after_a_burst(tm
     bank = Bank(tmp_path, budget, rows_a_day, seed)
     bank.alerts_in(7)
 
-    for _ in range(2 if rows_a_day < 10_000 else 1):
+    # A burst of over a week counts as ordinary traffic, and only the cap then keeps the threshold down.
+    for days in (rng.integers(1, 7), rng.integers(8, 10))[rows_a_day > 10_000 :]:
         size, lowest = round(rows_a_day * rng.uniform(0.2, 0.6)), rng.choice([0.3, 0.5, 0.99])
-        for _ in range(rng.integers(1, 10)):
+        for _ in range(days):
             scores, alerted = bank.live(np.r_[0.5, rng.uniform(lowest, 1, size)])
-            assert alerted[scores >= 0.5].all()
+            assert scores[0] == 0.5 and alerted[scores >= 0.5].all()
             assert bank.overrun
         bank.alerts_in(7)
         assert not bank.overrun
-        days = 28 if rows_a_day < 1_000 else 3
-        assert bank.alerts_in(days) == about(days * share * rows_a_day)
+        measured_days = 28 if rows_a_day < 1_000 else 3
+        assert bank.alerts_in(measured_days) == about(measured_days * share * rows_a_day)
 
 
 @pytest.mark.parametrize("rows_a_day", [100, 5_000])
@@ -103,7 +132,7 @@ def test_an_attack_that_scores_under_a_half_does_not_raise_the_threshold_over_it
 def test_an_unused_budget_lowers_the_threshold_at_any_volume(tmp_path, rows_a_day):
     bank = Bank(tmp_path, Budget(), rows_a_day, review=0.49)
     bank.alerts_in(7)
-    assert bank.release.thresholds.review < 0.1
+    assert bank.threshold < 0.1
 
 
 def test_a_rise_that_lasts_a_week_is_brought_back_to_the_budget(tmp_path):
@@ -116,12 +145,18 @@ def test_a_rise_that_lasts_a_week_is_brought_back_to_the_budget(tmp_path):
     assert not bank.overrun
 
 
-def test_a_wave_of_alerts_that_are_almost_surely_genuine_is_no_attack(tmp_path):
+def test_a_weekly_day_with_little_traffic_does_not_make_bursts_of_the_others(tmp_path):
+    bank = Bank(tmp_path, Budget(), 5_000)
+    alerts = [bank.live(shift=1, rows=3 if day % 7 == 0 else None)[1].sum() for day in range(21)]
+    assert sum(alerts[14:]) == about(300)
+
+
+def test_a_wave_of_alerts_that_hold_no_fraud_by_their_scores_is_no_attack(tmp_path):
     bank = Bank(tmp_path, Budget(), 5_000, review=1e-6)
     for _ in range(7):
         bank.live(shift=-10)
     bank.live(np.linspace(1e-4, 5e-4, 1_000), shift=-10)
-    assert 1e-4 < bank.release.thresholds.review < 5e-4
+    assert 1e-4 < bank.threshold < 5e-4
 
 
 @pytest.mark.parametrize("budget", [Budget(), Budget(per_day=1), Budget(miss_cost=1, false_alarm_cost=99)])
@@ -130,8 +165,8 @@ def test_no_way_to_set_a_budget_allows_likely_fraud(budget):
 
 
 def test_a_stored_release_with_a_higher_threshold_allows_no_likely_fraud():
-    stored = msgspec.to_builtins(new_release("m", Thresholds(0.1), None, "old"))
-    release = decode_control(msgspec.json.encode(stored | {"thresholds": {"review": 0.99998, "decline": 0.99999}}))
+    record = msgspec.to_builtins(new_release("m", Thresholds(0.1), None, "old"))
+    release = decode_control(msgspec.json.encode(record | {"thresholds": {"review": 0.99998, "decline": 0.99999}}))
     assert actions(np.array([0.49, 0.5, 0.9, 1]), release.thresholds).tolist() == [0, 1, 1, 2]
 
 
