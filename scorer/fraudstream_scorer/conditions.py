@@ -135,9 +135,8 @@ class Conditions:
 
         parts: list[Any] = [part for side in (left, right) for node in side.iter_subtrees() for part in node.children]
         names = {part.replace("`", "") for part in parts if getattr(part, "type", None) == "NAME"}
-        if not names or any(
-            node.children[1] in "+-" for side in (left, right) for node in side.find_data("arithmetic")
-        ):
+        signs = {str(node.children[1]) for side in (left, right) for node in side.find_data("arithmetic")}
+        if not names or signs & {"+", "-"}:
             return exactly
 
         def test(columns: Columns) -> Any:
