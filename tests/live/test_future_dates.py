@@ -4,16 +4,21 @@ import shutil
 import sys
 
 import pytest
+from msgspec import structs
 
 from fraudstream.bus.control import ControlListener, read_index, wall_ms
+from fraudstream.bus.releasing import promote
 from fraudstream.lab.driver import FastPath
 from fraudstream.operations.doctor.watermark import closed_days
 from fraudstream.sandbox.processes import Child
 from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.journal import Journal
+from fraudstream_retrainer.registry import Entry
+from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
+from fraudstream_scorer.bundle import Bundle
 from tests.support.detector import eventually
-from tests.support.retraining import close_day, retrainer_of, send_scored, stored_release, variant
+from tests.support.retraining import close_day, retrainer_of, saved, send_scored, stored_release
 from tests.support.rows import NOON_MS, batch_of, payment
 from tests.upgrade.released import RELEASES, checkout
 
@@ -82,7 +87,11 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     send_at(detector, today_ms - DAY_MS, "unreported")
     eventually(lambda: today_ms - DAY_MS in history_in(detector).transactions.days())
     assert old.stop() == 0
-    detector.publish(stored_release(variant(first, 1), today_ms + YEAR_MS, "monthly"))
+    training = structs.replace(first.manifest.training, as_of=to_datetime(today_ms + YEAR_MS))
+    future = Bundle(structs.replace(first.manifest, training=training), first.model)
+    registry = saved(detector, future)
+    registry.record(Entry(future.version, training.as_of, "monthly", True, ""))
+    detector.publish(stored_release(future, today_ms + YEAR_MS, "monthly"))
     assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_ms())} == {
         "Release",
         "MerchantChanges",
@@ -106,6 +115,10 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     assert history.transactions.days() == [today_ms - 3 * DAY_MS, today_ms - DAY_MS, today_ms]
     assert not list(closed_days(detector.kafka)) and history.labels.days()[-1] <= wall_ms()
     assert sum(len(history.labels.read(day)) for day in history.labels.days()) == 3
+    if home == "kept":
+        assert [each.promoted for each in registry.entries()] == [False]
+        with pytest.raises(BadBundle, match="in the future"):
+            promote(detector.kafka, registry, future.version, "by hand")
 
 
 def test_a_retrainer_whose_own_clock_is_behind_withdraws_nothing(detector, first_model):

@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from fraudstream.bus.control import readable_control
 from fraudstream.operations.explain import NoDecision, explain
 from fraudstream.operations.status import status
 from tests.support.detector import eventually
@@ -49,6 +51,13 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
     assert archived["matches"] and shown["nearest_cases"] == [] and len(archived["nearest_cases"]) == 5
     assert all(each["event_time"] < alert["event_time"] for each in archived["nearest_cases"])
     assert "nearest past case" in live.cli("explain", alert["transaction_id"]).stdout
+
+    # The home folder stands in for a release and a bundle that have left the control topic.
+    def unless_deleted(message):
+        return None if message.key().startswith((b"release/", b"model/")) else readable_control(message)
+
+    with patch("fraudstream.operations.explain.readable_control", unless_deleted):
+        assert explain(live.kafka, alert["transaction_id"]).matches
 
     # Without the history that warmed the card, the features cannot come out the same.
     live.delete_records(live.kafka.history_topic)
