@@ -135,7 +135,8 @@ class _Session:
         self._history = self._home.history(settings.label_delay.ms, self._journal.flushed)
         trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
         registry, progress = self._home.registry, self._journal.progress
-        self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, progress)
+        attempts_file = self._home.folder / "training-attempts"
+        self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, progress, attempts_file)
         if progress.closed_until_ms > wall_ms() + CLOCK_SKEW_MS:
             self._journal.close = DayClose()
         self._publish(unsent)

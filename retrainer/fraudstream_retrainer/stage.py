@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from msgspec import Struct
 
+from fraudstream_retrainer.attempts import counted_attempt
 from fraudstream_retrainer.challenge import challenge, recent_examples
 from fraudstream_retrainer.diagnosis import Diagnostician
 from fraudstream_retrainer.drift import WEEK_MS, DriftPolicy
@@ -83,7 +85,10 @@ class Retrainer:
         policy: RetrainPolicy,
         drift: DriftPolicy,
         progress: Progress,
+        attempts_file: Path | None = None,
     ) -> None:
+        """`attempts_file` is for a retrainer that is started again if it dies."""
+        self._attempts_file = attempts_file
         self.progress, self.merchants = progress, MerchantReporter(trainer.history)
         self._trainer, self._registry, self._policy = trainer, registry, policy
         self._diagnostician = Diagnostician(drift, trainer.history, progress)
@@ -159,7 +164,8 @@ class Retrainer:
         progress.attempted_at_ms = now_ms
         progress.answers_due_ms = [due_ms for due_ms in progress.answers_due_ms if due_ms > now_ms]
         try:
-            bundle, judgement = challenge(self._trainer, champion, now_ms, progress, trigger.urgent)
+            with counted_attempt(self._attempts_file) if self._attempts_file else nullcontext():
+                bundle, judgement = challenge(self._trainer, champion, now_ms, progress, trigger.urgent)
         except CannotTrain as error:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)
             close.errors.append(f"training failed: {error}")

@@ -1,6 +1,8 @@
 """No data can stop a day from closing."""
 
 import errno
+import sys
+from copy import deepcopy
 
 import pytest
 
@@ -8,6 +10,8 @@ from fraudstream.lab.driver import Driver
 from fraudstream.settings import Settings
 from fraudstream_retrainer import diagnosis, stage, tallies
 from fraudstream_retrainer.archive import Archive
+from fraudstream_retrainer.attempts import MAX_ATTEMPTS
+from fraudstream_retrainer.drift import DriftPolicy
 from fraudstream_schemas.control import MerchantChanges
 from tests.support.histories import LIGHT, at, small_scenario, started
 from tests.support.rows import batch_of, payment
@@ -66,6 +70,30 @@ def test_a_damaged_file_in_the_archive_is_named_in_the_report(settled, tmp_path)
     part.write_bytes(b"\xff" * (part.stat().st_size - 8) + part.read_bytes()[-8:])
     (report,) = close_next_day(driver).drift
     assert report.status == "alarm" and "is damaged" in report.errors[0]
+
+
+def test_a_training_that_keeps_killing_the_process_is_given_up(settled, tmp_path, monkeypatch):
+    attempts_file, driver = tmp_path / "attempts", driver_under("daily", settled, tmp_path)
+
+    def close_after_a_start():
+        progress, policy = deepcopy(settled.retrainer.progress), stage.RetrainPolicy(policy="daily")
+        driver.retrainer = stage.Retrainer(
+            driver.trainer, driver.registry, policy, DriftPolicy(), progress, attempts_file
+        )
+        return close_next_day(driver)
+
+    # What a process that is killed in training leaves on disk.
+    left = []
+    monkeypatch.setattr(stage, "challenge", lambda *_: left.append(attempts_file.read_bytes()) or sys.exit())
+    for _ in range(MAX_ATTEMPTS):
+        with pytest.raises(SystemExit):
+            close_after_a_start()
+        attempts_file.write_bytes(left[-1])
+
+    (report,) = close_after_a_start().drift
+    assert "ended 3 times in a row while it trained" in report.errors[0]
+    assert driver.retrainer.progress.closed_until_ms == driver.retrainer.progress.attempted_at_ms == at(51)
+    assert not attempts_file.exists()
 
 
 def test_a_full_disk_is_no_fault_of_the_data(settled, tmp_path, monkeypatch):
