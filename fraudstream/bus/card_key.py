@@ -1,12 +1,26 @@
-"""One card key for all who share a bus. Its fingerprint is on the control topic, and the first one there counts."""
+"""One card key for all who share a bus. Its fingerprint is on the control topic, and the first one there counts.
 
+While no card id has been a number, a key that we made is there too. A bank whose other ids only look like numbers has
+no reason to give its machines a key, and they must still hide those ids alike.
+"""
+
+import logging
+import secrets
 from functools import lru_cache
+from threading import RLock
 
-from fraudstream.bus.control import publish_control
+import pyarrow as pa
+
+from fraudstream.bus.commits import transaction
+from fraudstream.bus.control import add_control, publish_control, readable_control
 from fraudstream.bus.kafka import Kafka
+from fraudstream_schemas.card_key import LostKey
+from fraudstream_schemas.card_numbers import holds_number
 from fraudstream_schemas.control import KeyFingerprint
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.tokens import NOT_TOKENISING, CardTokens
+
+log = logging.getLogger(__name__)
 
 
 class WrongKey(BadSetting):
@@ -18,32 +32,71 @@ class BusTokens(CardTokens):
 
     def __init__(self, kafka: Kafka) -> None:
         super().__init__(kafka.settings.cards, kafka.settings.home)
-        self._kafka, self._agreed = kafka, ""
+        self._kafka, self._agreed, self._shared, self._lock = kafka, "", False, RLock()
 
-    def agree(self, needed: bool = False) -> None:
-        """Having no key is a fault only if the bus has one, and it is `needed` here."""
-        own = self.fingerprint()
-        if own == self._agreed or not (own or needed):
-            return
-        if own and not (published := fingerprints(self._kafka)):
-            publish_control(self._kafka, [KeyFingerprint(own)])
-            if not (published := fingerprints(self._kafka)):
-                raise Unreachable(f"An open transaction holds up {self._kafka.topics.control}. Try again.")
-        elif not own and not (published := fingerprints(self._kafka)):
-            return
-        if own != published[0]:
-            raise WrongKey(self._mismatch(own, published[0]))
-        self._agreed = published[0]
+    def agree(self, needed: bool = False) -> bool:
+        """Having no key is a fault only if the bus has one, and it is `needed` here.
+
+        True if the bus's shared key has replaced this machine's, so that a file must be read again.
+        """
+        with self._lock:
+            try:
+                own = self.fingerprint()
+            except LostKey:
+                if not fingerprints(self._kafka).get(self.key.path.stem):
+                    raise
+                own = None
+            if own == self._agreed or not (published := self._published(own)):
+                return False
+            theirs, shared = next(iter(published.items()))
+            replacing = bool(shared and own != theirs and self.enabled and (not own or self.key.shareable))
+            if shared and replacing:
+                self.key.adopt(shared)
+            if (now := self.fingerprint()) == theirs:
+                self._agreed, self._shared = theirs, bool(shared)
+            elif now or needed:
+                raise WrongKey(self._mismatch(now, theirs))
+            return replacing and bool(own)
 
     def homes(self, card_ids: list[str], count: int) -> list[int]:
         """The partition of each card. For a token, that is its number's."""
         return self._kafka.partitions_of(self.partition_keys(card_ids), count)
 
-    def _first_use(self) -> str:
-        self.agree(needed=True)
-        secret = super()._first_use()
-        self.agree()
-        return secret
+    def _published(self, own: str | None) -> dict[str, str | None]:
+        if not (published := fingerprints(self._kafka)) and own:
+            shared = self.key.read() if self.enabled and self.key.shareable else None
+            publish_control(self._kafka, [KeyFingerprint(own, shared)])
+            if not (published := fingerprints(self._kafka)):
+                raise Unreachable(f"An open transaction holds up {self._kafka.topics.control}. Try again.")
+        return published
+
+    def _has_key_for(self, texts: pa.Array) -> bool:
+        if not self.fingerprint() and holds_number(texts).any():
+            self.agree()
+        return super()._has_key_for(texts)
+
+    def _first_use(self, for_cards: bool) -> str:
+        with self._lock:
+            self.agree(needed=True)
+            super()._first_use(for_cards)
+            self.agree()
+            if for_cards and self._shared:
+                self._stop_sharing()
+            return self.key.read() or ""
+
+    def _stop_sharing(self) -> None:
+        """Compaction then deletes the key. The losers of a race go too, or they would come first."""
+        losers = [KeyFingerprint(each).key for each in fingerprints(self._kafka) if each != self._agreed]
+        with transaction(self._kafka, f"publisher-{secrets.token_hex(6)}") as outbox:
+            outbox.add(self._kafka.topics.control, [None] * len(losers), losers)
+            add_control(outbox, self._kafka, [KeyFingerprint(self._agreed)])
+        self._shared = False
+        log.warning(
+            "A card_id is a card number, so the card key is no longer shared through %s. "
+            "Give any new machine the content of %s in FRAUDSTREAM_CARDS__KEY.",
+            self._kafka.topics.control,
+            self.key.path,
+        )
 
     def _mismatch(self, own: str | None, theirs: str) -> str:
         def words(fingerprint: str | None) -> str:
@@ -69,14 +122,13 @@ def tokens_on(kafka: Kafka) -> BusTokens:
     return BusTokens(kafka)
 
 
-def fingerprints(kafka: Kafka) -> list[str]:
-    """In the order of their arrival. Any after the first lost a race."""
-    found: dict[str, bool] = {}
+def fingerprints(kafka: Kafka) -> dict[str, str | None]:
+    """In the order of their arrival, each with its key if that is shared. Any after the first lost a race."""
+    found: dict[str, str | None] = {}
     for message in kafka.read_all(kafka.topics.control):
         if (key := (message.key() or b"").decode(errors="replace")).startswith(KeyFingerprint.PREFIX):
-            fingerprint = key.removeprefix(KeyFingerprint.PREFIX)
-            if message.value():
-                found[fingerprint] = True
+            if isinstance(record := readable_control(message), KeyFingerprint):
+                found[record.fingerprint] = record.shared_key
             else:
-                found.pop(fingerprint, None)
-    return list(found)
+                found.pop(key.removeprefix(KeyFingerprint.PREFIX), None)
+    return found

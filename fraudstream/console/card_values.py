@@ -57,7 +57,7 @@ def checked_condition(condition: str, tokens: CardTokens, vouched: bool) -> str:
     def stored(field: str, text: str) -> str:
         return stored_values(field, pa.array([text], pa.string()), tokens, vouched, "A value of the rule")[0].as_py()
 
-    if tests_leading_digits(condition) and tokens.enabled and tokens.fingerprint():
+    if tests_leading_digits(condition) and tokens.makes_tokens():
         raise Refused("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
     return stored_condition(condition, stored)
 

@@ -71,13 +71,20 @@ def _warn_of_dead_tests(edition: Edition, tokens: CardTokens) -> None:
     if not tokens.enabled:
         return
     for rule in edition.rules.values():
-        if tests_leading_digits(rule.condition) and tokens.fingerprint():
+        if tests_leading_digits(rule.condition) and tokens.makes_tokens():
             log.warning("The rule %s tests a card number's first digits, which its token does not have", rule.name)
         if STARS in rule.condition and "_id" in rule.condition:
             log.warning("The rule %s names a masked number, which no id holds. Give the whole number.", rule.name)
     ids = edition.entries.filter(pc.ends_with(edition.entries["field"], "_id"))
     if count := len(ids.filter(pc.match_substring(ids["value"], STARS))):
         log.warning("%d list entries name a masked number, which no id holds. Add them with the whole number.", count)
+    cards = tokens.cards(ids.filter(pc.equal(ids["field"], "card_id"))["value"].combine_chunks())
+    mistyped = pc.match_substring_regex(cards, r"^[2-6]([ -]?[0-9]){13,16}$").true_count
+    # They are not removed, since one may be an id of another kind, whose card would then be let through.
+    if 0 < mistyped < pc.starts_with(cards, "tok_").true_count:
+        log.warning(
+            "%d list entries look like card numbers with a wrong check digit. Correct or remove them.", mistyped
+        )
 
 
 def _safe_rule(rule: Rule, tokens: CardTokens) -> Rule:
@@ -118,7 +125,7 @@ def adopt_key(kafka: Kafka) -> dict[str, Any]:
         tokens.key.forget()
     if not tokens.fingerprint():
         tokens.key.make()
-    own, published = tokens.fingerprint() or "", fingerprints(kafka)
+    own, published = tokens.fingerprint() or "", list(fingerprints(kafka))
     if published[:1] != [own]:
         redis: Any
         with closing(connect_redis(kafka.settings)) as redis:

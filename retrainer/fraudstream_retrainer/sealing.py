@@ -17,7 +17,7 @@ _VERSION = 2
 
 
 class Sealer:
-    """Labels are left as they are while there is no key, for then no card id has been a number."""
+    """While there is no key, no card id has been a number, so a label loses only what a scheme could issue."""
 
     def __init__(self, tokens: CardTokens) -> None:
         self._tokens = tokens
@@ -34,8 +34,8 @@ class Sealer:
         return with_columns(batch, {LABEL_ID: pc.if_else(pc.equal(label_ids, ids), None, label_ids)})
 
     def labels(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        for name in ("transaction_id", "source") if self.fingerprint else ():
-            safe = self._tokens.label_ids(batch[name])
+        for name in ("transaction_id", "source"):
+            safe = self._tokens.label_ids(batch[name]) if self.fingerprint else self._tokens.texts(name, batch[name])
             batch = batch.set_column(batch.schema.get_field_index(name), name, safe)
         return batch
 

@@ -200,6 +200,17 @@ def _is_word(byte: int) -> bool:
 
 
 @step
+def _is_timestamp(digits: Array) -> bool:
+    """A date and time from the year 2000 on, to the second, and then at most nine digits."""
+    if not 14 <= len(digits) <= 23:
+        return False
+    fitting = True
+    for at, lowest, highest in ((0, 20, 20), (4, 1, 12), (6, 1, 31), (8, 0, 23), (10, 0, 59), (12, 0, 59)):
+        fitting &= lowest <= 10 * (digits[at] - 48) + (digits[at + 1] - 48) <= highest
+    return fitting
+
+
+@step
 def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[int, int]:
     at, begins_run = start, True
     while at <= end - SHORTEST:
@@ -209,6 +220,9 @@ def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[in
         first = digits_end = at
         while digits_end < end and _is_digit(data[digits_end]):
             digits_end += 1
+        if _is_timestamp(data[at:digits_end]):
+            at, begins_run = digits_end, False
+            continue
         while first < digits_end - SHORTEST and data[first] == 48:
             first += 1
         stop = _grouped_at(schemes, data, first, end, begins_run)

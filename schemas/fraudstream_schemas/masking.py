@@ -11,7 +11,11 @@ _GAP = r"(?: - |[ \t\xa0\u2000-\u2015\u202f._/+-])"
 # What follows the number on a magnetic stripe: the holder's name on track 1, then the expiry and the issuer's codes.
 _TRACK = r"(?:(?:[=Dd]|\^[^^\n]{0,40}\^)\d{4,})?"
 _IN_PROSE = re.compile(rf"(?<!\d)(\d{{12,}}|\d{{4}}(?:{_GAP}\d{{4,6}}){{2}}(?:{_GAP}\d{{1,4}}){{0,2}})(?!\d){_TRACK}")
-_IN_ODD_GROUPS = re.compile(rf"(?<![\d.])(?!\d+\.\d+(?![\d.]))[3-6](?:(?:{_GAP}|,)?\d){{14,15}}(?!\d)")
+_IN_ODD_GROUPS = re.compile(
+    r"(?<![\d.])(?!\d+\.\d+(?![\d.]))(?:[3-6]|2(?= ?[2-7]))"
+    r"(?:(?: - |[\s,|*·._/+\u2010-\u2015-]| {2,3})?\d){14,15}(?!\d)"
+)
+_AFTER_EXPIRY = re.compile(r"(\*{12}\d{4}[\s,;:|/]{1,3}[01]\d[/|:-]?(?:20)?\d\d[\s,;:|/]{1,3})\d{3,4}(?![.,]?\d)")
 _ISSUED = re.compile(r"3[47]\d{13}|(?:2[2-7]|[3-6]\d)\d{14}")
 _NAMED_DIGITS = re.compile(r"""((?:\s(?:is|was|of|in))?[\s"':=#()[-]{0,6})(?<!\d)\d{3,6}(?!\d)""")
 
@@ -44,7 +48,8 @@ def masked(text: str) -> str:
         name = match.string[max(0, match.start() - 40) : match.start()]
         return f"{match[1]}***" if may_be_card_secret(name) else match[0]
 
-    return _NAMED_DIGITS.sub(hidden_if_secret, _IN_ODD_GROUPS.sub(hidden_if_valid, _IN_PROSE.sub(hidden, text)))
+    text = _IN_ODD_GROUPS.sub(hidden_if_valid, _IN_PROSE.sub(hidden, text))
+    return _NAMED_DIGITS.sub(hidden_if_secret, _AFTER_EXPIRY.sub(r"\1***", text))
 
 
 def masked_record(record: bytes) -> bytes | None:

@@ -8,7 +8,7 @@ instead, since its decision must carry it as it came.
 
 import hmac
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +49,7 @@ class CardTokens:
 
     def __init__(self, policy: CardPolicy, home: Path) -> None:
         self.enabled, self.key = policy.tokenise, CardKey(policy, home)
+        self._met_cards = False
 
     def fingerprint(self) -> str | None:
         """None while there is no key."""
@@ -56,6 +57,10 @@ class CardTokens:
             return NOT_TOKENISING
         secret = self.key.read()
         return secret and fingerprint_of(secret)
+
+    def makes_tokens(self) -> bool:
+        """False while there is no key, or only one that was made for other ids."""
+        return self.enabled and bool(self.key.read()) and not self.key.shareable
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Transactions without card numbers, security codes and PINs. The same batch if it had none."""
@@ -91,7 +96,7 @@ class CardTokens:
     def sought(self, words: str, field: str = "card_id") -> str:
         """Words, or one id a line, as they would be stored. Looking for a number makes no key."""
         lines = pa.array(words.encode(errors="replace").split(b"\n"), pa.string())
-        return self.masked("\n".join((self.texts(field, lines) if self.fingerprint() else lines).to_pylist()))
+        return self.masked("\n".join((self.texts(field, lines) if self._has_key_for(lines) else lines).to_pylist()))
 
     def masked(self, text: str) -> str:
         return masked(text) if self.enabled else text
@@ -102,10 +107,18 @@ class CardTokens:
             return ids
         return _rewritten(ids, numbers(encrypted.fill_null(False)), self._decrypted)
 
+    def encrypted_by_chance(self, ids: Iterable[pa.Array]) -> bool:
+        """Whether most of the long numeric ids among these failed the check, which card numbers would have passed."""
+        encrypted = plain = 0
+        for part in ids:
+            encrypted += pc.starts_with(part, _ENCRYPTED).true_count
+            plain += pc.match_substring_regex(part, _LONG_RUN.pattern).true_count
+        return 0 < encrypted < plain
+
     def stored_ids(self, transaction_id: str) -> list[str]:
         """Each id under which this transaction may be stored, which depends on its card. Makes no key."""
         given = _column(transaction_id)
-        forms = (self.texts("transaction_id", given), self.label_ids(given)) if self.fingerprint() else ()
+        forms = (self.texts("transaction_id", given), self.label_ids(given)) if self._has_key_for(given) else ()
         return list(dict.fromkeys(form[0].as_py() for form in (*forms, given)))
 
     def label_ids(self, ids: pa.Array) -> pa.Array:
@@ -139,14 +152,19 @@ class CardTokens:
         }
         return [ours.get(card, card) for card in card_ids]
 
-    def _first_use(self) -> str:
+    def _has_key_for(self, texts: pa.Array) -> bool:
+        return bool(self.fingerprint())
+
+    def _first_use(self, for_cards: bool) -> str:
         if not self.key.read():
-            self.key.make()
+            self.key.make(shareable=not for_cards)
+        if for_cards:
+            self.key.keep_private()
         return self.key.read() or ""
 
     @cached_property
     def _secret(self) -> str:
-        return self._first_use()
+        return self._first_use(for_cards=False)
 
     @cached_property
     def _cipher(self) -> Any:
@@ -165,7 +183,10 @@ class CardTokens:
     def _reference_key(self) -> bytes:
         return derived(self._secret, "texts")
 
-    def _tokens(self, found: CardNumbers) -> pa.Array:
+    def _tokens(self, found: CardNumbers, are_cards: bool = True) -> pa.Array:
+        if are_cards and not self._met_cards:
+            self._first_use(for_cards=True)
+            self._met_cards = True
         blocks = np.column_stack([found.lengths, found.values]).astype(">u8").tobytes()
         letters = self._cipher.encryptor().update(blocks).hex().translate(_SPELL).encode()
         spelt = np.tile(_TEMPLATE, (len(found.values), 1))
@@ -200,11 +221,12 @@ class CardTokens:
             pc.replace_substring_regex(pieces.take(np.arange(place, len(pieces), 3)), dropped, "")
             for place, dropped in ((0, _TRACK_START), (2, _TRACK_REST))
         )
-        tokens = self._tokens(found.numbers)
+        rest = pc.binary_join_element_wise(before, after, "\n")
+        # Amid anything more than a sequence number, the digits may pass the check by chance.
+        tokens = self._tokens(found.numbers, pc.match_substring_regex(rest, r"^\n(\W[0-9]{1,3})?$").true_count > 0)
         spliced = pc.binary_join_element_wise(before, tokens, after, "")
         harmless = pc.and_(pc.match_substring_regex(before, _PREFIX), pc.match_substring_regex(after, _SUFFIX))
         if harmless.false_count:
-            rest = pc.binary_join_element_wise(before, after, "\n")
             hidden = _rewritten(rest, ~numbers(harmless), self._reference)
             spliced = pc.if_else(harmless, spliced, pc.binary_join_element_wise(tokens, hidden, "_"))
         return spliced
@@ -231,9 +253,10 @@ class CardTokens:
         return result if len(result) <= MAX_TEXT_LENGTH else self._reference(text)
 
     def _encrypted(self, transaction_id: str) -> str:
-        """Words, and an id that would grow too long, are disguised for good instead."""
+        """A number written out among words, and an id that would grow too long, are disguised for good instead."""
         result = _ENCRYPTED + self._id_cipher.encrypt(transaction_id.encode(), None).hex().translate(_SPELL)
-        return self._disguised(transaction_id) if " " in transaction_id or len(result) > MAX_TEXT_LENGTH else result
+        words = " " in transaction_id and not re.search("[0-9]{17}", transaction_id)
+        return self._disguised(transaction_id) if words or len(result) > MAX_TEXT_LENGTH else result
 
     def _decrypted(self, transaction_id: str) -> str:
         """An id that only begins like ours, or is another key's, stays."""

@@ -127,7 +127,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
 def test_a_verdict_is_kept_while_kafka_is_away(database):
     file(database, alert("a"))
     do(database, casework.judge_transaction, "a", True, FIRST)
-    with socket.socket() as dead, pytest.raises(Unreachable, match="Verdicts are kept"):
+    with socket.socket() as dead, pytest.raises(Unreachable, match="Kafka"):
         dead.bind(("127.0.0.1", 0))
         send_labels(Kafka(Settings(kafka=f"127.0.0.1:{dead.getsockname()[1]}")), database, Event())
     assert [msgspec.json.decode(body)["transaction_id"] for body in unsent(database)] == ["a"]

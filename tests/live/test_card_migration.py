@@ -135,6 +135,13 @@ def test_pieces_of_an_earlier_longer_list_are_deleted(detector):
     assert Edition.read(detector.kafka).version == 2
 
 
+def test_listed_numbers_with_a_wrong_check_digit_are_counted_in_the_log(detector, caplog):
+    entries = [{"list": "block", "field": "card_id", "value": each} for each in (VISA, AMEX, f"{VISA[:-1]}2")]
+    detector.publish(list_records(1, pa.Table.from_pylist(entries, ENTRIES)))
+    migrate_rules(detector.kafka)
+    assert "1 list entries look like card numbers with a wrong check digit" in caplog.text
+
+
 def test_a_lost_key_is_replaced_only_on_request(detector):
     tokens = BusTokens(detector.kafka)
     token, lost = tokens.card(VISA), tokens.fingerprint()

@@ -257,7 +257,7 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
         return BusTokens(Kafka(detector.settings.model_copy(update=update)))
 
     tokens().agree(needed=True)
-    assert fingerprints(detector.kafka) == []
+    assert fingerprints(detector.kafka) == {}
     assert tokens(key=KEY).homes([tokens(key=KEY).card(VISA)], 1_000) == [murmur2(VISA.encode(), 1_000)]
     for cards in ({}, {"key": KEY.upper()}, {"tokenise": False}):
         with pytest.raises(WrongKey, match="FRAUDSTREAM_CARDS__KEY"):
