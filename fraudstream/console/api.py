@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
+import pyarrow as pa
 from fastapi import APIRouter, Depends, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.openapi.utils import get_openapi
@@ -87,8 +88,7 @@ def list_alerts(
     card_id: str | None = None,
 ) -> Response:
     """A page of alerts, newest first."""
-    tokens = visit.console.tokens
-    stored = tokens.card(card_id) if card_id and tokens.fingerprint() else card_id
+    stored = card_id and visit.console.tokens.looked_up("card_id", pa.array([card_id]))[0].as_py()
     with visit.console.database.reading() as connection:
         found = queue.newest_alerts(connection, limit + 1, cursor, stored)
     page = [FiledAlert(*msgspec.structs.astuple(each.alert), each.case_id, each.is_fraud) for each in found[:limit]]  # type: ignore[call-arg]

@@ -93,10 +93,17 @@ class CardTokens:
     def card(self, card_id: str) -> str:
         return self.text("card_id", card_id)
 
+    def looked_up(self, field: str, values: pa.Array) -> pa.Array:
+        """As `texts`, for values that are not stored. Looking for a number makes no key, and withdraws none."""
+        if not (self.enabled and self._has_key_for(values)):
+            return values
+        safe = self._cards(values, storing=False)[0] if field == "card_id" else self._cleared(field, values, None)
+        return values if safe is None else safe
+
     def sought(self, words: str, field: str = "card_id") -> str:
-        """Words, or one id a line, as they would be stored. Looking for a number makes no key."""
+        """Words, or one id a line, as they would be stored."""
         lines = pa.array(words.encode(errors="replace").split(b"\n"), pa.string())
-        return self.masked("\n".join((self.texts(field, lines) if self._has_key_for(lines) else lines).to_pylist()))
+        return self.masked("\n".join(self.looked_up(field, lines).to_pylist()))
 
     def masked(self, text: str) -> str:
         return masked(text) if self.enabled else text
@@ -183,7 +190,7 @@ class CardTokens:
     def _reference_key(self) -> bytes:
         return derived(self._secret, "texts")
 
-    def _tokens(self, found: CardNumbers, are_cards: bool = True) -> pa.Array:
+    def _tokens(self, found: CardNumbers, are_cards: bool) -> pa.Array:
         if are_cards and not self._met_cards:
             self._first_use(for_cards=True)
             self._met_cards = True
@@ -195,7 +202,7 @@ class CardTokens:
         ends = np.arange(len(spelt) + 1, dtype=np.int32) * len(_TEMPLATE)
         return pa.StringArray.from_buffers(len(spelt), pa.py_buffer(ends), pa.py_buffer(spelt))
 
-    def _cards(self, ids: pa.Array) -> tuple[pa.Array | None, CardNumbers | None]:
+    def _cards(self, ids: pa.Array, storing: bool = True) -> tuple[pa.Array | None, CardNumbers | None]:
         """The ids with tokens, if any changes, and the numbers of those that are nothing but a number."""
         own: CardNumbers | None
         own, safe = CardNumbers.of(ids), ids
@@ -203,16 +210,16 @@ class CardTokens:
             own = None
         else:
             whole = own.lengths > 0
-            tokens = self._tokens(CardNumbers(own.values[whole], own.lengths[whole]))
+            tokens = self._tokens(CardNumbers(own.values[whole], own.lengths[whole]), storing)
             if len(tokens) == len(ids):
                 return tokens, own
             safe = pc.replace_with_mask(ids, pa.array(whole), tokens)
         if found := IssuedNumbers.within(safe):
-            spliced = self._spliced(safe.take(found.rows), found)
+            spliced = self._spliced(safe.take(found.rows), found, storing)
             safe = pc.replace_with_mask(safe, pa.array(found.among(len(ids))), spliced)
         return None if safe is ids else safe, own
 
-    def _spliced(self, ids: pa.Array, found: IssuedNumbers) -> pa.Array:
+    def _spliced(self, ids: pa.Array, found: IssuedNumbers, storing: bool) -> pa.Array:
         """Each id with a token for its number. The rest stays where it tells cards apart and can hold no secret."""
         ends = text_buffers(ids)[0]
         cuts = np.append(np.column_stack([ends[:-1], ends[:-1] + found.starts, ends[:-1] + found.stops]), ends[-1])
@@ -223,7 +230,8 @@ class CardTokens:
         )
         rest = pc.binary_join_element_wise(before, after, "\n")
         # Amid anything more than a sequence number, the digits may pass the check by chance.
-        tokens = self._tokens(found.numbers, pc.match_substring_regex(rest, r"^\n(\W[0-9]{1,3})?$").true_count > 0)
+        are_cards = storing and pc.match_substring_regex(rest, r"^\n(\W[0-9]{1,3})?$").true_count > 0
+        tokens = self._tokens(found.numbers, are_cards)
         spliced = pc.binary_join_element_wise(before, tokens, after, "")
         harmless = pc.and_(pc.match_substring_regex(before, _PREFIX), pc.match_substring_regex(after, _SUFFIX))
         if harmless.false_count:
