@@ -144,5 +144,5 @@ def test_new_secrets_end_the_old_ones(site):
 
 def test_without_its_extra_the_console_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(BadSetting, match=r"needs uvicorn.*fraudstream\[console\]"):
+    with pytest.raises(BadSetting, match=r"needs uvicorn.*install .\.\[console\]"):
         serve(Settings(), Event())
