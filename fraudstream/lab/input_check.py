@@ -14,6 +14,8 @@ from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, fields_of
 
 # A field that no row has is refused if, at its rate in training, that would happen less often than this.
 _BY_CHANCE = 0.01
+# In a file with fewer rows, a blank column is just some missing values, as in a payment on the topic.
+_MIN_BLANK_ROWS = 100
 _NAMED = 12
 
 
@@ -27,7 +29,10 @@ def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -
     names = [name for name in inputs.names if name.startswith("card_") or not windows_only]
     rates = _missing_rates(bundle.manifest, names)
     expected = [field for field, rate in rates.items() if rate ** len(stream) < _BY_CHANCE]
-    if not (lacking := _lacking(stream, [field for field in expected if field not in stream.absent])):
+    excused = set(stream.absent)
+    if len(stream) < _MIN_BLANK_ROWS:
+        excused |= stream.fields | {ATTRIBUTE_PREFIX + name for name, why in stream.left_out.items() if why == "empty"}
+    if not (lacking := _lacking(stream, [field for field in expected if field not in excused])):
         return
     named, more = lacking[:_NAMED], f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
     mapped, absent = (" ".join(f"--column {shlex.quote(f'{field}={to}')}" for field in named) for to in ("NAME", ""))

@@ -75,6 +75,13 @@ def test_an_input_that_was_often_missing_may_be_lacking_from_one_payment_but_not
         fraudstream.score(later[:1].drop(columns="category"), model)
 
 
+@pytest.mark.parametrize("blank", [{"category": None}, {"risk": np.nan}, {"lat": np.nan, "lon": np.nan}])
+def test_a_blank_cell_in_a_few_payments_is_a_missing_value(model, later, blank):
+    assert fraudstream.score(later[:2].assign(**blank), model).score.notna().all()
+    with pytest.raises(BadFile, match="has no values for"):
+        fraudstream.score(later.assign(**blank), model)
+
+
 def test_a_history_needs_only_what_the_windows_keep(model, later, payments):
     earlier = payments[-900:-300].drop(columns="risk")
     assert fraudstream.score(later, model, history=earlier).score.notna().all()
