@@ -26,6 +26,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model on a labelled file, and save its bundle."""
+    from fraudstream.bus.card_key import tokens_on
     from fraudstream.bus.kafka import Kafka
     from fraudstream.bus.releasing import promote as make_live
     from fraudstream.lab.inspection import remarks
@@ -40,6 +41,8 @@ def train(
     kafka, home = Kafka(settings), Home(settings.home)
     if promote:
         kafka.create_topics()
+        if tokens_on(kafka).agree():
+            stream = read_stream(file)
     with home.scratch() as scratch, progress("Training", len(stream)) as advance:
         first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
         version, manifest = first.bundle.version, first.bundle.manifest
@@ -75,14 +78,16 @@ def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJs
     from fraudstream.lab.offline import feature_schema, features_of
     from fraudstream.lab.output import writing
     from fraudstream.settings import load_settings
+    from fraudstream_schemas.tokens import CardTokens
 
     settings = load_settings(label_delay=label_delay)
     require_safe_outputs({"--out": out}, [file], settings)
     stream, rows = read_stream(file), 0
-    settings = suited_to(stream, settings)
+    settings, tokens = suited_to(stream, settings), CardTokens(settings.cards, settings.home)
+    as_sent = tokens.encrypted_by_chance(batch["transaction_id"] for batch in stream.batches())
     with writing(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
         for batch in features_of(stream, settings, advance):
-            writer.write_batch(batch)
+            writer.write_batch(batch.set_column(0, batch.field(0), tokens.as_sent(batch[0])) if as_sent else batch)
             rows += len(batch)
     show(
         {"transactions": rows, "set_aside": len(stream) + len(stream.set_aside) - rows, "out": str(out)},

@@ -79,6 +79,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Send transactions to Kafka, and their labels after the delay."""
+    from fraudstream.bus.card_key import tokens_on
     from fraudstream.bus.kafka import Kafka
     from fraudstream.bus.replay import Replay
     from fraudstream.lab.driver import suited_to
@@ -97,6 +98,8 @@ def replay(
     kafka = Kafka(settings)
     kafka.create_topics()
     if file:
+        if tokens_on(kafka).agree():
+            stream = read_stream(file)
         require_live_inputs(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
