@@ -32,8 +32,9 @@ class _QuietTokens(BusTokens):
         if not self.fingerprint():
             self.key.policy = CardPolicy(key=SecretStr(secrets.token_urlsafe(32)))
 
-    def agree(self, needed: bool = False) -> None:
+    def agree(self, needed: bool = False) -> bool:
         """`Sample.card_key` reports on that."""
+        return False
 
 
 class Sample:
