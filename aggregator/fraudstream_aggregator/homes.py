@@ -1,5 +1,6 @@
 """Which partition each card lives on, so that a card that arrives on two is noticed."""
 
+from itertools import chain
 from typing import Any
 
 from fraudstream_aggregator.store import Client, chunks
@@ -24,12 +25,27 @@ for i, home in ipairs(redis.call('HMGET', KEYS[1], unpack(ARGV, 2))) do
 end
 redis.call('SREM', KEYS[2], unpack(ARGV, 2))
 """
+_NOTE_DECIDED = """
+local stored, overtaken = {}, {}
+for offset in string.gmatch(ARGV[2], '%d+') do stored[#stored + 1] = tonumber(offset) end
+for i = 3, #ARGV, 2 do
+    local partition, offset = string.match(redis.call('HGET', KEYS[1], ARGV[i]) or '', '(%d+):(%d+)')
+    if partition and partition ~= ARGV[1] and tonumber(offset) >= (stored[partition + 1] or 0) then
+        overtaken[#overtaken + 1] = ARGV[i]
+    else
+        redis.call('HSET', KEYS[1], ARGV[i], ARGV[1] .. ':' .. ARGV[i + 1])
+    end
+end
+redis.call('EXPIRE', KEYS[1], 3600)
+return overtaken
+"""
 
 
 class CardHomes:
     def __init__(self, client: Client, prefix: str) -> None:
         self._client = client
         self._keys = [f"{{{prefix}:homes}}", f"{{{prefix}:homes}}:split"]
+        self._decided_key = f"{{{prefix}:homes}}:decided"
         self.split: set[str] = set()
 
     def claim(self, card_ids: list[str], partition: int, epoch: int) -> list[str]:
@@ -39,6 +55,18 @@ class CardHomes:
             found: Any = self._client.eval(_CLAIM, 2, *self._keys, epoch * _EPOCH + partition, *chunk)
             elsewhere += map(bytes.decode, found)
         return elsewhere
+
+    def note_decided(self, offsets: dict[str, int], partition: int, stored: list[int]) -> list[str]:
+        """Notes where each card is being decided, so that of two workers who decide it at once, the second knows.
+
+        Returns the cards last decided on another partition, past the offset that is `stored` in its checkpoint.
+        """
+        overtaken: list[str] = []
+        for chunk in chunks(list(offsets.items())):
+            arguments = partition, " ".join(map(str, stored)), *chain.from_iterable(chunk)
+            found: Any = self._client.eval(_NOTE_DECIDED, 1, self._decided_key, *arguments)
+            overtaken += map(bytes.decode, found)
+        return overtaken
 
     def mark_split(self, card_ids: list[str]) -> None:
         for chunk in chunks(card_ids):

@@ -1,13 +1,14 @@
 """Cards' histories follow them to other partitions, after partitions have been added to the transactions topic.
 
 1. A card that may have moved is looked for in the checkpoints of all other partitions. That is any card until every
-   producer must know the new count, where a fence is set. Past the fence it is each card once.
-2. Until all checkpoints have passed the fence, a record waits while another partition has an earlier one of its card
-   that is in no checkpoint. So a card takes all of its payments with it, and none that still needs a decision.
+   producer must know the new count. The end offsets of that moment are the cutover, past which it is each card once.
+2. Until all checkpoints have passed the cutover, a record waits while another partition has an earlier one of its
+   card that is in no checkpoint. So a card takes all of its payments with it, and none that still needs a decision.
+   A record is flagged if a later one has been decided first, and is in no checkpoint either.
 3. What it takes is committed with the batch, so a rebuild needs no other partition.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,12 @@ from fraudstream.bus.changelog import Changelog
 from fraudstream.bus.clock_check import present_ms
 from fraudstream.bus.commits import Outbox
 from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.log_tail import LogTail
-from fraudstream.bus.recovery import Fence, InheritedStart, PartitionCount, RecoveryLog
+from fraudstream.bus.pending_records import PendingRecords
+from fraudstream.bus.recovery import Cutover, InheritedStart, PartitionCount, RecoveryLog
 from fraudstream_aggregator import histories
 from fraudstream_aggregator.cards import Cards
 from fraudstream_aggregator.histories import KEY
+from fraudstream_aggregator.homes import CardHomes
 from fraudstream_aggregator.index import NO_CARD
 from fraudstream_aggregator.layout import NEVER
 from fraudstream_aggregator.store import Marker, PartitionStore
@@ -33,7 +35,7 @@ from fraudstream_schemas.time import MINUTE_MS
 
 # Kafka's clients look for new partitions every five minutes by default.
 GRACE_MS = 6 * MINUTE_MS
-_NO_FENCE = 2**62
+_NO_CUTOVER = 2**62
 
 
 class Span(NamedTuple):
@@ -53,7 +55,7 @@ class Columns(NamedTuple):
     sent_ms: Array
 
 
-class _Sought(NamedTuple):
+class _Candidates(NamedTuple):
     """The rows of a span whose cards may have moved, and each such card's first row and slot, in order."""
 
     span: Span
@@ -71,90 +73,95 @@ class CardMoves:
         recovery: RecoveryLog,
         growth: PartitionCount,
         stores: list[PartitionStore],
+        homes: CardHomes,
         claim: Callable[[list[str], int], None],
     ) -> None:
-        self._kafka, self._recovery, self._growth, self._stores, self._claim = kafka, recovery, growth, stores, claim
-        self._fence = recovery.fence(growth)
-        # What each checkpoint must reach. That is less than its fence where only commit markers lie between.
-        self._needed = self._fence
+        self._kafka, self._recovery, self._growth, self._stores = kafka, recovery, growth, stores
+        self._homes, self._claim = homes, claim
+        self._cutover = recovery.cutover(growth)
+        # What each checkpoint must reach. That is less than its cutover where only commit markers lie between.
+        self._needed = self._cutover
         self._changelogs: dict[int, Changelog] = {}
-        self._tail: LogTail | None = None
-        # The cards of this batch whose record could not wait for an earlier one.
+        self._pending: PendingRecords | None = None
+        # The cards of this batch that are decided without a record on another partition.
         self.out_of_order: set[str] = set()
 
     @property
-    def settling(self) -> bool:
+    def in_progress(self) -> bool:
         """Whether records may be waiting for checkpoints."""
-        return self._fence is None or self._tail is not None
+        return self._cutover is None or self._pending is not None
 
-    def over(self, cards: Cards) -> bool:
+    def expired(self, cards: Cards) -> bool:
         """Whether any payment that a card could have left behind would be forgotten by now."""
         forgotten_before = cards.clock[NOW] - self._kafka.settings.features.retention_ms
-        return not self.settling and forgotten_before > self._growth.found_ms + GRACE_MS + MAX_AHEAD_MS
+        return not self.in_progress and forgotten_before > self._growth.found_ms + GRACE_MS + MAX_AHEAD_MS
 
     def take(self, partition: int, cards: Cards, replayed: range) -> None:
         self._changelogs[partition] = Changelog(self._kafka, self._recovery.topic_id, partition, replayed)
-        for start in self._recovery.facts(InheritedStart):
+        for start in self._recovery.records(InheritedStart):
             if start.partition == partition and replayed.start == 0 and cards.clock[STARTED_AT] == NEVER:
                 cards.clock[STARTED_AT] = start.started_at_ms
 
     def close(self) -> None:
-        for each in filter(None, (self._tail, *self._changelogs.values())):
+        for each in filter(None, (self._pending, *self._changelogs.values())):
             each.close()
 
-    def prepare(self, spans: list[Span], columns: Columns, split: Collection[str], outbox: Outbox) -> dict[int, int]:
+    def prepare(self, spans: list[Span], columns: Columns, outbox: Outbox) -> dict[int, int]:
         """Fetches what the cards have left elsewhere. Returns, by partition, the first offset that must wait."""
-        self.out_of_order, waiting, sought = set(), {}, []
+        self.out_of_order, waiting, candidates = set(), {}, []
         for span in spans:
             if not len((found := self._may_have_moved(span, columns)).rows):
                 continue
             if columns.offsets[span.rows.start] >= span.committed:
-                sought.append(found)
+                candidates.append(found)
             elif columns.offsets[span.rows.stop - 1] >= span.committed:
                 # Only when the rebuild has ended is it known what these cards lack.
                 waiting[span.partition] = span.committed
-        if not sought:
+        if not candidates:
             return waiting
-        if not (checkpoints := self._look_up(sought, columns)):
-            return waiting | {each.span.partition: int(columns.offsets[each.rows[0]]) for each in sought}
+        if not (checkpoints := self._look_up(candidates, columns)):
+            return waiting | {each.span.partition: int(columns.offsets[each.rows[0]]) for each in candidates}
         markers, elsewhere = checkpoints
-        self._follow([marker.offset or 0 for marker in markers])
-        for each in sought:
-            span, stop = each.span, self._first_to_wait(each, columns, split)
+        self._follow(stored := [marker.offset or 0 for marker in markers])
+        for each in candidates:
+            span, stop = each.span, self._first_to_wait(each, columns)
             if stop < span.rows.stop:
                 waiting[span.partition] = int(columns.offsets[stop])
             if stop > span.rows.start:
                 self._inherit_start(span, markers, outbox)
+            if self._pending:
+                rows = each.rows[each.rows < stop]
+                latest = dict(zip(columns.card_ids.take(rows).to_pylist(), columns.offsets[rows].tolist(), strict=True))
+                self.out_of_order.update(self._homes.note_decided(latest, span.partition, stored))
             others = elsewhere[(elsewhere[:, KEY] >= span.rows.start) & (elsewhere[:, KEY] < stop)]
             if len(others) and len(table := span.cards.lacking(each.slots, each.firsts, others)):
                 table[:, KEY] = columns.offsets[table[:, KEY]]
                 self._changelogs[span.partition].add(table, outbox)
         return waiting
 
-    def merging(self, spans: list[Span], columns: Columns) -> Iterator[tuple[Cards, range]]:
+    def merging(self, spans: list[Span], card_ids: pa.Array, offsets: Array) -> Iterator[tuple[Cards, range]]:
         """The spans for the aggregator, whose cards are given what they have brought just before it is needed."""
         for span in spans:
-            for rows in self._changelogs[span.partition].merge(
-                span.cards, span.rows, columns.offsets, columns.card_ids
-            ):
+            for rows in self._changelogs[span.partition].merge(span.cards, span.rows, offsets, card_ids):
                 yield span.cards, rows
 
-    def _may_have_moved(self, span: Span, columns: Columns) -> _Sought:
-        fence = self._fence[span.partition] if self._fence else _NO_FENCE
+    def _may_have_moved(self, span: Span, columns: Columns) -> _Candidates:
+        cutover = self._cutover[span.partition] if self._cutover else _NO_CUTOVER
         slots = span.cards.slots(columns.card_ids[span.rows.start : span.rows.stop])
         rows = np.flatnonzero(slots != NO_CARD)
-        rows = rows[span.cards.last_offsets(slots[rows]) < fence]
+        rows = rows[span.cards.last_offsets(slots[rows]) < cutover]
         firsts = np.sort(rows[np.unique(slots[rows], return_index=True)[1]])
-        found = _Sought(span, rows + span.rows.start, firsts + span.rows.start, slots[firsts])
-        if len(settled := found.rows[columns.offsets[found.rows] >= fence]):
+        found = _Candidates(span, rows + span.rows.start, firsts + span.rows.start, slots[firsts])
+        if len(settled := found.rows[columns.offsets[found.rows] >= cutover]):
             self._claim(columns.card_ids.take(settled).unique().to_pylist(), span.partition)
         return found
 
-    def _look_up(self, sought: list[_Sought], columns: Columns) -> tuple[list[Marker], Array] | None:
+    def _look_up(self, candidates: list[_Candidates], columns: Columns) -> tuple[list[Marker], Array] | None:
         """Every marker, and the cards' histories elsewhere, keyed by first row. None if a checkpoint is missing."""
         markers, tables = [], []
         for partition, store in enumerate(self._stores):
-            rows = np.concatenate([each.firsts[: 0 if each.span.partition == partition else None] for each in sought])
+            others = (each.firsts for each in candidates if each.span.partition != partition)
+            rows = np.concatenate([np.empty(0, np.int64), *others])
             found = store.peek(columns.card_ids.take(rows).to_pylist())
             if not found or found[0].offset is None or found[0].offset < 0:
                 return None
@@ -163,29 +170,29 @@ class CardMoves:
         return markers, np.concatenate(tables)
 
     def _follow(self, stored: list[int]) -> None:
-        """Reads what the checkpoints lack, for as long as a record before the fence may be among that."""
+        """Reads what the checkpoints lack, for as long as a record before the cutover may be among that."""
         if self._needed is None or np.less(stored, self._needed).any():
-            tail = self._tail = self._tail or LogTail(self._kafka)
-            tail.follow(dict(enumerate(stored)))
-            if self._fence is None and present_ms() > self._growth.found_ms + GRACE_MS:
-                self._fence = [tail.ends[partition] for partition in range(len(stored))]
-                self._recovery.send(Fence(self._growth.count, self._fence, topic_id=self._recovery.topic_id))
-            if self._fence is None or any(tail.has_records_before(*fence) for fence in enumerate(self._fence)):
+            pending = self._pending = self._pending or PendingRecords(self._kafka)
+            pending.follow(dict(enumerate(stored)))
+            if self._cutover is None and present_ms() > self._growth.found_ms + GRACE_MS:
+                self._cutover = [pending.ends[partition] for partition in range(len(stored))]
+                self._recovery.send(Cutover(self._growth.count, self._cutover, topic_id=self._recovery.topic_id))
+            if self._cutover is None or any(pending.has_records_before(*each) for each in enumerate(self._cutover)):
                 return
-            self._needed = np.minimum(stored, self._fence).tolist()
-        if self._tail:
-            self._tail.close()
-            self._tail = None
+            self._needed = np.minimum(stored, self._cutover).tolist()
+        if self._pending:
+            self._pending.close()
+            self._pending = None
 
-    def _first_to_wait(self, sought: _Sought, columns: Columns, split: Collection[str]) -> int:
-        span, rows = sought.span, sought.rows
-        if self._tail:
+    def _first_to_wait(self, found: _Candidates, columns: Columns) -> int:
+        span, rows = found.span, found.rows
+        if self._pending:
             card_ids = columns.card_ids.take(rows)
-            awaited = self._tail.awaited(span.partition, fingerprints(card_ids), columns.sent_ms[rows])
+            awaited = self._pending.awaited(span.partition, fingerprints(card_ids), columns.sent_ms[rows])
             for index in np.flatnonzero(awaited >= 0).tolist():
-                if (card := card_ids[index].as_py()) in split:
+                if (card := card_ids[index].as_py()) in self._homes.split:
                     continue
-                if not self._tail.must_go_first(span.partition, columns.offsets[rows[index]]):
+                if not self._pending.must_go_first(span.partition, columns.offsets[rows[index]]):
                     return int(rows[index])
                 self.out_of_order.add(card)
         return span.rows.stop

@@ -72,7 +72,7 @@ class Changelog:
             self._tables.append(table)
 
     def _read(self, partition: int, replayed: range) -> Generator[Array]:
-        with closing(self._kafka.read_all(self._kafka.history_topic, {partition: 0}, whole=True)) as messages:
+        with closing(self._kafka.read_all(self._kafka.history_topic, {partition: 0}, await_open=True)) as messages:
             ours = ((headers.highest([each]), each.value()) for each in messages if each.key() == self._key.encode())
             for marks, pieces in groupby(ours, itemgetter(0)):
                 require_format("A moved card's state", marks.get(headers.FORMAT, 0), STATE_FORMAT)

@@ -24,7 +24,7 @@ class ClockCheck:
     def __init__(self, recovery: RecoveryLog) -> None:
         self._recovery = recovery
         self._earlier = defaultdict[int, list[ClockReading]](list)
-        for reading in recovery.facts(ClockReading):
+        for reading in recovery.records(ClockReading):
             self._earlier[reading.partition].append(reading)
         self._own: dict[int, ClockReading] = {}
 

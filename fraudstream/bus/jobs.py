@@ -150,7 +150,7 @@ class Aggregating:
         if control := headers.highest(messages).get(headers.CONTROL, 0):
             self._listener.reach(control)
         batch, retry, moves = self._read(messages, outbox), {}, self._partitions.moves
-        if moves and (retry := moves.prepare(batch.spans, batch.columns(), self._partitions.homes.split, outbox)):
+        if moves and (retry := moves.prepare(batch.spans, batch.columns(), outbox)):
             if not (messages := _before(retry, messages)):
                 time.sleep(_RETRY_SECONDS)
                 return Handled(outbox, held, retry)
@@ -159,10 +159,11 @@ class Aggregating:
         _, rows, offsets, bounds, repeated, spans = batch
         self._pulse.counts["skipped_records"] += int((skipped(rows, len(messages)) & ~repeated).sum())
         homes, repeats = self._partitions.homes, self._aggregator.repeats
+        card_ids, row_offsets = rows.batch["card_id"], offsets[rows.positions]
         rows = self._aggregator.aggregate(
             rows,
-            offsets[rows.positions],
-            moves.merging(spans, batch.columns()) if moves else [(span.cards, span.rows) for span in spans],
+            row_offsets,
+            moves.merging(spans, card_ids, row_offsets) if moves else [(span.cards, span.rows) for span in spans],
             repeated[rows.positions],
             lambda: homes.split | moves.out_of_order if moves and moves.out_of_order else homes.split,
         )

@@ -154,13 +154,15 @@ class Kafka:
         consumer.assign([TopicPartition(*place, OFFSET_BEGINNING) for place in places])
         return consumer
 
-    def read_all(self, topic: str, starts: Mapping[int, int] | None = None, whole: bool = False) -> Generator[Message]:
+    def read_all(
+        self, topic: str, starts: Mapping[int, int] | None = None, await_open: bool = False
+    ) -> Generator[Message]:
         """Every committed record that the topic holds now, or those from `starts` in its partitions.
 
-        An open transaction hides all that follows its first record. A `whole` read waits for it to end. So does any
-        read of the control topic, since changes are built on what it finds.
+        An open transaction hides all that follows its first record. With `await_open` this waits for it to end, as
+        does any read of the control topic, since changes are built on what it finds.
         """
-        ends, whole, held_up = self.offsets(topic), whole or topic == self.topics.control, set[int]()
+        ends, await_open, held_up = self.offsets(topic), await_open or topic == self.topics.control, set[int]()
         starts = dict.fromkeys(ends, 0) if starts is None else starts
         if not (unfinished := {partition for partition, start in starts.items() if start < ends[partition]}):
             return
@@ -174,7 +176,7 @@ class Kafka:
                     raise Unreachable(f"Kafka at {self.settings.kafka} stopped answering")
                 for message in (first, *consumer.consume(10_000, 0)):
                     partition, ended = message.partition() or 0, at_end(message)
-                    if (message.offset() or 0) >= ends[partition] or (ended and not whole):
+                    if (message.offset() or 0) >= ends[partition] or (ended and not await_open):
                         unfinished.discard(partition)
                     elif ended:
                         held_up.add(partition)

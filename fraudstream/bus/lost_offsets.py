@@ -12,6 +12,7 @@ from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
 from fraudstream.bus.entry import entry_to
 from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
+from fraudstream.bus.recovery import RecoveryLog
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.hashing import fingerprints
@@ -68,9 +69,10 @@ def handled(kafka: Kafka, role: str) -> Handled:
 
 def _aggregated(kafka: Kafka) -> Handled:
     """The last batch of each commit names the offset that was committed with it."""
+    since_ms = recovery.earlier_topic_until_ms() if (recovery := RecoveryLog.found(kafka)) else 0
     with closing(kafka.read_all(kafka.topics.features)) as messages:
         for message in messages:
-            marks = headers.highest([message])
+            marks = headers.highest([message]) if message.timestamp()[1] >= since_ms else {}
             if headers.SOURCE in marks and headers.SOURCE_OFFSET in marks and _first_id(message) is not None:
                 yield marks[headers.SOURCE], marks[headers.SOURCE_OFFSET]
 

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 # A crash costs the work of this long again. Under a backlog, fewer checkpoints write each card less often.
 _CHECKPOINT_SECONDS, _BUSY_CHECKPOINT_SECONDS = 1.0, 5.0
 # While cards move between partitions, a record may be waiting for a checkpoint.
-_SETTLING_SECONDS = 0.2
+_FAST_CHECKPOINT_SECONDS = 0.2
 # Shares of the cache: how far it may overflow before the worker waits for Redis, and what an eviction leaves.
 _OVERDRAFT, _KEPT = 1.1, 0.8
 # Rows of history are numbered from here, so that they come before every offset of the log.
@@ -105,7 +105,8 @@ class Partitions:
             partition = Partition(place, store, marker, self._aggregator.plan, self._on_new)
             self.owned[place.partition] = partition
             if marker.offset is None:
-                self._start_afresh(partition, place, history_before(self._kafka, place.partition, place.first_offset))
+                history = history_before(self._kafka, place.partition, place.first_offset, await_open=bool(self.moves))
+                self._start_afresh(partition, place, history)
             if self.moves:
                 self.moves.take(place.partition, partition.cards, range(partition.position, place.committed))
             if partition.position < place.committed:
@@ -137,7 +138,7 @@ class Partitions:
         self.clock_check, self._count, self._epoch = ClockCheck(recovery), recovery.partition_count(), 0
         if growth := recovery.growth():
             stores, self._epoch = list(map(self._store, range(growth.count))), growth.count
-            self.moves = CardMoves(self._kafka, recovery, growth, stores, self._claim)
+            self.moves = CardMoves(self._kafka, recovery, growth, stores, self.homes, self._claim)
 
     def _on_new(self, card_ids: list[str], number: int) -> None:
         if not self.moves:
@@ -180,9 +181,9 @@ class Partitions:
         """Partitions take turns, so a checkpoint copies little and holds up no batch for long."""
         if self._writing and self._writing.done():
             self._finish_writing()
-        if self.moves and all(self.moves.over(partition.cards) for partition in self.owned.values()):
+        if self.moves and all(self.moves.expired(partition.cards) for partition in self.owned.values()):
             self._end_moves()
-        if self.moves and self.moves.settling and time.monotonic() - self._all_stored_at > _SETTLING_SECONDS:
+        if self.moves and self.moves.in_progress and time.monotonic() - self._all_stored_at > _FAST_CHECKPOINT_SECONDS:
             self._store_all(await_commit)
         interval = (_BUSY_CHECKPOINT_SECONDS if busy else _CHECKPOINT_SECONDS) / max(1, len(self.owned))
         for _ in self.owned:
@@ -240,7 +241,7 @@ class Partitions:
             if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
                 return False
             partition.counted_at_ms = checkpoint.forgotten_before
-        return not ((moves := self.moves) and moves.settling)
+        return not ((moves := self.moves) and moves.in_progress)
 
     def _finish_writing(self) -> None:
         if not self._writing:

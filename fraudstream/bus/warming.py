@@ -5,14 +5,14 @@ the offset at which the log began when it was sent. Once retention has moved tha
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from itertools import chain, islice, repeat
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import Message
+from confluent_kafka import KafkaException, Message
 
 from fraudstream.bus import headers
 from fraudstream.bus.batches import NotABatch, read_batch
@@ -80,7 +80,7 @@ class Warmer:
     def finish(self) -> None:
         """Commits, and drops the state in Redis, which makes the workers build it again with the history."""
         if self._latest_ms < self._log_begins_ms - DAY_MS:
-            self._producer.abort_transaction(3 * TIMEOUT_SECONDS)
+            self.close()
             raise BadFile(
                 f"The history ends on {to_date(self._latest_ms)}, but {self._kafka.topics.transactions} begins on "
                 f"{to_date(self._log_begins_ms)}. The windows would miss the days between, so nothing was changed."
@@ -89,11 +89,20 @@ class Warmer:
         for partition in self._log_starts if self.rows else ():
             PartitionStore(self._redis, self._kafka.settings.bus.namespace, partition, "").claim(discard=True)
 
+    def close(self) -> None:
+        """Aborts what has not been committed. Left open, it would hold up readers of the topic for 15 minutes."""
+        with suppress(KafkaException):
+            self._producer.abort_transaction(3 * TIMEOUT_SECONDS)
 
-def history_before(kafka: Kafka, source: int, log_start: int) -> Iterator[pa.RecordBatch]:
-    """The history that joins a partition of the transactions topic."""
+
+def history_before(kafka: Kafka, source: int, log_start: int, await_open: bool = False) -> Iterator[pa.RecordBatch]:
+    """The history that joins a partition of the transactions topic.
+
+    An open transaction of `warm` can last for minutes, and needs no wait: its commit makes the workers start again.
+    `await_open` is for when workers write to the topic too, since a transaction of theirs can hide that commit.
+    """
     partitions, stale = headers.partitions_for(source, len(kafka.partitions(kafka.history_topic))), False
-    for message in chain(*(kafka.read_all(kafka.history_topic, {each: 0}, whole=True) for each in partitions)):
+    for message in chain(*(kafka.read_all(kafka.history_topic, {each: 0}, await_open) for each in partitions)):
         marks = headers.highest([message])
         if marks.get(headers.SOURCE) != source:
             continue
@@ -116,7 +125,7 @@ def card_transactions(kafka: Kafka, card_id: str) -> Iterator[pa.RecordBatch]:
     """A card's records of the log that the workers accepted. Those of several partitions are merged as workers do."""
     recovery, batches, places = RecoveryLog.found(kafka), [], []
     clock_check = ClockCheck(recovery) if recovery else None
-    for messages in _polls(kafka, kafka.topics.transactions):
+    for messages in _polls(kafka.read_all(kafka.topics.transactions)):
         rows, numbers_and_offsets = entry_to(kafka).transactions(messages), positions(messages)
         if clock_check:
             rows = clock_check.sift(rows, *numbers_and_offsets, Outbox())
@@ -137,10 +146,12 @@ def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
 
 
 def _transactions(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
-    return (entry_to(kafka).transactions(messages).batch for messages in _polls(kafka, topic, starts))
+    """Those of open transactions too, once they are committed."""
+    messages = kafka.read_all(topic, starts, await_open=True)
+    return (entry_to(kafka).transactions(some).batch for some in _polls(messages))
 
 
-def _polls(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[list[Message]]:
-    with closing(kafka.read_all(topic, starts, whole=True)) as messages:
+def _polls(messages: Generator[Message]) -> Iterator[list[Message]]:
+    with closing(messages):
         while some := list(islice(messages, _RECORDS_AT_ONCE)):
             yield some

@@ -36,7 +36,7 @@ def _after_outputs(kafka: Kafka, role: str, topic: str) -> dict[int, int]:
     for partition, offset in offsets.items():
         # The group had also passed the commit markers that follow. An offset before the log stays, as it is a gap.
         if offset >= firsts[partition]:
-            with closing(kafka.read_all(topic, {partition: offset}, whole=True)) as following:
+            with closing(kafka.read_all(topic, {partition: offset}, await_open=True)) as following:
                 offsets[partition] = next((each.offset() or 0 for each in following), ends[partition])
     return dict(sorted(offsets.items()))
 

@@ -1,6 +1,7 @@
 """Fills the windows from a file or from the archive."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 
 import pyarrow as pa
 
@@ -13,12 +14,13 @@ from fraudstream_schemas.time import DAY_MS
 
 
 def warm(kafka: Kafka, batches: Iterable[pa.RecordBatch], on_rows: Callable[[int], None]) -> dict[str, int]:
-    warmer, rows = Warmer(kafka), 0
-    for batch in batches:
-        warmer.add(batch)
-        rows += len(batch)
-        on_rows(len(batch))
-    warmer.finish()
+    rows = 0
+    with closing(Warmer(kafka)) as warmer:
+        for batch in batches:
+            warmer.add(batch)
+            rows += len(batch)
+            on_rows(len(batch))
+        warmer.finish()
     return {"warmed": warmer.rows, "in_the_log_or_without_a_card": rows - warmer.rows}
 
 

@@ -95,6 +95,16 @@ def test_a_burst_far_ahead_of_all_other_traffic_makes_no_card_idle(count):
     assert features_by_id([*steady, *burst, payment("next", 28 * DAY, card="steady")])["next"]["card_count_30d"] == 28
 
 
+def test_the_second_partition_to_decide_a_card_knows_of_the_first_until_that_is_stored(detector):
+    homes = CardHomes(detector.redis, detector.settings.bus.namespace)
+    assert homes.note_decided({"a": 7, "b": 8}, 0, [0, 0]) == []
+    assert homes.note_decided({"b": 9}, 0, [0, 0]) == []
+    for offset in (3, 4):
+        assert homes.note_decided({"a": offset, "b": offset, "c": offset}, 1, [9, 0]) == ["b"]
+    assert homes.note_decided({"b": 5}, 1, [10, 0]) == []
+    assert homes.note_decided({"a": 10, "b": 11}, 0, [10, 5]) == ["b"]
+
+
 def test_no_command_has_3999_arguments(detector):
     """Redis's own log of commands has the calls that scripts make, too."""
     redis, cards, homes = detector.redis, [f"c-{n}" for n in range(9_000)], CardHomes(detector.redis, "homes-test")
@@ -108,6 +118,7 @@ def test_no_command_has_3999_arguments(detector):
         homes.claim(cards, 0, 0)
         homes.mark_split(homes.claim(cards, 1, 0))
         homes.forget(idle, 0)
+        homes.note_decided(dict.fromkeys(cards, 0), 0, [0])
         redis.echo("the end")
         lines = iter(lambda: monitor.connection.read_response(disable_decoding=True), None)
         counts = []

@@ -2,14 +2,16 @@
 
 import json
 import signal
+from contextlib import closing
 
 import numpy as np
 import pytest
 from confluent_kafka.admin import NewPartitions
 
+from fraudstream.bus import pending_records
 from fraudstream.bus.card_moves import GRACE_MS
 from fraudstream.bus.clock_check import present_ms
-from fraudstream.bus.recovery import Fence, PartitionCount, RecoveryLog
+from fraudstream.bus.recovery import Cutover, PartitionCount, RecoveryLog
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually, says
@@ -99,7 +101,7 @@ def test_cards_keep_their_windows_as_two_workers_are_given_more_partitions_and_l
     assert not any("live on another" in worker.log.read_text() for worker in workers)
 
 
-def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past_the_fence(rig, detector):
+def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past_the_cutover(rig, detector):
     worker, bank = detector.start(*FUSED), Bank(detector)
     detector.drain()
     assert worker.stop() == 0
@@ -122,7 +124,7 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
         worker = detector.start_trapped(*FUSED)
         bank.pay(cards, 4)
     bank.assert_as_on_one_partition()
-    assert _recovery(detector).facts(Fence)
+    assert _recovery(detector).records(Cutover)
 
     bank.pay(CARDS[:50], 4)
     bank.assert_as_on_one_partition()
@@ -131,7 +133,7 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
     bank.send(before, 4)
     bank.assert_as_on_one_partition()
 
-    # Past the fence, a second partition means a producer that is set up wrongly.
+    # Past the cutover, a second partition means a producer that is set up wrongly.
     homes = zip(CARDS, *(detector.kafka.partitions_of(CARDS, count) for count in (3, 4)), strict=True)
     (stray,) = bank.pay([next(card for card, old, new in homes if old != new)], 3)
     detector.drain()
@@ -149,12 +151,39 @@ def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(dete
         value = json.dumps(payment(name, stamp, card=card))
         producer.produce(detector.topics.transactions, value, card, partition, timestamp=now_ms + stamp)
     producer.flush(30)
-    detector.start(*FUSED)
-    detector.drain()
+    worker = detector.start_trapped(*FUSED)
+    detector.checkpointed()
 
     rows = detector.features()
     found = {name: (rows[name]["card_count_1h"], rows[name]["partial_history"]) for name in ("a0", "a1", "b0", "b1")}
     assert found == {"a0": (1, False), "a1": (0, False), "b0": (0, False), "b1": (0, True)}
+
+    # One producer's record is decided and not yet stored when another's arrives, with an earlier timestamp.
+    worker.trap.write_text("committed SIGKILL")
+    for name, seconds, partition, stamp in (("c0", 1, 0, 30), ("c1", 2, 1, 20)):
+        value = json.dumps(payment(name, seconds, card="c"))
+        producer.produce(detector.topics.transactions, value, "c", partition, timestamp=now_ms + stamp)
+        producer.flush(30)
+        eventually(lambda: not worker.running)
+    detector.start(*FUSED)
+    detector.drain()
+    second = detector.features()["c1"]
+    # The rebuild may store the first before the second is read.
+    assert (second["card_count_1h"], second["partial_history"]) in {(0, True), (1, False)}
+
+
+def test_a_backlog_that_is_not_all_read_holds_up_only_later_records_despite_an_old_timestamp(detector, monkeypatch):
+    kafka, now_ms = detector.kafka, present_ms()
+    producer = kafka.producer()
+    for number, stamp in enumerate((1, 2, 3, -60_000, 5)):
+        value = json.dumps(payment(number, number))
+        producer.produce(kafka.topics.transactions, value, partition=1, timestamp=now_ms + stamp)
+    assert producer.flush(30) == 0
+    monkeypatch.setattr(pending_records, "_READING_SECONDS", 60)
+    with closing(pending_records.PendingRecords(kafka)) as pending:
+        pending.follow({0: 0, 1: 0})
+        pending.ends[1] += 1_000
+        assert pending.awaited(0, np.array([7, 7]), now_ms + np.array([0, 9])).tolist() == [-1, 1]
 
 
 @pytest.mark.long

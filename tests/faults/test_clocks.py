@@ -86,7 +86,7 @@ def test_state_that_the_first_release_left_in_the_future_is_repaired(rig, first_
         assert _count_now(detector, "repaired") == 28
         assert "Redis" not in _clock_faults(detector)
         assert not detector.read(detector.topics.dead_letters)
-        assert RecoveryLog.found(detector.kafka).facts(ClockReading)
+        assert RecoveryLog.found(detector.kafka).records(ClockReading)
 
 
 @pytest.mark.parametrize("batch_rows", [1, 4, 12])

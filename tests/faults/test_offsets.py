@@ -100,3 +100,23 @@ def test_a_fused_worker_whose_offsets_have_expired_can_be_told_to_decide_everyth
     assert restore_offsets(detector.kafka, from_start=True) == {"aggregator": {0: 0, 1: 0, 2: 0}}
     detector.start(*FUSED)
     assert _decided(detector, 2) == ["a", "a"]
+
+
+def test_the_outputs_of_a_deleted_topic_say_nothing_of_a_new_one_of_that_name(detector):
+    kafka, topic, worker = detector.kafka, detector.topics.transactions, detector.start(*FUSED)
+    detector.send([payment("old")])
+    detector.drain()
+    assert worker.stop() == 0
+    kafka.admin.delete_topics([topic])[topic].result()
+    eventually(kafka.missing_topics)
+    kafka.create_topics()
+    eventually(lambda: not kafka.committed("aggregator", topic))
+    _empty_redis(detector)
+    detector.send([payment("new"), payment("newer", 1)])
+    assert not offsets_are_lost(kafka, "aggregator")
+
+    worker = detector.start(*FUSED)
+    assert _decided(detector, 3) == ["new", "newer", "old"]
+    assert worker.stop() == 0
+    _expire(detector, "aggregator")
+    assert list(restore_offsets(kafka, from_start=False)["aggregator"].values()) == [2]

@@ -1,14 +1,18 @@
-"""Another producer's open transaction hides nothing from whoever changes the control topic."""
+"""An open transaction hides nothing from whoever changes the control topic, and holds up nobody else."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 
 import pytest
 
 from fraudstream.bus import kafka as kafka_module
 from fraudstream.bus.control import add_control
 from fraudstream.bus.editing import Edition, editing
+from fraudstream.bus.warming import Warmer, card_transactions
+from fraudstream.operations.warm import warm
 from fraudstream_schemas.control import Rule, Rules
-from fraudstream_schemas.errors import Unreachable
+from fraudstream_schemas.errors import BadFile, Unreachable
+from tests.support.rows import batch_of, payment
 
 
 def _add_rule(kafka, name):
@@ -18,11 +22,11 @@ def _add_rule(kafka, name):
         add_control(outbox, kafka, [Rules(before.version + 1, rules)])
 
 
-def _open_transaction(kafka):
+def _open_transaction(kafka, topic=None):
     other = kafka.producer(**{"transactional.id": kafka.group("other"), "transaction.timeout.ms": 120_000})
     other.init_transactions(60)
     other.begin_transaction()
-    other.produce(kafka.topics.control, None, "other")
+    other.produce(topic or kafka.topics.control, None, "other")
     assert other.flush(30) == 0
     return other
 
@@ -46,3 +50,24 @@ def test_a_change_is_refused_if_the_transaction_stays_open(detector, monkeypatch
         _add_rule(detector.kafka, "first")
     other.abort_transaction(30)
     assert Edition.read(detector.kafka).version == 0
+
+
+def test_a_worker_starts_while_history_is_being_sent_and_a_card_is_read_while_payments_are(detector):
+    with closing(Warmer(detector.kafka)) as warmer:
+        warmer.add(batch_of([payment("history")]))
+        detector.start("aggregator", "scorer")
+        detector.send([payment("live", 1)])
+        detector.wait_for(detector.topics.decisions, 1)
+    bank = _open_transaction(detector.kafka, detector.topics.transactions)
+    assert sum(map(len, card_transactions(detector.kafka, payment("live")["card_id"]))) == 1
+    bank.abort_transaction(30)
+
+
+def test_a_warm_that_fails_leaves_no_transaction_open(detector):
+    def damaged_file():
+        yield batch_of([payment("history")])
+        raise BadFile("damaged")
+
+    with pytest.raises(BadFile):
+        warm(detector.kafka, damaged_file(), lambda rows: None)
+    assert not list(detector.kafka.read_all(detector.kafka.history_topic, await_open=True))

@@ -73,8 +73,8 @@ def _past_any_move(kafka: Kafka, messages: list[Any]) -> list[bool]:
     recovery = RecoveryLog.found(kafka)
     if not recovery or not (growth := recovery.growth()):
         return [True] * len(messages)
-    fence = dict(enumerate(recovery.fence(growth) or ()))
-    return [message.offset() >= fence.get(message.partition(), np.inf) for message in messages]
+    cutover = dict(enumerate(recovery.cutover(growth) or ()))
+    return [message.offset() >= cutover.get(message.partition(), np.inf) for message in messages]
 
 
 def times(batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:

@@ -23,7 +23,7 @@ _NEVER_MS = 2**62
 _MOST_RECORDS, _READING_SECONDS = 200_000, 2
 
 
-class LogTail:
+class PendingRecords:
     """Records of different partitions are ordered by their Kafka timestamps, and then by partition."""
 
     def __init__(self, kafka: Kafka) -> None:
@@ -73,8 +73,9 @@ class LogTail:
             first = numbers(pc.index_in(cards, pa.array(same[_CARD])).fill_null(-1))
             earliest = np.append(same[_SENT_MS], _NEVER_MS)[first]
             if self._stops[other] < self.ends[other]:
-                # What has not been read may hold any card.
-                earliest = earliest.clip(max=records[_SENT_MS, -100:].min() if records.size else -_NEVER_MS)
+                # What has not been read may hold any card. A median, or one old timestamp would hold up every record.
+                read_until = int(np.median(records[_SENT_MS, -101:])) if records.size else -_NEVER_MS
+                earliest = earliest.clip(max=read_until)
             awaited[earliest < sent + (other < partition)] = other
         return awaited
 
