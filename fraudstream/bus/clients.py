@@ -66,7 +66,9 @@ def new_client(kind: type, settings: Settings, options: dict[str, Any]) -> Any:
         longest = _number(config, "transaction.timeout.ms")
         ceilings |= {"message.timeout.ms": longest, "socket.timeout.ms": longest}
     for name in ceilings.keys() & config:
-        if not 0 < _number(config, name) <= ceilings[name]:
+        # Zero means no limit, except for a fetch's wait.
+        least = 0 if name == "fetch.wait.max.ms" else 1
+        if not least <= _number(config, name) <= ceilings[name]:
             config[name] = ceilings[name]
     try:
         return kind(config)

@@ -74,12 +74,15 @@ def warm(
     as_json: AsJson = False,
 ) -> None:
     """Fill the windows with what came before the transactions topic begins, without writing to it."""
+    from fraudstream.bus.card_key import tokens_on
     from fraudstream.operations import warm
     from fraudstream.operations.live_inputs import require_live_inputs
 
     kafka, stream = _kafka(), read_stream(file, use_labels=False) if file else None
     batches = stream.batches() if stream else warm.archived_days(kafka.settings)
     kafka.create_topics()
+    if file and tokens_on(kafka).agree():
+        batches = read_stream(file, use_labels=False).batches()
     if stream:
         require_live_inputs(kafka, stream, windows_only=True)
     with progress("Warming", len(stream or ())) as advance:

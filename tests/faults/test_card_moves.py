@@ -142,10 +142,9 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
 
 
 def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(detector):
-    worker, bank = detector.start(*FUSED), Bank(detector)
-    detector.drain()
-    assert worker.stop() == 0
-    bank.grow(4)
+    recovery = _recovery(detector)
+    recovery.send(PartitionCount(3, present_ms(), topic_id=recovery.topic_id))
+    Bank(detector).grow(4)
     producer, now_ms = detector.kafka.producer(), present_ms()
     for name, card, partition, stamp in (("a0", "a", 0, 10), ("b0", "b", 0, 5), ("b1", "b", 1, 7), ("a1", "a", 1, 8)):
         value = json.dumps(payment(name, stamp, card=card))

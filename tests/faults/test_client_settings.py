@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from fraudstream.bus import clients
 from fraudstream.bus.commits import Committer
 from fraudstream.bus.kafka import Kafka
 from fraudstream.bus.membership import Membership
@@ -45,6 +46,12 @@ def _with_client(detector, client):
 def test_a_setting_that_cannot_work_is_refused_before_any_connection(name, value):
     with pytest.raises(BadSetting, match=re.escape(name)):
         _ = Kafka(load_settings(bus={"client": {name: value}})).admin
+
+
+def test_a_bounded_setting_is_lowered_and_never_raised(monkeypatch):
+    monkeypatch.setitem(clients._DEFAULTS, dict, {})
+    given = (load_settings(bus={"client": {"fetch.wait.max.ms": ms}}) for ms in (0, 9_000))
+    assert [clients.new_client(dict, each, {})["fetch.wait.max.ms"] for each in given] == [0, 2_000]
 
 
 def test_timeouts_that_the_brokers_do_not_allow_are_refused_by_name(detector):

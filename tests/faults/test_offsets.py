@@ -86,7 +86,7 @@ def test_roles_whose_offsets_have_expired_stop_and_then_go_on_where_their_output
     assert detector.features()["second"]["card_count_1h"] == 1
 
 
-def test_a_fused_worker_whose_offsets_have_expired_can_be_told_to_decide_everything_again(detector):
+def test_a_fused_worker_starts_over_when_told_to_and_when_its_topic_is_new(detector):
     worker = detector.start(*FUSED)
     detector.send([payment("a")])
     detector.drain()
@@ -98,15 +98,12 @@ def test_a_fused_worker_whose_offsets_have_expired_can_be_told_to_decide_everyth
     assert not offsets_are_lost(detector.kafka, "scorer")
 
     assert restore_offsets(detector.kafka, from_start=True) == {"aggregator": {0: 0, 1: 0, 2: 0}}
-    detector.start(*FUSED)
+    worker = detector.start(*FUSED)
     assert _decided(detector, 2) == ["a", "a"]
-
-
-def test_the_outputs_of_a_deleted_topic_say_nothing_of_a_new_one_of_that_name(detector):
-    kafka, topic, worker = detector.kafka, detector.topics.transactions, detector.start(*FUSED)
-    detector.send([payment("old")])
-    detector.drain()
     assert worker.stop() == 0
+
+    # The outputs of a deleted topic say nothing of a new one of that name.
+    kafka, topic = detector.kafka, detector.topics.transactions
     kafka.admin.delete_topics([topic])[topic].result()
     eventually(kafka.missing_topics)
     kafka.create_topics()
@@ -116,7 +113,7 @@ def test_the_outputs_of_a_deleted_topic_say_nothing_of_a_new_one_of_that_name(de
     assert not offsets_are_lost(kafka, "aggregator")
 
     worker = detector.start(*FUSED)
-    assert _decided(detector, 3) == ["new", "newer", "old"]
+    assert _decided(detector, 4) == ["a", "a", "new", "newer"]
     assert worker.stop() == 0
     _expire(detector, "aggregator")
     assert list(restore_offsets(kafka, from_start=False)["aggregator"].values()) == [2]
