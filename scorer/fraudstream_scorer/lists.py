@@ -35,10 +35,12 @@ class Listed:
         self._blocks_tokens = (name, field) == ("block", "card_id") and pc.starts_with(self._values, "tok_").true_count
 
     def holds(self, batch: pa.RecordBatch) -> Array:
-        """To block a card's number is to block each card that bears it, whatever sequence number follows."""
+        """To block a card's number is to block each card that bears it, whatever else its id holds."""
         texts = batch[self.field]
         held = self._holds(batch, texts)
         if self._blocks_tokens and (pc.max(pc.binary_length(texts)).as_py() or 0) > _TOKEN_LENGTH:
+            if pc.starts_with(texts, "tok_").false_count:
+                texts = pc.replace_substring_regex(texts, "(?s)^.*?tok_", "tok_", max_replacements=1)
             tokens = pc.if_else(pc.starts_with(texts, "tok_"), pc.utf8_slice_codeunits(texts, 0, _TOKEN_LENGTH), texts)
             held |= self._holds(batch, tokens)
         return held

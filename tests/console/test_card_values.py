@@ -80,9 +80,9 @@ def test_a_listed_value_is_the_one_that_its_payments_carry(tokens, field):
 
 
 def test_blocking_a_number_blocks_each_card_that_bears_it_and_allowing_one_allows_no_other(tokens):
-    cards = [VISA, f"{VISA}-01", f"{VISA}/02", f"{MASTERCARD}-01", f"{MASTERCARD}-02", None]
+    cards = [VISA, f"{VISA}-01", f"{VISA}/02", f"{MASTERCARD}-01", f"{MASTERCARD}-02", None, f"visa:{VISA}"]
     batch = tokens.rows(batch_of([payment(number, card=card) for number, card in enumerate(cards)]))
-    for name, expected in (("block", [1, 1, 1, 1, 0, 0]), ("allow", [1, 0, 0, 1, 0, 0])):
+    for name, expected in (("block", [1, 1, 1, 1, 0, 0, 1]), ("allow", [1, 0, 0, 1, 0, 0, 0])):
         entries = [{"list": name, "field": "card_id", "value": tokens.card(card)} for card in (VISA, cards[3])]
         assert Listed(pa.RecordBatch.from_pylist(entries, ENTRIES), name, "card_id").holds(batch).tolist() == expected
 

@@ -7,10 +7,14 @@ import re
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from fraudstream.cli import files
+from fraudstream_retrainer.sealing import Sealer
 from fraudstream_schemas.card_key import CardPolicy
 from fraudstream_schemas.errors import BadFile, BadSetting
 from fraudstream_schemas.masking import masked, masked_record
@@ -134,6 +138,7 @@ def test_ids_that_no_scheme_could_issue_stay_and_need_no_key():
     texts = [
         with_check_digit(digits) for digits in ("35693803564380", "202603011200001", "177245280000", "1" + "0" * 17)
     ]
+    texts += [f"202603011230450000{micros:02}" for micros in range(10)]
     texts += [f"to {VISA[:-1]}2", f"c0ffee{VISA}0badc0ffee", f"tx_abcd{VISA[:4]}-{grouped(VISA[4:], '-')}-badc0ffee000"]
     batch = batch_of([payment(text, merchant_id=text, device_id=text, category=text) for text in texts])
     tokens = CardTokens(CardPolicy(), Path("home"))
@@ -158,8 +163,11 @@ def test_a_rule_is_kept_with_what_payments_carry():
 @pytest.mark.parametrize("tokenise", [True, False])
 def test_security_codes_and_pins_are_dropped_and_their_results_stay(tokenise):
     results = "cvv_match cvv2Result pin_verified cvc_check has_pin chip_and_pin cvv_entered checks.cvc shopping spin"
-    kept = dict.fromkeys(results.split(), 1) | dict.fromkeys(("cvv_result_code", "days_since_pin_change", "acid"), 365)
+    results += " is_magstripe magstripe entry_mode_pin cvm_online_pin chip_pin missing_cvv requires_pin"
+    others = "cvv_result_code days_since_pin_change acid pin_entry_mode n_failed_cvv days_since_pin shipping.pin_code"
+    kept = dict.fromkeys(results.split(), 1) | dict.fromkeys(others.split(), 365)
     tokens, names = CardTokens(CardPolicy(key=KEY, tokenise=tokenise), Path()), [*SECRET_NAMES, "pin_entered"]
+    names += ["pin_code", "secCode", "cv_number", "cvv[0]", "4dbc", "rawpin", "pin_confirmation", "magstripe_data"]
     alike = [payment(name, attributes=kept | {"cvv": 1}) for name in "ab"]
     unlike = [payment("none"), *(payment(name, attributes={name: 737} | kept) for name in names)]
     for payments in (alike, unlike):
@@ -232,6 +240,33 @@ def test_what_is_no_card_number_stays_readable():
 def test_a_note_keeps_no_number_and_no_code(form):
     note = masked(f"She read {form(VISA)}, then {form(AMEX)}, CVV 737, her PIN is 7373, security code: 737. Paid 737.")
     assert not found_in(note.encode(), [VISA, AMEX]) and note.count("737") == 1 and "2812" not in note
+
+
+@pytest.mark.parametrize("gap", ["  ", "|", "*", "\u3000"])
+def test_a_note_keeps_no_number_in_unusual_groups_and_no_code_after_its_expiry(gap):
+    for number in (VISA, "2223003122003222"):
+        assert masked(f"{grouped(number, gap)}; 12/28 737, paid 737") == f"{12 * '*'}{number[-4:]}; 12/28 ***, paid 737"
+
+
+def test_an_id_with_a_space_and_a_long_reference_comes_back_as_it_was_sent():
+    sent = pa.array([f"POS 7410{VISA}001"])
+    stored = TOKENS.texts("transaction_id", sent)
+    assert VISA not in stored[0].as_py() and TOKENS.as_sent(stored) == sent
+
+
+def test_a_label_keeps_no_number_though_it_comes_before_any_payment():
+    labels = pa.record_batch({"transaction_id": [VISA, "1772452800001"], "source": [f"by {AMEX}", None]})
+    kept = Sealer(CardTokens(CardPolicy(), Path("home"))).labels(labels).to_pylist()
+    assert not found_in(repr(kept).encode(), [VISA, AMEX]) and kept[1] == labels.to_pylist()[1]
+
+
+@pytest.mark.parametrize("by_chance", [True, False])
+def test_features_have_the_files_own_ids_unless_those_are_card_numbers(by_chance):
+    ids = [str(int(VISA) + step) for step in range(30)] if by_chance else PUBLIC_NUMBERS
+    Path("f.csv").write_text("id,time,amount,card\n" + "".join(f"{name},2024-01-01 10:00,5,c-1\n" for name in ids))
+    assert CliRunner().invoke(files.app, ["features", "f.csv", "--out", "out.parquet"]).exit_code == 0
+    written = set(pq.read_table("out.parquet")["transaction_id"].to_pylist())
+    assert len(written) == len(ids) and written & set(ids) == (set(ids) if by_chance else set())
 
 
 def test_a_file_gives_tokens_and_no_number_in_its_ids_attributes_or_messages():
