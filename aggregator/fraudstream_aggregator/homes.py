@@ -63,7 +63,7 @@ class CardHomes:
         """
         overtaken: list[str] = []
         for chunk in chunks(list(offsets.items())):
-            arguments = partition, " ".join(map(str, stored)), *chain.from_iterable(chunk)
+            arguments: Any = partition, " ".join(map(str, stored)), *chain.from_iterable(chunk)
             found: Any = self._client.eval(_NOTE_DECIDED, 1, self._decided_key, *arguments)
             overtaken += map(bytes.decode, found)
         return overtaken
