@@ -61,6 +61,7 @@ class Replay:
     def run(self, stream: Stream, label_delay_ms: int) -> Replayed:
         self._entry.tokens.agree()
         with ExitStack() as stack:
+            stack.callback(lambda: self._warmer.close() if self._warmer else None)
             if stream.times[-1] >= self._decide_from_ms:
                 self._follow_retrainer(stack)
             for step in timeline(stream, label_delay_ms, (self._warm_from_ms, self._decide_from_ms)):
