@@ -17,20 +17,20 @@ from benchmarks.streaming.loads import TRAINING, Load
 from benchmarks.streaming.models import Models
 from benchmarks.streaming.rates import measure_rate
 from fraudstream.cli.terminal import now_ms, show
-from fraudstream.lab.comparison.splits import FeaturedFile, Split
-from fraudstream.lab.driver import suited_to
+from fraudstream.evaluation.comparison.splits import FeaturedFile, Split
+from fraudstream.offline.driver import suited_to
 from fraudstream.settings import Settings
-from fraudstream_producer.file_format import FileFormat
-from fraudstream_producer.files import read_file
+from fraudstream_producer.files.config import FileFormat
+from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_retrainer.budget import DEFAULT_SHARE
-from fraudstream_retrainer.fits import Rows
-from fraudstream_retrainer.methods.cascade import recall_at
 from fraudstream_retrainer.stage import merchant_snapshot
-from fraudstream_retrainer.training import TrainingPolicy
-from fraudstream_scorer.model import Model
-from fraudstream_scorer.parts.composites import Cascade
-from fraudstream_scorer.parts.storage import loaded
+from fraudstream_retrainer.training.baselines.cascade import recall_at
+from fraudstream_retrainer.training.budget import DEFAULT_SHARE
+from fraudstream_retrainer.training.fits import Rows
+from fraudstream_retrainer.training.trainer import TrainingPolicy
+from fraudstream_scorer.inference.composites import Cascade
+from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.model.model import Model
 
 ENTRANTS = (
     TrainingPolicy(),

@@ -23,8 +23,8 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from fraudstream.lab.output import writing
-    from fraudstream_producer.files import read_file
+    from fraudstream.offline.output import writing
+    from fraudstream_producer.files.reader import read_file
     from fraudstream_producer.simulator.scenarios import Scenario, simulate
     from fraudstream_schemas.columns import ROWS
 

@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 
 from benchmarks.small_world import running_console
-from fraudstream.console.database import Database
-from fraudstream.console.filing import file_alerts
+from fraudstream.console.cases.builder import file_alerts
+from fraudstream.console.db.database import Database
 from fraudstream_schemas.events import Alert, Reason, Transaction
 from fraudstream_schemas.time import to_datetime
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fraudstream.lab.rehearsal import Run, Staging, under
+from fraudstream.evaluation.rehearsal import Run, Staging, under
 from fraudstream.settings import Settings
-from fraudstream_producer.files import read_file
+from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.time import DAY_MS, day_start

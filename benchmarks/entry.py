@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import SecretStr
 
-from fraudstream.bus.framing import Framing
-from fraudstream_producer.mapped import MappedRecords
-from fraudstream_producer.mapping import FieldMapping
-from fraudstream_schemas.card_key import CardPolicy
-from fraudstream_schemas.decoding import decode_transactions
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.mapping.records import MappedRecords
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_core.serde.config import SchemaRegistryPolicy
+from fraudstream_core.serde.framing import Framing
+from fraudstream_schemas.codecs.json import decode_transactions
 from fraudstream_schemas.events import Transaction
-from fraudstream_schemas.formats import SchemaRegistryPolicy
-from fraudstream_schemas.tokens import CardTokens
 from tests.support.registry import stand_in_server
 
 ROWS, NOW_MS = 20_000, 2_000_000_000_000

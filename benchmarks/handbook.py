@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import average_precision_score
 
-from fraudstream.lab.backtest import Period, backtest
-from fraudstream.lab.evaluation import card_precision_by_day
-from fraudstream.lab.measures import Outcomes
+from fraudstream.evaluation.backtest import Period, backtest
+from fraudstream.evaluation.bootstrap import card_precision_by_day
+from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.settings import Settings
-from fraudstream_aggregator.declarations import DEFAULT_FEATURES, OWN_FEATURES, FeaturePolicy
-from fraudstream_producer.files import read_file
+from fraudstream_aggregator.features.definitions import DEFAULT_FEATURES, OWN_FEATURES, FeaturePolicy
+from fraudstream_core.hashing import fingerprints
+from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.schedule import RetrainPolicy
-from fraudstream_schemas.columns import numbers
-from fraudstream_schemas.hashing import fingerprints
+from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.time import DAY_MS
 
 WEEK_MS = 7 * DAY_MS
@@ -38,7 +38,7 @@ def date_ms(text: str) -> int:
 def protocol_week(stream: Stream, outcomes: Outcomes, start_ms: int) -> Outcomes:
     """The week, without the cards whose fraud of the last fortnight on had been reported by each day."""
     rows = stream.whole()
-    cards, frauds = fingerprints(rows["card_id"]), numbers(rows["is_fraud"]) & (stream.times >= start_ms - 2 * WEEK_MS)
+    cards, frauds = fingerprints(rows["card_id"]), to_numpy(rows["is_fraud"]) & (stream.times >= start_ms - 2 * WEEK_MS)
     kept = np.zeros(len(outcomes), bool)
     for day_ms in range(start_ms, start_ms + WEEK_MS, DAY_MS):
         today = np.flatnonzero(outcomes.times // DAY_MS == day_ms // DAY_MS)

@@ -16,8 +16,8 @@ import numpy as np
 from confluent_kafka import TopicPartition
 
 from benchmarks.small_world import running_console
-from fraudstream.bus.kafka import Kafka
-from fraudstream_schemas.encoding import events
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction
 
 RATE, TURN_SECONDS, WARM_UP_TURNS, TURNS = 200, 5, 3, 5
@@ -65,7 +65,7 @@ def _over_http(address: str, token: str, payments: list[Transaction]) -> list[fl
 
 def main() -> None:
     with running_console() as (kafka, token, rest):
-        payments = events(Transaction, rest.whole())
+        payments = to_structs(Transaction, rest.whole())
         ways = {"Kafka": partial(_over_kafka, kafka), "HTTP": partial(_over_http, kafka.settings.listen, token)}
         latencies: dict[str, list[float]] = {name: [] for name in ways}
         for turn in range(WARM_UP_TURNS + TURNS):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.rings import DEVELOPMENT, HELD_OUT, Planter, add_lookalikes, judge, plant
-from fraudstream_producer.files import read_file
+from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import Scenario, simulate
 
 ROWS, RINGS_OF_EACH_SHAPE = 1_000_000, 10

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from fraudstream.lab.offline import FirstModel, train_file
+from fraudstream.offline.files import FirstModel, train_file
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
 from tests.faults.rig import Rig

@@ -5,8 +5,8 @@ import logging
 import time
 from pathlib import Path
 
-from fraudstream.lab.rehearsal import Staging, rehearse
-from fraudstream.lab.rehearsal_page import timeline_chart
+from fraudstream.evaluation.rehearsal import Staging, rehearse
+from fraudstream.evaluation.reports.rehearsal import timeline_chart
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import SCENARIOS
 from fraudstream_schemas.time import DAY_MS, to_ms

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.lab.links.payments import COLUMNS
+from fraudstream.investigation.links.payments import COLUMNS
 from fraudstream_schemas.columns import ROWS
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 

@@ -14,18 +14,19 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.small_world import small_world
-from fraudstream.bus.commits import Committer, Outbox
-from fraudstream.bus.kafka import Kafka
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
-from fraudstream_schemas.columns import TRANSACTIONS, numbers, slices, times_ms
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.commits import Committer, OutputBatch
+from fraudstream_schemas.codecs.arrow import arrow_messages, from_arrow, to_arrow
+from fraudstream_schemas.codecs.json import encode, record_keys
+from fraudstream_schemas.columns import TRANSACTIONS, slices, times_ms, to_numpy
 from fraudstream_schemas.control import Rule
-from fraudstream_schemas.decoding import Sifted
-from fraudstream_schemas.encoding import arrow_messages, encode, from_arrow, record_keys, to_arrow
 from fraudstream_schemas.topics import Topics
+from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import Controls
-from fraudstream_scorer.lists import ENTRIES
+from fraudstream_scorer.rules.lists import ENTRIES
 from fraudstream_scorer.stage import score
 
 ROUNDS = 31
@@ -39,16 +40,16 @@ CONDITIONS = (
 
 
 def _stage(message: bytes, controls: Controls) -> None:
-    score(Sifted.whole(from_arrow(message)), controls)
+    score(ValidatedBatch.whole(from_arrow(message)), controls)
 
 
-def _outputs(message: bytes, controls: Controls) -> Outbox:
-    scored, outbox, topics = score(Sifted.whole(from_arrow(message)), controls), Outbox(), Topics()
+def _outputs(message: bytes, controls: Controls) -> OutputBatch:
+    scored, output, topics = score(ValidatedBatch.whole(from_arrow(message)), controls), OutputBatch(), Topics()
     alerts = scored.alerts()
-    outbox.add(topics.decisions, encode(scored.decisions()), record_keys(scored.rows.batch))
-    outbox.add(topics.alerts, encode(alerts), [alert.card_id for alert in alerts])
-    outbox.add(topics.features, list(arrow_messages(scored.rows.batch)))
-    return outbox
+    output.add(topics.decisions, encode(scored.decisions()), record_keys(scored.rows.batch))
+    output.add(topics.alerts, encode(alerts), [alert.card_id for alert in alerts])
+    output.add(topics.features, list(arrow_messages(scored.rows.batch)))
+    return output
 
 
 def _worker(committer: Committer, message: bytes, controls: Controls) -> None:
@@ -77,7 +78,7 @@ def _measure(committer: Committer) -> None:
     controls = path.controls
     books = controls.rulebook, controls.rulebook.with_rules(1, rules).with_entries(2, entries)
     controls.rulebook = books[1]
-    ruled = np.mean(numbers(path.decide(features).rows.batch["decided_by"].is_valid()))
+    ruled = np.mean(to_numpy(path.decide(features).rows.batch["decided_by"].is_valid()))
     print(f"{len(rules)} rules and {len(entries):,} cards decide {ruled:.2%} of {len(features):,} payments.\n")
     print("| Work | Batch | Without, a second | With, a second | Cost | Added to a batch |\n|---|---|---|---|---|---|")
     for name, work, size in (

@@ -7,18 +7,18 @@ from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fraudstream.bus.control import publish_control
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.replay import Replay
-from fraudstream.console.accounts import Accounts
-from fraudstream.console.database import Database
-from fraudstream.console.roles import Role
-from fraudstream.lab.offline import FirstModel, train_file
-from fraudstream.operations.roles import start_roles
+from fraudstream.console.auth.accounts import Accounts
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.db.database import Database
+from fraudstream.offline.files import FirstModel, train_file
+from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
+from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_producer.pacing import Pace
+from fraudstream_producer.service import Replay
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
 from fraudstream_producer.stream import Stream
 

@@ -12,16 +12,16 @@ import pandas as pd
 import pyarrow as pa
 
 from fraudstream.cli.terminal import now_ms
-from fraudstream.lab import backtest as lab
-from fraudstream.lab.backtest_report import figures
-from fraudstream.lab.frames import Frame
-from fraudstream.lab.offline import FirstModel, decisions_of, model_records, scoring_path, train_file
-from fraudstream.lab.output import decision_rows
+from fraudstream.evaluation import backtest as lab
+from fraudstream.evaluation.reports.backtest import figures
+from fraudstream.offline.files import FirstModel, decisions_of, model_records, scoring_path, train_file
+from fraudstream.offline.frames import Frame
+from fraudstream.offline.output import decision_rows
 from fraudstream.settings import Settings, load_settings
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import ControlRecord
-from fraudstream_scorer import model as scorer
+from fraudstream_scorer.model import model as scorer
 
 # Any of `fraudstream.toml`, which it overrides, such as `{"label_delay": "3d"}`.
 Overrides = Mapping[str, Any] | None
@@ -44,11 +44,13 @@ class Model:
 
     def save(self) -> Path:
         """Puts it among the home folder's models, where `fraudstream models promote` finds it."""
-        registry, bundle = Home(self._home).registry, self._trained.bundle
+        registry, bundle = DataDir(self._home).registry, self._trained.bundle
         if self.version not in (entry.version for entry in registry.entries()):
             registry.save(bundle, self._trained.merchant_risk)
             as_of = bundle.manifest.training.as_of
-            registry.record(Entry(self.version, as_of, "train in Python", promoted=False, why="saved from Python"))
+            registry.record(
+                ModelRecord(self.version, as_of, "train in Python", promoted=False, why="saved from Python")
+            )
         return registry.folder / self.version
 
 
@@ -78,7 +80,7 @@ def train(
 def load(version: str | None = None, *, settings: Overrides = None) -> Model:
     """A model of the home folder: the one named, or else the live one, or else the newest."""
     home = _settings(settings).home
-    registry = Home(home).registry
+    registry = DataDir(home).registry
     model, records = model_records(registry, version)
     return Model(FirstModel(model.bundle, registry.merchant_risk(model.version), {}), records, home)
 

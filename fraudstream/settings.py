@@ -26,18 +26,18 @@ from pydantic_settings import (
     TomlConfigSettingsSource,
 )
 
-from fraudstream.client_settings import check_client_settings
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_producer.file_format import FileFormat
-from fraudstream_producer.mapping import FieldMapping
-from fraudstream_retrainer.budget import Budget
-from fraudstream_retrainer.drift import DriftPolicy
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_core.kafka.client_settings import check_client_settings
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.serde.config import SchemaRegistryPolicy
+from fraudstream_producer.files.config import FileFormat
+from fraudstream_retrainer.drift.monitor import DriftPolicy
 from fraudstream_retrainer.stage import RetrainPolicy
-from fraudstream_retrainer.training import TrainingPolicy
-from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_retrainer.training.budget import Budget
+from fraudstream_retrainer.training.trainer import TrainingPolicy
+from fraudstream_schemas.config import Policy
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.formats import SchemaRegistryPolicy
-from fraudstream_schemas.policy import Policy
 from fraudstream_schemas.time import Duration
 from fraudstream_schemas.topics import Topics
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings as hypothesis_settings
 
-from fraudstream.lab.offline import train_file
+from fraudstream.offline.files import train_file
 from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate

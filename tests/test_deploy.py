@@ -14,12 +14,12 @@ import pytest
 import yaml
 from typer.main import get_command
 
-from fraudstream.bus.pulse import Pulse
 from fraudstream.cli.main import app
-from fraudstream.operations.metrics import serving_metrics
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings, load_settings
-from fraudstream_schemas.tokens import CardTokens
+from fraudstream_core.metrics import RoleHealth
+from fraudstream_core.metrics_server import serving_metrics
+from fraudstream_core.pan.tokens import CardTokens
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 ALERTS, KUBERNETES = DEPLOY / "prometheus/alerts.yml", DEPLOY / "kubernetes"
@@ -82,7 +82,7 @@ def pods_of(resources):
 
 def test_every_metric_named_is_one_that_is_exported():
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    with serving_metrics(address, {"any": Pulse()}):
+    with serving_metrics(address, {"any": RoleHealth()}):
         exported = set(re.findall(r"^# TYPE (\w+)", httpx.get(f"http://{address}/metrics", trust_env=False).text, re.M))
     texts = "".join(path.read_text() for path in DEPLOY.glob("*/*"))
     named = set(re.findall(r"\b(?:fraudstream|process)_\w+", texts))

@@ -71,7 +71,7 @@ def test_a_scenario_file_and_another_output_are_safe_too():
     [(range(20), "holds no fraud .* run 2026-03-01 00:00 to 2026-03-01 19:00"), (range(45, 70), "has 5 to learn from")],
 )
 def test_a_backtest_without_frauds_on_both_sides_stops_before_any_work(monkeypatch, frauds, message):
-    monkeypatch.delattr("fraudstream.lab.backtest.backtest")
+    monkeypatch.delattr("fraudstream.evaluation.backtest.backtest")
     times = pd.date_range("2026-03-01", periods=100, freq="h")
     rows = pd.DataFrame({"event_time": times, "amount": 5.0, "is_fraud": [row in frauds for row in range(100)]})
     rows.to_csv("rows.csv", index=False)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
-from fraudstream_aggregator import layout, windows
-from fraudstream_aggregator.cards import Cards
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_aggregator.events import Events
-from fraudstream_aggregator.merchants import MerchantRisk
-from fraudstream_schemas.columns import Array, numbers, with_columns
-from fraudstream_schemas.decoding import Sifted
+from fraudstream_aggregator.features import windows
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_aggregator.state import layout
+from fraudstream_aggregator.state.cache import CardCache
+from fraudstream_aggregator.state.events import Events
+from fraudstream_schemas.columns import Array, to_numpy, with_columns
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
+from fraudstream_schemas.validation import ValidatedBatch
 
 _ANGLES = np.arange(DAY_MS // MINUTE_MS) * (2 * np.pi * MINUTE_MS / DAY_MS)
 _SINES, _COSINES = np.sin(_ANGLES), np.cos(_ANGLES)
@@ -28,12 +29,12 @@ class Aggregator:
 
     def aggregate(
         self,
-        rows: Sifted,
+        rows: ValidatedBatch,
         offsets: Array,
-        partitions: Iterable[tuple[Cards, range]],
+        partitions: Iterable[tuple[CardCache, range]],
         silent: Array | None = None,
         split_cards: Callable[[], Collection[str]] = frozenset,
-    ) -> Sifted:
+    ) -> ValidatedBatch:
         """Applies each range of rows to its partition's cards. `silent` rows only fill the windows."""
         batch, policy = rows.batch, self.policy
         events, card_ids = Events.of(batch), batch["card_id"]
@@ -48,7 +49,7 @@ class Aggregator:
 
         times = events.wide[layout.TIME]
         if policy.own:
-            computed = _own_features(times, numbers(batch["amount"]))
+            computed = _own_features(times, to_numpy(batch["amount"]))
             own[:] = [computed[name] for name in policy.own]
         versions = self._merchants.look_up(events.merchants, times, of_merchants)
         partial = outcomes == windows.PARTIAL
@@ -56,11 +57,11 @@ class Aggregator:
             partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
         columns = dict(zip(policy.names, features.astype(self._dtype, copy=False), strict=True))
         columns |= {each.name: values for each, values in zip(policy.of_cards, of_cards, strict=True) if each.is_money}
-        rows = rows.holding(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
+        rows = rows.with_batch(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
 
         self.repeats += int(np.count_nonzero(outcomes == windows.REPEAT))
         conflicts = outcomes == windows.CONFLICT
-        rows = rows.refusing(conflicts, "id_reused", "this card has an earlier, different transaction of this id")
+        rows = rows.rejecting(conflicts, "id_reused", "this card has an earlier, different transaction of this id")
         return rows.dropping(outcomes[~conflicts] > windows.PARTIAL)
 
 

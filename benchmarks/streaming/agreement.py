@@ -11,7 +11,7 @@ from benchmarks.streaming.arena import Arena
 from benchmarks.streaming.contenders import PEERS, Contender
 from benchmarks.streaming.loads import CHECKED
 from benchmarks.streaming.models import COMMON_FEATURES, common_matrix
-from fraudstream_schemas.encoding import from_arrow
+from fraudstream_schemas.codecs.arrow import from_arrow
 from fraudstream_schemas.errors import FraudstreamError
 
 SCORE_TOLERANCE = 1e-6

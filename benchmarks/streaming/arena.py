@@ -20,12 +20,12 @@ from benchmarks.streaming import peers
 from benchmarks.streaming.contenders import BARE, PEERS, QUIX, Contender, Tuning
 from benchmarks.streaming.loads import Load, fill
 from benchmarks.streaming.models import Models
-from fraudstream.bus.control import publish_control
-from fraudstream.bus.kafka import Kafka
-from fraudstream.operations.roles import start_roles
+from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import Sandbox, kafka_server, redis_server
 from fraudstream.settings import load_settings
+from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.topics import Topics
 

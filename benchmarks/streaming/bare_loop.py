@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from confluent_kafka import Message, TopicPartition
 
-from fraudstream.bus.commits import Committer, Outbox
-from fraudstream.bus.kafka import Kafka
 from fraudstream.settings import load_settings
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.commits import Committer, OutputBatch
 from fraudstream_schemas.events import Transaction
 
 
@@ -40,9 +40,11 @@ def main() -> None:
         payments = list(map(decode, values))
         ids, cards, times = (list(map(attrgetter(name), payments)) for name in Answer.__struct_fields__[:3])
         last: dict[Any, Any] = dict(zip(map(Message.partition, messages), messages, strict=True))
-        outbox = Outbox(offsets=[TopicPartition(topics.transactions, n, each.offset() + 1) for n, each in last.items()])
-        outbox.add(topics.decisions, list(map(encode, map(Answer, ids, cards, times))), cards)
-        committer.commit(outbox, consumer.consumer_group_metadata())
+        output = OutputBatch(
+            offsets=[TopicPartition(topics.transactions, n, each.offset() + 1) for n, each in last.items()]
+        )
+        output.add(topics.decisions, list(map(encode, map(Answer, ids, cards, times))), cards)
+        committer.commit(output, consumer.consumer_group_metadata())
 
 
 if __name__ == "__main__":

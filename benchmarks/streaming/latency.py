@@ -15,8 +15,8 @@ from confluent_kafka import Message, TopicPartition
 from benchmarks.streaming.arena import Arena
 from benchmarks.streaming.contenders import Contender, Tuning
 from benchmarks.streaming.loads import Load, fill, records, send
-from fraudstream.bus.control import publish_control
-from fraudstream.bus.kafka import Kafka
+from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.control import ControlRecord
 from fraudstream_schemas.errors import FraudstreamError
 

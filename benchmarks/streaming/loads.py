@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from confluent_kafka import Producer
 
 from fraudstream_producer.simulator.scenarios import Scenario, simulate
-from fraudstream_schemas.columns import TIME, TRANSACTIONS, numbers, slices, times_ms
-from fraudstream_schemas.encoding import encode, events
+from fraudstream_schemas.codecs.json import encode, to_structs
+from fraudstream_schemas.columns import TIME, TRANSACTIONS, slices, times_ms, to_numpy
 from fraudstream_schemas.events import Transaction
 from fraudstream_schemas.time import DAY_MS
 
@@ -35,7 +35,7 @@ class Load:
 
     def rows(self) -> pa.RecordBatch:
         rows = simulate(Scenario(name=self.name, cards=self.cards, days=self.days)).whole()
-        rng, amounts = np.random.default_rng(0), numbers(rows["amount"])
+        rng, amounts = np.random.default_rng(0), to_numpy(rows["amount"])
         changed = {
             "event_time": pa.array(times_ms(rows) + TRAINING.days * DAY_MS, TIME),
             "amount": np.where(rng.random(len(rows)) < _REFUND_SHARE, -amounts, amounts),
@@ -59,7 +59,7 @@ CHECKED = Load("checked", "The check", 2_000, 8, skewed=True)
 
 def records(rows: pa.RecordBatch) -> tuple[list[bytes], list[str]]:
     """The values and keys."""
-    return encode(events(Transaction, rows)), rows["card_id"].to_pylist()
+    return encode(to_structs(Transaction, rows)), rows["card_id"].to_pylist()
 
 
 def send(producer: Producer, topic: str, values: list[bytes], keys: list[str]) -> None:

@@ -12,16 +12,16 @@ import xgboost
 from msgspec.structs import replace
 
 from benchmarks.streaming.loads import TRAINING
-from fraudstream.lab.driver import FastPath
-from fraudstream.lab.offline import train_file
+from fraudstream.offline.driver import FastPath
+from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
-from fraudstream_aggregator.declarations import FeaturePolicy
+from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_retrainer.stage import release_records
-from fraudstream_schemas.columns import TRANSACTIONS, Array, numbers, slices
+from fraudstream_schemas.columns import TRANSACTIONS, Array, slices, to_numpy
 from fraudstream_schemas.control import ControlRecord, Thresholds
-from fraudstream_scorer.bundle import Bundle, Calibration, CheckRow
-from fraudstream_scorer.model import Model
+from fraudstream_scorer.model.bundle import Bundle, Calibration, CheckRow
+from fraudstream_scorer.model.model import Model
 
 COMMON_FEATURES = tuple(
     f"card_{measure}_{window}" for window in ("1h", "24h") for measure in ("count", "amount_sum", "amount_mean")
@@ -78,13 +78,13 @@ def common_matrix(rows: pa.RecordBatch) -> Array:
     """A row of the common job's inputs for each transaction."""
     path = FastPath(Settings(features=FeaturePolicy(base=COMMON_FEATURES)))
     features = path.features(rows.select(TRANSACTIONS.names))
-    return np.column_stack([numbers(features[name]) for name in COMMON_INPUTS]).astype(np.float32)
+    return np.column_stack([to_numpy(features[name]) for name in COMMON_INPUTS]).astype(np.float32)
 
 
 def _common(rows: pa.RecordBatch, template: Bundle) -> Bundle:
     matrix = common_matrix(rows)
     # Some wrong labels, and no least weight for a leaf, so that nearly every branch grows to the full depth.
-    labels = numbers(rows["is_fraud"]) ^ (np.random.default_rng(0).random(len(rows)) < 0.05)
+    labels = to_numpy(rows["is_fraud"]) ^ (np.random.default_rng(0).random(len(rows)) < 0.05)
     # A quarter of each label, so that no score reaches a half, from which fraudstream always alerts.
     data = xgboost.DMatrix(matrix, labels / 4, feature_names=COMMON_INPUTS)
     recipe = {"objective": "binary:logistic", "max_depth": DEPTH, "eta": 0.05, "min_child_weight": 0, "max_bin": 240}

@@ -6,7 +6,7 @@ from benchmarks.streaming.contenders import BARE, DEFAULT, OURS, PEERS
 from benchmarks.streaming.latency import LOW_RATE
 from benchmarks.streaming.loads import FEW, MILLION, SKEWED
 from benchmarks.streaming.results import Pacing, Results
-from fraudstream.lab.charts import bar_chart
+from fraudstream.evaluation.reports.charts import bar_chart
 
 _WIDTH, _GAP = 480, 16
 

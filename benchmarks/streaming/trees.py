@@ -12,8 +12,8 @@ import xgboost
 from benchmarks.streaming.loads import FEW
 from benchmarks.streaming.models import COMMON_INPUTS, common_matrix
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.bundle import Bundle
-from fraudstream_scorer.trees import Trees, TreeScorer, probabilities
+from fraudstream_scorer.inference.trees import Trees, TreeScorer, probabilities
+from fraudstream_scorer.model.bundle import Bundle
 
 _ROUNDS = 7
 # By the rows in a call, the number of different calls in a round.

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fraudstream.cli.terminal import stderr
-from fraudstream.lab.policy_measures import first_alarms
+from fraudstream.evaluation.policy_metrics import first_alarms
 from fraudstream.operations.demo import DemoState
 from fraudstream_schemas.drift import DriftReport
 

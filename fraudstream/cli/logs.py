@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from fraudstream.cli.terminal import stderr
-from fraudstream_schemas.masking import masked
+from fraudstream_core.pan.masking import masked
 
 
 class _ConsoleHandler(logging.Handler):

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from fraudstream.cli import (
+from fraudstream.cli.commands import (
     backtest,
     cards,
     compare,
@@ -51,8 +51,8 @@ def _message(error: Exception) -> str | None:
     """Words for a fault that the user can mend. Anything else is a bug, and keeps its traceback."""
     from confluent_kafka import KafkaException
 
-    from fraudstream.bus.kafka import GRANT
-    from fraudstream.bus.redis import REDIS_ERRORS
+    from fraudstream_core.kafka.cluster import GRANT
+    from fraudstream_core.redis_client import REDIS_ERRORS
 
     if isinstance(error, REDIS_ERRORS):
         return f"Redis failed: {error}"

@@ -39,7 +39,7 @@ def require_safe_outputs(
 
 def _always_read(settings: "Settings") -> list[Path | None]:
     from fraudstream.settings import FILE_VARIABLE, SECRETS_VARIABLE
-    from fraudstream_schemas.card_key import CardKey
+    from fraudstream_core.pan.card_key import CardKey
 
     home, secrets = settings.home, os.environ.get(SECRETS_VARIABLE)
     return [

@@ -78,8 +78,8 @@ class ReadsFiles(TyperCommand):
 
 def read_stream(path: Path, use_labels: bool = True) -> "Stream":
     from fraudstream.settings import load_settings
-    from fraudstream_producer.files import read_file
-    from fraudstream_schemas.tokens import CardTokens
+    from fraudstream_core.pan.tokens import CardTokens
+    from fraudstream_producer.files.reader import read_file
 
     settings = load_settings(files=_flags.get({}))
     stream = read_file(path, now_ms(), use_labels, settings.files, CardTokens(settings.cards, settings.home))

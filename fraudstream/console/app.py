@@ -9,14 +9,14 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from fraudstream.console import api
+from fraudstream.console.context import Console
 from fraudstream.console.errors import Refused
-from fraudstream.console.pages import cases, health, lists, rules, sign_in, trail, uploads
-from fraudstream.console.parts import Console
-from fraudstream.console.rendering import render, see
+from fraudstream.console.web import api
+from fraudstream.console.web.pages import audit, cases, health, lists, rules, sign_in, uploads
+from fraudstream.console.web.rendering import render, see
 from fraudstream_schemas.errors import FraudstreamError, Unreachable
 
-PAGES = (sign_in, cases, rules, lists, health, uploads, trail)
+PAGES = (sign_in, cases, rules, lists, health, uploads, audit)
 
 
 def create_app(console: Console) -> FastAPI:

@@ -7,9 +7,9 @@ import pyarrow.compute as pc
 
 from fraudstream.console.errors import Refused
 from fraudstream.console.redaction import card_pattern, looks_like_a_card, redacted
-from fraudstream_schemas.masking import STARS
-from fraudstream_schemas.tokens import CardTokens
-from fraudstream_scorer.rule_cards import stored_condition, tests_leading_digits
+from fraudstream_core.pan.masking import STARS
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_scorer.rules.card_numbers import stored_condition, tests_leading_digits
 
 # A token, with at most an id's prefix before it and a card's sequence number after it.
 _ONE_CARD = r"^[\w:-]*tok_[a-z]{32}_[0-9]{4}([ #/:_-]?[0-9]{1,3})?$"

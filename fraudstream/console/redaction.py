@@ -5,14 +5,14 @@ import re
 import msgspec
 import pyarrow as pa
 
-from fraudstream_schemas.card_numbers import holds_number
-from fraudstream_schemas.card_secrets import is_card_secret, may_be_card_secret
-from fraudstream_schemas.columns import ATTRIBUTES, TEXT_FIELDS, TRANSACTIONS, filled
+from fraudstream_core.pan.card_numbers import holds_number
+from fraudstream_core.pan.card_secrets import is_card_secret, may_be_card_secret
+from fraudstream_core.pan.masking import starred
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_schemas.columns import ATTRIBUTES, TEXT_FIELDS, TRANSACTIONS, batch_with_nulls
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.events import Alert, Reason
-from fraudstream_schemas.masking import starred
-from fraudstream_schemas.tokens import CardTokens
-from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX
+from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 
 _GAP = "[ .\N{NO-BREAK SPACE}_/-]"
 _GROUPED = f"[2-6][0-9]{{3}}(({_GAP}[0-9]{{4}}){{2}}{_GAP}[0-9]{{3,5}}|{_GAP}[0-9]{{6}}{_GAP}[0-9]{{4,5}})"
@@ -68,7 +68,7 @@ def redacted_alerts(alerts: list[Alert], tokens: CardTokens) -> list[Alert]:
     payments = [alert.transaction for alert in alerts]
     columns = {name: pa.array([getattr(each, name) for each in payments], pa.string()) for name in _TEXTS}
     attributes = pa.array([_entries(each.attributes) if each.attributes else None for each in payments], ATTRIBUTES)
-    before = filled(TRANSACTIONS, columns | {"attributes": attributes})
+    before = batch_with_nulls(TRANSACTIONS, columns | {"attributes": attributes})
     after, safe = tokens.rows(before), []
     changes = {name: after[name].to_pylist() for name in _TEXTS if not after[name].equals(before[name])}
     if not after["attributes"].equals(before["attributes"]):

@@ -8,11 +8,10 @@ from contextlib import closing
 from functools import partial
 from threading import Event
 
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.loop import keep_running
 from fraudstream.settings import Settings
-from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.extras import importing_extra
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.worker.loop import keep_running
+from fraudstream_schemas.errors import BadSetting, importing_extra
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +23,11 @@ def serve(settings: Settings, stop: Event) -> None:
         import uvicorn
 
         from fraudstream.console.app import create_app
-        from fraudstream.console.database import Database
-        from fraudstream.console.intake import take_in
-        from fraudstream.console.label_sender import send_labels
-        from fraudstream.console.parts import Console
-        from fraudstream.console.proxies import behind_proxies
+        from fraudstream.console.auth.proxies import behind_proxies
+        from fraudstream.console.context import Console
+        from fraudstream.console.db.database import Database
+        from fraudstream.console.sync.ingest import take_in
+        from fraudstream.console.sync.label_sender import send_labels
 
     kafka = Kafka(settings)
     with listening(settings.listen) as listener, closing(Database(settings)) as database:

@@ -8,18 +8,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from fraudstream.bus.dead_letters import dead_letter
-from fraudstream.bus.entry import entry_to
-from fraudstream.bus.framing import MAGIC_BYTES
-from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
-from fraudstream.bus.sending import Records, Sender
 from fraudstream.operations.printable import printable
-from fraudstream_retrainer.sealing import Sealer
-from fraudstream_schemas.decoding import Refusal
-from fraudstream_schemas.encoding import encode, events
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.pan.masking import STARS, masked, masked_record, without_secrets
+from fraudstream_core.serde.framing import MAGIC_BYTES
+from fraudstream_core.serde.ingest import ingest_serde
+from fraudstream_core.worker.dead_letters import dead_letter
+from fraudstream_retrainer.store.tokenise import ArchiveTokeniser
+from fraudstream_schemas.codecs.json import encode, to_structs
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import DeadLetter, Label
-from fraudstream_schemas.masking import STARS, masked, masked_record, without_secrets
+from fraudstream_schemas.validation import Rejection
 
 _SHOWN_LENGTH = 2_000
 
@@ -58,7 +58,7 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
     if fixed is not None and len(chosen) != 1:
         raise CannotResend(f"--fixed replaces one dead letter, and {len(chosen)} are chosen")
 
-    entry, topics, refused, sender = entry_to(kafka), kafka.topics, {}, Sender(kafka)
+    entry, topics, refused, sender = ingest_serde(kafka), kafka.topics, {}, Sender(kafka)
     entry.tokens.agree()
     originals, partitions = _originals(kafka, chosen.values()), len(kafka.partitions(topics.transactions))
     for name, letter in chosen.items():
@@ -73,12 +73,12 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
         rows = (
             entry.read_labels(values) if is_label else entry.read_transactions(letter.topic, values, np.array([now_ms]))
         )
-        if rows.refusals:
-            refused[name] = printable(entry.tokens.masked(rows.refusals[0].detail))
+        if rows.rejections:
+            refused[name] = printable(entry.tokens.masked(rows.rejections[0].detail))
         elif not len(rows.batch):
             refused[name] = "it is a delete or a tombstone"
         elif is_label:
-            (label,) = events(Label, Sealer(entry.tokens).labels(rows.batch))
+            (label,) = to_structs(Label, ArchiveTokeniser(entry.tokens).labels(rows.batch))
             sender.send(Records(topics.labels, entry.label_records(encode([label])), [label.transaction_id]))
         else:
             (value,), (key,), (partition,) = entry.records(rows.batch, partitions)
@@ -106,7 +106,7 @@ def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, i
             for message in takewhile(lambda message: (message.offset() or 0) <= last, messages):  # noqa: B023
                 letter = wanted.get((topic, partition, message.offset() or 0))
                 # A topic that was made anew has other records at the same offsets.
-                if letter and _is_of(letter, dead_letter(entry_to(kafka), message, Refusal(0, "", ""))):
+                if letter and _is_of(letter, dead_letter(ingest_serde(kafka), message, Rejection(0, "", ""))):
                     found[_place(letter)] = message
     return found
 

@@ -14,24 +14,24 @@ import msgspec
 import pyarrow as pa
 from pydantic import SecretStr
 
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.releasing import promote
-from fraudstream.bus.replay import Replay
-from fraudstream.lab.backtest import Period, backtest
-from fraudstream.lab.driver import Driver, suited_to
-from fraudstream.lab.measures import Outcomes, detection
-from fraudstream.lab.offline import train_file
-from fraudstream.lab.policy_measures import first_alarms
-from fraudstream.operations.roles import start_roles
+from fraudstream.evaluation.backtest import Period, backtest
+from fraudstream.evaluation.metrics import Outcomes, detection
+from fraudstream.evaluation.policy_metrics import first_alarms
+from fraudstream.offline.driver import Driver, suited_to
+from fraudstream.offline.files import train_file
+from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import NoServers, sandbox
 from fraudstream.settings import Settings
-from fraudstream_producer.mapping import FieldMapping
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.pan.card_key import CardKey
 from fraudstream_producer.pacing import Pace
+from fraudstream_producer.service import Replay
 from fraudstream_producer.stream import Stream
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
-from fraudstream_schemas.card_key import CardKey
+from fraudstream_retrainer.deployment.manual import promote
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Alert, Decision
@@ -54,7 +54,7 @@ class DemoState:
     latest: Decision | None = None
     latest_alerts: list[Alert] = field(default_factory=list)
     drift: list[DriftReport] = field(default_factory=list)
-    models: list[Entry] = field(default_factory=list)
+    models: list[ModelRecord] = field(default_factory=list)
 
     def see(self, decisions: list[Decision], alerts: list[Alert]) -> None:
         self.decisions += len(decisions)
@@ -100,7 +100,7 @@ class Demo:
         own = {"home": folder, "cards": cards, "mapping": FieldMapping(), "rekey_from": None}
         settings = self.settings.on_sandbox(addresses["kafka"], addresses["redis"]).model_copy(update=own)
         self.settings = settings
-        kafka, home = Kafka(settings), Home(folder)
+        kafka, home = Kafka(settings), DataDir(folder)
         kafka.create_topics()
 
         state.stage = "Training the first model"
@@ -108,7 +108,9 @@ class Demo:
             model = train_file(self._stream, settings, scratch, self._start_ms, lambda rows: None, keep=True)
             home.leave_seed(scratch)
         home.registry.save(model.bundle, model.merchant_risk)
-        home.registry.record(Entry(model.bundle.version, model.bundle.manifest.training.as_of, "demo", True, "first"))
+        home.registry.record(
+            ModelRecord(model.bundle.version, model.bundle.manifest.training.as_of, "demo", True, "first")
+        )
         promote(kafka, home.registry, model.bundle.version, "first model")
 
         state.stage = "Starting the workers"

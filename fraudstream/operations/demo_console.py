@@ -4,16 +4,15 @@ import socket
 import time
 from contextlib import ExitStack, closing
 
-from fraudstream.console.roles import Role
+from fraudstream.console.auth.roles import Role
 from fraudstream.console.server import listening
-from fraudstream.operations.roles import start_roles
+from fraudstream.run.roles import start_roles
 from fraudstream.settings import Settings
-from fraudstream_schemas.errors import FraudstreamError
-from fraudstream_schemas.extras import importing_extra
+from fraudstream_schemas.errors import FraudstreamError, importing_extra
 
 with importing_extra("console"):
-    from fraudstream.console.accounts import Accounts
-    from fraudstream.console.database import Database
+    from fraudstream.console.auth.accounts import Accounts
+    from fraudstream.console.db.database import Database
 
 _USER = "demo"
 

@@ -10,26 +10,26 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.bus import headers
-from fraudstream.bus.batches import NotABatch, read_batch
-from fraudstream.bus.card_key import tokens_on
-from fraudstream.bus.control import readable_control
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.warming import card_transactions, history_before
-from fraudstream.lab.driver import FastPath
-from fraudstream.lab.past_cases import PastCase, past_cases
+from fraudstream.investigation.past_cases import PastCase, past_cases
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
-from fraudstream_retrainer.archive import Archive
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Registry
+from fraudstream_aggregator.recovery.backfill import card_transactions, history_before
+from fraudstream_core.control.records import readable_control
+from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_retrainer.deployment.registry import ModelRegistry
+from fraudstream_retrainer.store.archive import Archive
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
+from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms
 from fraudstream_schemas.control import ControlRecord, Lists, MerchantChanges, Release, Rules, in_chunks
-from fraudstream_schemas.encoding import events
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Decision, Reason, Transaction
 from fraudstream_schemas.time import DAY_MS
-from fraudstream_scorer.inputs import Inputs
-from fraudstream_scorer.reasons import top_reasons
+from fraudstream_scorer.explain.reasons import top_reasons
+from fraudstream_scorer.model.inputs import Inputs
 
 _READINGS = 3
 
@@ -55,7 +55,7 @@ class Explanation:
 
 def explain(kafka: Kafka, transaction_id: str) -> Explanation:
     settings = kafka.settings
-    archive = Home(settings.home).history(settings.label_delay.ms).transactions
+    archive = DataDir(settings.home).history(settings.label_delay.ms).transactions
     row = _decided_row(kafka, archive, transaction_id)
     recorded, time_ms = row.to_pylist()[0], int(times_ms(row)[0])
     earlier = _earlier_payments(kafka, archive, row)
@@ -63,7 +63,7 @@ def explain(kafka: Kafka, transaction_id: str) -> Explanation:
     path = FastPath(settings)
     path.publish(_controls_behind(kafka, recorded))
     if not path.controls.releases.latest():
-        path.publish(_copied_release(Home(settings.home).registry, recorded["release"]))
+        path.publish(_copied_release(DataDir(settings.home).registry, recorded["release"]))
     if not (in_force := path.controls.releases.latest()):
         raise NoDecision(
             f"The release {recorded['release']} of {recorded['model']} cannot be loaded from Kafka or the home folder"
@@ -79,11 +79,11 @@ def explain(kafka: Kafka, transaction_id: str) -> Explanation:
     }
     in_window = (times_ms(earlier) > time_ms - settings.features.horizon_ms) & (times_ms(earlier) <= time_ms)
     return Explanation(
-        next(events(Transaction, row)),
-        next(events(Decision, row)),
+        next(to_structs(Transaction, row)),
+        next(to_structs(Decision, row)),
         {name: _plain(recorded[name]) for name in names},
         top_reasons(in_force.model, row.select(TRANSACTIONS.names), in_force.model.matrix(row))[0],
-        list(events(Transaction, earlier.filter(in_window))),
+        list(to_structs(Transaction, earlier.filter(in_window))),
         _nearest_cases(settings, in_force.model.inputs, row),
         not differences,
         differences,
@@ -100,7 +100,7 @@ def _nearest_cases(settings: Settings, inputs: Inputs, row: pa.RecordBatch) -> l
 
 
 def _decided_row(kafka: Kafka, archive: Archive, transaction_id: str) -> pa.RecordBatch:
-    tokens = tokens_on(kafka)
+    tokens = checked_tokens(kafka)
     for stored_id in tokens.stored_ids(transaction_id):
         with closing(kafka.read_all(kafka.topics.features)) as messages:
             archived = archive.where("transaction_id", stored_id, reversed(archive.days()))
@@ -118,7 +118,7 @@ def _mentioning(messages: Iterable[Any], transaction_id: str) -> Iterator[pa.Rec
     wanted = transaction_id.encode()
     for message in messages:
         if wanted in (message.value() or b"") and headers.number(message, headers.SCORED):
-            with suppress(NotABatch):
+            with suppress(InvalidBatch):
                 batch = read_batch(message.value())
                 yield batch.filter(pc.equal(batch["transaction_id"], transaction_id))
 
@@ -161,7 +161,7 @@ def _controls_behind(kafka: Kafka, decision: dict[str, Any]) -> Iterator[Control
             yield record
 
 
-def _copied_release(registry: Registry, release_id: str) -> list[ControlRecord]:
+def _copied_release(registry: ModelRegistry, release_id: str) -> list[ControlRecord]:
     """The home folder keeps the releases that have left the control topic."""
     for release in registry.copied_history().releases:
         if release.id == release_id and registry.holds(release.model):

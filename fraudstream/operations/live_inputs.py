@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
-from fraudstream.bus.control import read_bundle, read_index
-from fraudstream.bus.kafka import Kafka
-from fraudstream.lab.input_check import require_inputs
+from fraudstream.offline.input_check import require_inputs
+from fraudstream_core.control.records import read_index
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.errors import BadBundle
+from fraudstream_scorer.controls import read_bundle
 
 
 def require_live_inputs(kafka: Kafka, stream: Stream, windows_only: bool) -> None:

@@ -4,10 +4,10 @@ from contextlib import closing
 
 from confluent_kafka import TopicPartition
 
-from fraudstream.bus import headers
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.leftovers import UNSCORED
-from fraudstream.bus.lost_offsets import LostOffsets, handled, inputs, offsets_are_lost
+from fraudstream.run.fused import UNSCORED
+from fraudstream.run.lost_offsets import LostOffsets, handled, inputs, offsets_are_lost
+from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.cluster import Kafka
 
 
 def restore_offsets(kafka: Kafka, from_start: bool) -> dict[str, dict[int, int]]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from fraudstream.bus.control import read_index
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.leftovers import fused
 from fraudstream.operations.dead_letters import dead_letters
+from fraudstream.run.fused import fused
+from fraudstream_core.control.records import read_index
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import to_datetime
 

@@ -1,39 +1,19 @@
 """A finite stream of rows in time order, whatever it came from."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
+from fraudstream_core.mapping.source import SetAside
 from fraudstream_schemas.columns import Array, one_batch, slices, times_ms
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.masking import masked
 from fraudstream_schemas.time import to_ms
 
 BATCH_ROWS = 65_536
-_NAMED_ROWS = 5
-
-
-@dataclass
-class SetAside:
-    """How many rows of a file are not in its stream, and why for the first few."""
-
-    count: int = 0
-    _first: list[str] = field(default_factory=list)
-
-    def add(self, count: int, reasons: Iterable[str]) -> None:
-        self.count += count
-        self._first += islice(map(masked, reasons), _NAMED_ROWS - len(self._first))
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, part: slice) -> list[str]:
-        return self._first[part]
 
 
 @dataclass(frozen=True)

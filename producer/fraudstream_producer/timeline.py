@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.columns import LABELS, TIME, TRANSACTIONS, one_batch, times_ms
 from fraudstream_schemas.events import REPLAY_SOURCE
-from fraudstream_schemas.time import QUARTER_DAY_MS, day_start, quarter_start
+from fraudstream_schemas.time import SIX_HOURS_MS, day_start, six_hour_start
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,17 @@ def timeline(stream: Stream, label_delay_ms: int, cuts: tuple[int, ...] = ()) ->
 
     No batch spans a quarter day or one of the `cuts`. Labels still unreported at the end come last.
     """
-    waiting, last = _Waiting(), quarter_start(stream.times[0])
+    waiting, last = _Waiting(), six_hour_start(stream.times[0])
     for rows in stream.batches():
         times = times_ms(rows)
-        quarters = np.flatnonzero(np.diff(times // QUARTER_DAY_MS)) + 1
+        quarters = np.flatnonzero(np.diff(times // SIX_HOURS_MS)) + 1
         bounds = np.unique([0, *quarters, *np.searchsorted(times, cuts), len(rows)]).astype(int)
         for start, stop in pairwise(bounds.tolist()):
             yield from waiting.reported_by(times[start])
-            quarter, midnight = quarter_start(times[start]), day_start(times[start])
+            quarter, midnight = six_hour_start(times[start]), day_start(times[start])
             if midnight > last:
                 yield Boundary(midnight)
-            if quarter > max(last, midnight) and quarter - QUARTER_DAY_MS in waiting.quarters_with_labels:
+            if quarter > max(last, midnight) and quarter - SIX_HOURS_MS in waiting.quarters_with_labels:
                 yield Boundary(quarter)
             last = quarter
             piece = rows.slice(start, stop - start)
@@ -76,7 +76,7 @@ class _Waiting:
 
     def add(self, labels: pa.RecordBatch) -> None:
         if len(labels):
-            quarters = times_ms(labels, "reported_at") // QUARTER_DAY_MS * QUARTER_DAY_MS
+            quarters = times_ms(labels, "reported_at") // SIX_HOURS_MS * SIX_HOURS_MS
             self.quarters_with_labels.update(np.unique(quarters).tolist())
             self._labels = pa.concat_batches([self._labels, labels])
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fraudstream_retrainer.drift import WEEK_MS
-from fraudstream_retrainer.progress import Progress
+from fraudstream_retrainer.drift.monitor import WEEK_MS
+from fraudstream_retrainer.state import Progress
+from fraudstream_schemas.config import Policy
 from fraudstream_schemas.drift import DriftReport, Kind
-from fraudstream_schemas.policy import Policy
 from fraudstream_schemas.time import DAY_MS, Duration
 
 Schedule = Literal["never", "monthly", "psi", "daily", "auto"]

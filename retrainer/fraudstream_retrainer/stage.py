@@ -7,26 +7,26 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from fraudstream_retrainer.attempts import counted_attempt
-from fraudstream_retrainer.challenge import challenge, recent_examples
-from fraudstream_retrainer.diagnosis import Diagnostician
-from fraudstream_retrainer.drift import WEEK_MS, DriftPolicy
-from fraudstream_retrainer.examples import CannotTrain, Examples
-from fraudstream_retrainer.online import OnlineLearner, uncorrected
-from fraudstream_retrainer.progress import Probation, Progress
-from fraudstream_retrainer.promotion import TRIAL_MS, Trial, held_out
-from fraudstream_retrainer.registry import Entry, Registry
+from fraudstream_retrainer.deployment.challenger import challenge, recent_examples
+from fraudstream_retrainer.deployment.promotion import TRIAL_MS, Trial, held_out
+from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
+from fraudstream_retrainer.deployment.thresholds import budget_overrun, budgeted
+from fraudstream_retrainer.drift.diagnosis import Diagnostician
+from fraudstream_retrainer.drift.monitor import WEEK_MS, DriftPolicy
+from fraudstream_retrainer.merchant_stats import MerchantReporter
 from fraudstream_retrainer.schedule import RetrainPolicy
-from fraudstream_retrainer.tallies import MerchantReporter
-from fraudstream_retrainer.thresholds import budget_overrun, budgeted
-from fraudstream_retrainer.training import Trainer
+from fraudstream_retrainer.state import Probation, Progress
+from fraudstream_retrainer.training.attempts import counted_attempt
+from fraudstream_retrainer.training.dataset import CannotTrain, Examples
+from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
+from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.control import ControlRecord, Release, Thresholds, in_chunks
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import BadBundle, NewerFormat
 from fraudstream_schemas.time import DAY_MS, day_start, to_date, to_datetime, to_ms
-from fraudstream_scorer.bundle import Bundle
-from fraudstream_scorer.model import Model
-from fraudstream_scorer.releases import InForce, new_release
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.model import Model
+from fraudstream_scorer.model.releases import InForce, new_release
 
 __all__ = ["DayClose", "Progress", "RetrainPolicy", "Retrainer", "merchant_snapshot", "release_records"]
 
@@ -41,7 +41,7 @@ class DayClose(Struct):
 
     control: list[ControlRecord] = []
     drift: list[DriftReport] = []
-    entries: list[Entry] = []
+    entries: list[ModelRecord] = []
     # The id of the release that was live when the close began. Its own release stands only while that one does.
     replaces: str = ""
     # The steps that failed, each with its cause.
@@ -81,7 +81,7 @@ class Retrainer:
     def __init__(
         self,
         trainer: Trainer,
-        registry: Registry,
+        registry: ModelRegistry,
         policy: RetrainPolicy,
         drift: DriftPolicy,
         progress: Progress,
@@ -172,7 +172,9 @@ class Retrainer:
             return []
         self._registry.save(bundle, merchant_snapshot(self._trainer, now_ms))
         records = self._promotion(now_ms, champion, bundle, trigger.why) if judgement.passed else []
-        close.entries.append(Entry(bundle.version, to_datetime(now_ms), trigger.why, judgement.passed, judgement.why))
+        close.entries.append(
+            ModelRecord(bundle.version, to_datetime(now_ms), trigger.why, judgement.passed, judgement.why)
+        )
         if records:
             progress.days_drifted = 0
         return records
@@ -212,7 +214,7 @@ class Retrainer:
         report.rolled_back, report.response = True, "; ".join(filter(None, (why, report.response)))
         return release_records(predecessor.bundle, now_ms, why, thresholds, rollback=True)
 
-    def _correction(self, now_ms: int, champion: InForce, entries: list[Entry]) -> list[ControlRecord]:
+    def _correction(self, now_ms: int, champion: InForce, entries: list[ModelRecord]) -> list[ControlRecord]:
         """The release of what the online learner has learnt, if that is clearly better than what is live."""
         base = uncorrected(champion.model.bundle)
         if not self._learner or self._learner.base.version != base.version:
@@ -228,7 +230,7 @@ class Retrainer:
             return []
         thresholds = budgeted(self._trainer, self.progress, now_ms, rival, champion.release.thresholds)[0]
         self._registry.save(rival.bundle, merchant_snapshot(self._trainer, now_ms))
-        entries.append(Entry(rival.version, to_datetime(now_ms), ONLINE, True, judgement.why))
+        entries.append(ModelRecord(rival.version, to_datetime(now_ms), ONLINE, True, judgement.why))
         return self._promotion(now_ms, champion, rival.bundle, ONLINE, thresholds)
 
     def _unseen(self, now_ms: int, champion: InForce) -> Examples:

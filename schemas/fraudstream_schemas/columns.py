@@ -39,13 +39,13 @@ LABELS = pa.schema(
 ROWS = TRANSACTIONS.append(LABELS.field("is_fraud")).append(LABELS.field("reported_at"))
 
 
-def numbers(column: pa.Array | pa.ChunkedArray) -> Array:
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
     """The column in NumPy, with NaN for a missing number."""
     return column.to_numpy(zero_copy_only=False)
 
 
 def times_ms(rows: pa.RecordBatch | pa.Table, name: str = "event_time") -> Array:
-    return numbers(rows[name]).view(np.int64)
+    return to_numpy(rows[name]).view(np.int64)
 
 
 def with_columns(batch: pa.RecordBatch, columns: Mapping[str, pa.Array | Array]) -> pa.RecordBatch:
@@ -59,7 +59,7 @@ def one_batch(table: pa.Table) -> pa.RecordBatch:
     )
 
 
-def filled(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.RecordBatch:
+def batch_with_nulls(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.RecordBatch:
     """A batch of the schema, in which the columns not given are missing throughout."""
     length = len(next(iter(columns.values())))
     arrays = [columns.get(field.name, pa.nulls(length, field.type)) for field in schema]
@@ -83,10 +83,10 @@ def pack_attributes(columns: Mapping[str, Array], length: int) -> pa.Array:
 
 def attribute_entries(attributes: pa.Array) -> tuple[Array, pa.Array, Array]:
     """The row, name and value of every entry."""
-    offsets = numbers(attributes.offsets)
+    offsets = to_numpy(attributes.offsets)
     entries = attributes.values.slice(offsets[0], offsets[-1] - offsets[0])
     rows = np.repeat(np.arange(len(attributes)), np.diff(offsets))
-    return rows, entries.field(0), numbers(entries.field(1))
+    return rows, entries.field(0), to_numpy(entries.field(1))
 
 
 def unpack_attributes(attributes: pa.Array, names: Sequence[str]) -> Array:
@@ -100,7 +100,7 @@ def unpack_attributes(attributes: pa.Array, names: Sequence[str]) -> Array:
     unpacked = np.full((len(names) + 1, len(attributes)), np.nan)
     # The exact spelling is written last, so that it wins.
     for positions in reversed(matches):
-        unpacked[numbers(positions.fill_null(len(names))), rows] = values
+        unpacked[to_numpy(positions.fill_null(len(names))), rows] = values
     return unpacked[:-1]
 
 

@@ -142,7 +142,7 @@ class Lists(Record, tag="lists", frozen=True):
         return "lists"
 
 
-class Tick(Record, tag="tick", frozen=True):
+class Barrier(Record, tag="tick", frozen=True):
     """A replay has sent everything before `time`, up to these offsets by partition, and waits."""
 
     id: str
@@ -155,7 +155,7 @@ class Tick(Record, tag="tick", frozen=True):
         return "tick"
 
 
-class TickAnswer(Record, tag="tick_answer", frozen=True):
+class BarrierAck(Record, tag="tick_answer", frozen=True):
     """The retrainer has reached the tick and published all that follows from it."""
 
     id: str
@@ -189,7 +189,9 @@ class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
         return self.PREFIX + self.fingerprint
 
 
-ControlRecord = Chunk | Release | Pin | MerchantChanges | Rules | Lists | Tick | TickAnswer | Watermark | KeyFingerprint
+ControlRecord = (
+    Chunk | Release | Pin | MerchantChanges | Rules | Lists | Barrier | BarrierAck | Watermark | KeyFingerprint
+)
 
 
 class _Stamp(Struct):

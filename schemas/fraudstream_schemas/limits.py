@@ -1,6 +1,6 @@
 """What one record may hold. Past a limit it is a dead letter."""
 
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 
 MAX_RECORD_BYTES = 256 * 1024
 MAX_NESTING = 500
@@ -12,3 +12,6 @@ MAX_AMOUNT = 1e11
 MAX_AHEAD_MS = DAY_MS
 # The year 3000. Any time up to it can still be written as a date, with a delay added.
 LAST_TIME_MS = 376_200 * DAY_MS
+
+# How far the clocks of two sound machines may differ.
+CLOCK_SKEW_MS = 5 * MINUTE_MS

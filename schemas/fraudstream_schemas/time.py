@@ -11,7 +11,7 @@ MINUTE_MS = 60 * SECOND_MS
 HOUR_MS = 60 * MINUTE_MS
 DAY_MS = 24 * HOUR_MS
 # Merchant risk follows new labels this often. All else that the slow path does waits for midnight.
-QUARTER_DAY_MS = 6 * HOUR_MS
+SIX_HOURS_MS = 6 * HOUR_MS
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNITS = {
@@ -56,8 +56,8 @@ def to_date(time_ms: int) -> str:
     return to_datetime(time_ms).date().isoformat()
 
 
-def quarter_start(time_ms: int) -> int:
-    return int(time_ms) // QUARTER_DAY_MS * QUARTER_DAY_MS
+def six_hour_start(time_ms: int) -> int:
+    return int(time_ms) // SIX_HOURS_MS * SIX_HOURS_MS
 
 
 def day_start(time_ms: int) -> int:

@@ -1,6 +1,6 @@
 """The topics' names."""
 
-from fraudstream_schemas.policy import Policy
+from fraudstream_schemas.config import Policy
 
 
 class Topics(Policy):

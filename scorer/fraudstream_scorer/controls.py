@@ -5,12 +5,25 @@ from collections import defaultdict
 
 import pyarrow as pa
 
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_aggregator.merchants import MerchantRisk
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, MerchantChanges, Pin, Release, Rules, joined
-from fraudstream_schemas.encoding import from_arrow
-from fraudstream_scorer.releases import Releases
-from fraudstream_scorer.rulebook import Rulebook
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_core.control.index import key_of
+from fraudstream_core.control.records import readable_control
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_schemas.codecs.arrow import from_arrow
+from fraudstream_schemas.control import (
+    Chunk,
+    ControlRecord,
+    Lists,
+    MerchantChanges,
+    Pin,
+    Release,
+    Rules,
+    joined,
+)
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.releases import Releases
+from fraudstream_scorer.rules.rulebook import Rulebook
 
 log = logging.getLogger(__name__)
 
@@ -63,3 +76,12 @@ class Controls:
 
     def _blob(self, name: str) -> bytes:
         return joined(self._chunks.pop(name, {}).values())
+
+
+def read_bundle(kafka: Kafka, release: Release) -> Bundle:
+    controls = Controls(kafka.settings.features)
+    for message in kafka.read_all(kafka.topics.control):
+        wanted = key_of(message).rpartition("/")[0] in (release.blob, release.own_blob)
+        if wanted and (record := readable_control(message)):
+            controls.apply(record)
+    return Bundle.unzipped(release.model, controls.releases.zipped_bundle(release))

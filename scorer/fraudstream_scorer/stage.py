@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_schemas.columns import TRANSACTIONS, Array, numbers, times_ms, with_columns
+from fraudstream_schemas.codecs.json import to_structs
+from fraudstream_schemas.columns import TRANSACTIONS, Array, times_ms, to_numpy, with_columns
 from fraudstream_schemas.control import Release, Thresholds
-from fraudstream_schemas.decoding import Sifted
-from fraudstream_schemas.encoding import events
 from fraudstream_schemas.events import ACTIONS, Alert, Decision, Reason, Transaction
+from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import Controls
-from fraudstream_scorer.reasons import top_reasons
+from fraudstream_scorer.explain.reasons import top_reasons
 
 ALLOW, REVIEW, DECLINE = range(3)
 
@@ -21,11 +21,11 @@ ALLOW, REVIEW, DECLINE = range(3)
 class Scored:
     """The rows with their decisions, and the reasons of each alert by its row."""
 
-    rows: Sifted
+    rows: ValidatedBatch
     reasons: dict[int, list[Reason]]
 
     def decisions(self) -> Iterator[Decision]:
-        return events(Decision, self.rows.batch)
+        return to_structs(Decision, self.rows.batch)
 
     def alerts(self) -> list[Alert]:
         if not self.reasons:
@@ -34,7 +34,7 @@ class Scored:
         fields = list(dict.fromkeys([*TRANSACTIONS.names, *Decision.__struct_fields__]))
         batch = self.rows.batch.select(fields).take(np.array(rows))
         reasons = map(self.reasons.__getitem__, rows)
-        return list(events(Alert, batch, transaction=events(Transaction, batch), reasons=reasons))
+        return list(to_structs(Alert, batch, transaction=to_structs(Transaction, batch), reasons=reasons))
 
 
 def actions(scores: Array, thresholds: Thresholds) -> Array:
@@ -44,14 +44,14 @@ def actions(scores: Array, thresholds: Thresholds) -> Array:
     return chosen
 
 
-def score(rows: Sifted, controls: Controls, explain: bool = True) -> Scored:
+def score(rows: ValidatedBatch, controls: Controls, explain: bool = True) -> Scored:
     """Decides on each row by the release in force at its time, then by the rules. There must be a release."""
     if rows.batch["card_id"].null_count:
         needs_card = np.zeros(len(rows.batch), bool)
         for in_force, covered in controls.releases.in_force(times_ms(rows.batch)):
             needs_card[covered] = in_force.model.inputs.needs_card
-        cardless = needs_card & numbers(rows.batch["card_id"].is_null())
-        rows = rows.refusing(cardless, "no_card", "card_id is missing, and the model was trained with cards")
+        cardless = needs_card & to_numpy(rows.batch["card_id"].is_null())
+        rows = rows.rejecting(cardless, "no_card", "card_id is missing, and the model was trained with cards")
 
     batch, length = rows.batch, len(rows.batch)
     scores, chosen, version = np.empty(length), np.empty(length, np.int8), np.empty(length, np.int32)
@@ -77,4 +77,4 @@ def score(rows: Sifted, controls: Controls, explain: bool = True) -> Scored:
         "model": pa.array([release.model for release in used], pa.string()).take(version),
         "release": pa.array([release.id for release in used], pa.string()).take(version),
     }
-    return Scored(rows.holding(with_columns(batch, columns)), reasons)
+    return Scored(rows.with_batch(with_columns(batch, columns)), reasons)

@@ -7,8 +7,8 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fraudstream_aggregator import index
-from fraudstream_aggregator.index import NO_CARD, CardIndex
+from fraudstream_aggregator.state import index
+from fraudstream_aggregator.state.index import NO_CARD, CardIndex
 
 
 def _agrees_with_a_dict(batches):

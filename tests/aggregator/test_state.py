@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream_aggregator import histories, watermark
-from fraudstream_aggregator.cards import Cards
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_aggregator.homes import CardHomes
-from fraudstream_aggregator.merchants import MerchantRisk
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.merchants import MerchantRisk
 from fraudstream_aggregator.stage import Aggregator
-from fraudstream_aggregator.store import STATE_FORMAT, PartitionStore
-from fraudstream_schemas.decoding import Sifted
+from fraudstream_aggregator.state import histories, watermark
+from fraudstream_aggregator.state.cache import CardCache
+from fraudstream_aggregator.state.partition_map import CardPartitionMap
+from fraudstream_aggregator.state.redis_store import STATE_FORMAT, PartitionStore
+from fraudstream_schemas.validation import ValidatedBatch
 from tests.support.rows import NOW_MS, batch_of, features_by_id, payment
 
 HOUR, DAY = 3_600, 86_400
@@ -29,12 +29,12 @@ class Partition:
         if store and (marker := store.claim()).offset:
             clock = watermark.resumed(marker.clock, marker.retention_ms, plan.retention_ms, NOW_MS)
             self._offset = marker.offset
-        self.cards, self._stored = Cards(plan, store and store.read, clock), self._offset
+        self.cards, self._stored = CardCache(plan, store and store.read, clock), self._offset
 
     def handle(self, payments):
         offsets, spans = self._offset + np.arange(len(payments)), [(self.cards, range(len(payments)))]
         self._offset += len(payments)
-        return self._aggregator.aggregate(Sifted.whole(batch_of(payments)), offsets, spans).batch.to_pylist()
+        return self._aggregator.aggregate(ValidatedBatch.whole(batch_of(payments)), offsets, spans).batch.to_pylist()
 
     def checkpoint(self):
         return self.cards.checkpoint(self._stored, self._offset)
@@ -96,7 +96,7 @@ def test_a_burst_far_ahead_of_all_other_traffic_makes_no_card_idle(count):
 
 
 def test_the_second_partition_to_decide_a_card_knows_of_the_first_until_that_is_stored(detector):
-    homes = CardHomes(detector.redis, detector.settings.bus.namespace)
+    homes = CardPartitionMap(detector.redis, detector.settings.bus.namespace)
     assert homes.note_decided({"a": 7, "b": 8}, 0, [0, 0]) == []
     assert homes.note_decided({"b": 9}, 0, [0, 0]) == []
     for offset in (3, 4):
@@ -107,7 +107,11 @@ def test_the_second_partition_to_decide_a_card_knows_of_the_first_until_that_is_
 
 def test_no_command_has_3999_arguments(detector):
     """Redis's own log of commands has the calls that scripts make, too."""
-    redis, cards, homes = detector.redis, [f"c-{n}" for n in range(9_000)], CardHomes(detector.redis, "homes-test")
+    redis, cards, homes = (
+        detector.redis,
+        [f"c-{n}" for n in range(9_000)],
+        CardPartitionMap(detector.redis, "homes-test"),
+    )
     with detector.redis.monitor() as monitor:
         partition = Partition(_store(detector, client=redis))
         partition.handle([payment(card, card=card) for card in cards])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream_aggregator.declarations import CardMeasure
+from fraudstream_aggregator.features.definitions import CardMeasure
 from tests.support.rows import features_by_id, payment
 
 HOUR, DAY = 3_600, 86_400

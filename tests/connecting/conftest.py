@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from fraudstream.bus.acls import grants
 from fraudstream.sandbox.servers import maven_build
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.acls import grants
 from fraudstream_schemas.topics import Topics
 from tests.support.programs import installed
 from tests.support.secured import Certificates, SecuredBroker, secured_redis

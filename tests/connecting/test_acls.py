@@ -7,9 +7,9 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from fraudstream.bus.acls import grants
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import java, kafka_jars
+from fraudstream_core.kafka.acls import grants
 from fraudstream_schemas.time import DAY_MS
 from tests.support.detector import Detector, cli, eventually
 from tests.support.rows import between, payment

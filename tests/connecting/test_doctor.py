@@ -10,10 +10,10 @@ import pytest
 from confluent_kafka import TopicPartition
 from redis import Redis
 
-from fraudstream.bus.card_key import BusTokens
-from fraudstream.bus.kafka import Kafka
 from fraudstream.operations.doctor.examination import examine
-from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.key_check import CheckedTokens
 from fraudstream_schemas.time import DAY_MS, to_ms
 from tests.connecting.cards import card_number
 from tests.support.detector import Detector, cli
@@ -186,7 +186,7 @@ def test_with_rekeying_it_reads_the_banks_topic_and_minds_no_keys(installation, 
 
 def test_another_card_key_and_a_gap_in_the_log_are_faults(installation, payments, broker):
     detector = installation(cards={"key": "a" * 32})
-    BusTokens(detector.kafka).agree()
+    CheckedTokens(detector.kafka).agree()
     detector.send(payments)
     consumer = detector.kafka.consumer("aggregator")
     consumer.commit(offsets=[TopicPartition(detector.topics.transactions, 0, 1)], asynchronous=False)

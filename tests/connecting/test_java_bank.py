@@ -10,13 +10,13 @@ import fastavro
 import psutil
 import pytest
 
-from fraudstream.bus.acls import Grant
-from fraudstream.bus.control import publish_control
-from fraudstream.bus.kafka import Kafka
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import java
 from fraudstream.settings import Settings
+from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka.acls import Grant
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.time import DAY_MS
 from tests.connecting.cards import card_number
 from tests.support.detector import cli, eventually

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from confluent_kafka import KafkaError
 
-from fraudstream.bus.kafka import Kafka
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import FraudstreamError, Unreachable
 from tests.support.detector import cli, eventually
 from tests.support.secured import Certificates, password

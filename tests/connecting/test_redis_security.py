@@ -7,12 +7,12 @@ from urllib.parse import quote
 import pytest
 from redis import Redis, RedisCluster
 
-from fraudstream.bus.causes import redis_advice
-from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.doctor import servers
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import redis_server
 from fraudstream.settings import Settings
+from fraudstream_core.connection_errors import redis_advice
+from fraudstream_core.redis_client import connect_redis
 from fraudstream_schemas.errors import Unreachable
 from tests.support.detector import Detector, eventually
 from tests.support.rows import features_by_id, payment

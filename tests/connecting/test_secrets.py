@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.redis import connect_redis
 from fraudstream.settings import load_settings
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.redis_client import connect_redis
 from fraudstream_schemas.errors import BadSetting
 
 SECRET = "hunter2"

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from fraudstream.console.database import Database
+from fraudstream.console.db.database import Database
 from fraudstream.settings import Settings
 from tests.console.support import Site, installation
 from tests.support.postgres import postgres_server

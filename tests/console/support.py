@@ -6,14 +6,14 @@ from contextlib import closing, contextmanager, suppress
 
 import httpx
 
-from fraudstream.console.accounts import Accounts
-from fraudstream.console.database import Database
-from fraudstream.console.filing import file_alerts
-from fraudstream.console.roles import Role
+from fraudstream.console.auth.accounts import Accounts
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.cases.builder import file_alerts
+from fraudstream.console.db.database import Database
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.events import Alert, Reason, Transaction
 from fraudstream_schemas.time import to_datetime
 from fraudstream_schemas.topics import Topics
@@ -62,9 +62,9 @@ def installation(servers, model, folder, **console):
         bus={"namespace": name, "partitions": 3},
         console=console,
     )
-    registry, bundle = Home(settings.home).registry, model.bundle
+    registry, bundle = DataDir(settings.home).registry, model.bundle
     registry.save(bundle, model.merchant_risk)
-    registry.record(Entry(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
+    registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
     with Detector(settings, folder) as detector:
         detector.publish(model.records("first"))
         yield detector

@@ -10,11 +10,11 @@ import jsonschema
 import msgspec
 import pytest
 
-from fraudstream.console import casework
-from fraudstream.console.accounts import User
+from fraudstream.console.auth.accounts import User
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.cases import actions
 from fraudstream.console.errors import Conflict
-from fraudstream.console.roles import Role
-from fraudstream.console.rule_store import RuleStore
+from fraudstream.console.rules.store import RuleStore
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import to_datetime
@@ -105,7 +105,7 @@ def test_a_verdict_and_its_correction_reach_the_labels_topic_across_a_crash(site
     assert analyst.post("/v1/alerts/odd%2Fid 1/verdict", json={"is_fraud": "no"}).status_code == 422
     site.crash()
     with site.database.writing() as connection:
-        casework.judge_transaction(connection, name, False, User("second", Role.analyst))
+        actions.judge_transaction(connection, name, False, User("second", Role.analyst))
     site.start()
 
     eventually(lambda: False in [label["is_fraud"] for label in records(site, "labels", name)])

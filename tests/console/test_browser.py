@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from fraudstream.console.preview import preview
-from fraudstream.console.roles import Role
-from fraudstream.lab.offline import train_file
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
-from fraudstream_schemas.columns import numbers, times_ms
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.rules.preview import preview
+from fraudstream.offline.files import train_file
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.time import DAY_MS
 from tests.support.detector import eventually
 from tests.support.numbers import VISA
@@ -151,7 +151,7 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
 def test_a_preview_counts_what_the_archive_holds(site, stream, cut_ms, retrained):
     result = preview(site.detector.settings, "amount > 200")
     rows = between(stream, min(result.by_day), cut_ms - DAY_MS).whole()
-    large, fraud = numbers(rows["amount"]) > 200, numbers(rows["is_fraud"])
+    large, fraud = to_numpy(rows["amount"]) > 200, to_numpy(rows["is_fraud"])
     matured = times_ms(rows) < times_ms(rows)[-1] - 7 * DAY_MS
 
     assert (result.transactions, result.matches.payments) == (len(rows), large.sum())
@@ -162,10 +162,10 @@ def test_a_preview_counts_what_the_archive_holds(site, stream, cut_ms, retrained
 
 
 def test_an_admin_promotes_a_model_and_rolls_back_once(site, first_model, retrained):
-    admin, registry = site.client(Role.admin), Home(site.detector.settings.home).registry
+    admin, registry = site.client(Role.admin), DataDir(site.detector.settings.home).registry
     first, second = first_model.bundle.version, retrained.bundle.version
     registry.save(retrained.bundle, retrained.merchant_risk)
-    registry.record(Entry(second, retrained.bundle.manifest.training.as_of, "test", False, "second"))
+    registry.record(ModelRecord(second, retrained.bundle.manifest.training.as_of, "test", False, "second"))
     for version in (first, second):
         assert admin.post("/models/promote", data={"version": version}).status_code == 303
     assert f"Roll back to {first}" in admin.get("/health").text

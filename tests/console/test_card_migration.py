@@ -9,18 +9,20 @@ import pyarrow.parquet as pq
 import pytest
 from sqlalchemy import delete, event, insert, select
 
-from fraudstream.console import audit, casework, queue, tables
-from fraudstream.console.accounts import User
-from fraudstream.console.card_migration import migrate
-from fraudstream.console.database import Database
-from fraudstream.console.filing import file_labels, without_numbers
-from fraudstream.console.roles import Role
+from fraudstream.console.auth import audit
+from fraudstream.console.auth.accounts import User
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.cases import actions, queue
+from fraudstream.console.cases.builder import file_labels, without_numbers
+from fraudstream.console.db import tables
+from fraudstream.console.db.card_migration import migrate
+from fraudstream.console.db.database import Database
 from fraudstream.settings import Settings
-from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.events import Label, Reason
 from fraudstream_schemas.time import to_datetime
-from fraudstream_schemas.tokens import CardTokens
 from tests.console.support import alert, file
 from tests.support.numbers import AMEX, KEY, MASTERCARD, VISA, everything_under, grouped, leaks, with_check_digit
 from tests.support.rows import NOON_MS
@@ -66,8 +68,8 @@ def stored(database, database_url, tmp_path):
     report = DriftReport(NOON, NOON, "m", 1, "alarm", 0.1, {}, [], "fraud changed", f"merchant_id is {MASTERCARD}")
     summary = {"name": f"{grouped(VISA, '.')}.csv", "why_set_aside": [f"row 2: {grouped(AMEX, '.')}"], "notes": []}
     with database.writing() as connection:
-        casework.judge_transaction(connection, AMEX, True, ANALYST)
-        casework.add_note(connection, 1, ANALYST, f"She read out {grouped(VISA, '.')}, cvv 737")
+        actions.judge_transaction(connection, AMEX, True, ANALYST)
+        actions.add_note(connection, 1, ANALYST, f"She read out {grouped(VISA, '.')}, cvv 737")
         file_labels(connection, [Label(f"{VISA}-later", True, NOON, AMEX), Label(IMEI, False, NOON)])
         for detail in (f"card_id {VISA}\tA Holder, {MISTYPED}", f"merchant_id {MASTERCARD}", f"device_id {IMEI}"):
             audit.record(connection, "admin", "added to the block list", detail)

@@ -8,18 +8,18 @@ import pyarrow as pa
 import pytest
 from sqlalchemy import insert
 
-from fraudstream.bus.editing import Edition
-from fraudstream.console import tables
+from fraudstream.console.auth.roles import Role
 from fraudstream.console.card_values import checked_condition, stored_values
-from fraudstream.console.database import now_ms
-from fraudstream.console.decisions import _digest
+from fraudstream.console.db import tables
+from fraudstream.console.db.database import now_ms
 from fraudstream.console.errors import Refused
-from fraudstream.console.roles import Role
-from fraudstream_schemas.card_key import CardPolicy
-from fraudstream_schemas.encoding import events
+from fraudstream.console.gateway import _digest
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction
-from fraudstream_schemas.tokens import CardTokens
-from fraudstream_scorer.lists import ENTRIES, Listed
+from fraudstream_scorer.rules.lists import ENTRIES, Listed
+from fraudstream_scorer.rules.store import RuleSet
 from tests.console.support import alert, file
 from tests.support.detector import eventually
 from tests.support.numbers import (
@@ -149,7 +149,7 @@ def test_no_box_address_or_request_leaves_a_number_anywhere(site):
     # Whoever has only the stored id does not learn the number in it.
     assert decide(numbered | {"transaction_id": filed["transaction_id"]})["transaction_id"] == filed["transaction_id"]
 
-    edition = Edition.read(detector.kafka)
+    edition = RuleSet.read(detector.kafka)
     published = repr([edition.rule_records, edition.entries.to_pylist()]).encode()
     logs = [(str(child.log), child.log.read_bytes()) for child in detector.children]
     written = [*shown, *logs, *everything_under(detector.settings.home / "console"), ("control", published)]
@@ -173,7 +173,7 @@ def test_an_id_that_only_looks_like_a_number_can_be_found_and_blocked_from_its_c
 
 def test_a_retry_gets_the_answer_that_was_stored_before_security_codes_were_dropped(site):
     request = payment("before", attributes={"cvv2": 737})
-    (sent,), answer = events(Transaction, batch_of([request])), {"transaction_id": "before", "decision": "review"}
+    (sent,), answer = to_structs(Transaction, batch_of([request])), {"transaction_id": "before", "decision": "review"}
     row = {"digest": _digest(sent), "body": json.dumps(answer).encode(), "time_ms": now_ms()}
     with site.database.writing() as connection:
         connection.execute(insert(tables.answers).values(transaction_id="before", **row))

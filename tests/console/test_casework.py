@@ -11,17 +11,21 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import insert, select
 
-from fraudstream.bus.kafka import Kafka
-from fraudstream.console import audit, casework, health, queue, tables, tallies
-from fraudstream.console.accounts import User
+from fraudstream.console.auth import audit
+from fraudstream.console.auth.accounts import User
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.cases import actions, queue
+from fraudstream.console.cases.builder import file_labels
+from fraudstream.console.db import tables
 from fraudstream.console.errors import Conflict
-from fraudstream.console.filing import file_labels
-from fraudstream.console.label_sender import send_labels
-from fraudstream.console.roles import Role
+from fraudstream.console.sync import counters
+from fraudstream.console.sync.label_sender import send_labels
+from fraudstream.console.web import health
 from fraudstream.settings import Settings
-from fraudstream_retrainer.history import FRAUD, GENUINE, History
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
+from fraudstream_schemas.codecs.json import decode_labels
 from fraudstream_schemas.columns import TIME
-from fraudstream_schemas.decoding import decode_labels
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.events import Label
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
@@ -73,25 +77,25 @@ def test_alerts_make_one_case_for_each_card_ranked_by_expected_loss(database):
 def test_filters_and_search_find_their_cases(database, filters, expected):
     file(database, alert("t-1", merchant="Le Café"), alert("t-2", "c-2", 200, merchant="50% off", decision="decline"))
     file(database, alert("t\0-3", "c\0003"))
-    do(database, casework.claim, 1, FIRST)
+    do(database, actions.claim, 1, FIRST)
     assert [case.subject for case in cases(database, **filters)] == expected
 
 
 def test_of_analysts_who_claim_at_once_one_gets_the_case(database):
     file(database, alert("a"))
     with ThreadPoolExecutor(8) as pool:
-        claims = [pool.submit(do, database, casework.claim, 1, User(f"u{n}", Role.analyst)) for n in range(8)]
+        claims = [pool.submit(do, database, actions.claim, 1, User(f"u{n}", Role.analyst)) for n in range(8)]
     assert [type(claim.exception()) for claim in claims].count(Conflict) == 7
 
 
 def test_two_analysts_cannot_overwrite_each_other(database):
     file(database, alert("a"))
-    do(database, casework.claim, 1, FIRST)
+    do(database, actions.claim, 1, FIRST)
     with pytest.raises(Conflict, match="first has claimed"):
-        do(database, casework.judge_case, 1, 0, [1], False, SECOND)
-    do(database, casework.judge_case, 1, 0, [1], True, FIRST)
+        do(database, actions.judge_case, 1, 0, [1], False, SECOND)
+    do(database, actions.judge_case, 1, 0, [1], True, FIRST)
     with pytest.raises(Conflict, match="after you opened it"):
-        do(database, casework.judge_case, 1, 0, [1], False, SECOND)
+        do(database, actions.judge_case, 1, 0, [1], False, SECOND)
     assert [(case.is_fraud, case.assignee) for case in cases(database, view="closed")] == [(True, None)]
     assert [(deed.who, deed.action) for deed in do(database, audit.trail, 9)] == [
         ("first", "gave a verdict"),
@@ -101,10 +105,10 @@ def test_two_analysts_cannot_overwrite_each_other(database):
 
 def test_a_verdict_leaves_out_an_alert_that_came_after_the_page_was_opened(database):
     file(database, alert("seen"), alert("unseen", amount=10))
-    assert do(database, casework.judge_case, 1, 0, [1], False, FIRST)
+    assert do(database, actions.judge_case, 1, 0, [1], False, FIRST)
     assert [case.expected_loss for case in cases(database)] == [5]
 
-    do(database, casework.judge_transaction, "unseen", True, SECOND)
+    do(database, actions.judge_transaction, "unseen", True, SECOND)
     file(database, alert("later"))
     assert [(case.id, case.alerts) for case in cases(database)] == [(2, 1)]
 
@@ -118,7 +122,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
     history, today = History(tmp_path / "archive", 7 * DAY_MS), day_start(NOON_MS)
     history.transactions.add(batch_of([payment("a")]))
     for is_fraud, outcome in ((True, FRAUD), (True, FRAUD), (False, GENUINE)):
-        do(database, casework.judge_transaction, "a", is_fraud, FIRST)
+        do(database, actions.judge_transaction, "a", is_fraud, FIRST)
         history.labels.add(decode_labels(unsent(database)[::-1]).batch)
         assert history.outcomes(today, today + DAY_MS)[today].tolist() == [outcome]
     assert len(unsent(database)) == 2
@@ -126,7 +130,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
 
 def test_a_verdict_is_kept_while_kafka_is_away(database):
     file(database, alert("a"))
-    do(database, casework.judge_transaction, "a", True, FIRST)
+    do(database, actions.judge_transaction, "a", True, FIRST)
     with socket.socket() as dead, pytest.raises(Unreachable, match="Kafka"):
         dead.bind(("127.0.0.1", 0))
         send_labels(Kafka(Settings(kafka=f"127.0.0.1:{dead.getsockname()[1]}")), database, Event())
@@ -140,7 +144,7 @@ def test_precision_follows_the_latest_labels_and_leaves_out_unlabelled_declines(
         do(database, file_labels, [Label(name, is_fraud, to_datetime(time_ms))])
     for time_ms in (NOON_MS, NOON_MS + days_later * DAY_MS):
         columns = [pa.array([time_ms] * 4, TIME), ["review", "review", "decline", "allow"], ["rule:r"] * 4, ["s t"] * 4]
-        do(database, tallies.count, [(0, pa.record_batch(columns, names=tallies.COLUMNS))])
+        do(database, counters.count, [(0, pa.record_batch(columns, names=counters.COLUMNS))])
 
     assert do(database, health.days, Settings())[0] == health.Day(day_start(NOON_MS), 4, 3, 0.01, 0.5, matured)
-    assert do(database, tallies.totals) == {"decisions": 8, "alerts": 6, "rule:r": 8, "shadow:s": 8, "shadow:t": 8}
+    assert do(database, counters.totals) == {"decisions": 8, "alerts": 6, "rule:r": 8, "shadow:s": 8, "shadow:t": 8}

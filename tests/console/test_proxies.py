@@ -9,11 +9,11 @@ import yaml
 from starlette.testclient import TestClient
 
 from fraudstream.console.app import create_app
-from fraudstream.console.proxies import behind_proxies
-from fraudstream.console.throttle import Throttle
+from fraudstream.console.auth.proxies import behind_proxies
+from fraudstream.console.auth.throttle import Throttle
 from fraudstream.settings import Settings
-from fraudstream_schemas.card_key import CardPolicy
-from fraudstream_schemas.tokens import CardTokens
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.tokens import CardTokens
 from tests.console.support import csrf_of
 
 KUBERNETES = Path(__file__).parents[2] / "deploy/kubernetes"
@@ -27,7 +27,7 @@ def app(monkeypatch, tmp_path):
     variables = {each["name"]: each["value"] for each in pod["containers"][1]["env"]}
     monkeypatch.setenv("FORWARDED_ALLOW_IPS", variables["FORWARDED_ALLOW_IPS"])
     # The clock stands still, so that no wait runs out on a slow machine.
-    monkeypatch.setattr("fraudstream.console.pages.sign_in.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("fraudstream.console.web.pages.sign_in.time", SimpleNamespace(monotonic=lambda: 0))
     settings = Settings(**tomllib.loads((KUBERNETES / "fraudstream.toml").read_text()))
     accounts = SimpleNamespace(sign_in=lambda name, password: "session" if password == "right" else None)
     tokens = CardTokens(CardPolicy(), tmp_path)

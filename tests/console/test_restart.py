@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 from sqlalchemy import func, select
 
-from fraudstream.console import tables
-from fraudstream.console.roles import Role
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.db import tables
 from fraudstream.sandbox.processes import free_ports
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import to_datetime

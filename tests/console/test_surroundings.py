@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from fraudstream.console import background
-from fraudstream.console.background import Refreshed
-from fraudstream.console.roles import Role
-from fraudstream.lab.offline import train_file
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.cases import background
+from fraudstream.console.cases.background import Refreshed
+from fraudstream.offline.files import train_file
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import ROWS, TIME, filled
+from fraudstream_schemas.columns import ROWS, TIME, batch_with_nulls
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS, to_datetime
 from tests.console.support import alert, file
@@ -35,7 +35,7 @@ def cases(site, stream):
         "merchant_id": ["<i>shop</i>"] * len(cards),
         "device_id": ["<u>phone</u>"] * 4 + [None] * (len(cards) - 4),
     }
-    rows, settings = pa.concat_batches([stream.whole(), filled(ROWS, columns)]), site.detector.settings
+    rows, settings = pa.concat_batches([stream.whole(), batch_with_nulls(ROWS, columns)]), site.detector.settings
     train_file(Stream.of("ring", rows), settings, settings.home / "archive", end_ms, lambda rows: None, keep=True)
     for row in (18, 19, 24):
         file(

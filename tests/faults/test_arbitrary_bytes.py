@@ -4,9 +4,10 @@ import random
 
 import pyarrow as pa
 
-from fraudstream.bus import headers
+from fraudstream_core.kafka import headers
+from fraudstream_schemas.codecs.arrow import to_arrow
+from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.control import MerchantChanges, in_chunks
-from fraudstream_schemas.encoding import encode, to_arrow
 from fraudstream_schemas.time import to_datetime
 from tests.support.detector import eventually
 from tests.support.rows import NOON_MS, NOW_MS, batch_of, payment

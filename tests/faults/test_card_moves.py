@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from confluent_kafka.admin import NewPartitions
 
-from fraudstream.bus import pending_records
-from fraudstream.bus.card_moves import GRACE_MS
-from fraudstream.bus.clock_check import present_ms
-from fraudstream.bus.recovery import Cutover, PartitionCount, RecoveryLog
+from fraudstream_aggregator.recovery import pending_records
+from fraudstream_aggregator.recovery.card_moves import GRACE_MS
+from fraudstream_aggregator.recovery.clock_check import present_ms
+from fraudstream_aggregator.recovery.log import Cutover, PartitionCount, RecoveryLog
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually, says

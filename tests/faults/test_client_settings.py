@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from fraudstream.bus import clients
-from fraudstream.bus.commits import Committer
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.membership import Membership
 from fraudstream.settings import load_settings
+from fraudstream_core.kafka import config
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.commits import Committer
+from fraudstream_core.kafka.consumer import Membership
 from fraudstream_schemas.errors import BadSetting
 from tests.support.detector import eventually
 from tests.support.rows import payment
@@ -49,9 +49,9 @@ def test_a_setting_that_cannot_work_is_refused_before_any_connection(name, value
 
 
 def test_a_bounded_setting_is_lowered_and_never_raised(monkeypatch):
-    monkeypatch.setitem(clients._DEFAULTS, dict, {})
+    monkeypatch.setitem(config._DEFAULTS, dict, {})
     given = (load_settings(bus={"client": {"fetch.wait.max.ms": ms}}) for ms in (0, 9_000))
-    assert [clients.new_client(dict, each, {})["fetch.wait.max.ms"] for each in given] == [0, 2_000]
+    assert [config.new_client(dict, each, {})["fetch.wait.max.ms"] for each in given] == [0, 2_000]
 
 
 def test_timeouts_that_the_brokers_do_not_allow_are_refused_by_name(detector):

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from fraudstream.bus import clock_check
-from fraudstream.bus.clock_check import ClockCheck, present_ms
-from fraudstream.bus.commits import Outbox, transaction
-from fraudstream.bus.recovery import ClockReading, RecoveryLog
-from fraudstream.bus.warming import card_transactions
 from fraudstream.operations.doctor.examination import examine
-from fraudstream_aggregator.watermark import NOW
-from fraudstream_schemas.decoding import Sifted
+from fraudstream_aggregator.recovery import clock_check
+from fraudstream_aggregator.recovery.backfill import card_transactions
+from fraudstream_aggregator.recovery.clock_check import ClockCheck, present_ms
+from fraudstream_aggregator.recovery.log import ClockReading, RecoveryLog
+from fraudstream_aggregator.state.watermark import NOW
+from fraudstream_core.kafka.commits import OutputBatch, transaction
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
+from fraudstream_schemas.validation import ValidatedBatch
 from tests.support.detector import says
 from tests.support.rows import NOON_MS, batch_of, payment
 from tests.upgrade.released import RELEASES, Version
@@ -95,17 +95,17 @@ def test_a_rebuild_years_later_refuses_the_same_records(detector, monkeypatch, b
     ahead_ms = [0, 0, 300 * DAY_MS, 0, 0, DAY_MS + 1, DAY_MS, 300 * DAY_MS, DAY_MS + 1, 0, 300 * DAY_MS, DAY_MS + 1]
     batch = batch_of([_at(number, NOON_MS + ms, "c") for number, ms in enumerate(ahead_ms)])
 
-    def refused(check, rows, time_ms, outbox):
+    def refused(check, rows, time_ms, output):
         monkeypatch.setattr(clock_check, "present_ms", lambda: time_ms)
-        sifted = check.sift(Sifted.whole(batch[rows]), partitions[rows], offsets[rows], outbox)
-        return [rows.start + each.position for each in sorted(sifted.refusals)]
+        sifted = check.sift(ValidatedBatch.whole(batch[rows]), partitions[rows], offsets[rows], output)
+        return [rows.start + each.position for each in sorted(sifted.rejections)]
 
     live = ClockCheck(RecoveryLog(kafka, "topic"))
-    with transaction(kafka, "test") as outbox:
-        found = [refused(live, slice(n, n + 4), NOON_MS + n // 8 * MINUTE_MS, outbox) for n in (0, 4, 8)]
+    with transaction(kafka, "test") as output:
+        found = [refused(live, slice(n, n + 4), NOON_MS + n // 8 * MINUTE_MS, output) for n in (0, 4, 8)]
     assert found == [[2], [5, 7], [10]]
 
     rebuild, later_ms = ClockCheck(RecoveryLog(kafka, "topic")), NOON_MS + 900 * DAY_MS
-    again = [refused(rebuild, slice(n, n + batch_rows), later_ms, Outbox()) for n in range(0, 12, batch_rows)]
+    again = [refused(rebuild, slice(n, n + batch_rows), later_ms, OutputBatch()) for n in range(0, 12, batch_rows)]
     assert [position for some in again for position in some] == [2, 5, 7, 10]
-    assert not refused(ClockCheck(RecoveryLog(kafka, "a later topic")), slice(0, 12), later_ms, Outbox())
+    assert not refused(ClockCheck(RecoveryLog(kafka, "a later topic")), slice(0, 12), later_ms, OutputBatch())

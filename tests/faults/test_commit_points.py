@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from fraudstream_aggregator.cards import Cards
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_aggregator.merchants import MerchantRisk
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.merchants import MerchantRisk
 from fraudstream_aggregator.stage import Aggregator
-from fraudstream_retrainer.archive import Archive
-from fraudstream_retrainer.clock import EventClock
-from fraudstream_retrainer.journal import Journal
+from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_retrainer.stage import DayClose, Progress
-from fraudstream_schemas.control import TickAnswer
-from fraudstream_schemas.decoding import Sifted
+from fraudstream_retrainer.store.archive import Archive
+from fraudstream_retrainer.store.journal import Journal
+from fraudstream_retrainer.watermark import WatermarkTracker
+from fraudstream_schemas.control import BarrierAck
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.validation import ValidatedBatch
 from tests.support.rows import NOON_MS, batch_of, payment
 
 DAY = 86_400
@@ -23,11 +23,13 @@ DAY = 86_400
 def _apply(cards, payments, first_offset):
     policy, rows = FeaturePolicy(), range(len(payments))
     aggregator = Aggregator(policy, MerchantRisk(policy.of_merchants))
-    return aggregator.aggregate(Sifted.whole(batch_of(payments)), first_offset + np.array(rows), [(cards, rows)]).batch
+    return aggregator.aggregate(
+        ValidatedBatch.whole(batch_of(payments)), first_offset + np.array(rows), [(cards, rows)]
+    ).batch
 
 
 def _cards():
-    return Cards(Aggregator(FeaturePolicy(), MerchantRisk([])).plan)
+    return CardCache(Aggregator(FeaturePolicy(), MerchantRisk([])).plan)
 
 
 def test_a_card_skips_what_it_already_reflects_even_where_ids_cannot_tell():
@@ -61,7 +63,7 @@ def test_an_unrecorded_flush_is_discarded_but_an_archive_that_lost_its_journal_i
 
 def test_a_journals_news_goes_out_unless_it_has_or_another_retrainer_has_closed_the_day():
     journal = Journal(progress=Progress(closed_until_ms=2 * DAY_MS))
-    journal.stage(DayClose(control=[TickAnswer("t")]), [])
+    journal.stage(DayClose(control=[BarrierAck("t")]), [])
     assert journal.settle("") and journal.settle(f"earlier {DAY_MS}")
     assert not journal.settle(journal.receipt)
     assert not journal.settle(f"another {3 * DAY_MS}")
@@ -69,14 +71,14 @@ def test_a_journals_news_goes_out_unless_it_has_or_another_retrainer_has_closed_
 
 
 def test_a_few_wrong_dates_cannot_move_the_clock():
-    clock = EventClock()
+    clock = WatermarkTracker()
     clock.observe(0, np.full(200, NOON_MS), 0)
     clock.observe(1, np.full(5, NOON_MS + 999 * DAY_MS), 100)
     assert clock.now_ms(100) == NOON_MS
 
 
 def test_a_lagging_partition_holds_the_clock_back_until_it_catches_up_or_falls_silent():
-    clock = EventClock()
+    clock = WatermarkTracker()
     clock.observe(0, np.full(3, NOON_MS), 0)
     clock.observe(1, np.full(200, NOON_MS + DAY_MS), 20)
     assert clock.now_ms(20) == clock.now_ms(40, behind=[0]) == NOON_MS
@@ -84,7 +86,7 @@ def test_a_lagging_partition_holds_the_clock_back_until_it_catches_up_or_falls_s
 
 
 def test_a_trickle_on_one_partition_does_not_stop_the_clock():
-    clock = EventClock()
+    clock = WatermarkTracker()
     clock.observe(0, np.full(200, NOON_MS), 0)
     clock.observe(1, np.full(1, NOON_MS), 0)
     assert clock.now_ms(0) == NOON_MS

@@ -5,8 +5,8 @@ from contextlib import closing
 
 from confluent_kafka.admin import NewPartitions as MorePartitions
 
-from fraudstream.bus.new_partitions import NewPartitions
-from fraudstream.bus.sending import Records, Sender
+from fraudstream_core.kafka.new_partitions import NewPartitions
+from fraudstream_core.kafka.producer import Records, Sender
 from tests.support.detector import eventually, says
 from tests.support.rows import payment
 

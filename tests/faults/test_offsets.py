@@ -5,9 +5,9 @@ import json
 import pytest
 from confluent_kafka.admin import NewTopic
 
-from fraudstream.bus.lost_offsets import LostOffsets, offsets_are_lost, require_offsets
 from fraudstream.operations.doctor.topics import gaps
 from fraudstream.operations.offsets import restore_offsets
+from fraudstream.run.lost_offsets import LostOffsets, offsets_are_lost, require_offsets
 from tests.support.detector import eventually
 from tests.support.rows import payment
 

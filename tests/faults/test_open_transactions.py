@@ -5,21 +5,21 @@ from contextlib import closing
 
 import pytest
 
-from fraudstream.bus import kafka as kafka_module
-from fraudstream.bus.control import add_control
-from fraudstream.bus.editing import Edition, editing
-from fraudstream.bus.warming import Warmer, card_transactions
 from fraudstream.operations.warm import warm
+from fraudstream_aggregator.recovery.backfill import Backfill, card_transactions
+from fraudstream_core.control.records import add_control
+from fraudstream_core.kafka import cluster as kafka_module
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_schemas.errors import BadFile, Unreachable
+from fraudstream_scorer.rules.store import RuleSet, rules_transaction
 from tests.support.rows import batch_of, payment
 
 
 def _add_rule(kafka, name):
-    with editing(kafka) as outbox:
-        before = Edition.read(kafka)
+    with rules_transaction(kafka) as output:
+        before = RuleSet.read(kafka)
         rules = (*before.rules.values(), Rule(name, "amount > 1", "review"))
-        add_control(outbox, kafka, [Rules(before.version + 1, rules)])
+        add_control(output, kafka, [Rules(before.version + 1, rules)])
 
 
 def _open_transaction(kafka, topic=None):
@@ -39,7 +39,7 @@ def test_two_rules_that_are_published_during_an_open_transaction_are_both_kept(d
         assert not wait(published, timeout=2).done
         getattr(other, ending)(30)
     assert [each.exception() for each in published] == [None, None]
-    edition = Edition.read(kafka)
+    edition = RuleSet.read(kafka)
     assert (edition.version, list(edition.rules)) == (2, ["first", "second"])
 
 
@@ -49,11 +49,11 @@ def test_a_change_is_refused_if_the_transaction_stays_open(detector, monkeypatch
         impatient.setattr(kafka_module, "_OPEN_TRANSACTION_SECONDS", 1)
         _add_rule(detector.kafka, "first")
     other.abort_transaction(30)
-    assert Edition.read(detector.kafka).version == 0
+    assert RuleSet.read(detector.kafka).version == 0
 
 
 def test_a_worker_starts_while_history_is_being_sent_and_a_card_is_read_while_payments_are(detector):
-    with closing(Warmer(detector.kafka)) as warmer:
+    with closing(Backfill(detector.kafka)) as warmer:
         warmer.add(batch_of([payment("history")]))
         detector.start("aggregator", "scorer")
         detector.send([payment("live", 1)])

@@ -5,8 +5,8 @@ import json
 import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from fraudstream.bus.size_limits import SMALLEST_LIMIT, SizeLimits
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.size_limits import SMALLEST_LIMIT, SizeLimits
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from tests.faults.traffic import send, traffic

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from fraudstream.lab.backtest import Period, backtest
-from fraudstream.lab.offline import train_file
+from fraudstream.evaluation.backtest import Period, backtest
+from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
-from fraudstream_retrainer.home import Home
 from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.detector import eventually, says
 from tests.support.histories import LIGHT
@@ -23,7 +23,7 @@ Plan = namedtuple("Plan", "stream start_ms settings first folder expected")
 
 
 def _archived(settings):
-    archive = Home(settings.home).history(settings.label_delay.ms).transactions
+    archive = DataDir(settings.home).history(settings.label_delay.ms).transactions
     return sorted(name for day in archive.days() for name in archive.read(day)["transaction_id"].to_pylist())
 
 
@@ -71,7 +71,7 @@ def _assert_as_undisturbed(detector, expected):
 def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(single, request, plan, steps):
     with single.detector(partitions=3) as detector, ThreadPoolExecutor(1) as pool:
         stream, start_ms, expected = _prepare(detector, request.getfixturevalue(plan))
-        registry = Home(detector.settings.home).registry
+        registry = DataDir(detector.settings.home).registry
         retrainer = detector.start_trapped("retrainer")
         eventually(lambda: (detector.settings.home / "journal.json").exists() and detector.kafka.members("aggregator"))
         retrainer.trap.write_text(f"{steps[0]} SIGKILL")

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 
-from fraudstream.bus import headers
+from fraudstream_core.kafka import headers
 from fraudstream_schemas.time import DAY_MS
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic

@@ -3,9 +3,9 @@
 import pytest
 from confluent_kafka.admin import ConfigResource, NewTopic
 
-from fraudstream.bus.kafka import Kafka
 from fraudstream.operations.doctor import topics
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.topics import Topics
 from tests.faults.fault_run import APART, EVERY_FAULT, LEADER_KILLS, fault_run

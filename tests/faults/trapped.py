@@ -10,11 +10,13 @@ import sys
 from pathlib import Path
 from threading import Event
 
-from fraudstream.bus import commits, partitions
 from fraudstream.cli.main import main
-from fraudstream.operations import watchdog
-from fraudstream_aggregator import store
-from fraudstream_retrainer import archive, journal, registry
+from fraudstream.run import watchdog
+from fraudstream_aggregator.recovery import partitions
+from fraudstream_aggregator.state import redis_store
+from fraudstream_core.kafka import commits
+from fraudstream_retrainer.deployment import registry
+from fraudstream_retrainer.store import archive, journal
 
 COMMIT_STEPS = ("offsets-sent", "outputs-sent", "committed")
 CHECKPOINT_STEPS = ("before-cards", "before-marker", "after-marker")
@@ -45,22 +47,22 @@ def set_traps(trap):
 
         setattr(owner, name, wrapped)
 
-    def sent(outbox, producer):
+    def sent(output, producer):
         reach("outputs-sent", lambda: producer.flush(5))
-        if carries_a_release(outbox):
+        if carries_a_release(output):
             reach("release-sent", lambda: producer.flush(5))
 
-    def committed(committer, outbox, *_):
+    def committed(committer, output, *_):
         reach("committed", committer.wait)
-        if carries_a_release(outbox):
+        if carries_a_release(output):
             reach("release-committed", committer.wait)
 
     wrap(commits, "_retrying", lambda call, *_: "offsets" in call.__name__ and reach("sending-offsets"))
-    wrap(commits.Outbox, "produce", lambda *_: reach("offsets-sent"), sent)
+    wrap(commits.OutputBatch, "produce", lambda *_: reach("offsets-sent"), sent)
     wrap(commits.Committer, "commit", after=committed)
-    wrap(store.PartitionStore, "write", lambda *_: reach("before-cards"))
-    wrap(store.PartitionStore, "_show", after=lambda *_: reach("before-marker"))
-    wrap(store.PartitionStore, "_sweep", lambda *_: reach("after-marker"))
+    wrap(redis_store.PartitionStore, "write", lambda *_: reach("before-cards"))
+    wrap(redis_store.PartitionStore, "_show", after=lambda *_: reach("before-marker"))
+    wrap(redis_store.PartitionStore, "_sweep", lambda *_: reach("after-marker"))
     wrap(archive.Archive, "_write", after=lambda *_: reach("archiving"))
     wrap(registry, "write_whole", after=lambda path, _: path.name == "manifest.json" and reach("saving-bundle"))
     wrap(journal.Journal, "write", after=lambda written, _: written.close.entries and reach("journal-written"))
@@ -68,8 +70,8 @@ def set_traps(trap):
         wrap(partitions.Partition, "__init__", after=lambda partition, *_: setattr(partition, "committed", 0))
 
 
-def carries_a_release(outbox):
-    return any(str(key).startswith("release/") for records in outbox.records for key in records.keys or ())
+def carries_a_release(output):
+    return any(str(key).startswith("release/") for records in output.records for key in records.keys or ())
 
 
 if __name__ == "__main__":

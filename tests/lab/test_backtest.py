@@ -3,14 +3,14 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics
 
-from fraudstream.lab.backtest import Period, backtest
-from fraudstream.lab.backtest_report import figures, write_report
-from fraudstream.lab.evaluation import card_precision_by_day, evaluate
-from fraudstream.lab.measures import Outcomes
+from fraudstream.evaluation.backtest import Period, backtest
+from fraudstream.evaluation.bootstrap import card_precision_by_day, evaluate
+from fraudstream.evaluation.metrics import Outcomes
+from fraudstream.evaluation.reports.backtest import figures, write_report
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.stage import RetrainPolicy
-from fraudstream_schemas.columns import numbers
+from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.time import DAY_MS
 
 # Retrains within the test period, so that later models are covered too.
@@ -31,7 +31,7 @@ def rerun_with(stream, name, values):
 @pytest.mark.parametrize("field", ["is_fraud", "amount"])
 def test_no_score_depends_on_an_unreported_label_or_a_later_transaction(stream, run, field):
     moment_ms = stream.time_at_share(0.9)
-    values = numbers(stream.whole()[field]).copy()
+    values = to_numpy(stream.whole()[field]).copy()
     if field == "is_fraud":
         values[stream.times + SETTINGS.label_delay.ms > moment_ms] ^= True
     else:

@@ -10,16 +10,16 @@ import pytest
 from msgspec import structs
 
 import fraudstream
-from fraudstream.console.accounts import User
-from fraudstream.console.database import Database
-from fraudstream.console.roles import Role
-from fraudstream.console.upload_reading import format_with
-from fraudstream.console.uploads import Uploads
-from fraudstream.lab.frames import Frame
-from fraudstream.lab.input_check import require_inputs
+from fraudstream.console.auth.accounts import User
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.db.database import Database
+from fraudstream.console.uploads.reading import format_with
+from fraudstream.console.uploads.scoring import Uploads
+from fraudstream.offline.frames import Frame
+from fraudstream.offline.input_check import require_inputs
 from fraudstream.settings import Settings
+from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.errors import BadFile
-from fraudstream_schemas.tokens import CardTokens
 from tests.support.rows import NOW_MS
 
 

@@ -9,11 +9,11 @@ from scipy.stats import nbinom
 
 from benchmarks import rings
 from benchmarks.rings import Planter
-from fraudstream.lab.links.chance import surprise_of
-from fraudstream.lab.links.clustering import UNGROUPED, groups_of
-from fraudstream.lab.links.common_points import common_points
-from fraudstream.lab.links.groups import find_groups
-from fraudstream.lab.links.payments import Payments
+from fraudstream.investigation.links.chance import surprise_of
+from fraudstream.investigation.links.clustering import UNGROUPED, groups_of
+from fraudstream.investigation.links.common_points import common_points
+from fraudstream.investigation.links.groups import find_groups
+from fraudstream.investigation.links.payments import Payments
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 from tests.support.detector import cli

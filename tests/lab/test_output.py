@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream.lab.output import writing
+from fraudstream.offline.output import writing
 from fraudstream_schemas.errors import BadFile
-from fraudstream_scorer.reasons import words
+from fraudstream_scorer.explain.reasons import words
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\uff1d1"]
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from fraudstream.lab import past_cases as module
-from fraudstream.lab.past_cases import past_cases
+from fraudstream.investigation import past_cases as module
+from fraudstream.investigation.past_cases import past_cases
 from fraudstream.settings import Settings
-from fraudstream_retrainer.home import Home
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.events import ANALYST_SOURCE
-from fraudstream_scorer.inputs import Inputs
+from fraudstream_scorer.model.inputs import Inputs
 from tests.support.histories import add_day, at, report
 
 INPUTS = Inputs(["amount", "lat"], [], {})
@@ -20,7 +20,7 @@ def settings(tmp_path):
 @pytest.fixture
 def history(settings):
     """Twenty days. Each day's first three payments are large and fraud, and `lat` is noise in large units."""
-    history, rng = Home(settings.home).history(settings.label_delay.ms, flushed=0), np.random.default_rng(0)
+    history, rng = DataDir(settings.home).history(settings.label_delay.ms, flushed=0), np.random.default_rng(0)
     for day in range(20):
         add_day(history, day, amount=lambda usual: np.r_[usual[:3] + 5_000, usual[3:]], lat=rng.normal(0, 1e6, 400))
         report(history, day, range(3 if day < 13 else 0))
@@ -67,7 +67,7 @@ def test_a_large_archive_is_read_in_part_but_its_verdicts_count(settings, histor
 
 def test_without_an_archive_or_any_outcome_there_are_no_cases(settings):
     assert past_cases(settings, INPUTS) is None
-    history = Home(settings.home).history(settings.label_delay.ms, flushed=0)
+    history = DataDir(settings.home).history(settings.label_delay.ms, flushed=0)
     add_day(history, 0)
     history.flush(1)
     assert past_cases(settings, INPUTS) is None

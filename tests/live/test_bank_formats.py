@@ -21,23 +21,23 @@ from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from fraudstream.bus.card_key import tokens_on
-from fraudstream.bus.entry import entry_to
-from fraudstream.bus.framing import BadFrame, Framing
-from fraudstream.bus.replay import Replay
-from fraudstream.bus.warming import logged_transactions
-from fraudstream.console.roles import Role
+from fraudstream.console.auth.roles import Role
 from fraudstream.operations.warm import warm
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
-from fraudstream_producer.mapped import MappedRecords
-from fraudstream_producer.mapping import FieldMapping
+from fraudstream_aggregator.recovery.backfill import logged_transactions
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.mapping.records import MappedRecords
+from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_core.serde.config import SchemaRegistryPolicy
+from fraudstream_core.serde.framing import BadFrame, Framing
+from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_producer.pacing import Pace
+from fraudstream_producer.service import Replay
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.columns import TRANSACTIONS
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
-from fraudstream_schemas.formats import SchemaRegistryPolicy
 from fraudstream_schemas.time import to_datetime
 from tests.console.support import Site, alert
 from tests.support.detector import eventually, says
@@ -200,7 +200,7 @@ def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, 
         producer.flush()
 
     send(payments[:60])
-    tokens_on(detector.kafka).card(VISA)
+    checked_tokens(detector.kafka).card(VISA)
     crashing = detector.start_trapped("aggregator", "scorer", trap="outputs-sent SIGKILL")
     eventually(lambda: not crashing.running)
     detector.start("aggregator", "scorer")
@@ -253,4 +253,4 @@ def test_what_a_replay_sends_is_read_back_unchanged(detector, stream, registry, 
     assert read.to_pylist() == pa.table(transactions_of(part)).sort_by("transaction_id").to_pylist()
     values = [message.value() for message in detector.kafka.read_all(detector.topics.labels)]
     assert {value[:1] for value in values} == {first_byte}
-    assert entry_to(detector.kafka).read_labels(values).batch["is_fraud"].true_count == sent.labels > 0
+    assert ingest_serde(detector.kafka).read_labels(values).batch["is_fraud"].true_count == sent.labels > 0

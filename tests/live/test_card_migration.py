@@ -10,18 +10,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream.bus.card_key import BusTokens
-from fraudstream.bus.editing import Edition, list_records
-from fraudstream.operations.card_migration import adopt_key, migrate_rules
-from fraudstream.operations.state_migration import migrate_redis
+from fraudstream.run.card_migration import adopt_key, migrate_rules
+from fraudstream.run.state_migration import migrate_redis
 from fraudstream.settings import Settings
-from fraudstream_aggregator import layout
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_schemas.card_key import LostKey
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.state import layout
+from fraudstream_core.pan.card_key import LostKey
+from fraudstream_core.pan.key_check import CheckedTokens
+from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.control import Chunk
-from fraudstream_schemas.tokens import CardTokens
 from fraudstream_schemas.topics import Topics
-from fraudstream_scorer.lists import ENTRIES
+from fraudstream_scorer.rules.lists import ENTRIES
+from fraudstream_scorer.rules.store import RuleSet, list_records
 from tests.live.test_card_numbers import DINERS, DISCOVER, JCB, frauds_in_the_archive, label, sent_by_the_bank
 from tests.support.detector import Detector, eventually, says
 from tests.support.numbers import (
@@ -132,7 +132,7 @@ def test_pieces_of_an_earlier_longer_list_are_deleted(detector):
     assert leaks(everything_on(detector.kafka, detector.topics.control), [VISA])
     migrate_rules(detector.kafka)
     assert not leaks(everything_on(detector.kafka, detector.topics.control, compacted=True), [VISA])
-    assert Edition.read(detector.kafka).version == 2
+    assert RuleSet.read(detector.kafka).version == 2
 
 
 def test_listed_numbers_with_a_wrong_check_digit_are_counted_in_the_log(detector, caplog):
@@ -143,10 +143,10 @@ def test_listed_numbers_with_a_wrong_check_digit_are_counted_in_the_log(detector
 
 
 def test_a_lost_key_is_replaced_only_on_request(detector):
-    tokens = BusTokens(detector.kafka)
+    tokens = CheckedTokens(detector.kafka)
     token, lost = tokens.card(VISA), tokens.fingerprint()
     tokens.key.path.unlink()
     with pytest.raises(LostKey):
-        BusTokens(detector.kafka).agree()
+        CheckedTokens(detector.kafka).agree()
     assert adopt_key(detector.kafka)["replaced"] == lost
-    assert BusTokens(detector.kafka).card(VISA) != token
+    assert CheckedTokens(detector.kafka).card(VISA) != token

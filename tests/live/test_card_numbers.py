@@ -9,16 +9,16 @@ import pyarrow as pa
 import pytest
 from confluent_kafka import murmur2
 
-from fraudstream.bus.card_key import BusTokens, WrongKey, fingerprints
-from fraudstream.bus.kafka import Kafka
-from fraudstream.console.roles import Role
-from fraudstream.lab.output import writing
+from fraudstream.console.auth.roles import Role
+from fraudstream.offline.output import writing
 from fraudstream.sandbox.processes import free_ports
-from fraudstream_retrainer.history import FRAUD
-from fraudstream_retrainer.home import Home
-from fraudstream_schemas.card_key import CardPolicy
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.key_check import CheckedTokens, WrongKey, fingerprints
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_retrainer.store.history import FRAUD
 from fraudstream_schemas.time import DAY_MS, day_start
-from fraudstream_schemas.tokens import CardTokens
 from tests.console.support import Site
 from tests.support.detector import eventually
 from tests.support.numbers import (
@@ -66,7 +66,7 @@ def sent_by_the_bank(detector, topic, records):
 
 
 def frauds_in_the_archive(detector):
-    history, day = Home(detector.settings.home).history(DAY_MS), day_start(NOON_MS)
+    history, day = DataDir(detector.settings.home).history(DAY_MS), day_start(NOON_MS)
     if day not in history.transactions.days():
         return set()
     return set(history.rows(day, history.outcomes(day, NOW_MS)[day] == FRAUD)["transaction_id"].to_pylist())
@@ -254,7 +254,7 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
 def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
     def tokens(**cards):
         update = {"cards": CardPolicy(**cards), "home": tmp_path / "elsewhere"}
-        return BusTokens(Kafka(detector.settings.model_copy(update=update)))
+        return CheckedTokens(Kafka(detector.settings.model_copy(update=update)))
 
     tokens().agree(needed=True)
     assert fingerprints(detector.kafka) == {}

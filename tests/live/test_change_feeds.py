@@ -5,10 +5,10 @@ import json
 import httpx
 import pyarrow as pa
 
-from fraudstream.bus import headers
 from fraudstream.sandbox.processes import free_ports
-from fraudstream_schemas.encoding import BATCH_FORMAT_KEY, to_arrow
-from fraudstream_schemas.formats import SchemaRegistryPolicy
+from fraudstream_core.kafka import headers
+from fraudstream_core.serde.config import SchemaRegistryPolicy
+from fraudstream_schemas.codecs.arrow import BATCH_FORMAT_KEY, to_arrow
 from tests.live.test_schema_registry import STRAY, rule_set
 from tests.schemas.test_change_events import CENTS, ROW, base64_of, change, wrapped
 from tests.support.detector import eventually, says

@@ -6,14 +6,14 @@ from collections import Counter
 import numpy as np
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from fraudstream.bus import releasing
-from fraudstream.bus.control import ControlListener
-from fraudstream.bus.control_index import KEPT_RULE_VERSIONS, key_of
-from fraudstream_aggregator.merchants import TALLY_FIELDS, tallies_to_batch
-from fraudstream_retrainer.release_history import KEPT_RELEASES
-from fraudstream_schemas.control import MerchantChanges, Rule, Rules, Thresholds, TickAnswer, in_chunks
-from fraudstream_schemas.encoding import to_arrow
-from fraudstream_schemas.hashing import fingerprints
+from fraudstream_aggregator.features.merchants import TALLY_FIELDS, tallies_to_batch
+from fraudstream_core.control.index import KEPT_RULE_VERSIONS, key_of
+from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.control.release_history import KEPT_RELEASES
+from fraudstream_core.hashing import fingerprints
+from fraudstream_retrainer.deployment import manual
+from fraudstream_schemas.codecs.arrow import to_arrow
+from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules, Thresholds, in_chunks
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
 from tests.support.detector import eventually
 from tests.support.retraining import retrainer_of, saved, stored_release, variant
@@ -37,8 +37,8 @@ def compact(detector):
 
     def compacted():
         # A new record closes the segment, which the cleaner must wait for.
-        detector.publish([TickAnswer("")])
-        messages = [each for each in kafka.read_all(topic) if key_of(each) != TickAnswer("").key]
+        detector.publish([BarrierAck("")])
+        messages = [each for each in kafka.read_all(topic) if key_of(each) != BarrierAck("").key]
         keys = [key_of(each) for each in messages if each.value()]
         return len(set(keys)) == len(messages) and keys
 
@@ -60,7 +60,7 @@ def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, fir
     first, retrained = first_model.bundle, variant(first_model.bundle, 1)
     saved(detector, first, merchant_risk=snapshots[0])
     registry = saved(detector, retrained, merchant_risk=snapshots[1])
-    releasing.promote(detector.kafka, registry, first.version, "first")
+    manual.promote(detector.kafka, registry, first.version, "first")
     worker = detector.start("aggregator", "scorer")
     detector.publish([*merchant_records(-1, {-2: 10}), *merchant_records(0, {-1: 100})])
 
@@ -70,7 +70,7 @@ def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, fir
         return row["model"], row["merchant_risk"], row["merchant_fraud_count_30d"]
 
     for version in (first.version, retrained.version):
-        releasing.promote(detector.kafka, registry, version, "by hand")
+        manual.promote(detector.kafka, registry, version, "by hand")
     # A promotion by the first release sent the snapshot again, under the key of that midnight's changes.
     detector.publish(snapshots[1])
     running = eventually(
@@ -96,9 +96,9 @@ def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(de
         assert (kinds["release"], kinds["rules"], kinds["merchants"]) == (KEPT_RELEASES + 2, KEPT_RULE_VERSIONS, 33)
         assert kinds["bundle"] == (KEPT_RELEASES + 2) * len(in_chunks("", first.zipped()))
 
-        live = releasing.roll_back(kafka, registry, "by hand").live
+        live = manual.roll_back(kafka, registry, "by hand").live
         assert (live.model, live.thresholds.review) == (first.version, 0.25)
-        releasing.promote(kafka, registry, first.version, "again")
+        manual.promote(kafka, registry, first.version, "again")
         keys = compact(detector)
         assert sum(key.startswith("model/") for key in keys) == len(in_chunks("", first.zipped()))
         running.catch_up()

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream.lab.backtest import Period, backtest
-from fraudstream.lab.offline import train_file
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
+from fraudstream.evaluation.backtest import Period, backtest
+from fraudstream.offline.files import train_file
+from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_retrainer.store.data_dir import DataDir
 from tests.support.detector import eventually
 from tests.support.rows import between, payment
 
@@ -19,9 +19,9 @@ from tests.support.rows import between, payment
     "processes", [[("aggregator", "scorer")], [("aggregator",), ("scorer",)]], ids=["fused", "apart"]
 )
 def test_scores_over_kafka_equal_those_of_the_score_command(detector, stream, cut_ms, first_model, processes):
-    registry, bundle = Home(detector.settings.home).registry, first_model.bundle
+    registry, bundle = DataDir(detector.settings.home).registry, first_model.bundle
     registry.save(bundle, first_model.merchant_risk)
-    registry.record(Entry(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
+    registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
     pq.write_table(_table(between(stream, end_ms=cut_ms)), "history.parquet")
     pq.write_table(_table(between(stream, cut_ms)), "new.parquet")
     done = detector.cli("score", "new.parquet", "--history", "history.parquet", "--out", "scores.parquet")
@@ -58,7 +58,7 @@ def test_a_replay_with_the_retrainer_gives_the_models_and_decisions_of_a_backtes
         expected.update((each.transaction_id, (each.score, each.decision, each.model)) for each in scored.decisions())
 
     offline = backtest(stream, settings, Period(start_ms), on_scored=note)
-    home = Home(settings.home)
+    home = DataDir(settings.home)
     with home.scratch() as scratch:
         detector.publish(train_file(stream, settings, scratch, start_ms, lambda rows: None, keep=True).records("first"))
         home.leave_seed(scratch)

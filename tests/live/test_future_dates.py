@@ -6,17 +6,18 @@ import sys
 import pytest
 from msgspec import structs
 
-from fraudstream.bus.control import ControlListener, read_index, wall_ms
-from fraudstream.bus.releasing import promote
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.operations.doctor.watermark import closed_days
 from fraudstream.sandbox.processes import Child
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.journal import Journal
-from fraudstream_retrainer.registry import Entry
+from fraudstream_core.control.listener import ControlListener, wall_ms
+from fraudstream_core.control.records import read_index
+from fraudstream_retrainer.deployment.manual import promote
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_retrainer.store.journal import Journal
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
-from fraudstream_scorer.bundle import Bundle
+from fraudstream_scorer.model.bundle import Bundle
 from tests.support.detector import eventually
 from tests.support.retraining import close_day, retrainer_of, saved, send_scored, stored_release
 from tests.support.rows import NOON_MS, batch_of, payment
@@ -36,11 +37,11 @@ def label(name, time_ms):
 
 
 def history_in(detector):
-    return Home(detector.settings.home).history(0)
+    return DataDir(detector.settings.home).history(0)
 
 
 def closed_until_ms(detector):
-    return Journal.read(Home(detector.settings.home).journal).progress.closed_until_ms
+    return Journal.read(DataDir(detector.settings.home).journal).progress.closed_until_ms
 
 
 def test_no_payment_label_or_tick_closes_a_day_in_the_future(detector):
@@ -90,7 +91,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     training = structs.replace(first.manifest.training, as_of=to_datetime(today_ms + YEAR_MS))
     future = Bundle(structs.replace(first.manifest, training=training), first.model)
     registry = saved(detector, future)
-    registry.record(Entry(future.version, training.as_of, "monthly", True, ""))
+    registry.record(ModelRecord(future.version, training.as_of, "monthly", True, ""))
     detector.publish(stored_release(future, today_ms + YEAR_MS, "monthly"))
     assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_ms())} == {
         "Release",
@@ -101,7 +102,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
         shutil.rmtree(detector.settings.home)
 
     with ControlListener(detector.kafka) as running, retrainer_of(detector) as until:
-        until(lambda: 0 < until.pulse.levels["closed_until_seconds"] * 1000 <= wall_ms())
+        until(lambda: 0 < until.health.levels["closed_until_seconds"] * 1000 <= wall_ms())
         send_at(detector, today_ms, "today")
         until(
             lambda: detector.read(detector.topics.drift)[-1]["window_end"].startswith(str(to_datetime(today_ms).date()))

@@ -6,9 +6,9 @@ from unittest.mock import patch
 
 import pytest
 
-from fraudstream.bus.control import readable_control
 from fraudstream.operations.explain import NoDecision, explain
 from fraudstream.operations.status import status
+from fraudstream_core.control.records import readable_control
 from tests.support.detector import eventually
 from tests.support.rows import payment
 

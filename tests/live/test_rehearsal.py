@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from fraudstream.lab.offline import train_file
-from fraudstream.lab.rehearsal import Staging, rehearse
+from fraudstream.evaluation.rehearsal import Staging, rehearse
+from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
-from fraudstream_schemas.encoding import encode
-from fraudstream_scorer.bundle import Bundle
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.codecs.json import encode
+from fraudstream_scorer.model.bundle import Bundle
 from tests.support.detector import cli, eventually
 from tests.support.histories import LIGHT, small_scenario
 from tests.support.rows import payment
@@ -24,7 +24,7 @@ def test_a_scenario_over_kafka_gives_the_diagnoses_promotions_and_decisions_of_a
     settings = detector.settings = detector.settings.model_copy(update={name: getattr(light, name) for name in LIGHT})
     expected = rehearse(staging, settings, ["auto"])["auto"]
 
-    home = Home(settings.home)
+    home = DataDir(settings.home)
     with home.scratch() as scratch:
         first = train_file(staging.stream, settings, scratch, staging.start_ms, lambda rows: None, keep=True)
         detector.publish(first.records("first"))
@@ -44,10 +44,10 @@ def test_a_scenario_over_kafka_gives_the_diagnoses_promotions_and_decisions_of_a
 
 def test_models_are_promoted_pinned_and_rolled_back_by_hand(detector, first_model):
     first = first_model.bundle
-    second, registry = Bundle(first.manifest, first.model + b" "), Home(detector.settings.home).registry
+    second, registry = Bundle(first.manifest, first.model + b" "), DataDir(detector.settings.home).registry
     for bundle in (first, second):
         registry.save(bundle, first_model.merchant_risk)
-        registry.record(Entry(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
+        registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
 
     def models(*arguments):
         done = detector.cli("models", *arguments, "--json")

@@ -4,15 +4,16 @@ import shutil
 
 import pytest
 
-from fraudstream.bus import releasing
-from fraudstream.bus.control import read_index
-from fraudstream.bus.control_index import key_of
-from fraudstream.lab.offline import model_records, train_file
+from fraudstream.offline.files import model_records, train_file
 from fraudstream.settings import Settings
-from fraudstream_retrainer import journal, stage
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.promotion import Judgement
+from fraudstream_core.control.index import key_of
+from fraudstream_core.control.records import read_index
+from fraudstream_retrainer import stage
+from fraudstream_retrainer.deployment import manual
+from fraudstream_retrainer.deployment.promotion import Judgement
 from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.store import journal
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.histories import LIGHT
@@ -38,20 +39,20 @@ def live(detector, seed, cut_ms):
     detector.registry, detector.day_ms = saved(detector, detector.first, detector.second), day_start(cut_ms) + DAY_MS
     shutil.copytree(folder, detector.settings.home / "seeds" / "0")
     for bundle in (detector.first, detector.second):
-        releasing.promote(detector.kafka, detector.registry, bundle.version, "by hand")
+        manual.promote(detector.kafka, detector.registry, bundle.version, "by hand")
     return detector
 
 
 def history_of(live):
-    return releasing.release_history(live.kafka, live.registry)
+    return manual.release_history(live.kafka, live.registry)
 
 
 def roll_back(live):
-    releasing.roll_back(live.kafka, live.registry, "by hand")
+    manual.roll_back(live.kafka, live.registry, "by hand")
 
 
 def pin(live):
-    releasing.pin(live.kafka, live.registry, None, "by hand")
+    manual.pin(live.kafka, live.registry, None, "by hand")
 
 
 def winning_challenger(live, monkeypatch, meanwhile=lambda live: None, passed=True):
@@ -104,11 +105,11 @@ def test_a_change_that_the_retrainer_fences_is_made_again(live, monkeypatch):
     def read_and_be_fenced(kafka):
         readings.append(read_index(kafka))
         if len(readings) == 2:
-            with releasing.release_lock(kafka):
+            with manual.release_lock(kafka):
                 pass
         return readings[-1]
 
-    monkeypatch.setattr(releasing, "read_index", read_and_be_fenced)
+    monkeypatch.setattr(manual, "read_index", read_and_be_fenced)
     roll_back(live)
     assert len(readings) == 4
     assert [each.model for each in history_of(live).releases[1:]] == [live.second.version, live.first.version]
@@ -136,16 +137,16 @@ def test_a_stored_pin_file_and_stored_releases_are_taken_over(detector, first_mo
         detector.publish(stored_release(bundle, None, why))
     registry = saved(detector, first)
     registry.pin_file.touch()
-    assert releasing.release_history(detector.kafka, registry).pinned
+    assert manual.release_history(detector.kafka, registry).pinned
     with retrainer_of(detector):
         history = read_index(detector.kafka).history()
     assert history.pinned and history.predecessor.model == first.version and not registry.pin_file.exists()
-    assert not releasing.unpin(detector.kafka, registry).pinned
+    assert not manual.unpin(detector.kafka, registry).pinned
 
 
 def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeypatch):
     winning_challenger(live, monkeypatch)
-    home = Home(live.settings.home)
+    home = DataDir(live.settings.home)
     with retrainer_of(live) as until:
         live.send(
             [{"transaction_id": "archived", "is_fraud": True, "reported_at": "2025-01-07T00:00:00Z"}, b"?"],
@@ -159,7 +160,7 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
 
     live.third = variant(live.first, 3)
     with retrainer_of(live) as until:
-        assert until.pulse.levels["closed_until_seconds"] == live.day_ms / 1000
+        assert until.health.levels["closed_until_seconds"] == live.day_ms / 1000
         close_day(live, until, live.day_ms + DAY_MS)
     reports = live.read(live.topics.drift)
     assert [(each["model"], each["errors"]) for each in reports] == [

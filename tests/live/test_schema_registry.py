@@ -16,12 +16,12 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import descriptor_pb2, descriptor_pool, duration_pb2, message_factory, text_format
 from google.type import date_pb2, datetime_pb2, decimal_pb2, money_pb2
 
-from fraudstream.bus.framing import BadFrame, Framing
-from fraudstream_producer.mapped import MappedRecords
-from fraudstream_producer.mapping import FieldMapping
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.mapping.records import MappedRecords
+from fraudstream_core.serde.config import SchemaRegistryPolicy
+from fraudstream_core.serde.framing import BadFrame, Framing
 from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.events import Transaction
-from fraudstream_schemas.formats import SchemaRegistryPolicy
 from tests.support.registry import stand_in_server
 from tests.support.rows import NOON_MS, NOW_MS, payment
 
@@ -52,7 +52,7 @@ def rule_set(phase="domainRules", **rule):
 def row_of(server, value, **mapping):
     plain = framing(server).read(value, topic="pay")
     rows = MappedRecords(FieldMapping(**mapping)).transactions([plain], np.array([NOW_MS]))
-    assert not rows.refusals
+    assert not rows.rejections
     return rows.batch.to_pylist()[0]
 
 

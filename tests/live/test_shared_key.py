@@ -5,10 +5,10 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from fraudstream.bus.card_key import BusTokens, WrongKey, fingerprints
-from fraudstream.bus.kafka import Kafka
-from fraudstream_schemas.card_key import CardPolicy
-from fraudstream_schemas.tokens import CardTokens
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.key_check import CheckedTokens, WrongKey, fingerprints
+from fraudstream_core.pan.tokens import CardTokens
 from tests.live.test_card_numbers import ABSENT, frauds_in_the_archive, label
 from tests.support.detector import eventually
 from tests.support.numbers import VISA, everything_on
@@ -24,7 +24,7 @@ def machine(detector, tmp_path, monkeypatch):
     def move_to(name):
         monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / name / "config"))
         detector.change(home=tmp_path / name / "home")
-        return BusTokens(Kafka(detector.settings))
+        return CheckedTokens(Kafka(detector.settings))
 
     return move_to
 

@@ -11,8 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 from fraudstream.cli.main import app
-from fraudstream_retrainer.choices import IMBALANCES, MODELS
-from fraudstream_retrainer.methods.catalogue import METHODS
+from fraudstream_retrainer.training.baselines.catalogue import METHODS
+from fraudstream_retrainer.training.choices import IMBALANCES, MODELS
 from fraudstream_schemas.errors import FraudstreamError
 from tests.support.methods import drawn
 from tests.support.rows import NOON_MS

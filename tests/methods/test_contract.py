@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from fraudstream_retrainer.choices import IMBALANCES, MODELS, ModelChoice
-from fraudstream_retrainer.learners import follow, settle
-from fraudstream_scorer.parts.storage import loaded
+from fraudstream_retrainer.training.choices import IMBALANCES, MODELS, ModelChoice
+from fraudstream_retrainer.training.methods import refit, tune
+from fraudstream_scorer.inference.serialization import loaded
 from tests.support.methods import drawn
 
 EXACT = {"xgboost", "boosting", "logistic", "lda"}
@@ -32,7 +32,7 @@ def choice(request):
 
 @cache
 def fitted(choice):
-    return settle(choice, TRAIN, VALIDATION, 0.03, search=False)
+    return tune(choice, TRAIN, VALIDATION, 0.03, search=False)
 
 
 @cache
@@ -83,7 +83,7 @@ def test_reasons_add_up_and_name_the_inputs_that_matter(choice):
 
 def test_its_recipe_gives_the_same_model_again(choice):
     first = fitted(choice)
-    again = follow(first.recipe, first.calibration, TRAIN)
+    again = refit(first.recipe, first.calibration, TRAIN)
     assert again.recipe == first.recipe
     assert again.recipe.get("model", "xgboost") == choice.model
     # The default XGBoost's recipe has more rounds than its first fit had.
@@ -106,7 +106,7 @@ def test_with_shuffled_labels_it_scores_at_chance(choice):
     rows = drawn(5_000, 3, noise=26 if choice.rfecv else 3, shuffled=True)
     place = np.arange(len(rows))
     validation, test = rows[(place >= 600) & (place < 2_800)], rows[place >= 2_800]
-    model = settle(choice, rows[place < 600], validation, 0.03, search=False)
+    model = tune(choice, rows[place < 600], validation, 0.03, search=False)
     for unseen in (validation, test):
         scores = model.scores(unseen.matrix)
         assert roc_auc_score(unseen.is_fraud, scores) == pytest.approx(0.5, abs=0.1)

@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from imblearn.combine import SMOTETomek
 
-from fraudstream.lab.inspection import remarks
-from fraudstream_retrainer.boosting import Recipe
-from fraudstream_retrainer.choices import ModelChoice
-from fraudstream_retrainer.examples import CannotTrain
-from fraudstream_retrainer.learners import follow, settle
-from fraudstream_retrainer.methods import cascade as screening
-from fraudstream_retrainer.methods import pipelines
-from fraudstream_retrainer.methods.catalogue import METHODS
-from fraudstream_retrainer.methods.pipelines import Pipeline
-from fraudstream_retrainer.methods.preparation import scaled_columns, selected, treated
-from fraudstream_scorer.parts.base import Part
-from fraudstream_scorer.parts.dense import Linear
-from fraudstream_scorer.parts.precedents import Neighbours, Reviewed
-from fraudstream_scorer.parts.storage import loaded
+from fraudstream.evaluation.inspection import remarks
+from fraudstream_retrainer.training.baselines import cascade as screening
+from fraudstream_retrainer.training.baselines import pipelines
+from fraudstream_retrainer.training.baselines.catalogue import METHODS
+from fraudstream_retrainer.training.baselines.pipelines import Pipeline
+from fraudstream_retrainer.training.baselines.preparation import scaled_columns, selected, treated
+from fraudstream_retrainer.training.choices import ModelChoice
+from fraudstream_retrainer.training.dataset import CannotTrain
+from fraudstream_retrainer.training.methods import refit, tune
+from fraudstream_retrainer.training.xgb import Hyperparameters
+from fraudstream_scorer.inference.dense import Linear
+from fraudstream_scorer.inference.knn import Neighbours, Reviewed
+from fraudstream_scorer.inference.predictor import Predictor
+from fraudstream_scorer.inference.serialization import loaded
 from tests.support.methods import drawn
 
 ROWS = drawn(3_000, 0)
@@ -58,7 +58,7 @@ def test_tomek_links_are_those_of_imbalanced_learn():
 
 def test_where_fraud_is_common_none_is_added_and_the_user_is_told():
     rows = replace(ROWS, is_fraud=ROWS.matrix[1] < -1)
-    model = settle(ModelChoice(model="lda", imbalance="smote"), rows, rows, 0.03, False)
+    model = tune(ModelChoice(model="lda", imbalance="smote"), rows, rows, 0.03, False)
     assert remarks(model.recipe) == ["it had enough frauds already, so none were added"]
 
 
@@ -115,8 +115,8 @@ def test_both_ends_of_every_grid_can_be_fitted(name):
 
 def test_a_slow_model_takes_a_sample_and_its_recipe_says_so(monkeypatch):
     monkeypatch.setitem(METHODS, "knn", replace(METHODS["knn"], max_genuine_rows=500))
-    first = settle(ModelChoice(model="knn"), ROWS, drawn(500, 1), 0.03, False)
-    final = follow(first.recipe, first.calibration, ROWS)
+    first = tune(ModelChoice(model="knn"), ROWS, drawn(500, 1), 0.03, False)
+    final = refit(first.recipe, first.calibration, ROWS)
     assert final.recipe["sampled"] == {"knn": [500, ROWS.is_fraud.sum()]}
     assert np.bincount(loaded(final.stored)[0].inner.is_fraud).tolist() == [500, ROWS.is_fraud.sum()]
 
@@ -124,7 +124,7 @@ def test_a_slow_model_takes_a_sample_and_its_recipe_says_so(monkeypatch):
 def test_a_librarys_refusal_names_the_model(monkeypatch):
     monkeypatch.setitem(METHODS, "svm", replace(METHODS["svm"], settings={"c": -1, "gamma": 1}))
     with pytest.raises(CannotTrain, match="The model svm cannot be fitted"):
-        settle(ModelChoice(model="svm"), ROWS, ROWS, 0.03, False)
+        tune(ModelChoice(model="svm"), ROWS, ROWS, 0.03, False)
 
 
 def test_mars_gives_the_network_the_inputs_that_matter_and_the_cases_are_real():
@@ -145,7 +145,7 @@ def test_close_cases_overrule_a_pass_but_not_a_flag_and_a_tie_is_genuine():
 
 
 def test_approximate_reasons_are_shapley_values_where_inputs_act_in_pairs():
-    class Pairs(Part):
+    class Pairs(Predictor):
         def check(self, inputs):
             pass
 
@@ -158,7 +158,7 @@ def test_approximate_reasons_are_shapley_values_where_inputs_act_in_pairs():
 def test_the_cascade_shows_the_dear_model_few_rows_and_keeps_its_alerts():
     validation, test = drawn(3_000, 1), drawn(20_000, 2)
     alone, cascade = (
-        settle(ModelChoice(model="svm", cascade=each), ROWS, validation, 0.04, False) for each in (False, True)
+        tune(ModelChoice(model="svm", cascade=each), ROWS, validation, 0.04, False) for each in (False, True)
     )
     part, _ = loaded(cascade.stored)
     passed, margins = part.screen.margins(test.matrix) >= part.gate, part.margins(test.matrix)
@@ -171,8 +171,8 @@ def test_the_cascade_shows_the_dear_model_few_rows_and_keeps_its_alerts():
 
 
 def test_more_rows_are_passed_on_where_the_cheap_model_would_clear_frauds(monkeypatch):
-    monkeypatch.setattr(screening, "_SCREEN", Recipe(depth=1, rounds=1))
+    monkeypatch.setattr(screening, "_SCREEN", Hyperparameters(depth=1, rounds=1))
     rows = replace(ROWS, is_fraud=ROWS.matrix[3:].sum(axis=0) > 3.5)
-    model = settle(ModelChoice(model="logistic", cascade=True), rows, rows, 0.02, False)
+    model = tune(ModelChoice(model="logistic", cascade=True), rows, rows, 0.02, False)
     assert model.recipe["cascade"]["passed_share"] > 0.1
     assert model.recipe["cascade"]["recall_loss"] <= 0.005

@@ -9,20 +9,20 @@ from functools import cache
 import numpy as np
 import pytest
 
-from fraudstream.lab.driver import Driver
-from fraudstream.lab.offline import decisions_of, scoring_path
+from fraudstream.offline.driver import Driver
+from fraudstream.offline.files import decisions_of, scoring_path
 from fraudstream.settings import Settings
 from fraudstream_producer.timeline import timeline
-from fraudstream_retrainer.challenge import challenge
-from fraudstream_retrainer.choices import CASE_BASED, MODELS
-from fraudstream_retrainer.online import OnlineLearner, uncorrected
-from fraudstream_retrainer.progress import Progress
+from fraudstream_retrainer.deployment.challenger import challenge
 from fraudstream_retrainer.stage import merchant_snapshot, release_records
-from fraudstream_retrainer.training import TrainingPolicy
-from fraudstream_scorer.bundle import Bundle
-from fraudstream_scorer.model import Model
-from fraudstream_scorer.reasons import APPROXIMATE
-from fraudstream_scorer.releases import InForce
+from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.training.choices import CASE_BASED, MODELS
+from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
+from fraudstream_retrainer.training.trainer import TrainingPolicy
+from fraudstream_scorer.explain.reasons import APPROXIMATE
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.model import Model
+from fraudstream_scorer.model.releases import InForce
 from tests.support.rows import between
 
 KINDS = [*MODELS, "mars-ann-cbr+cascade"]

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream_retrainer.choices import ModelChoice
-from fraudstream_retrainer.learners import settle
+from fraudstream_retrainer.training.choices import ModelChoice
+from fraudstream_retrainer.training.methods import tune
 from fraudstream_schemas.errors import BadBundle
-from fraudstream_scorer.model import Model
-from fraudstream_scorer.parts.ensembles import Forest
-from fraudstream_scorer.parts.storage import LISTED, loaded, stored
+from fraudstream_scorer.inference.ensembles import Forest
+from fraudstream_scorer.inference.serialization import LISTED, loaded, stored
+from fraudstream_scorer.model.model import Model
 from tests.support.methods import bundled, drawn
 
 ROWS = drawn(400, 0)
@@ -24,7 +24,7 @@ ROWS = drawn(400, 0)
 def bundles(first_model):
     choices = [ModelChoice(model=model) for model in ("stack", "pca-svm")]
     choices.append(ModelChoice(model="mars-ann-cbr", cascade=True, cascade_recall_loss=0.9))
-    return [bundled(first_model.bundle, settle(choice, ROWS, ROWS, 0.03, False), ROWS) for choice in choices]
+    return [bundled(first_model.bundle, tune(choice, ROWS, ROWS, 0.03, False), ROWS) for choice in choices]
 
 
 def members(document):

@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from fraudstream_producer.files import read_table
+from fraudstream_producer.files.reader import read_table
 from fraudstream_schemas.errors import BadFile
 from tests.support.files import read, values_of, with_column
 from tests.support.rows import NOW_MS

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream_producer.files import read_table
-from fraudstream_producer.reader import delimited, spool
+from fraudstream_producer.files import delimited, spool
+from fraudstream_producer.files.reader import read_table
 from fraudstream_schemas.errors import BadFile
 from tests.support.files import read, rows_of, values_of
 from tests.support.rows import NOW_MS, batch_of, payment

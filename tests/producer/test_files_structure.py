@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream_producer.files import read_file
-from fraudstream_producer.reader import delimited
+from fraudstream_producer.files import delimited
+from fraudstream_producer.files.reader import read_file
 from fraudstream_schemas.errors import BadFile
 from tests.producer.test_files_forms import workbook
 from tests.support.files import read, rows_of, values_of, with_column

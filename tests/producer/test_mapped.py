@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fraudstream.settings import load_settings
-from fraudstream_producer.mapped import MappedRecords
-from fraudstream_producer.mapping import FieldMapping
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.mapping.records import MappedRecords
 from fraudstream_schemas.columns import TRANSACTIONS, times_ms
 from fraudstream_schemas.errors import BadFile, BadSetting
 from tests.support.files import read, with_column
@@ -80,9 +80,9 @@ def test_a_field_may_lie_under_the_name_attributes():
 )
 def test_a_bad_record_is_refused_alone_in_the_banks_words(faulty, words):
     rows = mapped([record(), faulty, record(3)], **BANK)
-    ((position, _, detail),) = rows.refusals
+    ((position, _, detail),) = rows.rejections
     assert (position, rows.positions.tolist(), words in detail) == (1, [0, 2], True), detail
-    assert len(mapped([faulty], **BANK).refusals) == 1
+    assert len(mapped([faulty], **BANK).rejections) == 1
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_bad_record_is_refused_alone_in_the_banks_words(faulty, words):
 )
 def test_a_topics_times_are_never_guessed(time, setting, value):
     records = [{"id": "a", "time": time, "amt": 1}]
-    assert f"mapping.{setting} is not set" in mapped(records).refusals[0].detail
+    assert f"mapping.{setting} is not set" in mapped(records).rejections[0].detail
     assert times_ms(mapped(records, **{setting: value}).batch).tolist() == [NOON_MS]
 
 
@@ -130,7 +130,7 @@ def test_labels_have_names_of_their_own_and_share_their_topic_with_verdicts():
         ("1", True, "bank"),
         ("b", False, "analyst"),
     ]
-    assert (times_ms(rows.batch, "reported_at").tolist(), len(rows.refusals)) == ([NOON_MS] * 2, 1)
+    assert (times_ms(rows.batch, "reported_at").tolist(), len(rows.rejections)) == ([NOON_MS] * 2, 1)
 
 
 def test_files_follow_the_mapping_unless_told_otherwise():

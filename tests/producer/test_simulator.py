@@ -9,7 +9,7 @@ from fraudstream_producer.simulator.scenarios import SCENARIOS, Fraud, Scenario,
 from fraudstream_producer.simulator.script import BrokenField, LabelFault
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import labels_of
-from fraudstream_schemas.columns import ROWS, filled, numbers, times_ms
+from fraudstream_schemas.columns import ROWS, batch_with_nulls, times_ms, to_numpy
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
 from tests.support.histories import at
@@ -39,7 +39,7 @@ def test_every_scenario_is_seeded_in_order_and_has_unique_ids(name):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_scenario_can_be_laid_over_a_stream_with_only_the_required_fields(name):
     rows = simulate(small()).whole()
-    bare = Stream.of("bare", filled(ROWS, {field: rows[field] for field in (*ROWS.names[:3], "is_fraud")}))
+    bare = Stream.of("bare", batch_with_nulls(ROWS, {field: rows[field] for field in (*ROWS.names[:3], "is_fraud")}))
     laid = lay_over(scenario_named(name).fitted_to(60), bare)
     assert set(rows["transaction_id"].to_pylist()) <= set(laid.whole()["transaction_id"].to_pylist())
     assert (len(planted(laid)) > 0) == any(not fraud.usual for fraud in SCENARIOS[name].fraud)
@@ -68,7 +68,7 @@ def test_a_field_is_broken_only_during_its_span():
     sound = simulate(small()).whole()
     rows = simulate(small(broken=[BrokenField(field="amount", times=100, from_day=20, days=2)])).whole()
     factors = np.where(np.isin(days(rows), [20, 21]), 100, 1)
-    assert numbers(rows["amount"]) == pytest.approx(numbers(sound["amount"]) * factors)
+    assert to_numpy(rows["amount"]) == pytest.approx(to_numpy(sound["amount"]) * factors)
 
 
 @pytest.mark.parametrize(("delay", "delays"), [("25d", {25}), (None, set())])

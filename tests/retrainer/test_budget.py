@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from fraudstream_retrainer.budget import Budget
+from fraudstream_retrainer.training.budget import Budget
 
 SCORES, ONES = np.arange(1_000) / 2_000, np.ones(1_000)
 

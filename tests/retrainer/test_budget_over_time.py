@@ -7,26 +7,26 @@ import pyarrow.compute as pc
 import pytest
 from scipy.special import expit, logit
 
-from fraudstream.lab.backtest import Period, backtest
+from fraudstream.evaluation.backtest import Period, backtest
 from fraudstream.settings import Settings
-from fraudstream_aggregator.declarations import FeaturePolicy
-from fraudstream_retrainer.budget import Budget
-from fraudstream_retrainer.drift import DriftPolicy
-from fraudstream_retrainer.progress import Progress
-from fraudstream_retrainer.registry import Registry
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_retrainer.deployment.registry import ModelRegistry
+from fraudstream_retrainer.drift.monitor import DriftPolicy
 from fraudstream_retrainer.stage import Retrainer, RetrainPolicy, release_records
-from fraudstream_retrainer.training import Trainer, TrainingPolicy
-from fraudstream_schemas.columns import TIME, TRANSACTIONS, filled, numbers, with_columns
+from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.training.budget import Budget
+from fraudstream_retrainer.training.trainer import Trainer, TrainingPolicy
+from fraudstream_schemas.codecs.json import encode
+from fraudstream_schemas.columns import TIME, TRANSACTIONS, batch_with_nulls, to_numpy, with_columns
 from fraudstream_schemas.control import Thresholds, decode_control
-from fraudstream_schemas.decoding import Sifted
-from fraudstream_schemas.encoding import encode
 from fraudstream_schemas.time import DAY_MS, to_datetime
-from fraudstream_scorer.bundle import BUNDLE_FORMAT, Bundle, Calibration, CheckRow, Manifest, Training
+from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import Controls
-from fraudstream_scorer.inputs import Inputs
-from fraudstream_scorer.parts.dense import Linear
-from fraudstream_scorer.parts.storage import stored
-from fraudstream_scorer.releases import new_release
+from fraudstream_scorer.inference.dense import Linear
+from fraudstream_scorer.inference.serialization import stored
+from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, Calibration, CheckRow, Manifest, Training
+from fraudstream_scorer.model.inputs import Inputs
+from fraudstream_scorer.model.releases import new_release
 from fraudstream_scorer.stage import actions, score
 from tests.support.histories import at, empty_history
 
@@ -53,7 +53,9 @@ class Bank:
     def __init__(self, folder, budget, rows_a_day, seed=0, review=None):
         self.history, self.controls = empty_history(folder), Controls(FeaturePolicy())
         trainer, policy = Trainer(self.history, [], TrainingPolicy(), budget), RetrainPolicy(policy="never")
-        self.retrainer = Retrainer(trainer, Registry(folder), policy, DriftPolicy(), Progress(closed_until_ms=at(0)))
+        self.retrainer = Retrainer(
+            trainer, ModelRegistry(folder), policy, DriftPolicy(), Progress(closed_until_ms=at(0))
+        )
         self.rng, self.rows_a_day, self.day = np.random.default_rng(seed), rows_a_day, 0
         review = review or budget.review_threshold(self.ordinary(100_000), np.ones(100_000), rows_a_day)
         self.publish(release_records(BUNDLE, None, "first", Thresholds(review)))
@@ -74,15 +76,15 @@ class Bank:
             "amount": np.ones(len(scores)),
             "card_id": pa.repeat("c", len(scores)),
         }
-        features = with_columns(filled(TRANSACTIONS, columns), {INPUT: logit(scores)})
-        decided = score(Sifted.whole(features), self.controls, explain=False).rows.batch
+        features = with_columns(batch_with_nulls(TRANSACTIONS, columns), {INPUT: logit(scores)})
+        decided = score(ValidatedBatch.whole(features), self.controls, explain=False).rows.batch
         self.history.transactions.add(decided)
         self.day += 1
         close = self.retrainer.close_day(at(self.day), self.controls.releases.latest())
         assert close.errors == []
         self.publish(close.control)
         self.overrun = close.drift[0].budget_overrun
-        return numbers(decided["score"]), numbers(pc.not_equal(decided["decision"], "allow"))
+        return to_numpy(decided["score"]), to_numpy(pc.not_equal(decided["decision"], "allow"))
 
     def alerts_in(self, days, shift=0):
         return sum(self.live(shift=shift)[1].sum() for _ in range(days))

@@ -6,18 +6,19 @@ from copy import deepcopy
 
 import pytest
 
-from fraudstream.lab.driver import Driver
+from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_retrainer import diagnosis, stage, tallies
-from fraudstream_retrainer.archive import Archive
-from fraudstream_retrainer.attempts import MAX_ATTEMPTS
-from fraudstream_retrainer.drift import DriftPolicy
+from fraudstream_retrainer import merchant_stats, stage
+from fraudstream_retrainer.drift import diagnosis
+from fraudstream_retrainer.drift.monitor import DriftPolicy
+from fraudstream_retrainer.store.archive import Archive
+from fraudstream_retrainer.training.attempts import MAX_ATTEMPTS
 from fraudstream_schemas.control import MerchantChanges
 from tests.support.histories import LIGHT, at, small_scenario, started
 from tests.support.rows import batch_of, payment
 
 STEPS = {
-    "merchant risk": (tallies.MerchantReporter, "report"),
+    "merchant risk": (merchant_stats.MerchantReporter, "report"),
     "drift": (diagnosis.Diagnostician, "report"),
     "training": (stage, "challenge"),
     "setting thresholds": (stage, "budgeted"),

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from fraudstream_retrainer.drift import DriftPolicy
-from fraudstream_retrainer.fields import FieldWatch
-from fraudstream_retrainer.misses import fraud_changed, labels_stopped
-from fraudstream_retrainer.psi import bin_counts, psi, reference_histogram
+from fraudstream_retrainer.drift.concept import fraud_changed, labels_stopped
+from fraudstream_retrainer.drift.data_quality import FieldWatch
+from fraudstream_retrainer.drift.monitor import DriftPolicy
+from fraudstream_retrainer.drift.psi import bin_counts, psi, reference_histogram
 from fraudstream_schemas.columns import pack_attributes
 from tests.support.histories import add_day, at, empty_history, report
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fraudstream_retrainer.history import FRAUD, GENUINE, PRESUMED_FRAUD, UNKNOWN
+from fraudstream_retrainer.store.history import FRAUD, GENUINE, PRESUMED_FRAUD, UNKNOWN
 from tests.support.histories import add_day, at, empty_history, report
 
 

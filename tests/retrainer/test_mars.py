@@ -3,8 +3,8 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
-from fraudstream_retrainer.hinge_search import HingeSearch
-from fraudstream_retrainer.mars import Mars
+from fraudstream_retrainer.training.baselines.hinge_search import HingeSearch
+from fraudstream_retrainer.training.baselines.mars import Mars
 
 
 def hinge(values):

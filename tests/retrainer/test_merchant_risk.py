@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fraudstream.lab.driver import Driver
+from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_aggregator.declarations import MerchantMeasure
+from fraudstream_aggregator.features.definitions import MerchantMeasure
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Transactions, timeline
+from fraudstream_schemas.codecs.arrow import from_arrow
 from fraudstream_schemas.columns import LABELS, ROWS, TIME, with_columns
 from fraudstream_schemas.control import Chunk
-from fraudstream_schemas.encoding import from_arrow
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.rows import NOON_MS, batch_of, payment
 

@@ -7,20 +7,20 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from fraudstream.lab.driver import Driver
+from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_retrainer.adversarial import moved_inputs
-from fraudstream_retrainer.challenge import challenge
-from fraudstream_retrainer.drift import DriftMonitor, DriftPolicy
-from fraudstream_retrainer.examples import draw_examples
-from fraudstream_retrainer.progress import Probation, Progress
-from fraudstream_retrainer.promotion import Trial, held_out
+from fraudstream_retrainer.deployment.challenger import challenge
+from fraudstream_retrainer.deployment.promotion import Trial, held_out
+from fraudstream_retrainer.drift.adversarial import moved_inputs
+from fraudstream_retrainer.drift.monitor import DriftMonitor, DriftPolicy
 from fraudstream_retrainer.stage import release_records
-from fraudstream_schemas.columns import numbers
+from fraudstream_retrainer.state import Probation, Progress
+from fraudstream_retrainer.training.dataset import draw_examples
+from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.control import Pin
 from fraudstream_schemas.errors import BadBundle
-from fraudstream_scorer.bundle import Bundle, Correction
-from fraudstream_scorer.model import Model
+from fraudstream_scorer.model.bundle import Bundle, Correction
+from fraudstream_scorer.model.model import Model
 from tests.support.histories import LIGHT, at, empty_history, small_scenario, started
 
 NOW = at(70)
@@ -77,7 +77,7 @@ def test_a_feature_that_turns_all_missing_drifts_and_the_others_are_still_report
 
 def test_adversarial_validation_names_the_input_that_moved(driver, tmp_path):
     name = "card_count_24h"
-    history = rewritten(driver, tmp_path, lambda rows: with_column(rows, name, numbers(rows[name]) + np.float32(3)))
+    history = rewritten(driver, tmp_path, lambda rows: with_column(rows, name, to_numpy(rows[name]) + np.float32(3)))
     auc, moved = moved_inputs(history, champion(driver).model, NOW)
     assert auc > 0.8
     assert moved[0] == name
@@ -112,7 +112,7 @@ def test_a_challenger_trained_on_shuffled_labels_is_refused_even_on_shuffled_lab
 
 def test_a_challenger_that_has_forgotten_a_kind_of_fraud_is_refused(driver, trial_rows):
     examples = driver.trainer.examples(NOW)
-    challenger = trained(driver, examples[~examples.is_fraud | (numbers(examples.rows["amount"]) < 5)])
+    challenger = trained(driver, examples[~examples.is_fraud | (to_numpy(examples.rows["amount"]) < 5)])
     assert not Trial.of(trial_rows, champion(driver)).judge(challenger).passed
 
 
@@ -150,7 +150,7 @@ def test_a_correction_moves_the_log_odds_and_the_reasons_alike(driver):
     model = Model(Bundle.unzipped("x", corrected(plain, amount=Correction([50], [0, 2, 0])).zipped()))
     matrix = model.matrix(rows := driver.history.rows(at(60)))
     assert model.log_odds(matrix) - plain.log_odds(matrix) == pytest.approx(
-        2 * (numbers(rows["amount"]) > 50), abs=1e-4
+        2 * (to_numpy(rows["amount"]) > 50), abs=1e-4
     )
     assert model.contributions(matrix).sum(axis=0) + model.base_log_odds == pytest.approx(
         model.log_odds(matrix), abs=1e-3

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fraudstream_retrainer.journal import Journal
-from fraudstream_retrainer.progress import Probation, Progress
-from fraudstream_retrainer.registry import Entry
-from fraudstream_retrainer.release_history import KEPT_PREDECESSORS, KEPT_RELEASES, ReleaseHistory
+from fraudstream_core.control.release_history import KEPT_PREDECESSORS, KEPT_RELEASES, ReleaseHistory
+from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.stage import DayClose
-from fraudstream_schemas.control import Thresholds, TickAnswer, decode_control, in_chunks
+from fraudstream_retrainer.state import Probation, Progress
+from fraudstream_retrainer.store.journal import Journal
+from fraudstream_schemas.control import BarrierAck, Thresholds, decode_control, in_chunks
 from fraudstream_schemas.time import to_datetime
-from fraudstream_scorer.releases import new_release
+from fraudstream_scorer.model.releases import new_release
 from tests.support.histories import at
 
 
@@ -57,8 +57,8 @@ def staged(model, replaces):
     """A journal that is about to promote `b` over `a`, or to give `a` new thresholds."""
     new, promoting = release(model, 9), model == "b"
     journal = Journal(progress=Progress(probation=Probation("b", "a", Thresholds(0.1), at(40)) if promoting else None))
-    entries = [Entry("b", to_datetime(at(9)), "monthly", True, "better")] * promoting
-    journal.stage(DayClose([*in_chunks(new.blob, b"zip"), new, TickAnswer("t")], [], entries, replaces), [])
+    entries = [ModelRecord("b", to_datetime(at(9)), "monthly", True, "better")] * promoting
+    journal.stage(DayClose([*in_chunks(new.blob, b"zip"), new, BarrierAck("t")], [], entries, replaces), [])
     return journal
 
 
@@ -76,7 +76,7 @@ def staged(model, replaces):
 def test_a_staged_release_gives_way_to_a_persons_change(replaces, model, since, pinned, stands):
     journal = staged(model, replaces)
     journal.defer_to(ReleaseHistory((release("a"), *since), pinned))
-    assert journal.close.control == (staged(model, replaces).close.control if stands else [TickAnswer("t")])
+    assert journal.close.control == (staged(model, replaces).close.control if stands else [BarrierAck("t")])
     promoted = stands and model == "b"
     assert any(each.promoted for each in journal.close.entries) == bool(journal.progress.probation) == promoted
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fraudstream_retrainer.adversarial import moved_inputs
-from fraudstream_retrainer.budget import Budget
-from fraudstream_retrainer.choices import MODELS, ModelChoice
-from fraudstream_retrainer.examples import Examples, draw_examples
-from fraudstream_retrainer.learners import follow, settle
-from fraudstream_retrainer.selection import choose_inputs
-from fraudstream_retrainer.training import Trainer, TrainingPolicy
-from fraudstream_schemas.columns import TRANSACTIONS, filled, pack_attributes
-from fraudstream_scorer.model import Model
-from fraudstream_scorer.parts.storage import loaded
+from fraudstream_retrainer.drift.adversarial import moved_inputs
+from fraudstream_retrainer.training.budget import Budget
+from fraudstream_retrainer.training.choices import MODELS, ModelChoice
+from fraudstream_retrainer.training.dataset import Examples, draw_examples
+from fraudstream_retrainer.training.feature_selection import choose_inputs
+from fraudstream_retrainer.training.methods import refit, tune
+from fraudstream_retrainer.training.trainer import Trainer, TrainingPolicy
+from fraudstream_schemas.columns import TRANSACTIONS, batch_with_nulls, pack_attributes
+from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.model.model import Model
 from tests.support.histories import add_day, at, empty_history, report
 from tests.support.methods import drawn
 
@@ -42,7 +42,7 @@ def without(values, missing):
     ],
 )
 def test_missing_values_do_not_hide_an_attribute_that_gives_the_label_away(values, leaks):
-    rows = filled(TRANSACTIONS, {"amount": NOISE, "attributes": pack_attributes({"x": values}, len(ROWS))})
+    rows = batch_with_nulls(TRANSACTIONS, {"amount": NOISE, "attributes": pack_attributes({"x": values}, len(ROWS))})
     inputs, left_out = choose_inputs(Examples(rows, IS_FRAUD, np.ones(len(ROWS)), ROWS < 0), [])
     assert ("gives the label away" in left_out.get("attributes.x", "")) == leaks
     assert ("attributes.x" in inputs.names) != leaks
@@ -51,8 +51,8 @@ def test_missing_values_do_not_hide_an_attribute_that_gives_the_label_away(value
 @pytest.mark.parametrize("choice", [*({"model": name} for name in MODELS), {"cascade": True}], ids=str)
 def test_every_kind_of_model_trains_on_any_names(choice):
     train, validation = (replace(drawn(500, seed), names=ODD_NAMES) for seed in (0, 1))
-    fitted = settle(ModelChoice(**choice), train, validation, 0.05, search=False)
-    assert loaded(follow(fitted.recipe, fitted.calibration, train).stored)[1] == ODD_NAMES
+    fitted = tune(ModelChoice(**choice), train, validation, 0.05, search=False)
+    assert loaded(refit(fitted.recipe, fitted.calibration, train).stored)[1] == ODD_NAMES
 
 
 def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):

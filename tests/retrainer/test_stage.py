@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from fraudstream.lab.rehearsal import under
+from fraudstream.evaluation.rehearsal import under
 from fraudstream_producer.simulator.scenarios import Fraud
 from fraudstream_producer.simulator.script import BrokenField, Holiday, LabelFault
-from fraudstream_retrainer.progress import Progress
+from fraudstream_retrainer.state import Progress
 from fraudstream_schemas.control import Pin
 from fraudstream_schemas.time import DAY_MS, to_ms
 from tests.support.histories import at, small_scenario, started

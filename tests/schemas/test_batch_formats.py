@@ -3,10 +3,18 @@
 import pyarrow as pa
 import pytest
 
-from fraudstream.bus import batches
-from fraudstream.bus.batches import FIELDS_BY_FORMAT, NotABatch, read_batch
+from fraudstream_schemas.codecs import arrow
+from fraudstream_schemas.codecs.arrow import (
+    BATCH_FORMAT,
+    BATCH_FORMAT_KEY,
+    FIELDS_BY_FORMAT,
+    InvalidBatch,
+    arrow_messages,
+    from_arrow,
+    read_batch,
+    to_arrow,
+)
 from fraudstream_schemas.columns import TRANSACTIONS, with_columns
-from fraudstream_schemas.encoding import BATCH_FORMAT, BATCH_FORMAT_KEY, arrow_messages, from_arrow, to_arrow
 from fraudstream_schemas.errors import NewerFormat
 from tests.support.rows import batch_of, payment
 
@@ -31,8 +39,8 @@ def test_a_batch_carries_its_format_only_on_the_topic():
 @pytest.mark.parametrize("metadata", [None, {BATCH_FORMAT_KEY: "1"}])
 def test_format_1_is_read_once_a_transaction_has_another_field(monkeypatch, index, metadata):
     later = TRANSACTIONS.insert(index, pa.field("terminal", pa.string()))
-    monkeypatch.setattr(batches, "TRANSACTIONS", later)
-    monkeypatch.setattr(batches, "BATCH_FORMAT", BATCH_FORMAT + 1)
+    monkeypatch.setattr(arrow, "TRANSACTIONS", later)
+    monkeypatch.setattr(arrow, "BATCH_FORMAT", BATCH_FORMAT + 1)
     old = FEATURES.select([*FIELDS_BY_FORMAT[1], "card_count_1h"])
     batch = read_batch(to_arrow(old.replace_schema_metadata(metadata)))
     assert batch.schema.names == [*later.names, "card_count_1h"]
@@ -46,5 +54,5 @@ def test_a_later_format_is_refused_by_name_whatever_its_columns():
 
 @pytest.mark.parametrize("value", [stamped("x"), stamped("1", FEATURES.drop_columns("lat"))])
 def test_a_batch_that_is_not_of_its_format_is_no_batch(value):
-    with pytest.raises(NotABatch):
+    with pytest.raises(InvalidBatch):
         read_batch(value)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from fraudstream_schemas import card_key
-from fraudstream_schemas.card_key import CardPolicy, LostKey
+from fraudstream_core.pan import card_key
+from fraudstream_core.pan.card_key import CardPolicy, LostKey
+from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.tokens import CardTokens
 from tests.support.numbers import KEY, VISA, everything_under
 from tests.support.rows import batch_of, payment
 

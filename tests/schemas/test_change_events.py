@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream_producer.mapped import MappedRecords
-from fraudstream_producer.mapping import FieldMapping
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.mapping.records import MappedRecords
 from tests.producer.test_mapped import mapped
 from tests.support.rows import NOON_MS
 
@@ -35,7 +35,7 @@ def base64_of(number, length=4):
 
 def only_row(record, **mapping):
     rows = mapped([record], **mapping)
-    assert not rows.refusals
+    assert not rows.rejections
     return rows.batch.to_pylist()[0]
 
 
@@ -67,8 +67,8 @@ def test_deletes_give_neither_a_row_nor_a_refusal():
     deletes = [change("d", None, ROW), change("t", None), {"op": "m", "source": {"connector": "postgresql"}}]
     deletes += [wrapped(deletes[0]), {"schema": None, "payload": None}, ROW | {"__deleted": "true"}]
     rows = mapped([*deletes, change(), change(after=None)])
-    assert (rows.positions.tolist(), [each.position for each in rows.refusals]) == ([6], [7])
-    assert len(mapped(deletes).batch) == len(mapped(deletes).refusals) == 0
+    assert (rows.positions.tolist(), [each.position for each in rows.rejections]) == ([6], [7])
+    assert len(mapped(deletes).batch) == len(mapped(deletes).rejections) == 0
 
 
 def test_a_record_with_an_op_of_its_own_is_no_change_event():
@@ -119,13 +119,13 @@ def test_a_decimal_card_number_keeps_every_digit():
 )
 def test_what_would_be_a_guess_is_refused_alone(record):
     rows = mapped([record, change()])
-    assert (rows.positions.tolist(), len(rows.refusals)) == ([1], 1)
+    assert (rows.positions.tolist(), len(rows.rejections)) == ([1], 1)
 
 
 @pytest.mark.parametrize("text", ["B88=", "AIJ1", "AIi4", "AMA1", "AMN1", "ARFx", "1ABC"])
 def test_base64_with_no_schema_is_not_read_as_a_currency_and_a_number(text):
     rows = mapped([ROW | {"amount": text}, change(after=ROW | {"amount": text}), ROW | {"amount": "EUR 1"}])
-    assert (rows.batch["amount"].to_pylist(), sorted(each.position for each in rows.refusals)) == ([1], [0, 1])
+    assert (rows.batch["amount"].to_pylist(), sorted(each.position for each in rows.rejections)) == ([1], [0, 1])
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,10 @@ def test_labels_come_as_change_events_too():
     label = {"transaction_id": 1, "is_fraud": True, "reported_at": "2026-03-02T12:00:00Z"}
     values = [json.dumps(each).encode() for each in (change("d", None, label), change(after=label))]
     rows = MappedRecords(FieldMapping()).labels(values)
-    assert (rows.refusals, [tuple(row.values()) for row in rows.batch.to_pylist()]) == ([], [("1", True, NOON, "bank")])
+    assert (rows.rejections, [tuple(row.values()) for row in rows.batch.to_pylist()]) == (
+        [],
+        [("1", True, NOON, "bank")],
+    )
 
 
 WORDS = st.sampled_from(

@@ -4,10 +4,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
 from fraudstream_producer.timeline import labels_of
-from fraudstream_schemas.encoding import MAX_MESSAGE_BYTES, arrow_messages, encode, events, from_arrow
+from fraudstream_schemas.codecs.arrow import MAX_MESSAGE_BYTES, arrow_messages, from_arrow
+from fraudstream_schemas.codecs.json import encode, to_structs
 from fraudstream_schemas.events import Label, Transaction
 from tests.support.rows import transactions_of
 
@@ -23,8 +24,8 @@ def test_what_we_write_meets_the_published_contracts(stream, first_model):
     path.publish(first_model.records("first"))
     scored = path.decide(path.features(batch))
     written = {
-        "transaction": events(Transaction, batch),
-        "label": events(Label, labels_of(stream.whole(), 0)),
+        "transaction": to_structs(Transaction, batch),
+        "label": to_structs(Label, labels_of(stream.whole(), 0)),
         "decision": scored.decisions(),
         "alert": scored.alerts(),
         "control": first_model.records("first"),

@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream.bus.batches import NotABatch, read_batch
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
+from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch, to_arrow
+from fraudstream_schemas.codecs.json import decode_labels, decode_transactions, encode, to_structs
 from fraudstream_schemas.columns import LABELS, TRANSACTIONS, times_ms
-from fraudstream_schemas.decoding import decode_labels, decode_transactions
-from fraudstream_schemas.encoding import encode, events, to_arrow
 from fraudstream_schemas.events import Transaction
 from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_NESTING, MAX_RECORD_BYTES, MAX_TEXT_LENGTH
 from fraudstream_schemas.time import to_date
@@ -42,7 +41,7 @@ def records(good, names):
 
 
 def _assert_each_accounted_for(rows, inputs):
-    assert sorted([*rows.positions, *(refusal.position for refusal in rows.refusals)]) == list(range(len(inputs)))
+    assert sorted([*rows.positions, *(refusal.position for refusal in rows.rejections)]) == list(range(len(inputs)))
     assert rows.positions[-1] == len(inputs) - 1
 
 
@@ -51,7 +50,7 @@ def test_any_transaction_is_refused_alone_or_can_be_aggregated_and_written(input
     rows = decode_transactions(inputs, NOW_MS)
     _assert_each_accounted_for(rows, inputs)
     assert len(FastPath(Settings()).features(rows.batch)) >= 1
-    assert decode_transactions(encode(events(Transaction, rows.batch)), NOW_MS).refusals == []
+    assert decode_transactions(encode(to_structs(Transaction, rows.batch)), NOW_MS).rejections == []
 
 
 @given(records(LABEL, LABELS.names))
@@ -65,7 +64,7 @@ def test_any_label_is_refused_alone_or_has_a_date(inputs):
 def test_a_damaged_batch_is_refused_or_can_be_read(at, new):
     whole = to_arrow(batch_of([GOOD, payment("other")]))
     at %= len(whole)
-    with suppress(NotABatch):
+    with suppress(InvalidBatch):
         assert len(read_batch(whole[:at] + new + whole[at + len(new) :]).to_pylist()) <= 2
 
 
@@ -81,4 +80,4 @@ def test_a_damaged_batch_is_refused_or_can_be_read(at, new):
 )
 def test_a_record_at_a_limit_is_taken_and_one_past_it_is_refused(limit, record):
     rows = decode_transactions([record(limit).encode(), record(limit + 1).encode()], NOW_MS)
-    assert rows.positions.tolist() == [0] and [refusal.position for refusal in rows.refusals] == [1]
+    assert rows.positions.tolist() == [0] and [refusal.position for refusal in rows.rejections] == [1]

@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from fraudstream.cli import files
-from fraudstream_retrainer.sealing import Sealer
-from fraudstream_schemas.card_key import CardPolicy
+from fraudstream.cli.commands import files
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.masking import masked, masked_record
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_retrainer.store.tokenise import ArchiveTokeniser
 from fraudstream_schemas.errors import BadFile, BadSetting
-from fraudstream_schemas.masking import masked, masked_record
-from fraudstream_schemas.tokens import CardTokens
-from fraudstream_scorer.rule_cards import redacted_condition, stored_condition
-from fraudstream_scorer.rule_syntax import BadRule
+from fraudstream_scorer.rules.card_numbers import redacted_condition, stored_condition
+from fraudstream_scorer.rules.syntax import BadRule
 from tests.support.detector import cli
 from tests.support.files import read, rows_of
 from tests.support.numbers import (
@@ -256,7 +256,7 @@ def test_an_id_with_a_space_and_a_long_reference_comes_back_as_it_was_sent():
 
 def test_a_label_keeps_no_number_though_it_comes_before_any_payment():
     labels = pa.record_batch({"transaction_id": [VISA, "1772452800001"], "source": [f"by {AMEX}", None]})
-    kept = Sealer(CardTokens(CardPolicy(), Path("home"))).labels(labels).to_pylist()
+    kept = ArchiveTokeniser(CardTokens(CardPolicy(), Path("home"))).labels(labels).to_pylist()
     assert not found_in(repr(kept).encode(), [VISA, AMEX]) and kept[1] == labels.to_pylist()[1]
 
 

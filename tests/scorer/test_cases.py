@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
 
-from fraudstream_scorer.cases import NONE, CaseBase
+from fraudstream_scorer.inference.case_base import NONE, CaseBase
 
 
 def on_a_line(places, outcomes):

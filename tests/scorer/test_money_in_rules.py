@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream.console.preview import preview
-from fraudstream.lab.driver import FastPath
+from fraudstream.console.rules.preview import preview
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
-from fraudstream_retrainer.home import Home
+from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import with_columns
 from fraudstream_schemas.control import Rule, Rules
-from fraudstream_scorer.conditions import Conditions
+from fraudstream_scorer.rules.conditions import Conditions
 from tests.support.rows import batch_of, payment
 
 LIMIT = "card_amount_sum_24h + amount > 349.48"
@@ -56,7 +56,7 @@ def test_only_the_payment_over_the_limit_is_declined(first_model):
 def test_a_preview_agrees(tmp_path, kind):
     settings = Settings(home=tmp_path)
     sums = FastPath(settings).features(batch_of(PAYMENTS))["card_amount_sum_24h"].cast(kind)
-    history = Home(tmp_path).history(settings.label_delay.ms)
+    history = DataDir(tmp_path).history(settings.label_delay.ms)
     history.transactions.add(with_columns(batch_of(PAYMENTS), {"card_amount_sum_24h": sums}))
     history.flush(1)
     assert [each["transaction_id"] for each in preview(settings, LIMIT).examples] == ["b1"]

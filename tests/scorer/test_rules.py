@@ -9,14 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
+from fraudstream_schemas.codecs.arrow import to_arrow
+from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.control import Lists, Rule, Rules, decode_control, in_chunks
-from fraudstream_schemas.encoding import encode, to_arrow
 from fraudstream_schemas.time import to_datetime
-from fraudstream_scorer.conditions import Conditions
-from fraudstream_scorer.lists import ENTRIES
-from fraudstream_scorer.rule_syntax import BadRule
+from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.lists import ENTRIES
+from fraudstream_scorer.rules.syntax import BadRule
 from tests.support.rows import NOON_MS, batch_of, between, payment, transactions_of
 
 PAYMENTS = [

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
-from fraudstream_aggregator.declarations import CardMeasure, MerchantMeasure
+from fraudstream_aggregator.features.definitions import CardMeasure, MerchantMeasure
 from fraudstream_retrainer.stage import release_records
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle
-from fraudstream_scorer.bundle import Calibration
-from fraudstream_scorer.model import Model
-from fraudstream_scorer.reasons import words
+from fraudstream_scorer.explain.reasons import words
+from fraudstream_scorer.model.bundle import Calibration
+from fraudstream_scorer.model.model import Model
 from tests.support.rows import NOON_MS, batch_of, payment, transactions_of
 
 

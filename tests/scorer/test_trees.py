@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import xgboost
 
-from fraudstream_scorer.shap import TreeExplainer
-from fraudstream_scorer.trees import Trees, TreeScorer
+from fraudstream_scorer.explain.shap import TreeExplainer
+from fraudstream_scorer.inference.trees import Trees, TreeScorer
 
 INPUTS = 6
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import pyarrow as pa
 from confluent_kafka import TopicPartition
 
-from fraudstream.bus import headers
-from fraudstream.bus.control import publish_control
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.redis import connect_redis
-from fraudstream.bus.replay import Replay
-from fraudstream.operations.roles import start_roles
+from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import Child
+from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.redis_client import connect_redis
 from fraudstream_producer.pacing import Pace
-from fraudstream_schemas.encoding import from_arrow
+from fraudstream_producer.service import Replay
+from fraudstream_schemas.codecs.arrow import from_arrow
 
 
 def eventually(check, seconds=120):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fraudstream_producer.file_format import FileFormat
-from fraudstream_producer.files import read_file
+from fraudstream_producer.files.config import FileFormat
+from fraudstream_producer.files.reader import read_file
 from tests.support.rows import NOW_MS
 
 

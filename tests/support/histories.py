@@ -3,12 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from fraudstream.lab.rehearsal import Run, Staging
+from fraudstream.evaluation.rehearsal import Run, Staging
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario
 from fraudstream_producer.simulator.world import START_MS
-from fraudstream_retrainer.history import History
-from fraudstream_schemas.columns import LABELS, TIME, TRANSACTIONS, filled, with_columns
+from fraudstream_retrainer.store.history import History
+from fraudstream_schemas.columns import LABELS, TIME, TRANSACTIONS, batch_with_nulls, with_columns
 from fraudstream_schemas.time import DAY_MS
 
 DELAY_DAYS = 7
@@ -36,7 +36,9 @@ def add_day(history, day, rows=400, decision="allow", **fields):
         "category": rng.choice(["food", "fuel", "books"], rows).tolist(),
     }
     columns |= {name: value(columns.get(name)) if callable(value) else value for name, value in fields.items()}
-    history.transactions.add(with_columns(filled(TRANSACTIONS, columns), {"decision": pa.repeat(decision, rows)}))
+    history.transactions.add(
+        with_columns(batch_with_nulls(TRANSACTIONS, columns), {"decision": pa.repeat(decision, rows)})
+    )
 
 
 def report(history, day, rows, on_day=None, is_fraud=True, source="bank"):

@@ -3,10 +3,10 @@
 import numpy as np
 from msgspec import structs
 
-from fraudstream_retrainer.fits import Rows
-from fraudstream_retrainer.training import plain_values
-from fraudstream_scorer.bundle import Bundle, CheckRow
-from fraudstream_scorer.inputs import Inputs
+from fraudstream_retrainer.training.fits import Rows
+from fraudstream_retrainer.training.trainer import plain_values
+from fraudstream_scorer.model.bundle import Bundle, CheckRow
+from fraudstream_scorer.model.inputs import Inputs
 
 
 def drawn(count, seed, noise=3, shuffled=False):

@@ -7,33 +7,33 @@ from threading import Event
 
 import msgspec
 
-from fraudstream.bus import headers
-from fraudstream.bus.control import ControlListener
-from fraudstream.bus.pulse import Pulse
-from fraudstream.bus.slow_path import run_retrainer
-from fraudstream_retrainer.home import Home
-from fraudstream_retrainer.registry import Entry
-from fraudstream_schemas.control import Tick, in_chunks
-from fraudstream_schemas.encoding import arrow_messages
+from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.kafka import headers
+from fraudstream_core.metrics import RoleHealth
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.service import run_retrainer
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.codecs.arrow import arrow_messages
+from fraudstream_schemas.control import Barrier, in_chunks
 from fraudstream_schemas.time import to_datetime
-from fraudstream_scorer.bundle import Bundle
-from fraudstream_scorer.releases import new_release
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.releases import new_release
 from tests.support.detector import eventually
 
 
 @contextmanager
 def retrainer_of(detector):
     """Yields a function that waits for a condition, and raises at once whatever ends the retrainer."""
-    pulse, stop = Pulse(), Event()
+    health, stop = RoleHealth(), Event()
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run_retrainer, detector.kafka, pulse, stop)
+        running = pool.submit(run_retrainer, detector.kafka, health, stop)
 
         def until(condition):
             return eventually(lambda: (running.done() and running.result()) or condition(), 90)
 
-        until.pulse = pulse
+        until.health = health
         try:
-            until(lambda: "closed_until_seconds" in pulse.levels)
+            until(lambda: "closed_until_seconds" in health.levels)
             yield until
         finally:
             stop.set()
@@ -41,7 +41,7 @@ def retrainer_of(detector):
 
 
 def close_day(detector, until, time_ms):
-    tick = Tick(secrets.token_hex(4), to_datetime(time_ms), {}, {})
+    tick = Barrier(secrets.token_hex(4), to_datetime(time_ms), {}, {})
     with ControlListener(detector.kafka, load=False) as listener:
         detector.publish([tick])
         until(lambda: listener.answer[0] == tick.id)
@@ -61,10 +61,10 @@ def variant(bundle, number):
 
 
 def saved(detector, *bundles, merchant_risk=()):
-    registry = Home(detector.settings.home).registry
+    registry = DataDir(detector.settings.home).registry
     for bundle in bundles:
         registry.save(bundle, list(merchant_risk))
-        registry.record(Entry(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
+        registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
     return registry
 
 

@@ -4,11 +4,11 @@ import json
 
 import pyarrow as pa
 
-from fraudstream.lab.driver import FastPath
+from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
+from fraudstream_schemas.codecs.json import decode_transactions
 from fraudstream_schemas.columns import TRANSACTIONS, slices, times_ms
-from fraudstream_schemas.decoding import decode_transactions
 from fraudstream_schemas.time import to_datetime
 
 # Monday 2026-03-02 at noon.
@@ -24,7 +24,7 @@ def payment(name, seconds=0, amount=10.0, card="c-1", **fields):
 
 def batch_of(payments):
     decoded = decode_transactions([json.dumps(each).encode() for each in payments], NOW_MS)
-    assert not decoded.refusals
+    assert not decoded.rejections
     return decoded.batch
 
 

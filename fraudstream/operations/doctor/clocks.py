@@ -6,13 +6,13 @@ from contextlib import closing
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
-from fraudstream.bus.clock_check import present_ms
-from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
-from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.doctor.findings import Finding, fault, ok
 from fraudstream.operations.doctor.topics import Plans
-from fraudstream_aggregator.store import PartitionStore
-from fraudstream_aggregator.watermark import in_the_future
+from fraudstream_aggregator.recovery.clock_check import present_ms
+from fraudstream_aggregator.state.redis_store import PartitionStore
+from fraudstream_aggregator.state.watermark import in_the_future
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.redis_client import connect_redis
 from fraudstream_schemas.time import HOUR_MS
 
 

@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import Message
 
-from fraudstream.bus.card_key import BusTokens
-from fraudstream.bus.clients import PARTITIONERS
-from fraudstream.bus.kafka import Kafka
-from fraudstream.bus.recovery import RecoveryLog
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
-from fraudstream_schemas.card_numbers import CardNumbers
-from fraudstream_schemas.columns import Array, numbers, times_ms, unpack_attributes
+from fraudstream_aggregator.recovery.log import RecoveryLog
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.config import PARTITIONERS
+from fraudstream_core.pan.card_numbers import CardNumbers
+from fraudstream_core.pan.key_check import CheckedTokens
+from fraudstream_schemas.columns import Array, times_ms, to_numpy, unpack_attributes
 from fraudstream_schemas.time import HOUR_MS
-from fraudstream_scorer.inputs import ATTRIBUTE_PREFIX, SHARES
-from fraudstream_scorer.model import Model
+from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, SHARES
+from fraudstream_scorer.model.model import Model
 
 # Fewer records say nothing about a field's usual values.
 _ENOUGH = 30
@@ -35,7 +35,7 @@ _READ_BY = {
 }
 
 
-def keys(kafka: Kafka, tokens: BusTokens, batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
+def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
     topic, homes = kafka.topics.transactions, dict[str, set[int | None]]()
     settled = _past_any_move(kafka, messages)
     for card, message, counts in zip(batch["card_id"].to_pylist(), messages, settled, strict=True):
@@ -130,7 +130,7 @@ def _absent(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
 
 
 def _unlike(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
-    usual, now = float(np.median(model.inputs.amount_quantiles)), float(np.median(numbers(batch["amount"])))
+    usual, now = float(np.median(model.inputs.amount_quantiles)), float(np.median(to_numpy(batch["amount"])))
     if usual > 0 and now > 0 and not 1 / _FAR < now / usual < _FAR:
         yield fault(
             "fields",
@@ -140,7 +140,7 @@ def _unlike(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
     for name, known in model.inputs.shares.items():
         values = pc.ascii_lower(batch[SHARES[name]].drop_null())
         if name in model.inputs.names and len(values) >= _ENOUGH and sum(known.values()) > 0.5:
-            strange = 1 - numbers(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
+            strange = 1 - to_numpy(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
             if strange > 0.8:
                 yield fault(
                     "fields",

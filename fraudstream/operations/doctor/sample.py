@@ -8,23 +8,23 @@ from contextlib import closing
 from confluent_kafka import Message
 from pydantic import SecretStr
 
-from fraudstream.bus.card_key import BusTokens, fingerprints
-from fraudstream.bus.control import ControlListener
-from fraudstream.bus.entry import Entry
-from fraudstream.bus.kafka import Kafka
 from fraudstream.operations.doctor import records
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.operations.doctor.topics import Plans
-from fraudstream_schemas.card_key import CardPolicy
-from fraudstream_schemas.decoding import Sifted
-from fraudstream_schemas.masking import masked_record
-from fraudstream_scorer.model import Model
+from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.key_check import CheckedTokens, fingerprints
+from fraudstream_core.pan.masking import masked_record
+from fraudstream_core.serde.ingest import IngestSerde
+from fraudstream_schemas.validation import ValidatedBatch
+from fraudstream_scorer.model.model import Model
 
 # More unreadable records than this share are a wrong setting, not a stray record.
 _STRAY = 0.01
 
 
-class _QuietTokens(BusTokens):
+class _QuietTokens(CheckedTokens):
     """Makes no key, and publishes no fingerprint."""
 
     def __init__(self, kafka: Kafka) -> None:
@@ -45,7 +45,7 @@ class Sample:
     def card_key(self) -> Iterator[Finding]:
         # With a fingerprint on the bus already, agreeing publishes none.
         if "control" in self._present and fingerprints(self._kafka):
-            BusTokens(self._kafka).agree(needed=True)
+            CheckedTokens(self._kafka).agree(needed=True)
             yield ok("card key", "This machine agrees with the detector.")
 
     def live_model(self) -> Iterator[Finding]:
@@ -89,8 +89,8 @@ class Sample:
             detail = f"{plan.name} is empty, and without labels the model is never retrained."
             yield warning("labels", detail, "Send chargebacks and confirmed frauds to it.")
 
-    def _entry(self) -> Entry:
-        entry = Entry(self._kafka)
+    def _entry(self) -> IngestSerde:
+        entry = IngestSerde(self._kafka)
         entry.tokens = _QuietTokens(self._kafka)
         return entry
 
@@ -103,14 +103,14 @@ class Sample:
             return list(messages)
 
 
-def _readable(check: str, topic: str, rows: Sifted, setting: str) -> Iterator[Finding]:
-    total = len(rows.batch) + len(rows.refusals)
-    if not rows.refusals:
+def _readable(check: str, topic: str, rows: ValidatedBatch, setting: str) -> Iterator[Finding]:
+    total = len(rows.batch) + len(rows.rejections)
+    if not rows.rejections:
         yield ok(check, f"The newest {total:,} records of {topic} can all be read.")
-    finding = fault if len(rows.refusals) > _STRAY * total else warning
+    finding = fault if len(rows.rejections) > _STRAY * total else warning
     counts, examples = (
-        Counter(each.cause for each in rows.refusals),
-        {each.cause: each.detail for each in rows.refusals},
+        Counter(each.cause for each in rows.rejections),
+        {each.cause: each.detail for each in rows.rejections},
     )
     for cause, count in counts.most_common():
         example = (masked_record(examples[cause].encode(errors="replace")) or b"").decode()[:200]

@@ -6,12 +6,12 @@ from typing import Any
 
 from redis import RedisCluster
 
-from fraudstream.bus.causes import registry_advice
-from fraudstream.bus.framing import Framing
-from fraudstream.bus.kafka import TIMEOUT_SECONDS, Kafka
-from fraudstream.bus.redis import connect_redis
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.settings import Settings
+from fraudstream_core.connection_errors import registry_advice
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.redis_client import connect_redis
+from fraudstream_core.serde.framing import Framing
 from fraudstream_schemas.errors import Unreachable
 
 REDIS_NEEDS = "Allow the user `+@all -@dangerous +info` on the keys `~NAMESPACE:* ~{NAMESPACE:*`."

@@ -7,14 +7,20 @@ from typing import Any
 from confluent_kafka import KafkaError, TopicCollection
 from confluent_kafka.admin import ConfigResource  # type: ignore[attr-defined]
 
-from fraudstream.bus.acls import grants
-from fraudstream.bus.kafka import GRANT, TIMEOUT_SECONDS, Kafka
-from fraudstream.bus.leftovers import fused
-from fraudstream.bus.lost_offsets import inputs, offsets_are_lost
-from fraudstream.bus.replication import known_brokers, least_replicas, min_insync_replicas
-from fraudstream.bus.size_limits import SMALLEST_LIMIT
-from fraudstream.bus.topic_plans import FOREVER, LARGE_RECORDS, TopicPlan
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
+from fraudstream.run.fused import fused
+from fraudstream.run.lost_offsets import inputs, offsets_are_lost
+from fraudstream_core.kafka.acls import grants
+from fraudstream_core.kafka.cluster import GRANT, TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.size_limits import SMALLEST_LIMIT
+from fraudstream_core.kafka.topics import (
+    FOREVER,
+    LARGE_RECORDS,
+    TopicPlan,
+    known_brokers,
+    least_replicas,
+    min_insync_replicas,
+)
 from fraudstream_schemas.time import DAY_MS
 
 Plans = dict[str, TopicPlan]

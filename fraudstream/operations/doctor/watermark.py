@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from fraudstream.bus.control import wall_ms
-from fraudstream.bus.kafka import Kafka
 from fraudstream.operations.doctor.findings import Finding, fault
-from fraudstream_retrainer.clock import CLOCK_SKEW_MS
-from fraudstream_retrainer.journal import closed_until_ms
+from fraudstream_core.control.listener import wall_ms
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_retrainer.store.journal import closed_until_ms
+from fraudstream_schemas.limits import CLOCK_SKEW_MS
 from fraudstream_schemas.time import to_date
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fraudstream_schemas.policy import Policy
+from fraudstream_schemas.config import Policy
 from fraudstream_schemas.time import Duration
 
 _Hour = Annotated[float, Field(ge=0, le=24)]

@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.random import Generator
 
+from fraudstream_core.hashing import fingerprints
 from fraudstream_producer.simulator.fraud import runs
 from fraudstream_producer.simulator.patterns import PATTERNS, Pattern
 from fraudstream_producer.simulator.script import Fraud, Holiday
-from fraudstream_schemas.columns import ROWS, TIME, Array, numbers, times_ms
+from fraudstream_schemas.columns import ROWS, TIME, Array, times_ms, to_numpy
 from fraudstream_schemas.errors import BadFile
-from fraudstream_schemas.hashing import fingerprints
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start
 
 # Begins the id of every planted fraud, so that a rehearsal can tell it from the stream's own.
@@ -25,7 +25,7 @@ class Market:
         self._rows = rows.filter(pc.and_(pc.invert(rows["is_fraud"].fill_null(False)), pc.greater(rows["amount"], 0)))
         if not len(self._rows):
             raise BadFile("A scenario needs genuine payments to build on, and the stream has none")
-        self._times, self._amounts = times_ms(self._rows), numbers(self._rows["amount"])
+        self._times, self._amounts = times_ms(self._rows), to_numpy(self._rows["amount"])
         cards = fingerprints(pc.coalesce(self._rows["card_id"], self._rows["transaction_id"]))
         _, self._card, self._payments = np.unique(cards, return_inverse=True, return_counts=True)
 
@@ -63,14 +63,14 @@ class Market:
             return by_card[firsts[cards] + rng.integers(0, self._payments[cards])]
         fitting = np.ones(len(self._rows), bool)
         for field, wanted in (("category", pattern.category), ("channel", pattern.channel)):
-            if wanted and (both := fitting & numbers(pc.equal(self._rows[field], wanted).fill_null(False))).any():
+            if wanted and (both := fitting & to_numpy(pc.equal(self._rows[field], wanted).fill_null(False))).any():
                 fitting = both
         shops = rng.choice(np.flatnonzero(fitting), len(incident)) if not fitting.all() else self._near(rng, victims)
         return shops[np.searchsorted(incident, incident)] if pattern.merchants == "one" else shops
 
     def _near(self, rng: Generator, rows: Array) -> Array:
         """For each row, another payment in the same part of the world, where the stream says where."""
-        latitudes = numbers(self._rows["lat"])
+        latitudes = to_numpy(self._rows["lat"])
         order = np.lexsort((rng.random(len(latitudes)), latitudes))
         reach = len(order) // 50 + 1
         return order[(np.argsort(order)[rows] + rng.integers(-reach, reach + 1, len(rows))).clip(0, len(order) - 1)]
@@ -82,7 +82,7 @@ class Market:
 
     def _own_devices(self, rows: Array) -> pa.Array:
         """The device of each card's last payment that names one."""
-        with_device = np.flatnonzero(numbers(self._rows["device_id"].is_valid()))
+        with_device = np.flatnonzero(to_numpy(self._rows["device_id"].is_valid()))
         last = np.zeros(len(self._payments), np.int64)
         np.maximum.at(last, self._card[with_device], with_device)
         return self._rows["device_id"].take(last[self._card[rows]])

@@ -15,7 +15,7 @@ from fraudstream_producer.simulator.planting import Market, named
 from fraudstream_producer.simulator.script import USUAL_FRAUD, BrokenField, Fraud, Holiday, LabelFault, Scenario
 from fraudstream_producer.simulator.world import CATEGORIES, COUNTRIES, START_MS, Payments, World
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import ROWS, TIME, Array, filled
+from fraudstream_schemas.columns import ROWS, TIME, Array, batch_with_nulls
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.time import DAY_MS, Duration, day_start
 
@@ -121,4 +121,4 @@ def _rows(scenario: Scenario, world: World, payments: Payments, is_fraud: Array)
         "lon": pa.array(place[:, 1], mask=online),
         "is_fraud": is_fraud,
     }
-    return filled(ROWS, columns)
+    return batch_with_nulls(ROWS, columns)

@@ -10,7 +10,7 @@ from fraudstream_producer.simulator.fraud import USUAL_PATTERNS
 from fraudstream_producer.simulator.patterns import PATTERNS, Pattern
 from fraudstream_producer.simulator.world import START_MS
 from fraudstream_schemas.columns import TEXT_FIELDS, Array
-from fraudstream_schemas.policy import Policy
+from fraudstream_schemas.config import Policy
 from fraudstream_schemas.time import DAY_MS, Duration
 
 _MAX_CARD_DAYS = 20_000_000

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from fraudstream_schemas.contracts.fields import PACKAGE, fields_of, summary
-from fraudstream_schemas.extras import importing_extra
+from fraudstream_schemas.errors import importing_extra
 
 with importing_extra("registry"):
     from google.protobuf import descriptor_pool, message_factory, timestamp_pb2

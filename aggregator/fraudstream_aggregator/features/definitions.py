@@ -1,0 +1,194 @@
+"""Every feature is declared here by its name, `ENTITY_MEASURE_WINDOW`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from functools import cached_property
+
+from pydantic import Field, field_validator
+
+from fraudstream_schemas.config import Policy
+from fraudstream_schemas.time import DAY_MS, Duration
+
+
+class CardMeasure(IntEnum):
+    COUNT = auto()
+    AMOUNT_SUM = auto()
+    AMOUNT_MEAN = auto()
+    AMOUNT_STD = auto()
+    AMOUNT_MAX = auto()
+    AMOUNT_DEVIATION = auto()
+    AMOUNT_ZSCORE = auto()
+    AMOUNT_MEDIAN = auto()
+    AMOUNT_RATIO = auto()
+    SAME_MERCHANT_COUNT = auto()
+    SAME_CATEGORY_COUNT = auto()
+    SAME_CHANNEL_COUNT = auto()
+    SAME_COUNTRY_COUNT = auto()
+    SAME_DEVICE_COUNT = auto()
+    DISTINCT_MERCHANTS = auto()
+    SECONDS_SINCE_LAST = auto()
+    TRAVEL_SPEED = auto()
+    # From here on, a window is set against the card's usual amount.
+    OUTSIZED_COUNT = auto()
+    TINY_COUNT = auto()
+    PEAK_RATIO = auto()
+    MEAN_RATIO = auto()
+
+
+_MONEY = (
+    CardMeasure.AMOUNT_SUM,
+    CardMeasure.AMOUNT_MEAN,
+    CardMeasure.AMOUNT_STD,
+    CardMeasure.AMOUNT_MAX,
+    CardMeasure.AMOUNT_DEVIATION,
+    CardMeasure.AMOUNT_MEDIAN,
+)
+
+
+class MerchantMeasure(IntEnum):
+    COUNT = auto()
+    FRAUD_COUNT = auto()
+    FRAUD_RATE = auto()
+    FRAUD_RUN = auto()
+    RUN_DAYS = auto()
+    DAYS_SINCE_FRAUD = auto()
+    DAYS_SINCE_GENUINE = auto()
+
+
+_MEASURES: dict[str, Mapping[str, CardMeasure | MerchantMeasure]] = {
+    "card": CardMeasure.__members__,
+    "merchant": MerchantMeasure.__members__,
+}
+
+# A card's usual amount is its median over this window.
+USUAL_WINDOW = Duration("30d")
+OUTSIZED_TIMES = 3
+TINY_FRACTION = 10
+MAX_MERCHANT_WINDOW = Duration("30d")
+MOST_CARD_EVENTS = 50_000
+
+OWN_FEATURES = ("amount_log", "hour_sin", "hour_cos", "is_night", "is_weekend")
+
+DEFAULT_FEATURES = (
+    *OWN_FEATURES,
+    "card_count_1h",
+    "card_amount_sum_1h",
+    "card_amount_mean_1h",
+    "card_count_24h",
+    "card_amount_sum_24h",
+    "card_amount_mean_24h",
+    "card_amount_std_24h",
+    "card_same_category_count_24h",
+    "card_distinct_merchants_24h",
+    "card_tiny_count_24h",
+    "card_travel_speed_24h",
+    "card_count_7d",
+    "card_mean_ratio_7d",
+    "card_peak_ratio_7d",
+    "card_outsized_count_7d",
+    "card_count_30d",
+    "card_amount_mean_30d",
+    "card_amount_deviation_30d",
+    "card_amount_zscore_30d",
+    "card_amount_ratio_30d",
+    "card_outsized_count_30d",
+    "card_seconds_since_last_30d",
+    "card_same_merchant_count_30d",
+    "card_same_category_count_30d",
+    "card_same_country_count_30d",
+    "card_same_device_count_30d",
+    "merchant_count_30d",
+    "merchant_fraud_count_30d",
+    "merchant_fraud_rate_7d",
+    "merchant_fraud_rate_30d",
+    "merchant_fraud_run_30d",
+    "merchant_run_days_30d",
+    "merchant_days_since_fraud_30d",
+    "merchant_days_since_genuine_30d",
+)
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """A feature of a card or a merchant over a window."""
+
+    name: str
+    measure: CardMeasure | MerchantMeasure
+    window: Duration
+
+    @classmethod
+    def parse(cls, name: str) -> "Windowed":
+        entity, _, rest = name.partition("_")
+        measure, _, window = rest.rpartition("_")
+        measures = _MEASURES.get(entity)
+        if measures is None:
+            raise ValueError(f"{name!r} is no feature; a name is like card_count_15m or merchant_count_7d")
+        if measure.upper() not in measures:
+            raise ValueError(f"{name!r} has no known measure; choose from {', '.join(measures).lower()}")
+        feature = cls(name, measures[measure.upper()], Duration(window))
+        if feature.window.ms == 0:
+            raise ValueError(f"{name!r} has an empty window")
+        if entity == "merchant" and (feature.window.ms % DAY_MS or feature.window.ms > MAX_MERCHANT_WINDOW.ms):
+            raise ValueError(f"{name!r} needs a window of whole days, up to {MAX_MERCHANT_WINDOW}")
+        return feature
+
+    @property
+    def needs_usual(self) -> bool:
+        return isinstance(self.measure, CardMeasure) and self.measure >= CardMeasure.OUTSIZED_COUNT
+
+    @property
+    def is_money(self) -> bool:
+        return isinstance(self.measure, CardMeasure) and self.measure in _MONEY
+
+    @property
+    def reach_ms(self) -> int:
+        """How far back the feature looks."""
+        return max(self.window.ms, USUAL_WINDOW.ms if self.needs_usual else 0)
+
+
+class FeaturePolicy(Policy):
+    base: tuple[str, ...] = DEFAULT_FEATURES
+    extra: tuple[str, ...] = ()
+    lateness: Duration = Duration("2d")
+    max_card_events: int = Field(default=5_000, ge=1, le=MOST_CARD_EVENTS)
+
+    @field_validator("base", "extra")
+    @classmethod
+    def _must_parse(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in OWN_FEATURES:
+                Windowed.parse(name)
+        return names
+
+    @cached_property
+    def own(self) -> list[str]:
+        return [name for name in OWN_FEATURES if name in self.base + self.extra]
+
+    @cached_property
+    def of_cards(self) -> list[Windowed]:
+        return self._of("card_")
+
+    @cached_property
+    def of_merchants(self) -> list[Windowed]:
+        return self._of("merchant_")
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.own + [feature.name for feature in self.of_cards + self.of_merchants]
+
+    @cached_property
+    def horizon_ms(self) -> int:
+        """The longest card window. A day at least, for the figures that Redis shows."""
+        return max([DAY_MS, *(feature.reach_ms for feature in self.of_cards)])
+
+    @property
+    def retention_ms(self) -> int:
+        return self.horizon_ms + self.lateness.ms
+
+    def declaring(self, names: list[str]) -> "FeaturePolicy":
+        return FeaturePolicy.model_validate(self.model_dump() | {"base": tuple(names), "extra": ()})
+
+    def _of(self, prefix: str) -> list[Windowed]:
+        names = dict.fromkeys(self.base + self.extra)
+        return [Windowed.parse(name) for name in names if name.startswith(prefix)]

@@ -1,0 +1,1 @@
+"""Restores card state after a restart, a rebalance or a change of the partition count."""

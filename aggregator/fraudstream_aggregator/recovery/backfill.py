@@ -1,0 +1,157 @@
+"""History from before the transactions topic begins, kept in a topic of our own.
+
+A partition's state is always its history followed by its log, so it can be rebuilt at any time. Each batch names
+the offset at which the log began when it was sent. Once retention has moved that, the two no longer join.
+"""
+
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from itertools import chain, islice, repeat
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import KafkaException, Message
+
+from fraudstream_aggregator.recovery.clock_check import ClockCheck
+from fraudstream_aggregator.recovery.log import RecoveryLog
+from fraudstream_aggregator.state.redis_store import PartitionStore
+from fraudstream_core.hashing import fingerprints
+from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.commits import OutputBatch
+from fraudstream_core.kafka.message_columns import positions, sent_ms
+from fraudstream_core.kafka.producer import Records
+from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_core.redis_client import connect_redis
+from fraudstream_core.serde.ingest import ingest_serde
+from fraudstream_core.worker.sizing import batch_values
+from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
+from fraudstream_schemas.columns import TRANSACTIONS, times_ms, to_numpy
+from fraudstream_schemas.errors import BadFile
+from fraudstream_schemas.time import DAY_MS, to_date
+
+log = logging.getLogger(__name__)
+
+# The most that a broker allows by default.
+_TRANSACTION_TIMEOUT_MS = 900_000
+_RECORDS_AT_ONCE = 20_000
+
+
+class Backfill:
+    """Sends history in one transaction, without the rows that the log holds too."""
+
+    def __init__(self, kafka: Kafka) -> None:
+        self._kafka, self._redis = kafka, connect_redis(kafka.settings)
+        self._tokens = checked_tokens(kafka)
+        self._tokens.agree()
+        self._log_starts = kafka.offsets(kafka.topics.transactions, end=False)
+        self._history_partitions = len(kafka.partitions(kafka.history_topic))
+        ids, times = [np.empty(0, np.int64)], []
+        for batch in filter(len, chain(_yet_to_be_rekeyed(kafka), logged_transactions(kafka))):
+            ids.append(fingerprints(batch["transaction_id"]))
+            times.append(int(np.median(times_ms(batch)[:101])))
+        self._logged_ids, self._log_begins_ms = np.unique(np.concatenate(ids)), min(times, default=0)
+        self._latest_ms = self.rows = 0
+        options = {"transactional.id": kafka.group("warmer"), "transaction.timeout.ms": _TRANSACTION_TIMEOUT_MS}
+        self._producer = kafka.producer(**options)
+        self._producer.init_transactions(3 * TIMEOUT_SECONDS)
+        self._producer.begin_transaction()
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        batch = self._tokens.rows(batch)
+        self._latest_ms = times_ms(batch).max(initial=self._latest_ms)
+        ids = fingerprints(batch["transaction_id"])
+        logged = self._logged_ids.searchsorted(ids, "left") < self._logged_ids.searchsorted(ids, "right")
+        batch = batch.select(TRANSACTIONS.names).cast(TRANSACTIONS)
+        batch = batch.filter(~logged & to_numpy(batch["card_id"].is_valid()))
+        cards = batch["card_id"].dictionary_encode()
+        homes = self._tokens.homes(cards.dictionary.to_pylist(), len(self._log_starts))
+        sources = np.array(homes, np.int64)[to_numpy(cards.indices)]
+        for source in np.unique(sources).tolist():
+            marks = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}
+            values = batch_values(self._kafka, self._kafka.history_topic, batch.filter(sources == source))
+            partition = source % self._history_partitions
+            Records(self._kafka.history_topic, values, None, repeat(partition), marks).produce(self._producer)
+        self._producer.flush(TIMEOUT_SECONDS)
+        self.rows += len(batch)
+
+    def finish(self) -> None:
+        """Commits, and drops the state in Redis, which makes the workers build it again with the history."""
+        if self._latest_ms < self._log_begins_ms - DAY_MS:
+            self.close()
+            raise BadFile(
+                f"The history ends on {to_date(self._latest_ms)}, but {self._kafka.topics.transactions} begins on "
+                f"{to_date(self._log_begins_ms)}. The windows would miss the days between, so nothing was changed."
+            )
+        self._producer.commit_transaction(3 * TIMEOUT_SECONDS)
+        for partition in self._log_starts if self.rows else ():
+            PartitionStore(self._redis, self._kafka.settings.bus.namespace, partition, "").claim(discard=True)
+
+    def close(self) -> None:
+        """Aborts what has not been committed. Left open, it would hold up readers of the topic for 15 minutes."""
+        with suppress(KafkaException):
+            self._producer.abort_transaction(3 * TIMEOUT_SECONDS)
+
+
+def history_before(kafka: Kafka, source: int, log_start: int, await_open: bool = False) -> Iterator[pa.RecordBatch]:
+    """The history that joins a partition of the transactions topic.
+
+    An open transaction of `warm` can last for minutes, and needs no wait: its commit makes the workers start again.
+    `await_open` is for when workers write to the topic too, since a transaction of theirs can hide that commit.
+    """
+    partitions, stale = headers.partitions_for(source, len(kafka.partitions(kafka.history_topic))), False
+    for message in chain(*(kafka.read_all(kafka.history_topic, {each: 0}, await_open) for each in partitions)):
+        marks = headers.highest([message])
+        if marks.get(headers.SOURCE) != source:
+            continue
+        if stale := marks.get(headers.SOURCE_OFFSET) != log_start:
+            continue
+        try:
+            yield checked_tokens(kafka).rows(read_batch(message.value()))
+        except InvalidBatch as error:
+            log.error("Offset %s of %s is ignored: %s", message.offset(), kafka.history_topic, error)
+    if stale:
+        log.warning("The history of partition %d no longer joins its log. Run `fraudstream warm` again.", source)
+
+
+def logged_transactions(kafka: Kafka) -> Iterator[pa.RecordBatch]:
+    """Every readable record of the transactions topic, each partition in its order."""
+    return _transactions(kafka, kafka.topics.transactions)
+
+
+def card_transactions(kafka: Kafka, card_id: str) -> Iterator[pa.RecordBatch]:
+    """A card's records of the log that the workers accepted. Those of several partitions are merged as workers do."""
+    recovery, batches, places = RecoveryLog.found(kafka), [], []
+    clock_check = ClockCheck(recovery) if recovery else None
+    for messages in _polls(kafka.read_all(kafka.topics.transactions)):
+        rows, numbers_and_offsets = ingest_serde(kafka).transactions(messages), positions(messages)
+        if clock_check:
+            rows = clock_check.sift(rows, *numbers_and_offsets, OutputBatch())
+        rows = rows.dropping(~to_numpy(pc.equal(rows.batch["card_id"], card_id).fill_null(False)))
+        batches.append(rows.batch)
+        places.append(np.stack([numbers_and_offsets[0], sent_ms(messages)])[:, rows.positions])
+    if batches:
+        partitions, stamps = np.hstack(places)
+        for partition in np.unique(partitions):
+            stamps[partitions == partition] = np.maximum.accumulate(stamps[partitions == partition])
+        yield pa.concat_batches(batches).take(np.lexsort((partitions, stamps)))
+
+
+def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
+    """These will be in the log. Were they history too, they would come as repeats and get no decision."""
+    if source := kafka.settings.rekey_from:
+        yield from _transactions(kafka, source, kafka.offsets(source, end=False) | kafka.committed("rekeyer", source))
+
+
+def _transactions(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
+    """Those of open transactions too, once they are committed."""
+    messages = kafka.read_all(topic, starts, await_open=True)
+    return (ingest_serde(kafka).transactions(some).batch for some in _polls(messages))
+
+
+def _polls(messages: Generator[Message]) -> Iterator[list[Message]]:
+    with closing(messages):
+        while some := list(islice(messages, _RECORDS_AT_ONCE)):
+            yield some

@@ -1,0 +1,142 @@
+"""The recovery topic: what a rebuild needs, beside the log itself, to give the same state again."""
+
+import logging
+from typing import TypeVar
+
+import msgspec
+
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.commits import OutputBatch
+from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_schemas.errors import Unreachable, require_format
+
+log = logging.getLogger(__name__)
+
+RECOVERY_FORMAT = 1
+
+
+class _Format(msgspec.Struct):
+    format: int = RECOVERY_FORMAT
+
+
+class RecoveryRecord(msgspec.Struct, tag=True, kw_only=True, frozen=True):
+    # Of the transactions topic. What was true of an earlier topic of the same name is ignored.
+    topic_id: str
+    format: int = RECOVERY_FORMAT
+
+    @property
+    def scope(self) -> str:
+        """What the record is about. It replaces an earlier one of the same kind and scope."""
+        raise NotImplementedError
+
+    @property
+    def key(self) -> str:
+        return f"{self.topic_id}/{type(self).__name__}/{self.scope}"
+
+
+class ClockReading(RecoveryRecord, frozen=True):
+    """The worker's time when it read the offsets from `start` up to `stop`, and refused some as too far ahead."""
+
+    partition: int
+    start: int
+    stop: int
+    present_ms: int
+
+    @property
+    def scope(self) -> str:
+        return f"{self.partition}/{self.start}"
+
+
+class PartitionCount(RecoveryRecord, frozen=True):
+    """The topic was found to have so many partitions."""
+
+    count: int
+    found_ms: int
+
+    @property
+    def scope(self) -> str:
+        return str(self.count)
+
+
+class Cutover(RecoveryRecord, frozen=True):
+    """For each partition, the offset from which all producers know of this count, so that no card moves any more."""
+
+    count: int
+    offsets: list[int]
+
+    @property
+    def scope(self) -> str:
+        return str(self.count)
+
+
+class InheritedStart(RecoveryRecord, frozen=True):
+    """An added partition has whole histories from this time, as had the partitions from which its cards come."""
+
+    partition: int
+    started_at_ms: int
+
+    @property
+    def scope(self) -> str:
+        return str(self.partition)
+
+
+_Kind = TypeVar("_Kind", bound=RecoveryRecord)
+_RECORD = msgspec.json.Decoder(ClockReading | PartitionCount | Cutover | InheritedStart)
+
+
+class RecoveryLog:
+    """What the topic held when this was made, and what has been added through it."""
+
+    def __init__(self, kafka: Kafka, topic_id: str) -> None:
+        self.topic_id, self._kafka, self._topic = topic_id, kafka, kafka.plans["recovery"].name
+        self._records: dict[str, RecoveryRecord] = {}
+        self._had_another_topic = False
+        for message in kafka.read_all(self._topic, await_open=True):
+            try:
+                value = message.value() or b""
+                found = msgspec.json.decode(value, type=_Format).format
+                require_format(f"A record of {self._topic}", found, RECOVERY_FORMAT)
+                if (record := _RECORD.decode(value)).topic_id == topic_id:
+                    self._records[record.key] = record
+                else:
+                    self._had_another_topic = True
+            except (ValueError, RecursionError, msgspec.DecodeError) as error:
+                log.error("Offset %s of %s is ignored: %s", message.offset(), self._topic, error)
+
+    @classmethod
+    def found(cls, kafka: Kafka) -> "RecoveryLog | None":
+        """For a command that only reads. The topic is missing until a role of this release has run."""
+        missing = kafka.plans["recovery"] in kafka.missing_topics()
+        return None if missing else cls(kafka, kafka.topic_id(kafka.topics.transactions))
+
+    def earlier_topic_until_ms(self) -> int:
+        """Outputs from before this time came from another transactions topic, such as a deleted one of this name."""
+        first_found_ms = min((each.found_ms for each in self.records(PartitionCount)), default=2**62)
+        return first_found_ms if self._had_another_topic else 0
+
+    def partition_count(self) -> int:
+        return max((each.count for each in self.records(PartitionCount)), default=0)
+
+    def growth(self) -> PartitionCount | None:
+        """The latest count, if the topic has had a smaller one."""
+        counts = self.records(PartitionCount)
+        return max(counts, key=lambda each: each.count) if len(counts) > 1 else None
+
+    def cutover(self, growth: PartitionCount) -> list[int] | None:
+        return next((cutover.offsets for cutover in self.records(Cutover) if cutover.count == growth.count), None)
+
+    def records(self, kind: type[_Kind]) -> list[_Kind]:
+        return [record for record in self._records.values() if isinstance(record, kind)]
+
+    def add(self, record: RecoveryRecord, output: OutputBatch) -> None:
+        """In the transaction of the batch that it is about."""
+        self._records[record.key] = record
+        output.add(self._topic, [msgspec.json.encode(record)], [record.key])
+
+    def send(self, record: RecoveryRecord) -> None:
+        self._records[record.key] = record
+        sender = Sender(self._kafka)
+        sender.send(Records(self._topic, [msgspec.json.encode(record)], [record.key]))
+        if trouble := sender.trouble(TIMEOUT_SECONDS):
+            sender.close()
+            raise Unreachable(f"Kafka does not take a record on {self._topic}: {trouble}")

@@ -1,0 +1,276 @@
+"""A worker's card state: taken over from Redis, and written back after each commit has succeeded."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream_aggregator.features.windows import Plan
+from fraudstream_aggregator.recovery.backfill import history_before
+from fraudstream_aggregator.recovery.card_moves import CardMoves
+from fraudstream_aggregator.recovery.clock_check import ClockCheck, present_ms
+from fraudstream_aggregator.recovery.log import PartitionCount, RecoveryLog
+from fraudstream_aggregator.stage import Aggregator
+from fraudstream_aggregator.state import watermark
+from fraudstream_aggregator.state.cache import CardCache, Checkpoint
+from fraudstream_aggregator.state.layout import NEVER
+from fraudstream_aggregator.state.partition_map import CardPartitionMap
+from fraudstream_aggregator.state.redis_store import Marker, PartitionStore
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.redis_client import connect_redis
+from fraudstream_core.worker.loop import PartitionAssignment, Reassigned
+from fraudstream_schemas.errors import FraudstreamError
+from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.validation import ValidatedBatch
+
+log = logging.getLogger(__name__)
+
+# A crash costs the work of this long again. Under a backlog, fewer checkpoints write each card less often.
+_CHECKPOINT_SECONDS, _BUSY_CHECKPOINT_SECONDS = 1.0, 5.0
+# While cards move between partitions, a record may be waiting for a checkpoint.
+_FAST_CHECKPOINT_SECONDS = 0.2
+# Shares of the cache: how far it may overflow before the worker waits for Redis, and what an eviction leaves.
+_OVERDRAFT, _KEPT = 1.1, 0.8
+# Rows of history are numbered from here, so that they come before every offset of the log.
+_HISTORY_START = -(2**50)
+
+
+class StateAhead(FraudstreamError):
+    pass
+
+
+class Partition:
+    """Records before `committed` have had their outputs, and are applied again without any."""
+
+    def __init__(
+        self,
+        place: PartitionAssignment,
+        store: PartitionStore,
+        marker: Marker,
+        plan: Plan,
+        on_new: Callable[[list[str], int], None],
+    ) -> None:
+        self.number, self.committed, self.store = place.partition, place.committed, store
+        self.position = self.stored = _HISTORY_START if marker.offset is None else marker.offset
+        # While every stored card is in memory too, an unknown card needs no read.
+        self.all_in_memory = marker.cards == 0
+        # How far its cards had been forgotten when the topic's partitions were last counted.
+        self.counted_at_ms = NEVER
+        clock = marker.clock
+        if clock is not None:
+            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, present_ms())
+        self.cards, self._on_new = CardCache(plan, self._load, clock), on_new
+
+    def changes(self) -> Checkpoint | None:
+        return self.cards.checkpoint(self.stored, self.position) if self.position > self.stored else None
+
+    def _load(self, card_ids: list[str]) -> list[bytes | None]:
+        states = self.store.read([] if self.all_in_memory else card_ids)
+        new = [card for card, state in zip(card_ids, states, strict=True) if not state] if states else card_ids
+        self._on_new(new, self.number)
+        return states
+
+
+class Partitions:
+    def __init__(self, kafka: Kafka, aggregator: Aggregator) -> None:
+        self._kafka, self._settings, self._aggregator = kafka, kafka.settings, aggregator
+        self._redis, self._topic_id = connect_redis(kafka.settings), kafka.topic_id(kafka.topics.transactions)
+        self.homes = CardPartitionMap(self._redis, kafka.settings.bus.namespace)
+        self.owned: dict[int, Partition] = {}
+        # Only while cards may have history on a partition that they have left.
+        self.moves: CardMoves | None = None
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[tuple[int, int]] | None = None
+        self._turn, self._turn_at = 0, time.monotonic()
+        self._count, self._all_stored_at = 0, 0.0
+        self._limit = kafka.settings.worker.cache_megabytes * 2**20
+
+    def take(self, numbers: list[int], places: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
+        stores = {number: self._store(number) for number in numbers}
+        self._record_count(
+            max([len(self._kafka.partitions(self._kafka.topics.transactions)), *(n + 1 for n in numbers)])
+        )
+        # Claim first: from then on, nobody else can store state newer than the offsets read next.
+        markers = {number: store.claim() for number, store in stores.items()}
+        taken = places()
+        self._resume(RecoveryLog(self._kafka, self._topic_id))
+        for place in taken:
+            store, marker = stores[place.partition], markers[place.partition]
+            self._refuse_if_ahead(place, marker)
+            if marker.offset is not None and marker.offset < place.first_offset:
+                log.warning("The state of partition %d in Redis does not join its log, so it goes", place.partition)
+                marker = store.claim(discard=True)
+            elif marker.clock is not None and watermark.in_the_future(marker.clock, present_ms()):
+                log.warning("The state of partition %d in Redis is dated in the future, so it goes", place.partition)
+                marker = store.claim(discard=True)
+            partition = Partition(place, store, marker, self._aggregator.plan, self._on_new)
+            self.owned[place.partition] = partition
+            if marker.offset is None:
+                history = history_before(self._kafka, place.partition, place.first_offset, await_open=bool(self.moves))
+                self._start_afresh(partition, place, history)
+            if self.moves:
+                self.moves.take(place.partition, partition.cards, range(partition.position, place.committed))
+            if partition.position < place.committed:
+                log.info(
+                    "Rebuilding partition %d from offset %d to %d",
+                    place.partition,
+                    partition.position,
+                    place.committed,
+                )
+        self.homes.refresh()
+        return {number: partition.position for number, partition in self.owned.items()}
+
+    def _store(self, number: int) -> PartitionStore:
+        return PartitionStore(self._redis, self._settings.bus.namespace, number, self._topic_id)
+
+    def _record_count(self, count: int) -> None:
+        """Before any marker is claimed, since the markers alone tell how many partitions the first release had."""
+        if count <= self._count:
+            return
+        markers = sum(self._store(number).peek([]) is not None for number in range(count))
+        recovery = RecoveryLog(self._kafka, self._topic_id)
+        known = recovery.partition_count()
+        for found in sorted({known or markers, count}):
+            if found > known:
+                recovery.send(PartitionCount(found, present_ms(), topic_id=self._topic_id))
+
+    def _resume(self, recovery: RecoveryLog) -> None:
+        """`recovery` was read after the group's offsets, so it has all that was committed with them."""
+        self.clock_check, self._count, self._epoch = ClockCheck(recovery), recovery.partition_count(), 0
+        if growth := recovery.growth():
+            stores, self._epoch = list(map(self._store, range(growth.count))), growth.count
+            self.moves = CardMoves(self._kafka, recovery, growth, stores, self.homes, self._claim)
+
+    def _on_new(self, card_ids: list[str], number: int) -> None:
+        if not self.moves:
+            self._claim(card_ids, number)
+
+    def _claim(self, card_ids: list[str], number: int) -> None:
+        if not (split := self.homes.claim(card_ids, number, self._epoch)):
+            return
+        if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
+            raise Reassigned(f"{self._kafka.topics.transactions} has been given more partitions")
+        self.homes.mark_split(split)
+        log.warning(
+            "%d card(s) arrived on partition %d but live on another, so their decisions are flagged "
+            "partial_history. Key each transaction by its card, with one partitioner.",
+            len(split),
+            number,
+        )
+
+    def _start_afresh(
+        self, partition: Partition, place: PartitionAssignment, history: Iterator[pa.RecordBatch]
+    ) -> None:
+        for batch in history:
+            offsets = partition.position + np.arange(len(batch))
+            spans = [(partition.cards, range(len(batch)))]
+            self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, spans, np.ones(len(batch), bool))
+            partition.position += len(batch)
+            self.tend(lambda: None, busy=True)
+        partition.position = place.first_offset
+        if place.first_offset and not len(partition.cards):
+            log.warning(
+                "Partition %d has no state, and its log begins at offset %d. Until its windows have filled, or "
+                "`fraudstream warm` fills them, decisions are flagged partial_history.",
+                place.partition,
+                place.first_offset,
+            )
+
+    @property
+    def bytes_used(self) -> int:
+        return sum(partition.cards.bytes_used for partition in self.owned.values())
+
+    def tend(self, await_commit: Callable[[], None], busy: bool) -> None:
+        """Partitions take turns, so a checkpoint copies little and holds up no batch for long."""
+        if self._writing and self._writing.done():
+            self._finish_writing()
+        if self.moves and all(self.moves.expired(partition.cards) for partition in self.owned.values()):
+            self._end_moves()
+        if self.moves and self.moves.in_progress and time.monotonic() - self._all_stored_at > _FAST_CHECKPOINT_SECONDS:
+            self._store_all(await_commit)
+        interval = (_BUSY_CHECKPOINT_SECONDS if busy else _CHECKPOINT_SECONDS) / max(1, len(self.owned))
+        for _ in self.owned:
+            if not self._writing and (self.bytes_used > self._limit or time.monotonic() - self._turn_at > interval):
+                self._start_writing(await_commit)
+            if self.bytes_used <= _OVERDRAFT * self._limit:
+                return
+            self._finish_writing()
+
+    def release(self, cleanly: bool) -> None:
+        try:
+            if cleanly:
+                self._store_all(lambda: None)
+        finally:
+            self._end_moves()
+            if self._writing:
+                self._writing.exception()
+            self.owned, self._writing = {}, None
+            # A partition and its cards refer to each other, and the collector runs seldom.
+            gc.collect()
+
+    def _end_moves(self) -> None:
+        if self.moves:
+            self.moves.close()
+        self.moves = None
+
+    def _store_all(self, await_commit: Callable[[], None]) -> None:
+        self._finish_writing()
+        for partition in self.owned.values():
+            if checkpoint := partition.changes():
+                _, partition.stored = self._write(await_commit, partition, checkpoint)
+        self._all_stored_at = time.monotonic()
+
+    def _start_writing(self, await_commit: Callable[[], None]) -> None:
+        self._turn, self._turn_at = self._turn + 1, time.monotonic()
+        partition = list(self.owned.values())[self._turn % len(self.owned)]
+        self._writing = self._thread.submit(self._write, await_commit, partition, partition.changes())
+
+    def _write(
+        self, await_commit: Callable[[], None], partition: Partition, checkpoint: Checkpoint | None
+    ) -> tuple[int, int]:
+        """Returns the partition's number, and the offset up to which Redis now has it."""
+        await_commit()
+        if checkpoint:
+            moves, sweep = self.moves, self._may_sweep(partition, checkpoint)
+            self.homes.forget(partition.store.write(checkpoint, bool(moves), sweep), partition.number)
+        else:
+            partition.store.check()
+        self.homes.refresh()
+        return partition.number, checkpoint.offset if checkpoint else partition.stored
+
+    def _may_sweep(self, partition: Partition, checkpoint: Checkpoint) -> bool:
+        """Not while a partition that is behind, or too new to have been noticed, may need a card that is idle here."""
+        if checkpoint.forgotten_before > partition.counted_at_ms + DAY_MS:
+            if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
+                return False
+            partition.counted_at_ms = checkpoint.forgotten_before
+        return not ((moves := self.moves) and moves.in_progress)
+
+    def _finish_writing(self) -> None:
+        if not self._writing:
+            return
+        (number, stored), self._writing = self._writing.result(), None
+        partition = self.owned[number]
+        partition.stored = stored
+        partition.cards.drop_idle(stored)
+        if self.bytes_used > self._limit:
+            before = len(partition.cards)
+            partition.cards.evict(stored, int(_KEPT * self._limit / len(self.owned)))
+            partition.all_in_memory &= len(partition.cards) == before
+
+    def _refuse_if_ahead(self, place: PartitionAssignment, marker: Marker) -> None:
+        if marker.topic_id not in (None, self._topic_id):
+            cause = "comes from an earlier topic of the same name"
+        elif marker.reach > place.committed:
+            cause = f"reflects offset {marker.reach}, but the group has committed only {place.committed}"
+        else:
+            return
+        namespace = self._settings.bus.namespace
+        raise StateAhead(
+            f"The Redis state of partition {place.partition} {cause}. Going on would count payments twice. If the "
+            f"topic or its offsets were reset on purpose, delete the Redis keys {{{namespace}:* and {namespace}:card:*"
+        )

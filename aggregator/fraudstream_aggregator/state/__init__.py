@@ -1,0 +1,1 @@
+"""Card state: in memory, and checkpointed to Redis."""

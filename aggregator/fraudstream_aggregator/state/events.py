@@ -1,0 +1,67 @@
+"""A batch of transactions as the integers that the window kernel takes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream_aggregator.state import layout
+from fraudstream_core.hashing import ABSENT, field_fingerprints, fingerprints, mix, read_only
+from fraudstream_core.kernels import kernel
+from fraudstream_schemas.columns import Array, attribute_entries, times_ms, to_numpy
+
+_TEXTS = ("merchant_id", "category", "channel", "country", "device_id", "currency")
+
+
+class Events(NamedTuple):
+    wide: Array
+    narrow: Array
+    merchants: Array
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> "Events":
+        wide = np.empty((layout.WIDE_FIELDS, len(batch)), np.int64)
+        wide[layout.TIME] = times_ms(batch)
+        wide[layout.AMOUNT] = np.rint(to_numpy(batch["amount"]) * layout.AMOUNT_SCALE)
+        wide[layout.ID] = fingerprints(batch["transaction_id"])
+        texts = np.stack([field_fingerprints(batch, name) for name in _TEXTS])
+        places = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
+        return cls(wide, _narrow(wide, texts, places, _attribute_fingerprints(batch)), texts[0])
+
+
+def _attribute_fingerprints(batch: pa.RecordBatch) -> Array:
+    if batch["attributes"].null_count == len(batch):
+        return np.zeros(len(batch), np.int64)
+    rows, names, values = attribute_entries(batch["attributes"])
+    return _sum_entries(rows, fingerprints(names), read_only(values), len(batch))
+
+
+@kernel
+def _sum_entries(rows: Array, names: Array, values: Array, length: int) -> Array:
+    """A sum, so that the order of a record's attributes does not matter."""
+    sums, bits = np.zeros(length, np.int64), values.view(np.int64)
+    for entry, row in enumerate(rows):
+        if not np.isnan(values[entry]):
+            sums[row] += mix(names[entry] ^ bits[entry])
+    return sums
+
+
+@kernel
+def _narrow(wide: Array, texts: Array, places: Array, attributes: Array) -> Array:
+    narrow = np.empty((layout.NARROW_FIELDS, wide.shape[1]), np.int32)
+    for row in range(wide.shape[1]):
+        located = not (np.isnan(places[0, row]) or np.isnan(places[1, row]))
+        for axis in range(2):
+            degrees = round(places[axis, row] * layout.DEGREE_SCALE) if located else layout.NOWHERE
+            narrow[layout.LAT + axis, row] = degrees
+        for field in range(layout.MERCHANT, layout.LAT):
+            text = texts[field - layout.MERCHANT, row]
+            narrow[field, row] = ABSENT if text == ABSENT else (text >> 32) or 1
+
+        content = mix(attributes[row] + wide[layout.TIME, row])
+        content = mix(content + wide[layout.AMOUNT, row])
+        content = mix(content + (narrow[layout.LAT, row] << 32) + narrow[layout.LON, row])
+        for text in texts[:, row]:
+            content = mix(content + text)
+        narrow[layout.CONTENT, row] = content >> 32
+    return narrow

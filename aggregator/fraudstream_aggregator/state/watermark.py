@@ -1,0 +1,62 @@
+"""A partition's clock, by which its cards grow idle and are forgotten.
+
+It follows the median time of each block of records, so a few wrong dates cannot move it. It stays as far behind
+that median as a payment may be dated ahead, so it never passes the present, and it depends on the log alone.
+"""
+
+import numpy as np
+
+from fraudstream_aggregator.state.layout import NEVER
+from fraudstream_core.kernels import step
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.limits import MAX_AHEAD_MS
+from fraudstream_schemas.time import DAY_MS
+
+# The partition has every payment from STARTED_AT on, but for those of the cards that it has forgotten.
+STARTED_AT, NOW, FILLED, BLOCK = range(4)
+BLOCK_RECORDS = 255
+# So that a burst which is far ahead of all other traffic does not make every card idle at once.
+_LONGEST_STEP_MS = 2 * DAY_MS
+
+
+def new_clock() -> Array:
+    clock = np.zeros(BLOCK + BLOCK_RECORDS, np.int64)
+    clock[[STARTED_AT, NOW]] = NEVER
+    return clock
+
+
+@step
+def advance(clock: Array, time: int) -> None:
+    if clock[STARTED_AT] == NEVER:
+        # The next midnight, so that all partitions of a new installation agree.
+        clock[STARTED_AT] = (time // DAY_MS + 1) * DAY_MS
+    place = BLOCK + clock[FILLED]
+    while place > BLOCK and clock[place - 1] > time:
+        clock[place] = clock[place - 1]
+        place -= 1
+    clock[place] = time
+    clock[FILLED] += 1
+    if clock[FILLED] == BLOCK_RECORDS:
+        furthest = max(clock[NOW], clock[STARTED_AT]) + _LONGEST_STEP_MS
+        clock[NOW] = max(clock[NOW], min(clock[BLOCK + BLOCK_RECORDS // 2] - MAX_AHEAD_MS, furthest))
+        clock[FILLED] = 0
+
+
+def complete_from(clock: Array, retention_ms: int) -> int:
+    """A card that the partition does not hold has made no payment there since this time."""
+    return max(int(clock[STARTED_AT]), int(clock[NOW]) - retention_ms)
+
+
+def in_the_future(clock: Array, present_ms: int) -> bool:
+    """Whether payments that would now be refused have set it, as the first release let them."""
+    return bool(max(clock[NOW], clock[STARTED_AT] - DAY_MS) > present_ms + MAX_AHEAD_MS)
+
+
+def resumed(stored: Array, stored_retention_ms: int, retention_ms: int, present_ms: int) -> Array:
+    """The clock to go on with. What the stored state has forgotten stays missing from a window that is now longer."""
+    clock = stored.copy()
+    clock[NOW] = min(clock[NOW], present_ms)
+    clock[BLOCK:] = clock[BLOCK:].clip(max=present_ms + MAX_AHEAD_MS)
+    if stored[NOW] - stored_retention_ms > clock[NOW] - retention_ms:
+        clock[STARTED_AT] = complete_from(stored, stored_retention_ms)
+    return clock

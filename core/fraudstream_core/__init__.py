@@ -1,0 +1,1 @@
+"""What the services share: the Kafka transport, the worker loop, serdes and card tokens."""

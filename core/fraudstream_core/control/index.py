@@ -1,0 +1,96 @@
+"""What the control topic holds, without its blobs, and which of its records nothing needs any more."""
+
+from collections.abc import Collection
+from threading import Lock
+from typing import NamedTuple, TypeVar
+
+from confluent_kafka import Message
+
+from fraudstream_aggregator.features.merchants import expired
+from fraudstream_core.control.release_history import ReleaseHistory
+from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Watermark
+from fraudstream_schemas.limits import CLOCK_SKEW_MS
+from fraudstream_schemas.time import to_ms
+
+KEPT_RULE_VERSIONS = 200
+Kind = TypeVar("Kind")
+
+
+def key_of(message: Message) -> str:
+    return (message.key() or b"").decode(errors="replace")
+
+
+class _Entry(NamedTuple):
+    record: Release | MerchantChanges | Pin | Watermark
+    timestamp_ms: int
+
+
+class ControlIndex:
+    """The last record of each key, in the topic's order. One thread may add to it while another reads."""
+
+    # Of other records it keeps only the key.
+    DECODED = ("release/", "merchants/", "pin", "watermark")
+
+    def __init__(self) -> None:
+        self._keys: set[str] = set()
+        self._decoded: dict[str, _Entry] = {}
+        self._lock = Lock()
+
+    def note(self, message: Message, record: ControlRecord | None) -> None:
+        key = key_of(message)
+        with self._lock:
+            (self._keys.add if message.value() else self._keys.discard)(key)
+            self._decoded.pop(key, None)
+            if isinstance(record, Release | MerchantChanges | Pin | Watermark):
+                self._decoded[key] = _Entry(record, message.timestamp()[1])
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys
+
+    def history(self) -> ReleaseHistory:
+        return ReleaseHistory(tuple(self._all(Release)), Pin(True) in self._all(Pin))
+
+    def watermark_ms(self) -> int:
+        return max((to_ms(each.time) for each in self._all(Watermark)), default=0)
+
+    def merchant_versions(self) -> list[MerchantChanges]:
+        """Oldest first."""
+        return sorted(self._all(MerchantChanges), key=lambda record: to_ms(record.effective_from))
+
+    def in_future(self, now_ms: int) -> list[Release | MerchantChanges]:
+        """Records dated after the present. Their own timestamps count too, in case it is our clock that is wrong."""
+        return [
+            record
+            for record, timestamp_ms in self._entries()
+            if isinstance(record, Release | MerchantChanges)
+            and record.effective_from
+            and to_ms(record.effective_from) > max(now_ms, timestamp_ms) + CLOCK_SKEW_MS
+        ]
+
+    def expired_keys(self, now_ms: int) -> list[str]:
+        """Those of merchant risk that no window reaches or that is in the future, and of old versions of the rules."""
+        versions, future = self.merchant_versions(), self.in_future(now_ms)
+        old = [each for each in versions if expired(each, versions[-1]) or each in future]
+        rules = [key for key in self._keys.copy() if key.startswith("rules/") and key[6:].isdecimal()]
+        rules.sort(key=lambda key: int(key[6:]))
+        return [*(each.key for each in old), *self._chunks({each.blob for each in old}), *rules[:-KEPT_RULE_VERSIONS]]
+
+    def retired_keys(self, now_ms: int) -> list[str]:
+        """Those of releases that are too old or in the future, and of the bundles that only they name."""
+        releases, future = self.history().releases, self.in_future(now_ms)
+        kept = ReleaseHistory(tuple(each for each in releases if each not in future)).retained()
+        if not kept:
+            return []
+        old = [each for each in releases if each not in kept]
+        blobs = {blob for each in old for blob in (each.blob, each.own_blob)} - {each.blob for each in kept}
+        return [*(each.key for each in old), *self._chunks(blobs)]
+
+    def _chunks(self, blobs: Collection[str]) -> list[str]:
+        return [key for key in self._keys.copy() if key.rpartition("/")[0] in blobs]
+
+    def _all(self, kind: type[Kind]) -> list[Kind]:
+        return [entry.record for entry in self._entries() if isinstance(entry.record, kind)]
+
+    def _entries(self) -> list[_Entry]:
+        with self._lock:
+            return list(self._decoded.values())

@@ -1,0 +1,1 @@
+"""The transport interface, with its Kafka and in-memory implementations."""

@@ -1,0 +1,70 @@
+"""How a bank writes its payments, in files and on topics alike."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, field_validator
+
+from fraudstream_core.mapping.layouts import NAMES, NESTED
+from fraudstream_schemas.config import Policy
+
+LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
+
+
+class FieldMapping(Policy):
+    # The bank's name or dotted path for each field, or several joined by `+`. An empty name says that it has none.
+    columns: dict[str, str] = Field(default={})
+    # The same for the labels topic, where its names differ.
+    label_columns: dict[str, str] = Field(default={})
+    ignore: tuple[str, ...] = ()
+    # As for `strptime`.
+    time_format: str | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "elapsed", "minutes", "hours", "days", "excel"] | None = None
+    time_zone: str = "UTC"
+    repeated_hour: Literal["first", "second"] | None = None
+    decimal: Literal["point", "comma"] | None = None
+    minor_units: int = Field(default=0, ge=0, le=8)
+    # The sign of a purchase, where nothing else marks it as a debit.
+    spending: Literal["positive", "negative"] | None = None
+    # The values of the `debit_credit` column that mark a credit. Any other is then a debit.
+    credit_marks: tuple[str, ...] = ()
+
+    @field_validator("columns")
+    @classmethod
+    def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+        _among(NAMES, {field: name for field, name in columns.items() if not field.startswith(NESTED)})
+        return columns
+
+    @field_validator("label_columns")
+    @classmethod
+    def _known_label_fields(cls, columns: dict[str, str]) -> dict[str, str]:
+        return _among(LABEL_FIELDS, columns)
+
+    @field_validator("time_format")
+    @classmethod
+    def _names_a_day(cls, pattern: str | None) -> str | None:
+        sample = datetime(2024, 11, 23, tzinfo=UTC)
+        with suppress(ValueError, re.error):
+            if pattern is None or datetime.strptime(sample.strftime(pattern), pattern).date() == sample.date():
+                return pattern
+        raise ValueError(f"{pattern!r} is not a format with a year, a month and a day; write one like %d.%m.%Y %H:%M")
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, zone: str) -> str:
+        try:
+            ZoneInfo(zone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{zone!r} is not a time zone; write one like Europe/Berlin") from None
+        return zone
+
+
+def _among(fields: Collection[str], columns: dict[str, str]) -> dict[str, str]:
+    if unknown := [field for field in columns if field not in fields]:
+        raise ValueError(f"{unknown[0]!r} is not a field; the fields are {', '.join(fields)}")
+    return columns

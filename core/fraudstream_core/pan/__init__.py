@@ -1,0 +1,1 @@
+"""Finds, tokenises and masks card numbers (primary account numbers, or PANs)."""

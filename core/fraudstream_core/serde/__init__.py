@@ -1,0 +1,1 @@
+"""Serializers and deserializers for the topics shared with the bank."""

@@ -1,0 +1,80 @@
+"""Records in Schema Registry's framing, to and from the JSON in which the rest of fraudstream takes events."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from confluent_kafka import Message
+
+from fraudstream_core.serde.config import SchemaRegistryPolicy
+from fraudstream_schemas.errors import importing_extra
+
+if TYPE_CHECKING:
+    from fraudstream_core.serde.schema_registry import SchemaRegistrySerde
+
+# A schema's id follows the first, and its GUID the second. No JSON begins with either.
+MAGIC_BYTES = (b"\0", b"\1")
+_SCHEMA_ID_HEADER = "__value_schema_id"
+
+
+class BadFrame(ValueError):
+    pass
+
+
+class Framing:
+    """A registry that does not answer raises `Unreachable`, so that the reader waits and no record is blamed."""
+
+    def __init__(self, policy: SchemaRegistryPolicy) -> None:
+        self._framed = policy.write != "json"
+        self._registry: SchemaRegistrySerde | None = None
+        if policy.url:
+            with importing_extra("registry"):
+                from fraudstream_core.serde import schema_registry
+
+            self._registry = schema_registry.SchemaRegistrySerde(policy)
+
+    def check(self) -> None:
+        if self._registry:
+            self._registry.check()
+
+    def write(self, topic: str, kind: type[Any], values: list[bytes]) -> list[bytes]:
+        if not (self._registry and self._framed and values):
+            return values
+        return self._registry.write(topic, kind, values)
+
+    def values(self, messages: Sequence[Any]) -> list[bytes | None]:
+        """A schema's id that came in a header is put before the value, where other producers write it."""
+        return list(map(_with_schema_id if self._registry else Message.value, messages))
+
+    def read_message(self, message: Any) -> bytes:
+        return self.read(_with_schema_id(message) if self._registry else message.value(), topic=message.topic())
+
+    def read(self, value: bytes | None, nulls: bool = True, topic: str = "") -> bytes:
+        (plain,), faults = self.read_all([value], nulls, topic)
+        if faults:
+            raise BadFrame(faults[0])
+        return plain or b""
+
+    def read_all(
+        self, values: Sequence[bytes | None], nulls: bool, topic: str = ""
+    ) -> tuple[Sequence[bytes | None], dict[int, str]]:
+        """A record that cannot be read becomes an empty one. The cause comes beside them, by its position.
+
+        Without `nulls`, a field that has no value is left out, so that its default applies.
+        """
+        if not self._registry:
+            return values, {}
+        framed = {position: value for position, value in enumerate(values) if value and value.startswith(MAGIC_BYTES)}
+        self._registry.look_up(topic, framed.values())
+        plain, faults = list(values), {}
+        for position, value in framed.items():
+            try:
+                plain[position] = self._registry.read(topic, value, nulls)
+            except BadFrame as error:
+                plain[position], faults[position] = b"", str(error)
+        return plain, faults
+
+
+def _with_schema_id(message: Any) -> bytes | None:
+    value, headers = message.value(), message.headers()
+    prefix = headers and dict(headers).get(_SCHEMA_ID_HEADER)
+    return prefix + value if prefix and value is not None and prefix.startswith(MAGIC_BYTES) else value

@@ -1,0 +1,138 @@
+"""How the bank's records come in, and how ours go onto the same topics: framing, then the mapping, then tokens."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from confluent_kafka import Message
+
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.mapping.config import FieldMapping
+from fraudstream_core.mapping.records import MappedRecords
+from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_core.serde.flattening import is_wrapped
+from fraudstream_core.serde.framing import MAGIC_BYTES, Framing
+from fraudstream_schemas.codecs.json import (
+    decode_labels,
+    decode_objects,
+    decode_transactions,
+    encode,
+    record_keys,
+    to_structs,
+)
+from fraudstream_schemas.columns import Array, to_numpy
+from fraudstream_schemas.events import Label, Transaction
+from fraudstream_schemas.validation import Rejection, ValidatedBatch
+
+# Begins a transaction of ours on a topic where the mapping would misread it.
+_OURS = b'{"fraudstream":1,'
+_NO_REGISTRY = "it looks framed for a Schema Registry, and schema_registry.url is not set"
+
+
+class IngestSerde:
+    def __init__(self, kafka: Kafka) -> None:
+        settings, self._kafka = kafka.settings, kafka
+        self.tokens, self.framing = checked_tokens(kafka), Framing(settings.schema_registry)
+        mapping, self._mapped = settings.mapping, MappedRecords(settings.mapping)
+        self._maps_labels = mapping != FieldMapping()
+        # Once re-keyed, the transactions topic is ours, and only its source is the bank's.
+        source = settings.rekey_from or kafka.topics.transactions
+        self._mapped_topic = source if mapping != FieldMapping(label_columns=mapping.label_columns) else None
+
+    def transactions(self, messages: list[Message]) -> ValidatedBatch:
+        """Of messages from one topic. Deletes and tombstones give neither a row nor a rejection."""
+        stamps = np.fromiter(map(itemgetter(1), map(Message.timestamp, messages)), np.int64, len(messages))
+        return self.read_transactions(messages[0].topic() or "", self.framing.values(messages), stamps)
+
+    def labels(self, messages: list[Message]) -> ValidatedBatch:
+        return self.read_labels(self.framing.values(messages))
+
+    def read_transactions(self, topic: str, values: Sequence[bytes | None], received_ms: Array) -> ValidatedBatch:
+        plain, faults = self.framing.read_all(values, nulls=True, topic=topic)
+
+        def mapped(places: Array) -> ValidatedBatch:
+            return self._mapped.transactions(_at(plain, places), received_ms[places])
+
+        if topic != self._mapped_topic:
+            rows = _with_wrapped(decode_transactions(plain, received_ms), plain, mapped)
+        else:
+            is_ours = np.array([(value or b"").startswith(_OURS) for value in plain], bool)
+            ours, theirs = np.flatnonzero(is_ours), np.flatnonzero(~is_ours)
+            parts = [(ours, decode_transactions(_at(plain, ours), received_ms[ours]))] if len(ours) else []
+            rows = ValidatedBatch.merged(parts + ([(theirs, mapped(theirs))] if len(theirs) else []))
+        return _explained(rows.with_batch(self.tokens.rows(rows.batch)), plain, faults)
+
+    def read_labels(self, values: Sequence[bytes | None]) -> ValidatedBatch:
+        plain, faults = self.framing.read_all(values, nulls=False, topic=self._kafka.topics.labels)
+        if self._maps_labels:
+            rows = self._mapped.labels(plain)
+        else:
+            rows = _with_wrapped(decode_labels(plain), plain, lambda places: self._mapped.labels(_at(plain, places)))
+        return _explained(rows, plain, faults)
+
+    def records(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:
+        """The value, key and partition with which each transaction goes to the transactions topic."""
+        topic, values = self._kafka.topics.transactions, encode(to_structs(Transaction, batch))
+        if topic == self._mapped_topic:
+            values = [_OURS + value[1:] for value in values]
+        elif not self._kafka.settings.rekey_from:
+            values = self.framing.write(topic, Transaction, values)
+        keys = pa.array(record_keys(batch), pa.string()).dictionary_encode()
+        distinct = np.array(keys.dictionary.to_pylist(), object)
+        homes, places = np.array(self.tokens.homes(distinct.tolist(), partitions)), to_numpy(keys.indices)
+        return values, distinct[places].tolist(), homes[places].tolist()
+
+    def label_records(self, values: list[bytes]) -> list[bytes]:
+        """A topic of the bank's own design gets plain JSON, so that we register no schema over the bank's."""
+        return values if self._maps_labels else self.framing.write(self._kafka.topics.labels, Label, values)
+
+
+@lru_cache(maxsize=4)
+def ingest_serde(kafka: Kafka) -> IngestSerde:
+    """Shared by a process's roles and sessions, so that each schema is fetched once."""
+    return IngestSerde(kafka)
+
+
+def skipped(rows: ValidatedBatch, records: int) -> Array:
+    """Which of so many records were deletes or tombstones, given the rows that an `IngestSerde` made of them."""
+    mask = np.ones(records, bool)
+    mask[rows.positions] = mask[[each.position for each in rows.rejections]] = False
+    return mask
+
+
+def _at(values: Sequence[bytes | None], places: Array) -> list[bytes | None]:
+    return [values[place] for place in places.tolist()]
+
+
+def _with_wrapped(
+    rows: ValidatedBatch, plain: Sequence[bytes | None], mapped: Callable[[Array], ValidatedBatch]
+) -> ValidatedBatch:
+    """Change events need no mapping. They are sought only among the refused records, which costs the others nothing."""
+    if not rows.rejections:
+        return rows
+    refused = np.array([each.position for each in rows.rejections if each.cause == "malformed"], np.int64)
+    records, found, _ = decode_objects(_at(plain, refused))
+    if not len(wrapped := refused[found][np.array(list(map(is_wrapped, records)), bool)]):
+        return rows
+    again = set(wrapped.tolist())
+    others = ValidatedBatch(
+        rows.batch, rows.positions, [each for each in rows.rejections if each.position not in again]
+    )
+    return ValidatedBatch.merged([(np.arange(len(plain)), others), (wrapped, mapped(wrapped))])
+
+
+def _explained(rows: ValidatedBatch, plain: Sequence[Any], faults: dict[int, str]) -> ValidatedBatch:
+    """A record that could not be unframed was read as an empty one, whose fault would say little.
+
+    A tombstone is no fault: it asks a compacted topic to forget a key.
+    """
+
+    def detail(rejection: Rejection) -> str:
+        framed = (plain[rejection.position] or b"").startswith(MAGIC_BYTES)
+        return _NO_REGISTRY if framed else faults.get(rejection.position, rejection.detail)
+
+    rejections = [each._replace(detail=detail(each)) for each in rows.rejections if plain[each.position] is not None]
+    return ValidatedBatch(rows.batch, rows.positions, rejections)

@@ -1,0 +1,1 @@
+"""The poll, process and commit loop that runs a processor."""

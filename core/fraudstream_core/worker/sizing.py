@@ -1,0 +1,66 @@
+"""Outputs that can be large, in records that fit their topics."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_schemas.codecs.arrow import arrow_messages
+from fraudstream_schemas.codecs.json import encode
+from fraudstream_schemas.events import Alert, DeadLetter
+
+log = logging.getLogger(__name__)
+
+
+def batch_values(kafka: Kafka, topic: str, batch: pa.RecordBatch) -> list[bytes]:
+    """At least one. A row that is too large by itself loses its attributes, and is flagged."""
+    limit = kafka.size_limits.value_bytes(topic)
+
+    def fitted(rows: pa.RecordBatch) -> Iterator[bytes]:
+        count = min(len(rows), -(-pa.ipc.get_record_batch_size(rows) * 10 // (8 * limit)))
+        if count <= 1 and max(map(len, values := list(arrow_messages(rows)))) <= limit:
+            yield from values
+        elif len(rows) > 1:
+            size = -(-len(rows) // max(2, count))
+            for start in range(0, len(rows), size):
+                yield from fitted(rows.slice(start, size))
+        else:
+            log.warning("A payment is too large for %s, so it goes there without its attributes", topic)
+            yield from arrow_messages(_without_attributes(rows))
+
+    return list(fitted(batch))
+
+
+def alert_values(kafka: Kafka, alerts: list[Alert], framed: Callable[[list[bytes]], list[bytes]]) -> list[bytes]:
+    """An alert that is too large loses its payment's attributes."""
+    values, limit = framed(encode(alerts)), kafka.size_limits.value_bytes(kafka.topics.alerts)
+    if max(map(len, values), default=0) <= limit:
+        return values
+    log.warning("An alert is too large for %s, so it goes there without its attributes", kafka.topics.alerts)
+    return framed(
+        encode(
+            replace(alert, transaction=replace(alert.transaction, attributes=None)) if len(value) > limit else alert
+            for alert, value in zip(alerts, values, strict=True)
+        )
+    )
+
+
+def letter_values(kafka: Kafka, letters: list[DeadLetter]) -> list[bytes]:
+    """A dead letter that is too large has its record cut short."""
+
+    def fitted(letter: DeadLetter, value: bytes) -> bytes:
+        if (excess := len(value) - kafka.size_limits.value_bytes(kafka.topics.dead_letters)) <= 0:
+            return value
+        return encode([replace(letter, value=(letter.value or b"")[:-excess], truncated=True)])[0]
+
+    return list(map(fitted, letters, encode(letters)))
+
+
+def _without_attributes(rows: pa.RecordBatch) -> pa.RecordBatch:
+    for name, value in (("attributes", None), ("partial_history", True)):
+        if (index := rows.schema.get_field_index(name)) >= 0:
+            field = rows.schema.field(index)
+            rows = rows.set_column(index, field, pa.array([value] * len(rows), field.type))
+    return rows

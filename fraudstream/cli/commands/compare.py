@@ -1,0 +1,112 @@
+"""The compare command."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fraudstream.cli.choices import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, Rfecv, training_flags
+from fraudstream.cli.outputs import require_safe_outputs
+from fraudstream.cli.reading import ReadsFiles, read_stream
+from fraudstream.cli.terminal import AsJson, File, LabelDelay, progress, show, stderr, stdout, table, text
+from fraudstream_schemas.errors import BadSetting
+
+app = typer.Typer()
+
+_SEVERAL = " Repeat it or use commas for several, or say all."
+
+
+class SplitBy(StrEnum):
+    TIME = "time"
+    STRATIFIED = "stratified"
+
+
+@app.command(cls=ReadsFiles)
+def compare(
+    file: File,
+    model: Annotated[list[str] | None, typer.Option(metavar="NAME", help=MODEL_HELP + _SEVERAL)] = None,
+    imbalance: Annotated[list[str] | None, typer.Option(metavar="WAY", help=IMBALANCE_HELP + _SEVERAL)] = None,
+    split: Annotated[SplitBy, typer.Option(help="Test on the last fifth, or on a random one.")] = SplitBy.TIME,
+    repeats: Annotated[int, typer.Option(min=1, help="How many stratified splits to average.")] = 1,
+    rfecv: Rfecv = None,
+    grids: Grids = None,
+    cascade: Cascade = None,
+    report: Annotated[Path, typer.Option(help="The HTML page to write.")] = Path("comparison.html"),
+    resume: Annotated[bool, typer.Option(help="Keep what an earlier run on the same rows has finished.")] = True,
+    label_delay: LabelDelay = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train every model on a labelled file, and rank them on rows that they have not seen."""
+    from fraudstream.evaluation.comparison import ranking
+    from fraudstream.evaluation.comparison.splits import FeaturedFile
+    from fraudstream.evaluation.reports.comparison import figures, write_report
+    from fraudstream.offline.driver import suited_to
+    from fraudstream.settings import load_settings
+    from fraudstream_core.mapping.layouts import GIVES_AWAY
+    from fraudstream_retrainer.store.data_dir import DataDir
+    from fraudstream_retrainer.training.choices import IMBALANCES, MODELS
+
+    if repeats > 1 and split == SplitBy.TIME:
+        raise BadSetting("There is only one split by time, so --repeats needs --split stratified")
+    settings = load_settings(label_delay=label_delay)
+    require_safe_outputs({"--report": report}, [file], settings)
+    flags = training_flags(rfecv=rfecv, grids=grids, cascade=cascade)
+    entrants = [
+        load_settings(training=flags | training_flags(model=name, imbalance=way)).training
+        for name in _listed(model or ["all"], MODELS)
+        for way in _listed(imbalance or [], IMBALANCES) or (None,)
+    ]
+    stream = read_stream(file)
+    settings = suited_to(stream, settings)
+    with DataDir(settings.home).scratch() as scratch:
+        with progress("Features", len(stream)) as advance:
+            featured = FeaturedFile(stream, settings, scratch, advance)
+        splits = [featured.by_time()] if split == SplitBy.TIME else featured.stratified(repeats)
+        with progress("Models", len(entrants) * repeats) as advance:
+            folder = settings.home / "comparisons"
+            comparison = ranking.compare(featured.trainer, splits, entrants, folder, resume, advance)
+    result: dict[str, Any] = figures(comparison, stream.left_out) | {"report": str(report)}
+    leaks = [f"Left out {name}: {why}." for name, why in result["left_out"].items() if why.startswith(GIVES_AWAY)]
+    for line in (*leaks, *result["warnings"]):
+        stderr.print(text(line), soft_wrap=True)
+    write_report(report, file.name, comparison, result)
+    if as_json:
+        show(result, as_json)
+    else:
+        _print(result)
+
+
+def _listed(given: list[str], every: tuple[str, ...]) -> list[str]:
+    names = [name.strip() for each in given for name in each.split(",")]
+    return list(every if "all" in names else dict.fromkeys(names))
+
+
+def _print(result: dict[str, Any]) -> None:
+    rows = (
+        {
+            "model": row["model"] + " *" * row["sampled"],
+            "imbalance": row["imbalance"],
+            "AUC PR": f"{row['average_precision']:.3f}",
+            "95% interval": " to ".join(f"{end:.2f}" for end in row["intervals"]["average_precision"]),
+            "AUC ROC": f"{row['auc_roc']:.3f}",
+            "F1": f"{row['f1']:.2f}",
+            "train s": f"{row['training_seconds']:.0f}",
+            "ms 1 row": f"{row['latency_ms_1_row']:.2f}",
+            "ms 1,000": f"{row['latency_ms_1000_rows']:.1f}",
+        }
+        for row in result["results"]
+    )
+    ranked = table(list(rows))
+    ranked.box, ranked.pad_edge, ranked.collapse_padding = None, False, True
+    ranked.columns[0].no_wrap = ranked.columns[1].no_wrap = ranked.columns[3].no_wrap = True
+    stdout.print(ranked)
+    for row in result["results"]:
+        if row["notes"]:
+            stdout.print(f"{'* ' * row['sampled']}{row['model']}: {'; '.join(row['notes'])}.", soft_wrap=True)
+    stdout.print("\nChosen on the validation rows, and then tested:")
+    for name in ("chosen", "failures"):
+        if result[name]:
+            stdout.print(table(result[name]))
+    stdout.print(f"The report is {text(result['report'])}.")
+    stdout.print("`fraudstream train FILE --model NAME --promote` puts a model live.")

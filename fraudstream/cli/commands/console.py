@@ -1,0 +1,205 @@
+"""Commands for users, rules and lists."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from fraudstream.cli.terminal import AsJson, show, stderr
+from fraudstream.console.auth.roles import Role
+from fraudstream_schemas.errors import BadFile, importing_extra
+
+if TYPE_CHECKING:
+    from fraudstream.console.auth.accounts import Accounts, Credentials
+    from fraudstream.console.rules.store import RuleStore
+
+app = typer.Typer()
+users, rules, lists = (typer.Typer(no_args_is_help=True) for _ in range(3))
+app.add_typer(users, name="users", help="Manage who may use the console and the HTTP API.")
+app.add_typer(rules, name="rules", help="Manage the rules that act beside the model.")
+app.add_typer(lists, name="lists", help="Manage the block and allow lists.")
+
+Condition = Annotated[str, typer.Argument(help="Such as 'card_count_1h > 5 and amount < 2'.")]
+Values = Annotated[list[str] | None, typer.Argument(help="Cards, or values of another field.")]
+Field = Annotated[str, typer.Option(help="card_id, merchant_id, device_id, country, or another text field.")]
+ValuesFile = Annotated[Path | None, typer.Option("--file", help="More values, one on each line.")]
+Vouched = Annotated[bool, typer.Option("--not-card-numbers", help="Take ids that look like mistyped card numbers.")]
+
+
+@users.command("add")
+def add_user(name: str, role: Annotated[Role, typer.Option()], as_json: AsJson = False) -> None:
+    """Add a user, and print their token and password once."""
+    with _accounts() as accounts:
+        _show_once(accounts.add(name, role, _operator()), as_json)
+
+
+@users.command("reset")
+def reset_user(name: str, as_json: AsJson = False) -> None:
+    """Replace a user's token and password, and end their sessions."""
+    with _accounts() as accounts:
+        _show_once(accounts.reset(name, _operator()), as_json)
+
+
+@users.command("link")
+def sign_in_link(name: str, as_json: AsJson = False) -> None:
+    """Print a link that signs the user in once, within an hour."""
+    from fraudstream.settings import load_settings
+
+    with _accounts() as accounts:
+        link = accounts.link(name, load_settings().listen, _operator())
+    if as_json:
+        show({"link": link}, as_json)
+    else:
+        print(link)
+
+
+@users.command("remove")
+def remove_user(name: str, as_json: AsJson = False) -> None:
+    """Remove a user and release their claims. The audit trail keeps what they did."""
+    with _accounts() as accounts:
+        accounts.remove(name, _operator())
+    show({"removed": name}, as_json)
+
+
+@users.command("list")
+def list_users(as_json: AsJson = False) -> None:
+    """List the users and their roles."""
+    with _accounts() as accounts:
+        found = accounts.all()
+    show({"count": len(found), "users": found}, as_json)
+
+
+@rules.command("preview")
+def preview_rule(condition: Condition, as_json: AsJson = False) -> None:
+    """Show what a condition would have caught and cost on the archive."""
+    from fraudstream.console.rules.preview import preview
+    from fraudstream.settings import load_settings
+
+    settings = load_settings()
+    if not (result := preview(settings, condition)):
+        raise BadFile(f"The rule is valid, but {settings.home} has no archive to try it on. The retrainer keeps one.")
+    shares = {name: share for name, share in asdict(result).items() if name != "by_day" and isinstance(share, dict)}
+    figures = {"period": result.period, "transactions": result.transactions, "unscored": result.unscored}
+    show(figures | {"precision": result.precision, "outcome": shares}, as_json)
+
+
+@rules.command("add")
+def add_rule(
+    name: str,
+    condition: Condition,
+    action: Annotated[Literal["review", "decline", "allow"], typer.Option()] = "review",
+    shadow: Annotated[bool, typer.Option("--shadow", help="Only mark the decisions that it matches.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the rule of this name.")] = False,
+    vouched: Vouched = False,
+    as_json: AsJson = False,
+) -> None:
+    """Publish a rule."""
+    from fraudstream_schemas.control import Rule
+
+    with _store() as store:
+        show({"version": store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, vouched)}, as_json)
+
+
+@rules.command("remove")
+def remove_rule(name: str, as_json: AsJson = False) -> None:
+    """Remove a rule."""
+    with _store() as store:
+        show({"version": store.remove_rule(name, _operator())}, as_json)
+
+
+@rules.command("list")
+def list_rules(as_json: AsJson = False) -> None:
+    """List the rules."""
+    with _store() as store:
+        published = store.read()
+    show({"version": published.version, "rules": list(published.rules.values())}, as_json)
+
+
+@lists.command("add")
+def add_entries(
+    name: Annotated[Literal["block", "allow"], typer.Argument(metavar="block|allow")],
+    values: Values = None,
+    field: Field = "card_id",
+    file: ValuesFile = None,
+    lasting: Annotated[str, typer.Option("--for", help="Such as 24h or 30d. Without it, for good.")] = "",
+    note: str = "",
+    vouched: Vouched = False,
+    as_json: AsJson = False,
+) -> None:
+    """Put values on a list."""
+    with _store() as store:
+        version = store.add_entries(name, field, _gathered(values, file), lasting, note, _operator(), vouched)
+    show({"version": version}, as_json)
+
+
+@lists.command("remove")
+def remove_entries(
+    values: Values = None, field: Field = "card_id", file: ValuesFile = None, as_json: AsJson = False
+) -> None:
+    """Take values off whichever list holds them."""
+    with _store() as store:
+        show({"version": store.remove_entries(field, _gathered(values, file), _operator())}, as_json)
+
+
+@lists.command("show")
+def show_entries(
+    search: Annotated[str, typer.Argument(help="Part of a value.")] = "",
+    limit: Annotated[int, typer.Option(min=0)] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """Show the newest entries."""
+    with _store() as store:
+        published = store.read()
+    found = published.search(search)
+    show({"version": published.version, "count": len(found), "entries": found[:limit].to_pylist()}, as_json)
+
+
+@contextmanager
+def _accounts() -> Iterator["Accounts"]:
+    from fraudstream.settings import load_settings
+
+    with importing_extra("console"):
+        from fraudstream.console.auth.accounts import Accounts
+        from fraudstream.console.db.database import Database
+    with closing(Database(load_settings())) as database:
+        yield Accounts(database)
+
+
+@contextmanager
+def _store() -> Iterator["RuleStore"]:
+    from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.cluster import Kafka
+
+    with importing_extra("console"):
+        from fraudstream.console.db.database import Database
+        from fraudstream.console.rules.store import RuleStore
+    kafka = Kafka(load_settings())
+    kafka.create_topics()
+    with closing(Database(kafka.settings)) as database:
+        yield RuleStore(kafka, database)
+
+
+def _operator() -> str:
+    """For the audit trail. No user's name has a colon."""
+    try:
+        return f"shell:{getpass.getuser()}"
+    except (KeyError, OSError):  # A container's user often has no name.
+        return "shell:unknown"
+
+
+def _show_once(credentials: "Credentials", as_json: bool) -> None:
+    show(asdict(credentials), as_json)
+    stderr.print("Only hashes of these are stored, so they cannot be shown again.")
+
+
+def _gathered(values: list[str] | None, file: Path | None) -> list[str]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines() if file else []
+    except UnicodeDecodeError as error:
+        raise BadFile(f"Cannot read {file}: it is not UTF-8 text") from error
+    # The file's come first, so that a refusal names its line.
+    return [*map(str.strip, lines), *(values or ())]

@@ -1,0 +1,60 @@
+"""Commands for connecting to a bank's servers: doctor and acls."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from fraudstream.cli.terminal import AsJson, show, stdout
+from fraudstream.operations.printable import printable
+
+app = typer.Typer()
+
+_STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
+
+
+@app.command()
+def doctor(
+    sample: Annotated[
+        int, typer.Option(min=1, max=100_000, help="About how many of the newest records to read.")
+    ] = 2_000,
+    as_json: AsJson = False,
+) -> None:
+    """Check the servers, topics and newest records, and say how to mend each finding. It writes nothing."""
+    from fraudstream.operations.doctor.examination import examine
+    from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.cluster import Kafka
+
+    findings = examine(Kafka(load_settings()), sample)
+    faults, warnings = (sum(each.level == level for each in findings) for level in ("fault", "warning"))
+    if as_json:
+        show({"faults": faults, "warnings": warnings, "findings": list(map(asdict, findings))}, as_json)
+    else:
+        table = Table.grid(padding=(0, 2))
+        for _ in range(3):
+            table.add_column(overflow="fold")
+        for each in findings:
+            mend = Text(f"\nMend: {printable(each.mend)}", "bold") if each.mend else ""
+            table.add_row(
+                Text(each.level, _STYLES[each.level]), each.check, Text.assemble(printable(each.detail), mend)
+            )
+        stdout.print(table, f"\n{faults} fault(s) and {warnings} warning(s).")
+    raise typer.Exit(1 if faults else 0)
+
+
+@app.command()
+def acls(
+    principal: Annotated[str, typer.Argument(help="The detector's user, as Kafka names it.")] = "User:fraudstream",
+    as_json: AsJson = False,
+) -> None:
+    """Print a script that grants the least ACLs for these settings. It needs no servers."""
+    from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.acls import acl_script, grants
+
+    needed = grants(load_settings())
+    if as_json:
+        show({"acls": [each._asdict() | {"pattern": each.pattern} for each in needed]}, as_json)
+    else:
+        print(acl_script(needed, principal))

@@ -1,0 +1,136 @@
+"""Commands that work on a file: features, train and score."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fraudstream.cli.choices import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
+from fraudstream.cli.outputs import require_safe_outputs
+from fraudstream.cli.reading import ReadsFiles, read_stream
+from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, now_ms, progress, show
+
+app = typer.Typer()
+
+
+@app.command(cls=ReadsFiles)
+def train(
+    file: File,
+    promote: Annotated[bool, typer.Option("--promote", help="Make it live, and seed the archive.")] = False,
+    model: ModelName = None,
+    imbalance: Imbalance = None,
+    rfecv: Rfecv = None,
+    grids: Grids = None,
+    cascade: Cascade = None,
+    label_delay: LabelDelay = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model on a labelled file, and save its bundle."""
+    from fraudstream.evaluation.inspection import remarks
+    from fraudstream.offline.files import train_file
+    from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.cluster import Kafka
+    from fraudstream_core.pan.key_check import checked_tokens
+    from fraudstream_retrainer.deployment.manual import promote as make_live
+    from fraudstream_retrainer.deployment.registry import ModelRecord
+    from fraudstream_retrainer.store.data_dir import DataDir
+    from fraudstream_schemas.time import to_datetime
+
+    training = training_flags(model=model, imbalance=imbalance, rfecv=rfecv, grids=grids, cascade=cascade)
+    settings, stream = load_settings(label_delay=label_delay, training=training), read_stream(file)
+    kafka, home = Kafka(settings), DataDir(settings.home)
+    if promote:
+        kafka.create_topics()
+        if checked_tokens(kafka).agree():
+            stream = read_stream(file)
+    with home.scratch() as scratch, progress("Training", len(stream)) as advance:
+        first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
+        version, manifest = first.bundle.version, first.bundle.manifest
+        home.registry.save(first.bundle, first.merchant_risk)
+        kind = "" if settings.training.is_default else f" --model {manifest.training.method}"
+        origin = version, manifest.training.as_of, f"train {file.name}{kind}"
+        home.registry.record(ModelRecord(*origin, promoted=False, why="trained without --promote"))
+        if promote:
+            make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(now_ms())}")
+            home.registry.record(ModelRecord(*origin, promoted=True, why="promoted by hand"))
+            home.leave_seed(scratch)
+    result = {
+        "model": version,
+        "method": manifest.training.method,
+        "bundle": str(home.registry.folder / version),
+        "promoted": promote,
+        "rows": manifest.training.rows,
+        "frauds": manifest.training.frauds,
+        "validation_average_precision": manifest.training.validation["average_precision"],
+        "review_threshold": manifest.thresholds.review,
+        "decline_threshold": manifest.thresholds.decline,
+        "notes": remarks(manifest.training.recipe),
+        "used": manifest.inputs.names,
+        "left_out": first.left_out,
+    }
+    show(result, as_json)
+
+
+@app.command(cls=ReadsFiles)
+def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJson = False) -> None:
+    """Write every feature of each transaction. Needs no model and no servers."""
+    from fraudstream.offline.driver import suited_to
+    from fraudstream.offline.files import feature_schema, features_of
+    from fraudstream.offline.output import writing
+    from fraudstream.settings import load_settings
+    from fraudstream_core.pan.tokens import CardTokens
+
+    settings = load_settings(label_delay=label_delay)
+    require_safe_outputs({"--out": out}, [file], settings)
+    stream, rows = read_stream(file), 0
+    settings, tokens = suited_to(stream, settings), CardTokens(settings.cards, settings.home)
+    as_sent = tokens.encrypted_by_chance(batch["transaction_id"] for batch in stream.batches())
+    with writing(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
+        for batch in features_of(stream, settings, advance):
+            writer.write_batch(batch.set_column(0, batch.field(0), tokens.as_sent(batch[0])) if as_sent else batch)
+            rows += len(batch)
+    show(
+        {"transactions": rows, "set_aside": len(stream) + len(stream.set_aside) - rows, "out": str(out)},
+        as_json,
+    )
+
+
+@app.command(cls=ReadsFiles)
+def score(
+    file: File,
+    out: Out,
+    history: Annotated[Path | None, typer.Option(help="Earlier transactions, to warm the windows.")] = None,
+    model: Annotated[str | None, typer.Option(help="A version, instead of the live or newest model.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a score, a decision and reasons for each transaction. Needs no servers."""
+    from fraudstream.offline.files import decisions_of, model_records, scoring_path
+    from fraudstream.offline.output import DECISIONS, decision_rows, writing
+    from fraudstream.settings import load_settings
+    from fraudstream_core.pan.tokens import CardTokens
+    from fraudstream_retrainer.store.data_dir import DataDir
+
+    settings = load_settings()
+    require_safe_outputs({"--out": out}, [file, history], settings)
+    stream = read_stream(file, use_labels=False)
+    chosen, records = model_records(DataDir(settings.home).registry, model)
+    path, earlier = (
+        scoring_path(settings, chosen, records),
+        read_stream(history, use_labels=False) if history else None,
+    )
+    rows, alerts, tokens = 0, 0, CardTokens(settings.cards, settings.home)
+    with writing(out, DECISIONS) as writer, progress("Scoring", len(stream)) as advance:
+        for scored in decisions_of(stream, path, advance, earlier):
+            writer.write_batch(decision_rows(scored, tokens))
+            rows, alerts = rows + len(scored.rows.batch), alerts + len(scored.reasons)
+    set_aside = len(stream) + len(stream.set_aside) - rows
+    show(
+        {
+            "model": chosen.version,
+            "transactions": rows,
+            "alerts": alerts,
+            "set_aside": set_aside,
+            "out": str(out),
+        },
+        as_json,
+    )

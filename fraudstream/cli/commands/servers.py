@@ -1,0 +1,107 @@
+"""Commands that need Kafka: sandbox, run and replay."""
+
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fraudstream.cli.logs import log_as_json
+from fraudstream.cli.reading import ReadsFiles, read_stream
+from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show, stderr, stop_on_signal
+
+app = typer.Typer()
+
+
+class Role(StrEnum):
+    aggregator = "aggregator"
+    scorer = "scorer"
+    retrainer = "retrainer"
+    console = "console"
+
+
+@app.command()
+def sandbox(
+    kafka_port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default a free one.")] = None,
+    redis_port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default a free one.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run local Kafka and Redis, with the topics made, until interrupted."""
+    from fraudstream.sandbox import servers
+    from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.cluster import Kafka
+    from fraudstream_schemas.errors import Unreachable
+
+    with servers.sandbox(kafka_port, redis_port) as running:
+        addresses = running.addresses
+        Kafka(load_settings().on_sandbox(**addresses)).create_topics()
+        stop = stop_on_signal()
+        if as_json:
+            show(addresses, as_json)
+        else:
+            print(
+                f"export FRAUDSTREAM_KAFKA={addresses['kafka']} FRAUDSTREAM_REDIS={addresses['redis']}",
+                flush=True,
+            )
+        stderr.print("Kafka and Redis are ready. Ctrl-C stops them and deletes their data.")
+        while not stop.wait(0.5):
+            for server in (running.kafka, running.redis):
+                if not server.child.running:
+                    raise Unreachable(f"{server.name} has stopped: {server.child.last_words()}")
+
+
+@app.command()
+def run(
+    roles: Annotated[list[Role], typer.Argument(help="Named together, aggregator and scorer are fused.")],
+    skip_gap: Annotated[bool, typer.Option("--skip-gap", help="Go on past records that Kafka deleted.")] = False,
+    metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /health.")] = None,
+    log_json: Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")] = False,
+) -> None:
+    """Run roles until interrupted."""
+    if log_json:
+        log_as_json()
+    stop = stop_on_signal()
+    from fraudstream.run.roles import run_roles
+    from fraudstream.settings import load_settings
+
+    run_roles(load_settings(), set(roles), stop, skip_gap, metrics)
+
+
+@app.command(cls=ReadsFiles)
+def replay(
+    file: Annotated[Path | None, typer.Argument(help="Transactions as CSV, Parquet or JSON Lines.")] = None,
+    scenario: Annotated[str | None, typer.Option(help="A simulated stream, instead of a file.")] = None,
+    rate: Annotated[float | None, typer.Option(min=0.001, help="Transactions a second.")] = None,
+    speed: Annotated[float | None, typer.Option(min=0.001, help="A multiple of real time.")] = None,
+    warm: Annotated[bool, typer.Option("--warm", help="Only fill the windows, with no decisions.")] = False,
+    label_delay: LabelDelay = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send transactions to Kafka, and their labels after the delay."""
+    from fraudstream.offline.driver import suited_to
+    from fraudstream.operations.live_inputs import require_live_inputs
+    from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.cluster import Kafka
+    from fraudstream_core.pan.key_check import checked_tokens
+    from fraudstream_producer.pacing import Pace
+    from fraudstream_producer.service import Replay
+    from fraudstream_producer.simulator.scenarios import scenario_named, simulate
+    from fraudstream_schemas.errors import BadSetting
+
+    if (file is None) == (scenario is None):
+        raise BadSetting("Give either a FILE or --scenario NAME")
+    if rate and speed:
+        raise BadSetting("Give either --rate or --speed")
+    stream = read_stream(file) if file else simulate(scenario_named(scenario or ""))
+    settings = suited_to(stream, load_settings(label_delay=label_delay))
+    kafka = Kafka(settings)
+    kafka.create_topics()
+    if file:
+        if checked_tokens(kafka).agree():
+            stream = read_stream(file)
+        require_live_inputs(kafka, stream, windows_only=warm)
+    decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
+    with progress("Replaying", len(stream)) as advance:
+        sent = Replay(kafka, Pace(rate, speed), 0, decide_from_ms, advance).run(stream, settings.label_delay.ms)
+    show(asdict(sent) | {"set_aside": len(stream.set_aside)}, as_json)

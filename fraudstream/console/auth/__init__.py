@@ -1,0 +1,1 @@
+"""Users, authentication, authorisation and the audit trail."""

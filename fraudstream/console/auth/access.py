@@ -1,0 +1,119 @@
+"""Who is asking, and whether they may. A request's body is read only once that is settled."""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Path, Request
+from starlette.datastructures import FormData
+from starlette.types import Message
+
+from fraudstream.console.auth.accounts import User
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.context import Console
+from fraudstream.console.errors import Forbidden, Refused, SignInNeeded, TooLarge
+
+SESSION_COOKIE = "fraudstream_session"
+MAX_FORM_BYTES = 256 * 1024
+# Room for a form's other fields beside its file.
+_FORM_OVERHEAD = 4096
+
+Number = Annotated[int, Path(ge=1, lt=2**63)]
+
+
+@dataclass(frozen=True)
+class RequestContext:
+    request: Request
+    console: Console
+    user: User
+    form: FormData
+
+    def field(self, name: str) -> str:
+        return text_field(self.form, name)
+
+    @property
+    def vouches(self) -> bool:
+        """Whether the user says that the form's ids are no card numbers, though they look like some."""
+        return "not_card_numbers" in self.form
+
+    def numbers(self, name: str) -> list[int]:
+        texts = [str(each) for each in self.form.getlist(name)]
+        if not all(text.isdecimal() and len(text) < 19 for text in texts):
+            raise Refused(f"{name} must be a number")
+        return list(map(int, texts))
+
+
+class RequireRole:
+    """A route's guard. A browser proves itself by its session and a CSRF token, and a program by its bearer token."""
+
+    def __init__(self, *roles: Role, form_bytes: int | None = MAX_FORM_BYTES) -> None:
+        self.roles, self._form_bytes = (*roles, Role.admin), form_bytes
+
+    async def __call__(self, request: Request) -> AsyncIterator[RequestContext]:
+        console: Console = request.app.state.console
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        session = None if scheme.lower() == "bearer" else request.cookies.get(SESSION_COOKIE, "")
+        # Only quick reads use asyncio's own threads, so no slow page holds up a decision.
+        if session is None:
+            user = await asyncio.to_thread(console.accounts.by_token, token.strip())
+        else:
+            user = await asyncio.to_thread(console.accounts.by_session, session) if session else None
+        if user is None:
+            raise SignInNeeded("Sign in, or send a valid token as `Authorization: Bearer TOKEN`")
+        request.state.user = user
+        if user.role not in self.roles:
+            raise Forbidden(f"This needs the role {' or '.join(self.roles)}, and {user.name} has the role {user.role}")
+        changing, form = request.method != "GET", FormData()
+        if changing and self._form_bytes:
+            form = await read_form(request, self._form_bytes)
+        try:
+            if changing and session:
+                require_csrf(form, session)
+            yield RequestContext(request, console, user, form)
+        finally:
+            await form.close()
+
+
+Analyst = Annotated[RequestContext, Depends(RequireRole(Role.analyst))]
+Admin = Annotated[RequestContext, Depends(RequireRole())]
+
+
+def csrf_token(cookie: str) -> str:
+    """Derived from a secret that only this browser holds, and that no other site can read."""
+    return hashlib.sha256(b"csrf " + cookie.encode()).hexdigest()
+
+
+def require_csrf(form: FormData, cookie: str) -> None:
+    if not cookie or not hmac.compare_digest(text_field(form, "csrf").encode(), csrf_token(cookie).encode()):
+        raise Forbidden("This form is out of date, or came from another site. Open the page again.")
+
+
+def text_field(form: FormData, name: str) -> str:
+    value = form.get(name)
+    return value if isinstance(value, str) else ""
+
+
+async def read_form(request: Request, limit: int) -> FormData:
+    return await _limited(request, limit, _FORM_OVERHEAD).form(max_files=1, max_part_size=limit)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    return await _limited(request, limit).body()
+
+
+def _limited(request: Request, limit: int, slack: int = 0) -> Request:
+    words = f"{limit >> 20} MB" if limit >> 20 else f"{limit >> 10} KB"
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > limit + slack:
+            raise TooLarge(f"The request is larger than the limit of {words}")
+        return message
+
+    return Request(request.scope, receive)

@@ -1,0 +1,175 @@
+"""Users, and the secrets by which they prove who they are. Only hashes of those are stored."""
+
+import hashlib
+import re
+import secrets
+from dataclasses import dataclass
+from threading import Semaphore
+
+from argon2 import PasswordHasher
+from argon2.exceptions import VerificationError
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
+
+from fraudstream.console.auth import audit
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.db.database import Database, now_ms, upsert
+from fraudstream.console.db.tables import cases, passes, users
+from fraudstream.console.errors import Conflict, NotFound, Refused
+from fraudstream_core.pan.masking import masked
+from fraudstream_schemas.time import HOUR_MS
+
+MIN_PASSWORD_LENGTH = 12
+SESSION_MS, TICKET_MS = 12 * HOUR_MS, HOUR_MS
+_SESSION, _TICKET = "session", "ticket"
+_BY_TOKEN = select(users.c.name, users.c.role).where(users.c.token_hash == bindparam("hash"))
+
+
+@dataclass(frozen=True)
+class User:
+    name: str
+    role: Role
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role == Role.admin
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Shown once. A service has no password, and so cannot sign in to the pages."""
+
+    name: str
+    role: Role
+    token: str
+    password: str | None
+
+
+class Accounts:
+    def __init__(self, database: Database) -> None:
+        self._database, self._hasher = database, PasswordHasher()
+        # Each hash takes 64 MB, so a flood of sign-ins must queue.
+        self._hashing = Semaphore(2)
+
+    def add(self, name: str, role: Role, by: str) -> Credentials:
+        if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
+            raise Refused("A user's name has up to 64 letters, digits and marks among . @ + - _")
+        if masked(name) != name:
+            raise Refused("A user's name stays in the audit trail, so it cannot look like a card's number")
+        credentials, hashes = self._new_secrets(name, role)
+        with self._database.writing() as connection:
+            new = upsert(connection, users).values(name=name, role=role, **hashes).on_conflict_do_nothing()
+            if not connection.scalar(new.returning(users.c.name)):
+                raise Conflict(f"The user {name} exists. `fraudstream users reset {name}` gives it new secrets.")
+            audit.record(connection, by, "added a user", f"{name}, as {role}")
+        return credentials
+
+    def reset(self, name: str, by: str) -> Credentials:
+        """A new token and password. The old ones, and every session, end at once."""
+        credentials, hashes = self._new_secrets(name, self._named(name).role)
+        with self._database.writing() as connection:
+            connection.execute(update(users).where(users.c.name == name).values(hashes))
+            connection.execute(delete(passes).where(passes.c.name == name))
+            audit.record(connection, by, "reset a user's secrets", name)
+        return credentials
+
+    def remove(self, name: str, by: str) -> None:
+        self._named(name)
+        with self._database.writing() as connection:
+            connection.execute(delete(users).where(users.c.name == name))
+            connection.execute(update(cases).where(cases.c.assignee == name).values(assignee=None))
+            audit.record(connection, by, "removed a user", name)
+
+    def all(self) -> list[User]:
+        with self._database.reading() as connection:
+            return [User(row.name, Role(row.role)) for row in connection.execute(select(users).order_by("name"))]
+
+    def set_password(self, name: str, password: str) -> str:
+        """Ends the user's sessions, and returns a new one."""
+        if len(password) < MIN_PASSWORD_LENGTH:
+            raise Refused(f"A password needs at least {MIN_PASSWORD_LENGTH} characters")
+        password_hash = self._hasher.hash(password)
+        with self._database.writing() as connection:
+            connection.execute(update(users).where(users.c.name == name).values(password_hash=password_hash))
+            connection.execute(delete(passes).where(passes.c.name == name))
+            audit.record(connection, name, "changed their password")
+            return _issue(connection, _SESSION, name, SESSION_MS)
+
+    def has_password(self, name: str, password: str) -> bool:
+        with self._database.reading() as connection:
+            stored = connection.scalar(select(users.c.password_hash).where(users.c.name == name))
+        with self._hashing:
+            if stored is None:
+                # As slow as a real check, so that the time does not tell which names exist.
+                self._hasher.hash(password)
+                return False
+            try:
+                return self._hasher.verify(stored, password)
+            except VerificationError:
+                return False
+
+    def sign_in(self, name: str, password: str) -> str | None:
+        """A session's secret, if the password is right."""
+        right = self.has_password(name, password)
+        with self._database.writing() as connection:
+            if right:
+                audit.record(connection, name, "signed in")
+                return _issue(connection, _SESSION, name, SESSION_MS)
+            # An unknown name may be a password typed in the wrong box.
+            if connection.scalar(select(users.c.name).where(users.c.name == name)):
+                audit.record(connection, name, "failed to sign in")
+        return None
+
+    def link(self, name: str, address: str, by: str) -> str:
+        """A link that signs in once."""
+        if self._named(name).role == Role.service:
+            raise Refused(f"{name} is a service, which uses the HTTP API and not the pages")
+        with self._database.writing() as connection:
+            audit.record(connection, by, "made a sign-in link", name)
+            return f"http://{address}/sign-in?ticket={_issue(connection, _TICKET, name, TICKET_MS)}"
+
+    def redeem(self, ticket: str) -> str | None:
+        valid = passes.c.secret_hash == _hashed(ticket), passes.c.kind == _TICKET, passes.c.expires_ms > now_ms()
+        with self._database.writing() as connection:
+            if not (name := connection.scalar(delete(passes).where(*valid).returning(passes.c.name))):
+                return None
+            audit.record(connection, name, "signed in", "by a link")
+            return _issue(connection, _SESSION, name, SESSION_MS)
+
+    def sign_out(self, session: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(delete(passes).where(passes.c.secret_hash == _hashed(session)))
+
+    def by_session(self, session: str) -> User | None:
+        valid = passes.c.secret_hash == _hashed(session), passes.c.kind == _SESSION, passes.c.expires_ms > now_ms()
+        with self._database.reading() as connection:
+            row = connection.execute(select(users.c.name, users.c.role).join(passes).where(*valid)).first()
+        return User(row.name, Role(row.role)) if row else None
+
+    def by_token(self, token: str) -> User | None:
+        with self._database.reading() as connection:
+            row = connection.execute(_BY_TOKEN, {"hash": _hashed(token)}).first()
+        return User(row.name, Role(row.role)) if row else None
+
+    def _named(self, name: str) -> User:
+        if user := next((user for user in self.all() if user.name == name), None):
+            return user
+        raise NotFound(f"There is no user {name}; `fraudstream users list` shows them")
+
+    def _new_secrets(self, name: str, role: Role) -> tuple[Credentials, dict[str, str | None]]:
+        token = f"fs_{secrets.token_urlsafe(32)}"
+        password = None if role == Role.service else secrets.token_hex(12)
+        hashes = {"token_hash": _hashed(token), "password_hash": password and self._hasher.hash(password)}
+        return Credentials(name, role, token, password), hashes
+
+
+def _issue(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
+    secret = secrets.token_urlsafe(32)
+    connection.execute(delete(passes).where(passes.c.expires_ms < now_ms()))
+    row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": now_ms() + lifetime_ms}
+    connection.execute(insert(passes).values(row))
+    return secret
+
+
+def _hashed(secret: str) -> str:
+    """A random secret of 256 bits cannot be guessed, so a fast hash will do."""
+    return hashlib.sha256(secret.encode()).hexdigest()

@@ -1,0 +1,28 @@
+"""The trail of who did what. The console only ever adds to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, insert, select
+
+from fraudstream.console.db.database import now_ms
+from fraudstream.console.db.tables import audit
+
+
+def record(connection: Connection, who: str, action: str, detail: str = "", case_id: int | None = None) -> None:
+    """Called within the transaction of the deed itself, so that neither exists without the other."""
+    connection.execute(insert(audit).values(time_ms=now_ms(), who=who, action=action, detail=detail, case_id=case_id))
+
+
+def trail(
+    connection: Connection, limit: int, who: str = "", case_id: int | None = None, before: int | None = None
+) -> Sequence[Row[Any]]:
+    """Newest first."""
+    query = select(audit).order_by(audit.c.id.desc()).limit(limit)
+    if who:
+        query = query.where(audit.c.who == who)
+    if case_id:
+        query = query.where(audit.c.case_id == case_id)
+    if before:
+        query = query.where(audit.c.id < before)
+    return connection.execute(query).all()

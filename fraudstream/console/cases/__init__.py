@@ -1,0 +1,1 @@
+"""Cases: the alerts of one card, and what analysts do with them."""

@@ -1,0 +1,24 @@
+"""The parts of a running console, which its pages and its API share."""
+
+from fraudstream.console.auth.accounts import Accounts
+from fraudstream.console.auth.throttle import Throttle
+from fraudstream.console.cases.card_history import CardReader
+from fraudstream.console.cases.context import CaseContextLoader
+from fraudstream.console.db.card_migration import migrate
+from fraudstream.console.db.database import Database
+from fraudstream.console.gateway import DecisionGateway
+from fraudstream.console.rules.store import RuleStore
+from fraudstream.console.uploads.scoring import Uploads
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.key_check import checked_tokens
+
+
+class Console:
+    def __init__(self, kafka: Kafka, database: Database) -> None:
+        self.kafka, self.database, self.settings = kafka, database, kafka.settings
+        self.tokens = checked_tokens(kafka)
+        self.accounts, self.throttle = Accounts(database), Throttle()
+        self.cards, self.desk = CardReader(kafka), DecisionGateway(kafka, database)
+        self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
+        self.surveyor = CaseContextLoader(kafka.settings)
+        migrate(database, self.uploads.folder, self.tokens)

@@ -1,0 +1,1 @@
+"""The console's database and its migrations."""

@@ -1,0 +1,1 @@
+"""Editing and previewing rules and lists."""

@@ -1,0 +1,108 @@
+"""What a rule would have caught and cost, on the archive's last days."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream.console.errors import Busy
+from fraudstream.settings import Settings
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
+from fraudstream_schemas.columns import Array, to_numpy
+from fraudstream_schemas.time import to_date
+from fraudstream_scorer.rules.card_numbers import stored_condition
+from fraudstream_scorer.rules.conditions import Conditions
+
+PREVIEW_DAYS = 30
+# Days are taken from the newest, until they hold this many transactions.
+_MAX_ROWS = 10_000_000
+_EXAMPLES = 6
+_SHOWN = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
+
+
+@dataclass
+class Share:
+    payments: int = 0
+    amount: float = 0.0
+
+    def add(self, chosen: Array, amounts: Array) -> None:
+        self.payments += int(chosen.sum())
+        self.amount += float(amounts[chosen].sum())
+
+
+@dataclass
+class Preview:
+    """`fraud`, `genuine` and `unknown` divide the matches. `missed_fraud` is the fraud among them that was allowed."""
+
+    transactions: int = 0
+    # Rows that seeded the archive were never scored, so they meet no test of the score.
+    unscored: int = 0
+    matches: Share = field(default_factory=Share)
+    fraud: Share = field(default_factory=Share)
+    genuine: Share = field(default_factory=Share)
+    unknown: Share = field(default_factory=Share)
+    missed_fraud: Share = field(default_factory=Share)
+    already_alerted: Share = field(default_factory=Share)
+    by_day: dict[int, int] = field(default_factory=dict)
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def precision(self) -> float | None:
+        known = self.fraud.payments + self.genuine.payments
+        return self.fraud.payments / known if known else None
+
+    @property
+    def period(self) -> str:
+        return f"{to_date(min(self.by_day))} to {to_date(max(self.by_day))}"
+
+
+def preview(settings: Settings, condition: str) -> Preview | None:
+    """None where there is no archive, as when no retrainer runs."""
+    conditions, tokens = Conditions(settings.features.names), CardTokens(settings.cards, settings.home)
+    # Without a key the archive has no token to match, and a preview must not make one.
+    conditions.add(stored_condition(condition, tokens.text) if tokens.fingerprint() else condition)
+    for _ in range(3):
+        try:
+            return _preview(DataDir(settings.home).history(settings.label_delay.ms), conditions)
+        except FileNotFoundError:
+            continue  # The retrainer has merged the files that were listed.
+    raise Busy("The archive is changing too fast to be read. Try again.")
+
+
+def _preview(history: History, conditions: Conditions) -> Preview | None:
+    days, result = [], Preview()
+    for day in reversed(history.transactions.days()[-PREVIEW_DAYS:]):
+        if result.transactions < _MAX_ROWS:
+            days.append(day)
+            result.transactions += len(history.ledger(day).ids)
+    if not days:
+        return None
+    outcomes = history.outcomes(days[-1], int(history.ledger(days[0]).times[-1]) + 1)
+    for day in days:
+        rows, known = history.rows(day), outcomes[day]
+        scores = to_numpy(_column(rows, "score", pa.float64()))
+        alerted = to_numpy(pc.not_equal(_column(rows, "decision", pa.string()), "allow").fill_null(False))
+        (matched,), amounts = conditions.matches(rows, scores), to_numpy(rows["amount"]).clip(0)
+        for share, chosen in (
+            (result.matches, True),
+            (result.fraud, known == FRAUD),
+            (result.genuine, known == GENUINE),
+            (result.unknown, (known != FRAUD) & (known != GENUINE)),
+            (result.missed_fraud, (known == FRAUD) & ~alerted & ~np.isnan(scores)),
+            (result.already_alerted, alerted),
+        ):
+            share.add(matched & chosen, amounts)
+        result.unscored += int(np.isnan(scores).sum())
+        result.by_day[day] = int(matched.sum())
+        latest = np.flatnonzero(matched)[::-1][: _EXAMPLES - len(result.examples)]
+        for row, outcome in zip(rows.select(_SHOWN).take(latest).to_pylist(), known[latest].tolist(), strict=True):
+            result.examples.append(row | {"is_fraud": {FRAUD: True, GENUINE: False}.get(outcome)})
+    return result
+
+
+def _column(rows: pa.RecordBatch, name: str, kind: pa.DataType) -> pa.Array:
+    return rows[name] if name in rows.schema.names else pa.nulls(len(rows), kind)

@@ -1,0 +1,171 @@
+"""Reads and changes the rules and lists. The control topic is their one home."""
+
+import re
+from collections.abc import Callable, Collection
+from threading import Lock
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import KafkaError, KafkaException
+
+from fraudstream.console.auth import audit
+from fraudstream.console.card_values import checked_condition, search_words, stored_values
+from fraudstream.console.db.database import Database, now_ms
+from fraudstream.console.errors import Conflict, NotFound, Refused, TooLarge
+from fraudstream.console.redaction import redacted
+from fraudstream_core.control.records import add_control
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_schemas.columns import TEXT_FIELDS, TIME
+from fraudstream_schemas.control import ControlRecord, Rule, Rules
+from fraudstream_schemas.events import ACTIONS
+from fraudstream_schemas.limits import MAX_TEXT_LENGTH
+from fraudstream_schemas.time import Duration
+from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
+from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction
+
+MAX_RULES, MAX_ENTRIES = 200, 1_000_000
+_FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
+
+
+class Published(RuleSet):
+    def __init__(self, tokens: CardTokens, **edition: Any) -> None:
+        super().__init__(**edition)
+        self._tokens = tokens
+
+    def rule(self, name: str) -> Rule:
+        if name not in self.rules:
+            raise NotFound(f"There is no rule {name}")
+        return self.rules[name]
+
+    def sought(self, words: str) -> str:
+        return search_words(words, self._tokens, lambda text: len(self._holding(text)) > 0)
+
+    def search(self, words: str) -> pa.Table:
+        return self._holding(self.sought(words))
+
+    def _holding(self, text: str) -> pa.Table:
+        return self.entries.filter(pc.match_substring(self.entries["value"], text, ignore_case=True))
+
+
+class RuleStore:
+    def __init__(self, kafka: Kafka, database: Database) -> None:
+        self._kafka, self._database, self._lock = kafka, database, Lock()
+        self._tokens = checked_tokens(kafka)
+
+    def read(self) -> Published:
+        return Published(self._tokens, **vars(RuleSet.read(self._kafka)))
+
+    def put_rule(self, rule: Rule, replace: bool = False, vouched: bool = False) -> int:
+        """Each change returns the version that it made. Values that are `vouched` for may look like card numbers."""
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
+            raise Refused("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
+        if self._tokens.masked(rule.name) != rule.name:
+            raise Refused("A rule's name is on every decision that it makes, so it cannot hold a card number")
+        rule = msgspec.structs.replace(rule, condition=checked_condition(rule.condition, self._tokens, vouched))
+        _require_among("action", rule.action, ACTIONS)
+        Conditions(self._kafka.settings.features.names).add(rule.condition)
+
+        def change(before: Published) -> list[ControlRecord]:
+            if rule.name in before.rules and not replace:
+                raise Conflict(f"There is a rule {rule.name} already. Replace that one, or choose another name.")
+            if len(rules := before.rules | {rule.name: rule}) > MAX_RULES:
+                raise TooLarge(f"There are {MAX_RULES} rules, which is the limit")
+            return [Rules(before.version + 1, tuple(rules.values()))]
+
+        action = "published a shadow rule" if rule.shadow else "published a rule"
+        return self._publish(change, rule.author, action, f"{rule.name}: {rule.action} if {rule.condition}")
+
+    def remove_rule(self, name: str, by: str) -> int:
+        def change(before: Published) -> list[ControlRecord]:
+            removed = before.rule(name)
+            return [Rules(before.version + 1, tuple(rule for rule in before.rules.values() if rule != removed))]
+
+        return self._publish(change, by, "removed a rule", name)
+
+    def add_entries(
+        self, name: str, field: str, values: Collection[str], lasting: str, note: str, by: str, vouched: bool = False
+    ) -> int:
+        """A value is on one list at most, so this replaces any entry that it has. Expired entries go too."""
+        _require_among("list", name, LIST_NAMES)
+        listed = _distinct(stored_values(field, _lines(field, values), self._tokens, vouched, "Line {}"))
+        if len(note) > MAX_TEXT_LENGTH:
+            raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
+        expiry = pa.scalar(now_ms() + _lifetime_ms(lasting) if lasting else None, TIME)
+        name_, field_, *others = (
+            pa.repeat(each, len(listed)) for each in (name, field, expiry, self._tokens.masked(note), by)
+        )
+        new = pa.table([name_, field_, listed, *others], schema=ENTRIES)
+
+        def change(before: Published) -> list[ControlRecord]:
+            kept = _without(before.entries, field, listed)
+            kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(now_ms(), TIME)).fill_null(True))
+            if len(new) + len(kept) > MAX_ENTRIES:
+                raise TooLarge(f"The lists would hold {len(new) + len(kept):,} entries; the limit is {MAX_ENTRIES:,}")
+            return list_records(before.version + 1, pa.concat_tables([new, kept]))
+
+        detail = f"{_in_brief(field, listed)}, {f'for {lasting}' if lasting else 'for good'}"
+        return self._publish(change, by, f"added to the {name} list", detail)
+
+    def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
+        listed = _distinct(self._tokens.texts(field, _lines(field, values)))
+
+        def change(before: Published) -> list[ControlRecord]:
+            if len(kept := _without(before.entries, field, listed)) == len(before.entries):
+                raise NotFound(f"No list holds {_in_brief(field, listed)}")
+            return list_records(before.version + 1, kept)
+
+        return self._publish(change, by, "removed from the lists", _in_brief(field, listed))
+
+    def _publish(self, change: Callable[[Published], list[ControlRecord]], by: str, action: str, detail: str) -> int:
+        try:
+            with self._lock, rules_transaction(self._kafka) as output:
+                add_control(output, self._kafka, change(before := self.read()))
+        except KafkaException as error:
+            if error.args[0].code() in _FENCED:
+                raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
+            raise
+        with self._database.writing() as connection:
+            audit.record(connection, by, action, f"{redacted(detail, self._tokens)} (version {before.version + 1})")
+        return before.version + 1
+
+
+def _lines(field: str, values: Collection[str]) -> pa.Array:
+    """Blank ones stay, so that a refusal counts lines as their author does."""
+    _require_among("field", field, TEXT_FIELDS)
+    lines = pa.array(values, pa.string())
+    if (too_long := pc.greater(pc.utf8_length(lines), MAX_TEXT_LENGTH)).true_count:
+        raise TooLarge(f"Line {pc.index(too_long, True).as_py() + 1} is longer than {MAX_TEXT_LENGTH} characters")
+    return lines
+
+
+def _distinct(values: pa.Array) -> pa.Array:
+    distinct = values.filter(pc.not_equal(values, "")).unique()
+    if not 0 < len(distinct) <= MAX_ENTRIES:
+        raise Refused(f"Give from 1 to {MAX_ENTRIES:,} values")
+    return distinct
+
+
+def _lifetime_ms(lasting: str) -> int:
+    try:
+        return Duration(lasting).ms
+    except ValueError as error:
+        raise Refused(str(error)) from error
+
+
+def _without(entries: pa.Table, field: str, values: pa.Array) -> pa.Table:
+    return entries.filter(pc.invert(pc.and_(pc.equal(entries["field"], field), pc.is_in(entries["value"], values))))
+
+
+def _in_brief(field: str, values: pa.Array) -> str:
+    rest = f" and {len(values) - 20:,} more" if len(values) > 20 else ""
+    return f"{field} {', '.join(values[:20].to_pylist())}{rest}"
+
+
+def _require_among(what: str, choice: str, choices: Collection[str]) -> None:
+    if choice not in choices:
+        raise Refused(f"The {what} must be one of {', '.join(choices)}")

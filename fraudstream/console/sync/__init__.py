@@ -1,0 +1,1 @@
+"""Copies records between Kafka and the database."""

@@ -1,0 +1,56 @@
+"""Counts of decisions, alerts and the hits of each rule, kept from the scored batches of the features topic."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from sqlalchemy import Connection, delete, func, select
+
+from fraudstream.console.db.database import now_ms, upsert
+from fraudstream.console.db.tables import stream_clock, tallies
+from fraudstream_schemas.columns import times_ms
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
+
+# By day of event time, as are a rule's hits. The rate alone follows the wall clock.
+DECISIONS, ALERTS, RATE = "decisions", "alerts", "rate"
+SHADOW_PREFIX = "shadow:"
+RATE_STEP_MS = 5 * SECOND_MS
+COLUMNS = ["event_time", "decision", "decided_by", "shadow"]
+
+
+def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]]) -> None:
+    """Each batch of `COLUMNS` comes with the time at which it was decided."""
+    totals: Counter[tuple[str, int]] = Counter()
+    for decided_ms, batch in batches:
+        totals[RATE, decided_ms // RATE_STEP_MS * RATE_STEP_MS] += len(batch)
+    rows = pa.Table.from_batches([batch for _, batch in batches])
+    times = times_ms(rows)
+    groups = rows.append_column("day", [times // DAY_MS * DAY_MS]).group_by(["day", *COLUMNS[1:]], use_threads=False)
+    for group in groups.aggregate([([], "count_all")]).to_pylist():
+        shadows = [SHADOW_PREFIX + name for name in (group["shadow"] or "").split()]
+        for name in filter(None, (DECISIONS, group["decision"] != "allow" and ALERTS, group["decided_by"], *shadows)):
+            totals[name, group["day"]] += group["count_all"]
+
+    new = upsert(connection, tallies)
+    added = {"total": tallies.c.total + new.excluded.total}
+    connection.execute(
+        new.on_conflict_do_update(index_elements=["name", "start_ms"], set_=added),
+        [{"name": name, "start_ms": start_ms, "total": total} for (name, start_ms), total in totals.items()],
+    )
+    connection.execute(delete(tallies).where(tallies.c.name == RATE, tallies.c.start_ms < now_ms() - HOUR_MS))
+    # The median, so that one mistyped year does not move the clock.
+    clock = {"time_ms": int(np.median(times))}
+    new = upsert(connection, stream_clock).values(id=1, **clock)
+    connection.execute(new.on_conflict_do_update(index_elements=["id"], set_=clock))
+
+
+def series(connection: Connection, name: str, start_ms: int, end_ms: int) -> dict[int, int]:
+    query = select(tallies.c.start_ms, tallies.c.total).where(tallies.c.name == name)
+    return dict(
+        connection.execute(query.where(tallies.c.start_ms.between(start_ms, end_ms)).order_by("start_ms")).all()
+    )
+
+
+def totals(connection: Connection) -> dict[str, int]:
+    return dict(connection.execute(select(tallies.c.name, func.sum(tallies.c.total)).group_by("name")).all())

@@ -1,0 +1,34 @@
+"""Sends verdicts to the labels topic. Each stays in the database until Kafka has confirmed it."""
+
+from contextlib import closing
+from threading import Event
+
+import msgspec
+from sqlalchemy import delete, select
+
+from fraudstream.console.db.database import Database
+from fraudstream.console.db.tables import unsent_labels
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.serde.ingest import ingest_serde
+from fraudstream_schemas.errors import Unreachable
+
+
+def send_labels(kafka: Kafka, database: Database, stop: Event) -> None:
+    """A crash between the send and the delete repeats a label exactly, which changes nothing."""
+    with closing(Sender(kafka)) as sender:
+        stopping = False
+        while not stopping:
+            stopping = stop.wait(0.2)
+            with database.reading() as connection:
+                rows = connection.execute(select(unsent_labels).order_by(unsent_labels.c.id).limit(5_000)).all()
+            if not rows:
+                continue
+            bodies = [row.body for row in rows]
+            keys = [msgspec.json.decode(body)["transaction_id"] for body in bodies]
+            sender.send(Records(kafka.topics.labels, ingest_serde(kafka).label_records(bodies), keys))
+            if cause := sender.trouble(TIMEOUT_SECONDS / 2):
+                raise Unreachable(f"Verdicts are kept until Kafka takes them: {cause}")
+            with database.writing() as connection:
+                # SQLite uses an id again once its row has gone, so the body is what names a label.
+                connection.execute(delete(unsent_labels).where(unsent_labels.c.body.in_(bodies)))

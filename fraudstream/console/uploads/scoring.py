@@ -1,0 +1,127 @@
+"""Scores an uploaded file as `fraudstream score` would, on windows of its own. Live state is untouched."""
+
+import secrets
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Lock
+from typing import BinaryIO
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from sqlalchemy import delete, insert, select
+
+from fraudstream.console.auth import audit
+from fraudstream.console.auth.accounts import User
+from fraudstream.console.db.database import Database, now_ms, own_folder
+from fraudstream.console.db.tables import uploads
+from fraudstream.console.errors import Busy, NotFound
+from fraudstream.console.uploads.reading import read_upload
+from fraudstream.evaluation.metrics import Outcomes, detection
+from fraudstream.offline.files import decisions_of, model_records, scoring_path
+from fraudstream.offline.output import DECISIONS, decision_rows, writing
+from fraudstream.settings import Settings
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_producer.files.config import FileFormat
+from fraudstream_producer.stream import Stream
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.columns import TRANSACTIONS
+from fraudstream_schemas.time import DAY_MS
+
+KEPT_DAYS = 7
+_SHOWN = ("event_time", "card_id", "merchant_id", "amount")
+_RESULT = pa.schema([*DECISIONS, *map(TRANSACTIONS.field, _SHOWN)])
+
+
+class Upload(msgspec.Struct):
+    id: str
+    name: str
+    who: str
+    time_ms: int
+    model: str
+    rows: int
+    alerts: int
+    set_aside: int
+    why_set_aside: list[str]
+    notes: list[str]
+    # How the decisions compare with the file's own labels, if it has any.
+    detection: dict[str, float | None] | None
+
+
+class Uploads:
+    """An upload is seen by its owner and by admins."""
+
+    def __init__(self, settings: Settings, database: Database, tokens: CardTokens) -> None:
+        self._settings, self._database, self._tokens = settings, database, tokens
+        self.folder, self._scoring = own_folder(settings) / "uploads", Lock()
+
+    def score(self, name: str, content: BinaryIO, form: FileFormat, user: User) -> Upload:
+        name = self._tokens.masked(name)
+        if not self._scoring.acquire(timeout=30):
+            raise Busy("Another file is being scored. Try again in a moment.")
+        try:
+            upload = self._score(read_upload(name, content, form, self._tokens), name, user)
+        finally:
+            self._scoring.release()
+        with self._database.writing() as connection:
+            row = {"id": upload.id, "who": user.name, "time_ms": upload.time_ms, "summary": msgspec.json.encode(upload)}
+            connection.execute(insert(uploads).values(row))
+            audit.record(connection, user.name, "scored a file", f"{name}, {upload.rows:,} rows")
+        return upload
+
+    def recent(self, user: User, only: str | None = None) -> list[Upload]:
+        self._forget_old()
+        query = select(uploads.c.summary).order_by(uploads.c.time_ms.desc()).limit(50)
+        if not user.is_admin:
+            query = query.where(uploads.c.who == user.name)
+        with self._database.reading() as connection:
+            summaries = connection.scalars(query if only is None else query.where(uploads.c.id == only))
+            return [msgspec.json.decode(summary, type=Upload) for summary in summaries]
+
+    def result(self, upload_id: str, user: User) -> tuple[Upload, pa.Table]:
+        for upload in self.recent(user, upload_id):
+            if self._path(upload.id).exists():
+                return upload, pq.read_table(self._path(upload.id))
+        raise NotFound(f"There is no such upload. Results are kept for {KEPT_DAYS} days.")
+
+    def as_csv(self, upload_id: str, user: User) -> bytes:
+        upload, rows = self.result(upload_id, user)
+        with TemporaryDirectory(dir=self.folder) as folder:
+            with writing(path := Path(folder, "result.csv"), _RESULT) as writer:
+                for batch in rows.to_batches():
+                    writer.write_batch(batch)
+            with self._database.writing() as connection:
+                audit.record(connection, user.name, "downloaded a result", upload.name)
+            return path.read_bytes()
+
+    def _score(self, stream: Stream, name: str, user: User) -> Upload:
+        model, records = model_records(DataDir(self._settings.home).registry)
+        upload_id, path = secrets.token_hex(12), scoring_path(self._settings, model, records)
+        with writing(self._path(upload_id), _RESULT) as writer:
+            for scored in decisions_of(stream, path, lambda rows: None):
+                columns = [*decision_rows(scored).columns, *scored.rows.batch.select(_SHOWN).columns]
+                writer.write_batch(pa.record_batch(columns, schema=_RESULT))
+        rows = pq.read_table(self._path(upload_id), columns=DECISIONS.names)
+        return Upload(
+            upload_id,
+            name,
+            user.name,
+            now_ms(),
+            model.version,
+            len(rows),
+            len(rows.filter(pc.field("decision") != "allow")),
+            len(stream) + len(stream.set_aside) - len(rows),
+            [*stream.set_aside[:5], *(f"{count:,} with {cause}" for cause, count in path.set_aside.items())],
+            stream.notes,
+            detection(Outcomes.of(stream, rows)) if stream.labelled and len(rows) else None,
+        )
+
+    def _forget_old(self) -> None:
+        old = delete(uploads).where(uploads.c.time_ms < now_ms() - KEPT_DAYS * DAY_MS)
+        with self._database.writing() as connection:
+            for upload_id in connection.scalars(old.returning(uploads.c.id)):
+                self._path(upload_id).unlink(missing_ok=True)
+
+    def _path(self, upload_id: str) -> Path:
+        return self.folder / f"{upload_id}.parquet"

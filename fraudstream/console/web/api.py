@@ -1,0 +1,132 @@
+"""The HTTP API. Bodies are read by the same types as the topics' records, which also describe them in OpenAPI."""
+
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import msgspec
+import pyarrow as pa
+from fastapi import APIRouter, Depends, Query, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.openapi.utils import get_openapi
+
+from fraudstream.console.auth.access import RequestContext, RequireRole, read_body
+from fraudstream.console.auth.roles import Role
+from fraudstream.console.cases import actions, queue
+from fraudstream.console.errors import Refused
+from fraudstream_schemas.events import Alert, Decision, Label, Transaction
+from fraudstream_schemas.limits import MAX_RECORD_BYTES
+
+router = APIRouter()
+
+Service = Annotated[RequestContext, Depends(RequireRole(Role.service, form_bytes=None))]
+Analyst = Annotated[RequestContext, Depends(RequireRole(Role.analyst, form_bytes=None))]
+Anyone = Annotated[RequestContext, Depends(RequireRole(Role.analyst, Role.service))]
+
+_MAX_VERDICT_BYTES = 1024
+_COMPONENT = "#/components/schemas/{name}"
+
+
+class Verdict(msgspec.Struct):
+    is_fraud: bool
+
+
+class FiledAlert(Alert):
+    """An alert, with its case and its latest label from an analyst or the bank."""
+
+    case_id: int
+    is_fraud: bool | None
+
+
+class AlertPage(msgspec.Struct):
+    """Newest first. `next` is the `cursor` of the following page, or null on the last."""
+
+    alerts: list[FiledAlert]
+    next: int | None
+
+
+class Fault(msgspec.Struct):
+    error: str
+
+
+def _described(answer: type, faults: dict[int, str], body: type | None = None) -> dict[str, Any]:
+    def content(kind: type) -> dict[str, Any]:
+        return {"content": {"application/json": {"schema": {"$ref": _COMPONENT.format(name=kind.__name__)}}}}
+
+    faults = {401: "No valid token", 403: "Not for this role", 422: "A bad request", **faults}
+    return {
+        "response_class": Response,
+        "responses": {200: content(answer)}
+        | {code: {"description": why} | content(Fault) for code, why in faults.items()},
+        "openapi_extra": {"requestBody": {"required": True} | content(body)} if body else None,
+    }
+
+
+def _json(body: bytes) -> Response:
+    return Response(body, media_type="application/json")
+
+
+_DECISION_FAULTS = {
+    409: "The id was sent before, with other content",
+    413: "The body is too large",
+    503: "Kafka or the database is out of reach. Retry.",
+    504: "The deadline passed. The decision may still be made, and a retry gets it.",
+}
+
+
+@router.post("/v1/decisions", operation_id="decide", **_described(Decision, _DECISION_FAULTS, Transaction))
+async def decide(visit: Service, deadline_ms: Annotated[int | None, Query(ge=1, le=60_000)] = None) -> Response:
+    """Decides on a transaction while it waits. A retry gets the same answer, and counts once."""
+    body, console = await read_body(visit.request, MAX_RECORD_BYTES), visit.console
+    return _json(await console.desk.decide(body, deadline_ms or console.settings.console.deadline_ms))
+
+
+@router.get("/v1/alerts", operation_id="list_alerts", **_described(AlertPage, {}))
+def list_alerts(
+    visit: Analyst,
+    limit: Annotated[int, Query(ge=1, le=1_000)] = 100,
+    cursor: Annotated[int | None, Query(ge=1, lt=2**63)] = None,
+    card_id: str | None = None,
+) -> Response:
+    """A page of alerts, newest first."""
+    stored = card_id and visit.console.tokens.looked_up("card_id", pa.array([card_id]))[0].as_py()
+    with visit.console.database.reading() as connection:
+        found = queue.newest_alerts(connection, limit + 1, cursor, stored)
+    page = [FiledAlert(*msgspec.structs.astuple(each.alert), each.case_id, each.is_fraud) for each in found[:limit]]  # type: ignore[call-arg]
+    return _json(msgspec.json.encode(AlertPage(page, found[limit - 1].id if len(found) > limit else None)))
+
+
+@router.post(
+    "/v1/alerts/{transaction_id:path}/verdict",
+    operation_id="give_verdict",
+    **_described(Label, {404: "No such alert"}, Verdict),
+)
+async def give_verdict(visit: Analyst, transaction_id: str) -> Response:
+    """Labels one transaction, and needs no claim. A later verdict corrects an earlier one."""
+    try:
+        verdict = msgspec.json.decode(await read_body(visit.request, _MAX_VERDICT_BYTES), type=Verdict)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Refused(f'Send a body like {{"is_fraud": true}}. {error}') from error
+
+    def store() -> Label:
+        with visit.console.database.writing() as connection:
+            filed = queue.filed_id(connection, transaction_id, visit.console.tokens) or transaction_id
+            return actions.judge_transaction(connection, filed, verdict.is_fraud, visit.user)
+
+    return _json(msgspec.json.encode(await run_in_threadpool(store)))
+
+
+@router.get("/openapi.json", include_in_schema=False)
+def openapi(_: Anyone) -> dict[str, Any]:
+    document = get_openapi(title="fraudstream", version=version("fraudstream"), routes=router.routes)
+    kinds = (Transaction, Decision, AlertPage, Verdict, Label, Fault)
+    document["security"] = [{"token": []}]
+    document["components"] = {
+        "schemas": msgspec.json.schema_components(kinds, ref_template=_COMPONENT)[1],
+        "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+    }
+    return document
+
+
+@router.get("/healthz", include_in_schema=False)
+async def alive() -> dict[str, str]:
+    return {"status": "ok"}

@@ -1,0 +1,93 @@
+"""The figures of the health page."""
+
+from dataclasses import dataclass
+
+import msgspec
+from confluent_kafka import KafkaException
+from sqlalchemy import Connection, func, select
+
+from fraudstream.console.db.tables import alerts, drift_reports, labels, stream_clock, unsent_labels
+from fraudstream.console.sync import counters
+from fraudstream.settings import Settings
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_schemas.drift import DriftReport
+from fraudstream_schemas.errors import Unreachable
+from fraudstream_schemas.time import DAY_MS, MINUTE_MS, day_start
+
+DAYS = 30
+_RATE_SPAN_MS = 10 * MINUTE_MS
+
+
+@dataclass(frozen=True)
+class Day:
+    """`precision` is final once the day has `matured`. Before that it is the least that it can become."""
+
+    start_ms: int
+    decisions: int
+    alerts: int
+    budget: float | None
+    precision: float | None
+    matured: bool
+
+
+@dataclass(frozen=True)
+class Workers:
+    running: int
+    lag: int
+    retrainers: int
+
+
+def rates(connection: Connection, now_ms: int) -> dict[int, float]:
+    """Decisions a second in each step of the last minutes, without the one that is still filling."""
+    step = counters.RATE_STEP_MS
+    end_ms = (now_ms - 1_000) // step * step
+    counts = counters.series(connection, counters.RATE, end_ms - _RATE_SPAN_MS, end_ms)
+    return {start: counts.get(start, 0) * 1000 / step for start in range(end_ms - _RATE_SPAN_MS, end_ms, step)}
+
+
+def days(connection: Connection, settings: Settings) -> list[Day]:
+    clock_ms = connection.scalar(select(stream_clock.c.time_ms)) or 0
+    start_ms = day_start(clock_ms) - (DAYS - 1) * DAY_MS
+    decided, alerted = (
+        counters.series(connection, name, start_ms, clock_ms) for name in (counters.DECISIONS, counters.ALERTS)
+    )
+    # A declined payment brings no chargeback, so without a label it says nothing either way.
+    judged = (
+        select((alerts.c.event_ms // DAY_MS).label("day"), func.count().filter(labels.c.is_fraud), func.count())
+        .outerjoin_from(alerts, labels, labels.c.transaction_id == alerts.c.transaction_id)
+        .where(alerts.c.event_ms >= start_ms, ~alerts.c.declined | labels.c.is_fraud.is_not(None))
+        .group_by("day")
+    )
+    precisions = {day * DAY_MS: frauds / total for day, frauds, total in connection.execute(judged)}
+    return [
+        Day(
+            day,
+            decisions,
+            alerted.get(day, 0),
+            settings.budget.alert_share(decisions),
+            precisions.get(day),
+            day + DAY_MS + settings.label_delay.ms <= clock_ms,
+        )
+        for day, decisions in decided.items()
+    ]
+
+
+def drift(connection: Connection) -> list[DriftReport]:
+    """The latest reports, oldest first."""
+    bodies = connection.scalars(select(drift_reports.c.body).order_by(drift_reports.c.id.desc()).limit(DAYS))
+    return [msgspec.json.decode(body, type=DriftReport) for body in bodies][::-1]
+
+
+def unsent_verdicts(connection: Connection) -> int:
+    return connection.scalar(select(func.count()).select_from(unsent_labels)) or 0
+
+
+def workers(kafka: Kafka) -> Workers | None:
+    """None if Kafka does not answer, which is when this page is needed most."""
+    topic = kafka.topics.transactions
+    try:
+        firsts, committed = kafka.offsets(topic, end=False), kafka.committed("aggregator", topic)
+        lag = sum(end - committed.get(number, firsts[number]) for number, end in kafka.offsets(topic).items())
+        return Workers(kafka.members("aggregator"), lag, kafka.members("retrainer"))
+    except (Unreachable, KafkaException):
+        return None

@@ -1,0 +1,98 @@
+"""Signing in and out, and changing a password."""
+
+import math
+import re
+import secrets
+import time
+from ipaddress import IPv6Address, IPv6Network
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from fraudstream.console.auth.access import SESSION_COOKIE, Analyst, csrf_token, read_form, require_csrf, text_field
+from fraudstream.console.auth.accounts import MIN_PASSWORD_LENGTH
+from fraudstream.console.context import Console
+from fraudstream.console.errors import Refused
+from fraudstream.console.web.rendering import render, see
+
+router = APIRouter()
+
+# Ties the sign-in form to this browser, which has no session yet.
+_FORM_COOKIE = "fraudstream_sign_in"
+_MAX_FORM_BYTES = 4096
+
+
+@router.get("/sign-in")
+def sign_in_page(request: Request, ticket: str = "") -> Response:
+    if not ticket:
+        return _form(request)
+    if session := request.app.state.console.accounts.redeem(ticket):
+        return _with_cookie(request, see("/"), SESSION_COOKIE, session)
+    return _form(request, 401, "This link has been used, or has expired.")
+
+
+@router.post("/sign-in")
+async def sign_in(request: Request, next: str = "/") -> Response:
+    console: Console = request.app.state.console
+    form = await read_form(request, _MAX_FORM_BYTES)
+    require_csrf(form, request.cookies.get(_FORM_COOKIE, ""))
+    name, password = text_field(form, "name").strip(), text_field(form, "password")
+    if seconds := math.ceil(console.throttle.attempt(name, _address(request), time.monotonic())):
+        response = _form(request, 429, f"Too many failed sign-ins. Try again in {seconds} s.")
+        response.headers["Retry-After"] = str(seconds)
+        return response
+    if not (session := await run_in_threadpool(console.accounts.sign_in, name, password)):
+        return _form(request, 401, "The name or the password is wrong.")
+    console.throttle.succeeded(name, _address(request))
+    on_this_site = re.fullmatch(r"(/[\w-]+)+", next, re.ASCII)
+    return _with_cookie(request, see(next if on_this_site else "/"), SESSION_COOKIE, session)
+
+
+@router.post("/sign-out")
+def sign_out(visit: Analyst) -> Response:
+    visit.console.accounts.sign_out(visit.request.cookies.get(SESSION_COOKIE, ""))
+    response = see("/sign-in")
+    response.delete_cookie(SESSION_COOKIE)
+    return response
+
+
+@router.get("/account")
+def account(visit: Analyst, changed: bool = False) -> Response:
+    return render(visit.request, "account", changed=changed, shortest=MIN_PASSWORD_LENGTH)
+
+
+@router.post("/account")
+def change_password(visit: Analyst) -> Response:
+    console, name, request = visit.console, visit.user.name, visit.request
+    try:
+        if seconds := math.ceil(console.throttle.attempt(name, _address(request), time.monotonic())):
+            raise Refused(f"Too many wrong passwords. Try again in {seconds} s.")
+        if not console.accounts.has_password(name, visit.field("current")):
+            raise Refused("The current password is wrong.")
+        console.throttle.succeeded(name, _address(request))
+        session = console.accounts.set_password(name, visit.field("new"))
+    except Refused as error:
+        return render(request, "account", error.status, error=str(error), changed=False, shortest=MIN_PASSWORD_LENGTH)
+    return _with_cookie(request, see("/account?changed=true"), SESSION_COOKIE, session)
+
+
+def _form(request: Request, status: int = 200, error: str | None = None) -> Response:
+    cookie = request.cookies.get(_FORM_COOKIE) or secrets.token_urlsafe(32)
+    page = render(request, "sign_in", status, error=error, csrf=csrf_token(cookie))
+    return _with_cookie(request, page, _FORM_COOKIE, cookie)
+
+
+def _with_cookie(request: Request, response: Response, name: str, value: str) -> Response:
+    secure = request.app.state.console.settings.console.secure_cookies or request.url.scheme == "https"
+    response.set_cookie(name, value, httponly=True, samesite="lax", secure=secure)
+    return response
+
+
+def _address(request: Request) -> str:
+    """An IPv6 client can take any address of its /64 network, so that network counts as one."""
+    host = request.client.host if request.client else ""
+    try:
+        address = IPv6Address(host)
+    except ValueError:
+        return host
+    return str(address.ipv4_mapped or IPv6Network((int(address), 64), strict=False))

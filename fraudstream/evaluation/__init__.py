@@ -1,0 +1,1 @@
+"""Backtests, rehearsals and model comparisons."""

@@ -1,0 +1,86 @@
+"""A file's rows with their features, parted into those to learn from and those to be tested on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from sklearn.model_selection import train_test_split
+
+from fraudstream.evaluation.metrics import Outcomes
+from fraudstream.offline.driver import Driver, OnRows
+from fraudstream.offline.files import counted, require_labels
+from fraudstream.settings import Settings
+from fraudstream_producer.stream import Stream
+from fraudstream_producer.timeline import timeline
+from fraudstream_retrainer.training.baselines.preparation import sampled
+from fraudstream_retrainer.training.dataset import CannotTrain, Examples
+from fraudstream_retrainer.training.trainer import require_both_outcomes, validation_rows
+from fraudstream_schemas.columns import Array, one_batch
+from fraudstream_schemas.time import to_datetime
+
+TEST_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    as_of_ms: int
+    train: Examples
+    # The training examples that validate. They choose thresholds and the best model, and the test rows never do.
+    held_out: Array
+    test: pa.RecordBatch
+    # Of the test rows, with no scores yet.
+    outcomes: Outcomes
+
+
+class FeaturedFile:
+    """Every row has its features as they stood at its time, whichever way the rows are then split."""
+
+    def __init__(self, stream: Stream, settings: Settings, folder: Path, on_rows: OnRows) -> None:
+        require_labels(stream)
+        driver, self._cut_ms = Driver(settings, folder), stream.time_at_share(1 - TEST_SHARE)
+        self.trainer = driver.trainer
+        steps = counted(timeline(stream, settings.label_delay.ms, (self._cut_ms,)), on_rows)
+        self._rows = pa.Table.from_batches(scored.rows.batch for scored in driver.run(steps))
+        count = len(self._rows)
+        # Until a model gives it a score, an outcome carries its row's place in that column.
+        undecided = {"score": np.arange(count), "decision": pa.repeat("allow", count)}
+        self._outcomes = Outcomes.of(stream, pa.table({"transaction_id": self._rows["transaction_id"], **undecided}))
+        require_both_outcomes(int(self._outcomes.is_fraud.sum()), int((~self._outcomes.is_fraud).sum()))
+
+    def by_time(self) -> Split:
+        """The last fifth is the test. The models learn only from labels that had been reported before it."""
+        tested = self._outcomes.times >= self._cut_ms
+        if len(kinds := np.unique(self._outcomes.is_fraud[tested])) < 2:
+            raise CannotTrain(
+                f"The test rows, from {to_datetime(self._cut_ms):%Y-%m-%d %H:%M}, hold no "
+                f"{'genuine payment' if kinds.any() else 'fraud'}, so no model can be measured. Try --split stratified."
+            )
+        train = self.trainer.examples(self._cut_ms)
+        return self._split("by time", self._cut_ms, train, validation_rows(train), tested)
+
+    def stratified(self, repeats: int) -> Iterator[Split]:
+        """As the papers split: at random, with the same share of fraud on both sides."""
+        is_fraud = self._outcomes.is_fraud
+        for seed in range(repeats):
+            tested = _random_share(is_fraud, seed)
+            used = ~tested
+            used[~tested] = sampled(is_fraud[~tested], self.trainer.policy.max_genuine_rows)
+            weight = np.where(is_fraud[used], 1, (~tested & ~is_fraud).sum() / (used & ~is_fraud).sum())
+            train = Examples(self._features(used), is_fraud[used], weight, np.zeros(used.sum(), bool))
+            as_of_ms = int(self._outcomes.times[-1]) + 1
+            yield self._split(f"stratified {seed + 1}", as_of_ms, train, _random_share(train.is_fraud, seed), tested)
+
+    def _features(self, chosen: Array) -> pa.RecordBatch:
+        return one_batch(self._rows.take(self._outcomes.scores[chosen]))
+
+    def _split(self, name: str, as_of_ms: int, train: Examples, held_out: Array, tested: Array) -> Split:
+        require_both_outcomes(train.frauds, int((~train.is_fraud).sum()))
+        return Split(name, as_of_ms, train, held_out, self._features(tested), self._outcomes[tested])
+
+
+def _random_share(is_fraud: Array, seed: int) -> Array:
+    _, drawn = train_test_split(np.arange(len(is_fraud)), test_size=TEST_SHARE, stratify=is_fraud, random_state=seed)
+    return np.bincount(drawn, minlength=len(is_fraud)) > 0

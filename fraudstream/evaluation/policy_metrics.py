@@ -1,0 +1,101 @@
+"""What a retraining policy cost and saved in a rehearsal."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream.evaluation.metrics import Outcomes
+from fraudstream_producer.simulator.planting import PLANTED
+from fraudstream_producer.stream import Stream
+from fraudstream_retrainer.deployment.registry import ModelRecord
+from fraudstream_retrainer.stage import ONLINE, RetrainPolicy
+from fraudstream_schemas.columns import Array, to_numpy
+from fraudstream_schemas.drift import DriftReport
+from fraudstream_schemas.time import DAY_MS, day_start, to_ms
+
+_WEEK = 7
+# Detection has recovered when it is back at this share of what it was.
+_RECOVERED = 0.9
+
+
+class PolicyResult:
+    """A fraud that is reviewed or declined counts as stopped, and one that is allowed as lost in full."""
+
+    def __init__(
+        self,
+        policy: RetrainPolicy,
+        truth: Stream,
+        onset_ms: int | None,
+        decided: pa.Table,
+        models: list[ModelRecord],
+        drift: list[DriftReport],
+    ) -> None:
+        self.decided, self.models, self.drift = decided, models, drift
+        self._policy, self._onset_ms = policy, onset_ms
+        self.outcomes = outcomes = Outcomes.of(truth, decided)
+        self.planted = to_numpy(pc.starts_with(decided["transaction_id"], PLANTED))
+        self.lost = outcomes.amounts.clip(0) * (outcomes.is_fraud & ~outcomes.alerted)
+        self.days = np.arange(day_start(outcomes.times[0]), outcomes.times[-1] + 1, DAY_MS)
+
+    def figures(self) -> dict[str, float | None]:
+        outcomes = self.outcomes
+        return {
+            "money_lost": round(float(self.lost.sum()), 2),
+            "to_new_fraud": round(float(self.lost[self.planted].sum()), 2),
+            "false_alerts": int(np.count_nonzero(outcomes.alerted & ~outcomes.is_fraud)),
+            "days_to_detect": self._days_to_detect(),
+            "days_to_recover": self._days_to_recover(),
+            "alarms": len(self.alarms()),
+            "retrainings": sum(entry.trigger != ONLINE for entry in self.models),
+            "promotions": sum(entry.promoted for entry in self.models),
+            "rollbacks": len(self.rollbacks()),
+        }
+
+    def alarms(self) -> list[DriftReport]:
+        """The report that begins each alarm."""
+        return first_alarms(self.drift)
+
+    def rollbacks(self) -> list[DriftReport]:
+        return [report for report in self.drift if report.rolled_back]
+
+    def daily(self, values: Array) -> Array:
+        return np.bincount((self.outcomes.times - self.days[0]) // DAY_MS, values, len(self.days))
+
+    def recall(self, days: int = _WEEK) -> Array:
+        """For each day, the share of frauds stopped over that many days up to it."""
+        frauds = self.outcomes.is_fraud
+        caught, total = (
+            np.convolve(self.daily(each), np.ones(days))[: len(self.days)]
+            for each in (frauds & self.outcomes.alerted, frauds)
+        )
+        return caught / np.where(total > 0, total, np.nan)
+
+    def _days_to_detect(self) -> float | None:
+        """Until the first alarm that the policy acts on."""
+        if self._onset_ms is None:
+            return None
+        heeded = (to_ms(each.window_end) for each in self.alarms() if each.kind and self._policy.response(each.kind))
+        return next((round((ms - self._onset_ms) / DAY_MS, 1) for ms in heeded if ms > self._onset_ms), None)
+
+    def _days_to_recover(self) -> int | None:
+        """Until the end of the first good week after the worst one, or 0 if no week was bad."""
+        outcomes = self.outcomes
+        if self._onset_ms is None or not self.planted.any():
+            return None
+        if not (earlier := outcomes.is_fraud & (outcomes.times < self._onset_ms)).any():
+            return None
+        onset = (self._onset_ms - int(self.days[0])) // DAY_MS
+        weeks = np.nan_to_num(self.recall()[onset + _WEEK - 1 :], nan=math.inf)
+        good = np.flatnonzero(weeks >= _RECOVERED * outcomes.alerted[earlier].mean())
+        if len(good) == len(weeks):
+            return 0 if len(weeks) else None
+        return next((int(week) + _WEEK for week in good if week > weeks.argmin()), None)
+
+
+def first_alarms(reports: list[DriftReport]) -> list[DriftReport]:
+    """Of each run of reports of one kind, the first."""
+    kinds = pairwise([None, *(report.kind for report in reports)])
+    return [report for report, (before, kind) in zip(reports, kinds, strict=True) if kind and kind != before]

@@ -1,0 +1,19 @@
+"""Reports as single HTML files."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fraudstream.evaluation.reports import charts
+from fraudstream_core.atomic import write_whole
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """The template extends `page.html`. Its filters `number` and `percent` show None as a dash."""
+    environment = Environment(
+        loader=PackageLoader("fraudstream.evaluation.reports"), autoescape=True, undefined=StrictUndefined
+    )
+    environment.filters["number"] = lambda value: "-" if value is None else charts.number(value)
+    environment.filters["percent"] = lambda value: "-" if value is None else charts.percent(value)
+    write_whole(path, environment.get_template(template).render(values).encode())

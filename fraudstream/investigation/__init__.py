@@ -1,0 +1,1 @@
+"""What helps an analyst with an alert: similar past cases, and linked cards."""

@@ -1,0 +1,124 @@
+"""The archive's decided payments that most resemble a given one, whatever model decided it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.special import ndtri
+
+from fraudstream.settings import Settings
+from fraudstream_retrainer.store.archive import concatenated
+from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
+from fraudstream_schemas.columns import LABELS, Array, times_ms
+from fraudstream_schemas.events import ANALYST_SOURCE
+from fraudstream_schemas.time import DAY_MS
+from fraudstream_scorer.inference.case_base import NONE, CaseBase
+from fraudstream_scorer.model.inputs import InputReader, Inputs
+
+DAYS, NEIGHBOURS = 30, 5
+MAX_ROWS, _SEARCHED_A_DAY = 400_000, 500_000
+# Labels that came this long after the last payment are not read.
+_LABEL_REACH_MS = 60 * DAY_MS
+_SHOWN = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
+_COMPARED_INPUTS, _QUANTILES, _BINS = 16, 2_000, 10
+# A missing value lies as low as the lowest.
+_MISSING = float(ndtri(1 / _QUANTILES))
+
+
+@dataclass(frozen=True)
+class PastCase:
+    transaction_id: str
+    event_time: datetime
+    card_id: str | None
+    merchant_id: str | None
+    amount: float
+    is_fraud: bool
+    # In standard deviations, as a weighted mean over the inputs.
+    distance: float
+
+
+class _Space:
+    """Each input as its rank's normal score, so that units do not matter, weighted by how well it tells fraud apart."""
+
+    def __init__(self, matrix: Array, is_fraud: Array) -> None:
+        self._sample = np.sort(matrix[:, :: max(1, matrix.shape[1] // _QUANTILES)], axis=1)
+        weights = np.ones(len(matrix))
+        if is_fraud.any() and not is_fraud.all():
+            # Never 0, so that inputs still count alike where none tells anything.
+            weights = 1e-6 + np.array([self._separation(row, values, is_fraud) for row, values in enumerate(matrix)])
+        self._chosen = np.argsort(-weights, kind="stable")[:_COMPARED_INPUTS]
+        self._weights = weights[self._chosen] / np.linalg.norm(weights[self._chosen])
+
+    def points(self, matrix: Array) -> Array:
+        scores = np.array([ndtri(self._ranks(row, matrix[row])) for row in self._chosen])
+        return np.nan_to_num(scores.T, nan=_MISSING) * self._weights
+
+    def _ranks(self, row: int, values: Array) -> Array:
+        known = self._sample[row][~np.isnan(self._sample[row])]
+        middle = (np.searchsorted(known, values) + np.searchsorted(known, values, "right") + 1) / 2
+        return np.where(np.isnan(values), np.nan, middle / (len(known) + 1))
+
+    def _separation(self, row: int, values: Array, is_fraud: Array) -> float:
+        """The total variation between the frauds' histogram and a sample of the others'."""
+        shares = []
+        for some in (values[is_fraud], values[~is_fraud][:: max(1, len(values) // (10 * _QUANTILES))]):
+            bins = np.nan_to_num(self._ranks(row, some) * _BINS, nan=_BINS).astype(np.int64)
+            shares.append(np.bincount(bins, minlength=_BINS + 1) / len(some))
+        return float(np.abs(shares[0] - shares[1]).sum() / 2)
+
+
+class PastCases:
+    """Payments in time order, each known to be fraud or genuine."""
+
+    def __init__(self, inputs: Inputs, days: list[tuple[pa.RecordBatch, Array]]) -> None:
+        self._reader = InputReader(inputs)
+        self._shown = pa.concat_batches([rows.select(_SHOWN) for rows, _ in days])
+        matrix = np.hstack([self._reader.matrix(rows) for rows, _ in days])
+        is_fraud = np.concatenate([outcomes for _, outcomes in days])
+        self._space = _Space(matrix, is_fraud)
+        self._base = CaseBase(self._space.points(matrix), is_fraud)
+
+    def nearest(self, row: pa.RecordBatch) -> list[PastCase]:
+        """To one row of features, among the payments before it. So it is never its own neighbour."""
+        earlier = int(np.searchsorted(times_ms(self._shown), times_ms(row)[0]))
+        (cases,), (distances,) = self._base.nearest(self._space.points(self._reader.matrix(row)), NEIGHBOURS, earlier)
+        cases = cases[cases != NONE]
+        found = zip(self._shown.take(cases).to_pylist(), self._base.is_fraud[cases], distances, strict=False)
+        return [PastCase(**each, is_fraud=bool(fraud), distance=round(float(far), 3)) for each, fraud, far in found]
+
+
+def past_cases(settings: Settings, inputs: Inputs, until_ms: int | None = None) -> PastCases | None:
+    """From the archive's last days, or those up to `until_ms`. None if no outcome is known."""
+    history = _history(settings)
+    days = [day for day in history.transactions.days() if until_ms is None or day <= until_ms][-DAYS:]
+    if not days:
+        return None
+    history.transactions.narrow(days, MAX_ROWS // len(days))
+    label_days = [day for day in history.labels.days() if days[0] <= day <= days[-1] + _LABEL_REACH_MS]
+    _add_judged(settings, history, days, label_days)
+    reported = [times_ms(history.labels.read(day), "reported_at").max() for day in label_days[-1:]]
+    latest_ms, decided = int(max([history.ledger(days[-1]).times[-1], *reported])), []
+    for day, known in history.outcomes(days[0], latest_ms + 1).items():
+        if (chosen := (known == FRAUD) | (known == GENUINE)).any():
+            decided.append((history.rows(day, chosen), known[chosen] == FRAUD))
+    return PastCases(inputs, decided) if decided else None
+
+
+def _history(settings: Settings) -> History:
+    return DataDir(settings.home).history(settings.label_delay.ms)
+
+
+def _add_judged(settings: Settings, history: History, days: list[int], label_days: list[int]) -> None:
+    """Analysts' verdicts are the best cases, so they are sought much further into a day that was cut short."""
+    labels = concatenated([LABELS.empty_table(), *map(history.labels.read, label_days)])
+    judged = labels.filter(pc.equal(labels["source"], ANALYST_SOURCE))["transaction_id"]
+    for day in days if len(judged) else ():
+        if len(history.transactions.read(day)) >= MAX_ROWS // len(days):
+            # Opened anew, so that one such day at most is in memory.
+            archive = _history(settings).transactions
+            archive.narrow([day], _SEARCHED_A_DAY)
+            rows = archive.read(day)
+            history.transactions.add(rows.filter(pc.is_in(rows["transaction_id"], judged.combine_chunks())))

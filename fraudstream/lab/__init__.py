@@ -1,1 +1,0 @@
-"""The in-process driver: the live stages, run over a file with no servers."""

@@ -1,0 +1,1 @@
+"""Runs the stages over a file in one process, with no servers."""

@@ -1,0 +1,136 @@
+"""Runs the stages over a stream in one process, as Kafka would live."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream.settings import Settings
+from fraudstream_aggregator.stage import Aggregator
+from fraudstream_aggregator.state.cache import CardCache
+from fraudstream_producer.stream import Stream
+from fraudstream_producer.timeline import Boundary, Labels, Step
+from fraudstream_retrainer.deployment.registry import ModelRegistry
+from fraudstream_retrainer.stage import DayClose, Progress, Retrainer
+from fraudstream_retrainer.store.history import History
+from fraudstream_retrainer.training.trainer import Trainer
+from fraudstream_schemas.control import ControlRecord
+from fraudstream_schemas.time import Duration
+from fraudstream_schemas.validation import ValidatedBatch
+from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.stage import Scored, score
+
+log = logging.getLogger(__name__)
+
+OnRows = Callable[[int], None]
+
+_SPILL_BYTES = 900 * 2**20
+_NAMED_ROWS = 5
+
+
+def suited_to(stream: Stream, settings: Settings) -> Settings:
+    """A labelled file too short for the default label delay uses none, and no features built from labels."""
+    too_short = stream.labelled and stream.span_ms < 3 * settings.label_delay.ms
+    if not too_short or "label_delay" in settings.model_fields_set:
+        return settings
+    log.info(
+        "%s is too short for a label delay of %s, so it uses none, and no features built from labels.",
+        stream.name,
+        settings.label_delay,
+    )
+    names = [name for name in settings.features.names if not name.startswith("merchant_")]
+    return settings.model_copy(update={"label_delay": Duration("0s"), "features": settings.features.declaring(names)})
+
+
+class FastPath:
+    """The aggregator and the scorer, on one partition that never forgets."""
+
+    def __init__(self, settings: Settings, precise: bool = False) -> None:
+        self.controls = Controls(settings.features)
+        self.set_aside: Counter[str] = Counter()
+        self._aggregator = Aggregator(settings.features, self.controls.merchants, precise)
+        self._cards, self._offset = CardCache(self._aggregator.plan), 0
+
+    @property
+    def repeats(self) -> int:
+        return self._aggregator.repeats
+
+    def publish(self, records: Iterable[ControlRecord]) -> None:
+        for record in records:
+            self.controls.apply(record)
+
+    def features(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        offsets = np.arange(self._offset, self._offset + len(batch))
+        self._offset += len(batch)
+        rows = self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, [(self._cards, range(len(batch)))])
+        self._note(batch, rows)
+        return rows.batch
+
+    def decide(self, features: pa.RecordBatch, explain: bool = True) -> Scored:
+        scored = score(ValidatedBatch.whole(features), self.controls, explain)
+        self._note(features, scored.rows)
+        return scored
+
+    def _note(self, batch: pa.RecordBatch, rows: ValidatedBatch) -> None:
+        for refusal in rows.rejections:
+            self.set_aside[refusal.cause] += 1
+            if self.set_aside[refusal.cause] <= _NAMED_ROWS:
+                log.warning("Set aside %s: %s", batch["transaction_id"][refusal.position], refusal.detail)
+
+
+class Driver:
+    """Both paths. Until a model is published, rows get features and are archived, but get no decisions."""
+
+    def __init__(self, settings: Settings, folder: Path, precise: bool = False, parent: "Driver | None" = None) -> None:
+        """With a `parent`, it goes on from where that one is, under its own settings, and leaves that one as it was."""
+        self.fast_path: FastPath = deepcopy(parent.fast_path) if parent else FastPath(settings, precise)
+        self.history = History(folder, settings.label_delay.ms)
+        self.trainer = Trainer(self.history, settings.features.names, settings.training, settings.budget)
+        self.registry: ModelRegistry = parent.registry if parent else ModelRegistry(folder / "models")
+        progress = deepcopy(parent.retrainer.progress) if parent else Progress()
+        self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, progress)
+        # Every day's drift reports and models, without the bulky control records.
+        self.closes: list[DayClose] = list(parent.closes) if parent else []
+        # The columns to archive, where a run needs fewer than all.
+        self.archived: list[str] | None = None
+        self._flushes = 0
+        if parent:
+            for day in parent.history.labels.days():
+                self.history.labels.add(parent.history.labels.read(day))
+            for day in parent.history.transactions.days():
+                self._archive(parent.history.transactions.read(day))
+
+    def run(self, steps: Iterable[Step], explain: bool = True) -> Iterator[Scored]:
+        """Yields each batch once it has its features, and its decisions if there is a model."""
+        releases = self.fast_path.controls.releases
+        for step in steps:
+            if isinstance(step, Boundary):
+                close = self.retrainer.close_day(step.time_ms, releases.latest())
+                self.fast_path.publish(close.control)
+                self.closes.append(DayClose(drift=close.drift, entries=close.entries))
+            elif isinstance(step, Labels):
+                self.history.labels.add(step.batch)
+            elif len(features := self.fast_path.features(step.batch)):
+                scored = (
+                    self.fast_path.decide(features, explain)
+                    if releases.latest()
+                    else Scored(ValidatedBatch.whole(features), {})
+                )
+                self._archive(scored.rows.batch)
+                yield scored
+
+    def flush(self) -> None:
+        self._flushes += 1
+        self.history.flush(self._flushes)
+
+    def _archive(self, rows: pa.RecordBatch | pa.Table) -> None:
+        if self.archived:
+            # A copy, since a batch's features share one buffer, which a column would keep alive.
+            rows = rows.select([name for name in self.archived if name in rows.schema.names]).take(np.arange(len(rows)))
+        self.history.transactions.add(rows)
+        if self.history.transactions.waiting_bytes > _SPILL_BYTES:
+            self.flush()

@@ -1,0 +1,144 @@
+"""Features, training and scoring of a file."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream.offline.driver import Driver, FastPath, OnRows, suited_to
+from fraudstream.offline.input_check import require_inputs
+from fraudstream.settings import Settings
+from fraudstream_producer.stream import Stream
+from fraudstream_producer.timeline import Boundary, Step, Transactions, timeline
+from fraudstream_retrainer.deployment.registry import ModelRegistry
+from fraudstream_retrainer.merchant_stats import TALLIED_COLUMNS, MerchantReporter
+from fraudstream_retrainer.stage import merchant_snapshot, release_records
+from fraudstream_retrainer.training.dataset import CannotTrain
+from fraudstream_schemas.columns import TRANSACTIONS, times_ms, to_numpy
+from fraudstream_schemas.control import ControlRecord
+from fraudstream_schemas.errors import BadBundle
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
+from fraudstream_scorer.model.model import Model
+from fraudstream_scorer.stage import Scored
+
+
+@dataclass(frozen=True)
+class FirstModel:
+    bundle: Bundle
+    merchant_risk: list[ControlRecord]
+    left_out: dict[str, str]
+
+    def records(self, why: str) -> list[ControlRecord]:
+        return [*self.merchant_risk, *release_records(self.bundle, None, why)]
+
+
+def counted(steps: Iterable[Step], on_rows: OnRows) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if isinstance(step, Transactions):
+            on_rows(len(step.batch))
+
+
+def before(time_ms: int, step: Step) -> bool:
+    """Labels pass whenever they come: nothing uses one before it is reported."""
+    if isinstance(step, Transactions):
+        return bool(times_ms(step.batch)[0] < time_ms)
+    return not isinstance(step, Boundary) or step.time_ms <= time_ms
+
+
+def feature_schema(settings: Settings) -> pa.Schema:
+    features = ((name, pa.float64()) for name in ("amount", *settings.features.names))
+    return pa.schema([("transaction_id", pa.string()), *features, ("partial_history", pa.bool_())])
+
+
+def features_of(stream: Stream, settings: Settings, on_rows: OnRows) -> Iterator[pa.RecordBatch]:
+    """Batches of `feature_schema`, with nulls for missing values."""
+    schema = feature_schema(settings)
+    with TemporaryDirectory() as folder:
+        driver = Driver(settings, Path(folder), precise=True)
+        reach, driver.archived = MerchantReporter(driver.history), TALLIED_COLUMNS
+        for scored in driver.run(counted(timeline(stream, settings.label_delay.ms), on_rows)):
+            batch = scored.rows.batch
+            driver.history.forget(reach.start_ms(times_ms(batch)[0]))
+            values = (to_numpy(batch[name]) for name in schema.names[1:-1])
+            columns = [pa.array(column, mask=np.isnan(column)) for column in values]
+            yield pa.record_batch([batch["transaction_id"], *columns, batch["partial_history"]], schema=schema)
+
+
+def require_labels(stream: Stream) -> None:
+    if not stream.labelled:
+        raise CannotTrain(stream.why_unlabelled)
+
+
+def train_on(driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None) -> FirstModel:
+    """Trains on what the driver has seen, with the labels reported by `as_of_ms`."""
+    require_labels(stream)
+    trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms)
+    closed_until_ms = driver.retrainer.progress.closed_until_ms
+    left_out = stream.left_out | {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}
+    return FirstModel(trained.bundle, merchant_snapshot(driver.trainer, closed_until_ms), left_out)
+
+
+def train_file(
+    stream: Stream, settings: Settings, folder: Path, as_of_ms: int, on_rows: OnRows, keep: bool = False
+) -> FirstModel:
+    """With `keep`, the history stays in `folder`."""
+    require_labels(stream)
+    settings = suited_to(stream, settings)
+    driver = Driver(settings, folder)
+    steps = takewhile(lambda step: before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
+    deque(driver.run(counted(steps, on_rows)), maxlen=0)
+    model = train_on(driver, stream, as_of_ms)
+    if keep:
+        driver.flush()
+    return model
+
+
+def model_records(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
+    """The named model, or else the live one, or else the newest, with what puts it in force."""
+    live, entries = registry.live(), registry.entries()
+    if not (version or live or entries):
+        raise BadBundle(f"There is no model in {registry.folder}. Make one with `fraudstream train FILE`.")
+    version = version or (live.model if live else entries[-1].version)
+    model = Model(registry.bundle(version))
+    thresholds = live.thresholds if live and live.model == version else None
+    return model, [
+        *registry.merchant_risk(version),
+        *release_records(model.bundle, None, "score", thresholds),
+    ]
+
+
+def scoring_path(settings: Settings, model: Model, records: list[ControlRecord]) -> FastPath:
+    """A fast path that computes just the features that the model takes."""
+    path = FastPath(settings.model_copy(update={"features": settings.features.declaring(model.inputs.features)}))
+    path.publish(records)
+    return path
+
+
+def decisions_of(stream: Stream, path: FastPath, on_rows: OnRows, history: Stream | None = None) -> Iterator[Scored]:
+    """The rows of `history` from before the stream warm the windows."""
+    in_force = path.controls.releases.latest()
+    assert in_force
+    require_inputs(stream, in_force.model.bundle)
+    if history:
+        require_inputs(history, in_force.model.bundle, windows_only=True)
+    first_ids = _first_ids(stream) if history else []
+    for rows in history.batches() if history else ():
+        earlier = rows.select(TRANSACTIONS.names).filter(times_ms(rows) <= stream.times[0])
+        path.features(earlier.filter(~np.isin(to_numpy(earlier["transaction_id"]), first_ids)))
+    for rows in stream.batches():
+        if len(features := path.features(rows.select(TRANSACTIONS.names))):
+            yield path.decide(features)
+        on_rows(len(rows))
+
+
+def _first_ids(stream: Stream) -> list[str]:
+    """Those at the stream's first instant, which a history that overlaps it holds too."""
+    rows = next(stream.batches())
+    return rows["transaction_id"].filter(times_ms(rows) == stream.times[0]).to_pylist()

@@ -1,0 +1,75 @@
+"""Refuses a file that lacks what a model takes, since its scores would be wrong with no sign of it."""
+
+import shlex
+from collections.abc import Collection
+
+import numpy as np
+
+from fraudstream_core.pan.card_secrets import is_card_secret
+from fraudstream_producer.stream import Stream
+from fraudstream_schemas.columns import unpack_attributes
+from fraudstream_schemas.errors import BadFile
+from fraudstream_scorer.model.bundle import Bundle, Manifest
+from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, fields_of
+
+# A field that no row has is refused if, at its rate in training, that would happen less often than this.
+_BY_CHANCE = 0.01
+# In a file with fewer rows, a blank column is just some missing values, as in a payment on the topic.
+_MIN_BLANK_ROWS = 100
+_NAMED = 12
+
+
+def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -> None:
+    """Passes what the user has called absent. Rows that only fill the windows need just the fields that those keep."""
+    inputs, model = bundle.manifest.inputs, f"the model {bundle.version}"
+    if inputs.needs_card and _lacking(stream, ["card_id"]):
+        raise BadFile(
+            f"{stream.name} has no card_id, and {model} was trained with cards. Say which with --column card_id=NAME."
+        )
+    names = [name for name in inputs.names if name.startswith("card_") or not windows_only]
+    rates = _missing_rates(bundle.manifest, names)
+    expected = [field for field, rate in rates.items() if rate ** len(stream) < _BY_CHANCE]
+    excused = set(stream.absent)
+    if len(stream) < _MIN_BLANK_ROWS:
+        excused |= stream.fields | {ATTRIBUTE_PREFIX + name for name, why in stream.left_out.items() if why == "empty"}
+    if not (lacking := _lacking(stream, [field for field in expected if field not in excused])):
+        return
+    named, more = lacking[:_NAMED], f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
+    mapped, absent = (" ".join(f"--column {shlex.quote(f'{field}={to}')}" for field in named) for to in ("NAME", ""))
+    unused = ", ".join(f"{name!r} ({why})" for name, why in list(stream.left_out.items())[:_NAMED])
+    raise BadFile(
+        f"{stream.name} has no values for {', '.join(named)}{more}, which {model} takes. "
+        f"Name the column with {mapped}, or say that there is none with {absent}."
+        + (f" Columns that were not read: {unused}." if unused else "")
+    )
+
+
+def _missing_rates(manifest: Manifest, names: list[str]) -> dict[str, float]:
+    """For each field behind these inputs, the share of rows that lacked it when the model was trained, at most."""
+    rates: dict[str, float] = {}
+    for name in names:
+        # An input whose window was still filling has no reference, but the check rows are a sample of it too.
+        if reference := manifest.reference.get(name):
+            rate = reference.shares[-1]
+        else:
+            rate = float(np.mean([row.inputs[name] is None for row in manifest.check_rows]))
+        for field in fields_of(name):
+            # The reader drops a card's secrets, so no file can supply one.
+            if not is_card_secret(field.removeprefix(ATTRIBUTE_PREFIX)):
+                rates[field] = min(rate, rates.get(field, 1))
+    return rates
+
+
+def _lacking(stream: Stream, fields: Collection[str]) -> list[str]:
+    """Those that no row has. A sound file shows them all in its first batch."""
+    lacking = list(fields)
+    for rows in stream.batches():
+        attributes = [field for field in lacking if field.startswith(ATTRIBUTE_PREFIX)]
+        values = unpack_attributes(rows["attributes"], [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
+        empty = {field: np.isnan(row).all() for field, row in zip(attributes, values, strict=True)}
+        lacking = [
+            field for field in lacking if (empty[field] if field in empty else rows[field].null_count == len(rows))
+        ]
+        if not lacking:
+            break
+    return lacking

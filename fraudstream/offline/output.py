@@ -1,0 +1,77 @@
+"""Writes results as CSV or Parquet, by the file's ending."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from fraudstream_core.atomic import replacing
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_schemas.errors import BadFile
+from fraudstream_scorer.stage import Scored
+
+DECISIONS = pa.schema(
+    [
+        ("transaction_id", pa.string()),
+        ("score", pa.float64()),
+        ("decision", pa.string()),
+        ("reasons", pa.string()),
+    ]
+)
+# What a spreadsheet would run, at the start of a text or where another separator would start a cell.
+_FORMULA = r"(^|[;\t\r\n])([ \"]*[-+=@\x{ff0b}\x{ff0d}\x{ff1d}\x{ff20}])"
+_HARMLESS = r"^[-+]?[0-9.]*$"
+
+
+def decision_rows(scored: Scored, tokens: CardTokens | None = None) -> pa.RecordBatch:
+    """With `tokens`, each id is as the caller sent it, which suits only rows that we do not keep."""
+    batch = scored.rows.batch
+    ids = tokens.as_sent(batch["transaction_id"]) if tokens else batch["transaction_id"]
+    reasons = np.full(len(batch), None)
+    for row, top in scored.reasons.items():
+        reasons[row] = "; ".join(reason.text for reason in top)
+    columns = [ids, batch["score"], batch["decision"], pa.array(reasons, pa.string())]
+    return pa.RecordBatch.from_arrays(columns, schema=DECISIONS)
+
+
+class _CsvWriter:
+    def __init__(self, path: str, schema: pa.Schema) -> None:
+        self._writer = pyarrow.csv.CSVWriter(path, _inert(pa.RecordBatch.from_pylist([], schema)).schema)
+
+    def write_batch(self, batch: pa.RecordBatch) -> None:
+        self._writer.write_batch(_inert(batch))
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _inert(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = [column if pa.types.is_primitive(column.type) else _as_text(column) for column in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, names=_as_text(pa.array(batch.schema.names)).to_pylist())
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """A spreadsheet shows what follows an apostrophe as it is."""
+    texts = column.cast(pa.string())
+    if not pc.match_substring_regex(texts, _FORMULA).true_count:
+        return texts
+    guarded = pc.replace_substring_regex(texts, _FORMULA, r"\1'\2")
+    return pc.if_else(pc.match_substring_regex(texts, _HARMLESS), texts, guarded)
+
+
+@contextmanager
+def writing(path: Path, schema: pa.Schema) -> Iterator[Any]:
+    """Yields an object with `write_batch`. The file appears only once it is whole."""
+    writers = {".csv": _CsvWriter, ".parquet": pyarrow.parquet.ParquetWriter}
+    if path.suffix.lower() not in writers:
+        raise BadFile(f"Cannot write {path}: its name must end in .csv or .parquet")
+    if path.is_dir():
+        raise BadFile(f"Cannot write {path}: it is a folder")
+    with replacing(path) as draft, closing(writers[path.suffix.lower()](str(draft), schema)) as writer:
+        yield writer

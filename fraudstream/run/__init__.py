@@ -1,0 +1,1 @@
+"""`fraudstream run`: starts the roles and keeps them running."""

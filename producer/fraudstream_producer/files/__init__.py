@@ -1,0 +1,1 @@
+"""Reads files of transactions. `reader.read_file` is the entry point."""

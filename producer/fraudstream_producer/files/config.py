@@ -1,0 +1,25 @@
+"""What a user can say about a file where the file alone is ambiguous."""
+
+from pydantic import field_validator
+
+from fraudstream_core.mapping.config import FieldMapping
+
+
+class FileFormat(FieldMapping):
+    sheet: str | None = None
+    encoding: str = "utf-8"
+    skip_bad_rows: bool = False
+
+    def over(self, mapping: FieldMapping) -> "FileFormat":
+        """The shared mapping, except where this was given something else."""
+        given = self.model_dump(exclude_unset=True) | {"columns": mapping.columns | self.columns}
+        return FileFormat.model_validate(mapping.model_dump() | given)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding; write one like cp1252 or utf-16") from None
+        return encoding

@@ -1,0 +1,106 @@
+"""The one reader of files: any table of transactions becomes a stream, in memory that hardly grows with it."""
+
+import csv
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pydantic import SecretStr
+
+from fraudstream_core.mapping.attributes import without
+from fraudstream_core.mapping.layouts import said_absent
+from fraudstream_core.mapping.source import Source
+from fraudstream_core.pan.card_key import CardPolicy
+from fraudstream_core.pan.masking import masked
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_producer.files import ids
+from fraudstream_producer.files.config import FileFormat
+from fraudstream_producer.files.formats import open_source, table_source
+from fraudstream_producer.files.rows import RowReader
+from fraudstream_producer.files.spool import Spool, in_time_order
+from fraudstream_producer.stream import Stream
+from fraudstream_schemas.columns import times_ms
+from fraudstream_schemas.errors import BadFile
+
+
+def read_file(
+    path: Path, now_ms: int, use_labels: bool = True, form: FileFormat | None = None, tokens: CardTokens | None = None
+) -> Stream:
+    """Checks every row before it returns, so that a command never stops halfway through a file.
+
+    Card numbers become `tokens`, or without them tokens that hold for this process alone.
+    """
+    form = form or FileFormat()
+    try:
+        with _masking_faults():
+            return _read(open_source(path, form), now_ms, use_labels, form, tokens)
+    except UnicodeError as error:
+        raise BadFile(
+            f"{path.name} is neither a table in {form.encoding} nor Parquet or a workbook. "
+            "If it is text, name its encoding, such as --encoding cp1252 or --encoding utf-16."
+        ) from error
+    except (OSError, pa.ArrowException, csv.Error) as error:
+        raise BadFile(masked(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}")) from None
+
+
+def read_table(
+    name: str,
+    table: pa.Table,
+    now_ms: int,
+    use_labels: bool = True,
+    form: FileFormat | None = None,
+    tokens: CardTokens | None = None,
+) -> Stream:
+    with _masking_faults():
+        source = table_source(name, table.schema, table.to_batches)
+        return _read(source, now_ms, use_labels, form or FileFormat(), tokens)
+
+
+@contextmanager
+def _masking_faults() -> Iterator[None]:
+    """A row that is taken for the header may hold a card number."""
+    try:
+        yield
+    except BadFile as error:
+        raise BadFile(masked(str(error))) from None
+
+
+@cache
+def _passing_tokens() -> CardTokens:
+    return CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path())
+
+
+def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, tokens: CardTokens | None) -> Stream:
+    reader, spool = RowReader(source, form, now_ms, use_labels), Spool()
+    needs_ids = "transaction_id" not in reader.layout.fields
+    time_parts, content_parts, labelled = [np.empty(0, np.int64)], [np.empty(0, np.int64)], False
+    for rows in map((tokens or _passing_tokens()).rows, reader.batches()):
+        spool.add(rows)
+        time_parts.append(times_ms(rows).copy())
+        labelled |= rows["is_fraud"].null_count < len(rows)
+        if needs_ids:
+            content_parts.append(ids.contents(rows))
+    times = np.concatenate(time_parts)
+    if not len(times) and not reader.set_aside:
+        raise BadFile(f"{source.name} has no rows")
+    arrived = ids.naming(spool.batches, np.concatenate(content_parts)) if needs_ids else spool.batches
+    del time_parts, content_parts
+    ordered, times = in_time_order(arrived, times, spool.size)
+    # Arrow keeps what it has freed, and what comes next mostly allocates through NumPy.
+    pa.default_memory_pool().release_unused()
+    give_aways = reader.attributes.give_aways()
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        return (without(rows, give_aways) for rows in ordered())
+
+    left_out = {masked(name): why for name, why in (reader.layout.left_out | reader.attributes.left_out()).items()}
+    notes, why_unlabelled = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
+    absent = said_absent(form.columns, form.ignore)
+    fields = frozenset(reader.layout.fields)
+    return Stream(
+        source.name, times, batches, labelled, left_out, reader.set_aside, notes, why_unlabelled, absent, fields
+    )

@@ -1,0 +1,166 @@
+"""Sends a stream to Kafka, and waits at each day's end for the retrainer."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from threading import Event
+
+import pyarrow as pa
+
+from fraudstream_aggregator.recovery.backfill import Backfill
+from fraudstream_core.control.listener import ControlListener, wall_ms
+from fraudstream_core.control.records import control_records
+from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.serde.ingest import ingest_serde
+from fraudstream_producer.pacing import Pace
+from fraudstream_producer.stream import Stream
+from fraudstream_producer.timeline import Boundary, Labels, timeline
+from fraudstream_schemas.codecs.json import encode, to_structs
+from fraudstream_schemas.columns import slices, times_ms
+from fraudstream_schemas.control import Barrier
+from fraudstream_schemas.errors import Unreachable
+from fraudstream_schemas.events import Label
+from fraudstream_schemas.time import to_datetime
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE, _MAX_UNSENT = 10_000, 100_000
+
+
+@dataclass
+class Replayed:
+    transactions: int = 0
+    warmed: int = 0
+    labels: int = 0
+
+
+class Replay:
+    """Rows from `warm_from_ms` only fill the windows, until `decide_from_ms`. Earlier rows stay unsent."""
+
+    def __init__(
+        self,
+        kafka: Kafka,
+        pace: Pace,
+        warm_from_ms: int = 0,
+        decide_from_ms: int = 0,
+        on_sent: Callable[[int], None] = lambda rows: None,
+    ) -> None:
+        self._kafka, self._pace, self._on_sent = kafka, pace, on_sent
+        self._warm_from_ms, self._decide_from_ms = warm_from_ms, decide_from_ms
+        self._sender = Sender(kafka)
+        self._entry = ingest_serde(kafka)
+        self._listener: ControlListener | None = None
+        self._warmer: Backfill | None = None
+        self._control_offset, self._started, self._deciding = 0, 0.0, False
+        self._cancelled, self.sent = Event(), Replayed()
+
+    def run(self, stream: Stream, label_delay_ms: int) -> Replayed:
+        self._entry.tokens.agree()
+        with ExitStack() as stack:
+            stack.callback(lambda: self._warmer.close() if self._warmer else None)
+            if stream.times[-1] >= self._decide_from_ms:
+                self._follow_retrainer(stack)
+            for step in timeline(stream, label_delay_ms, (self._warm_from_ms, self._decide_from_ms)):
+                if self._cancelled.is_set():
+                    return self.sent
+                if isinstance(step, Boundary):
+                    self._end_day(step.time_ms)
+                elif isinstance(step, Labels):
+                    self._send_labels(step.batch)
+                else:
+                    self._send_transactions(step.batch)
+            self._finish_warming()
+            self._flush()
+        return self.sent
+
+    def cancel(self) -> None:
+        """Makes `run` return early, from another thread."""
+        self._cancelled.set()
+
+    def _follow_retrainer(self, stack: ExitStack) -> None:
+        if not self._kafka.members("retrainer"):
+            log.info("No retrainer is running, so the replay does not wait at each day's end.")
+            return
+        listener = stack.enter_context(ControlListener(self._kafka, load=False))
+        if self._kafka.members("aggregator") and listener.index.history().live:
+            self._listener, self._first_offsets = listener, self._end_offsets()
+        else:
+            log.info("No worker or no model is live, so the replay does not wait at each day's end.")
+
+    def _send_transactions(self, batch: pa.RecordBatch) -> None:
+        first_ms = times_ms(batch)[0]
+        if first_ms < self._warm_from_ms:
+            return
+        if first_ms < self._decide_from_ms:
+            self._warmer = self._warmer or Backfill(self._kafka)
+            self._warmer.add(batch)
+            self.sent.warmed += len(batch)
+            self._on_sent(len(batch))
+            return
+        if not self._deciding:
+            self._finish_warming()
+            self._started, self._deciding = time.monotonic(), True
+        marks = {headers.CONTROL: str(self._control_offset)} if self._control_offset else None
+        for due, piece in self._pace.schedule(batch):
+            if self._cancelled.wait(max(0.0, self._started + due - time.monotonic())):
+                return
+            self._send(piece, marks)
+            self.sent.transactions += len(piece)
+
+    def _finish_warming(self) -> None:
+        if self._warmer:
+            self._warmer.finish()
+        self._warmer = None
+
+    def _send(self, batch: pa.RecordBatch, marks: dict[str, str] | None) -> None:
+        for piece in slices(batch, _ROWS_AT_ONCE):
+            partitions = self._kafka.partition_count(self._kafka.topics.transactions)
+            records = self._entry.records(self._entry.tokens.rows(piece), partitions)
+            self._sender.send(Records(self._kafka.topics.transactions, *records, marks))
+            if self._sender.unsent > _MAX_UNSENT:
+                self._flush()
+            self._on_sent(len(piece))
+
+    def _send_labels(self, batch: pa.RecordBatch) -> None:
+        values = self._entry.label_records(encode(to_structs(Label, batch)))
+        self._sender.send(Records(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist()))
+        self.sent.labels += len(batch)
+
+    def _end_day(self, time_ms: int) -> None:
+        listener = self._listener
+        if not listener or not self._decide_from_ms < time_ms <= wall_ms():
+            return
+        self._flush()
+        transactions, labels = (
+            {partition: end for partition, end in ends.items() if end > firsts.get(partition, 0)}
+            for ends, firsts in zip(self._end_offsets(), self._first_offsets, strict=True)
+        )
+        tick = Barrier(secrets.token_hex(8), to_datetime(time_ms), transactions, labels)
+        self._sender.send(control_records(self._kafka, [tick]))
+        self._flush()
+        paused_at = checked_at = time.monotonic()
+        while not listener.wait_for(lambda: listener.answer[0] == tick.id, 0.5):
+            if self._cancelled.is_set():
+                return
+            if time.monotonic() - checked_at < 3 * TIMEOUT_SECONDS:
+                continue
+            checked_at = time.monotonic()
+            if not self._kafka.members("retrainer"):
+                log.warning("The retrainer has gone, so the replay no longer waits at each day's end.")
+                self._listener = None
+                return
+            log.info("Waiting for the workers and the retrainer to reach %s", tick.time.date())
+        self._control_offset = listener.answer[1]
+        self._started += time.monotonic() - paused_at
+
+    def _end_offsets(self) -> list[dict[int, int]]:
+        return [self._kafka.offsets(topic) for topic in (self._kafka.topics.transactions, self._kafka.topics.labels)]
+
+    def _flush(self) -> None:
+        if cause := self._sender.trouble(6 * TIMEOUT_SECONDS):
+            raise Unreachable(f"Kafka at {self._kafka.settings.kafka} did not take every record: {cause}")

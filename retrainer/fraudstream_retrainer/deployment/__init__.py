@@ -1,0 +1,1 @@
+"""The model registry, and how a challenger replaces the champion."""

@@ -1,0 +1,168 @@
+"""Promotions, rollbacks and pins made by hand. Such a release applies to every record scored after it arrives."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import replace
+from functools import cache
+from itertools import count
+
+from confluent_kafka import KafkaError, KafkaException
+
+from fraudstream_core.control.index import ControlIndex
+from fraudstream_core.control.listener import wall_ms
+from fraudstream_core.control.records import add_control, read_index
+from fraudstream_core.control.release_history import ReleaseHistory
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.commits import Committer, OutputBatch
+from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_retrainer.deployment.registry import ModelRegistry
+from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Thresholds, in_chunks
+from fraudstream_schemas.errors import BadBundle
+from fraudstream_schemas.limits import CLOCK_SKEW_MS, MAX_AHEAD_MS
+from fraudstream_schemas.time import to_ms
+from fraudstream_scorer.controls import read_bundle
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.model import Model
+from fraudstream_scorer.model.releases import require_features
+
+# What a producer is told once another has taken its id, depending on the step that it had reached.
+_FENCED = (
+    KafkaError._FENCED,
+    KafkaError._FATAL,
+    KafkaError._STATE,
+    KafkaError.PRODUCER_FENCED,
+    KafkaError.INVALID_PRODUCER_EPOCH,
+    KafkaError.INVALID_TXN_STATE,
+)
+_ATTEMPTS = 10
+
+
+class LiveModelChanged(BadBundle):
+    pass
+
+
+def release_lock(kafka: Kafka) -> AbstractContextManager[Committer]:
+    """Whoever changes releases or the pin takes this, then reads the topic, then commits with it.
+
+    All share one transactional id, so taking it fences anyone who read earlier and has yet to commit.
+    """
+    return closing(Committer(kafka, kafka.group("releases")))
+
+
+def release_history(kafka: Kafka, registry: ModelRegistry) -> ReleaseHistory:
+    index = read_index(kafka)
+    return replace(index.history(), pinned=True) if _stored_pin(index, registry) else index.history()
+
+
+def promote(kafka: Kafka, registry: ModelRegistry, version: str, why: str) -> ReleaseHistory:
+    return _change(kafka, registry, _promotion(kafka, registry, version, why))
+
+
+def roll_back(kafka: Kafka, registry: ModelRegistry, why: str, from_release: str | None = None) -> ReleaseHistory:
+    """Brings back the model that the live one replaced, with the thresholds that it last had.
+
+    `from_release` is the id of the release that the person saw as live.
+    """
+    seen = read_index(kafka).history()
+    if from_release is not None and not (seen.live and seen.live.id == from_release):
+        raise LiveModelChanged("The live model has changed meanwhile. Look again before you roll back.")
+    if (earlier := seen.predecessor) is None:
+        raise BadBundle("No earlier model has been live, so there is none to roll back to")
+    bundle = read_bundle(kafka, earlier)
+    records = _release(kafka, bundle, earlier.thresholds, f"rolled back: {why}", rollback=True)
+    return _change(kafka, registry, lambda index: records)
+
+
+def pin(kafka: Kafka, registry: ModelRegistry, version: str | None, why: str) -> ReleaseHistory:
+    """Keeps a model in place until it is unpinned: `version`, or else the one that is live as this begins."""
+    live = read_index(kafka).history().live
+    if not (pinned := version or (live and live.model)):
+        raise BadBundle("No model is live, so name the one to pin; `fraudstream models` lists them")
+    promotion = cache(lambda: _promotion(kafka, registry, pinned, why))
+
+    def change(index: ControlIndex) -> list[ControlRecord]:
+        now_live = index.history().live
+        return [*([] if now_live and now_live.model == pinned else promotion()(index)), Pin(True)]
+
+    return _change(kafka, registry, change)
+
+
+def unpin(kafka: Kafka, registry: ModelRegistry) -> ReleaseHistory:
+    return _change(kafka, registry, lambda index: [Pin(False)])
+
+
+def tidy_releases(kafka: Kafka, registry: ModelRegistry) -> None:
+    """Moves a pin file to the topic, and deletes the records that nothing needs."""
+    _change(kafka, registry, lambda index: [])
+
+
+def _promotion(
+    kafka: Kafka, registry: ModelRegistry, version: str, why: str
+) -> Callable[[ControlIndex], list[ControlRecord]]:
+    released = {each.model: each for each in read_index(kafka).history().releases}
+    if version in released and not registry.has(version):
+        bundle, snapshot = read_bundle(kafka, released[version]), []
+    else:
+        bundle, snapshot = registry.bundle(version), registry.merchant_risk(version)
+    records = _release(kafka, bundle, None, why)
+    # A model's seed has tokens, which must be the ones that the workers make.
+    checked_tokens(kafka).agree()
+
+    def change(index: ControlIndex) -> list[ControlRecord]:
+        # The bundle's merchant risk is only for a topic that has none as new.
+        newest_ms = max((to_ms(each.effective_from) for each in index.merchant_versions()), default=0)
+        times = (to_ms(each.effective_from) for each in snapshot if isinstance(each, MerchantChanges))
+        return [*(snapshot if newest_ms < max(times, default=0) <= wall_ms() + CLOCK_SKEW_MS else []), *records]
+
+    return change
+
+
+def _release(
+    kafka: Kafka, bundle: Bundle, thresholds: Thresholds | None, why: str, rollback: bool = False
+) -> list[ControlRecord]:
+    require_features(Model(bundle), kafka.settings.features.names)
+    if to_ms(as_of := bundle.manifest.training.as_of) > wall_ms() + MAX_AHEAD_MS:
+        raise BadBundle(f"The model {bundle.version} was trained on payments dated {as_of:%Y-%m-%d}, in the future")
+    thresholds = thresholds or bundle.manifest.thresholds
+    release = Release(secrets.token_hex(4), bundle.version, thresholds, None, why, rollback)
+    return [*in_chunks(release.blob, bundle.zipped()), release]
+
+
+def _change(
+    kafka: Kafka, registry: ModelRegistry, change: Callable[[ControlIndex], list[ControlRecord]]
+) -> ReleaseHistory:
+    """A person's change is tried again if the retrainer or another person comes between."""
+    for attempt in count(1):
+        try:
+            with release_lock(kafka) as committer:
+                index, output, now_ms = read_index(kafka), OutputBatch(), wall_ms()
+                keys = [*index.retired_keys(now_ms), *index.expired_keys(now_ms)]
+                output.add(kafka.topics.control, [None] * len(keys), keys)
+                add_control(output, kafka, [*_stored_pin(index, registry), *change(index)])
+                if output:
+                    committer.commit(output)
+                    committer.wait()
+            break
+        except KafkaException as error:
+            if error.args[0].code() not in _FENCED or attempt == _ATTEMPTS:
+                raise
+            time.sleep(secrets.randbelow(200 * attempt) / 1000)
+    registry.pin_file.unlink(missing_ok=True)
+    history = read_index(kafka).history()
+    copy_to_home(kafka, registry, history)
+    return history
+
+
+def copy_to_home(kafka: Kafka, registry: ModelRegistry, history: ReleaseHistory) -> None:
+    """For `score` and the like, which need no servers."""
+    if history.live and not registry.holds(history.live.model):
+        with suppress(BadBundle):  # Whoever loads the release says that it is damaged.
+            registry.keep(read_bundle(kafka, history.live))
+    registry.copy_history(history)
+
+
+def _stored_pin(index: ControlIndex, registry: ModelRegistry) -> list[Pin]:
+    """The pin file counts until the topic has a pin record."""
+    return [record for record in [Pin(True)] if record.key not in index and registry.pin_file.exists()]

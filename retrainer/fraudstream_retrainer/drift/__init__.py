@@ -1,0 +1,1 @@
+"""Drift checks, and the diagnosis that combines them."""

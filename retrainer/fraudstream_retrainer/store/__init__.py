@@ -1,0 +1,1 @@
+"""What the retrainer keeps on disk: the archive and its journal."""

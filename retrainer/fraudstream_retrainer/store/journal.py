@@ -1,0 +1,111 @@
+"""The retrainer's commit point: one file that says which archive files count and what to publish."""
+
+import logging
+import secrets
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field, structs
+
+from fraudstream_core.atomic import write_whole
+from fraudstream_core.control.release_history import ReleaseHistory
+from fraudstream_retrainer.stage import DayClose, Progress
+from fraudstream_retrainer.store.archive import ARCHIVE_FORMAT
+from fraudstream_schemas.control import Chunk, Release
+from fraudstream_schemas.errors import BadFile, require_format
+from fraudstream_schemas.events import DeadLetter
+
+log = logging.getLogger(__name__)
+
+
+def closed_until_ms(receipt: str) -> int:
+    closed = receipt.partition(" ")[2]
+    return int(closed) if closed.isdecimal() else 0
+
+
+class Journal(Struct):
+    format: int = ARCHIVE_FORMAT
+    flushed: int = 0
+    progress: Progress = field(default_factory=Progress)
+    # How far the features and labels topics are archived, and which offsets of transactions that covers.
+    topic_id: str = ""
+    offsets: dict[str, dict[int, int]] = {}
+    reached: dict[int, int] = {}
+    # What the last commit has to publish, and a stamp by which to tell whether it has.
+    stamp: str = ""
+    close: DayClose = field(default_factory=DayClose)
+    letters: list[DeadLetter] = []
+
+    @classmethod
+    def read(cls, path: Path) -> "Journal":
+        if not path.exists():
+            return cls()
+        try:
+            require_format(f"The journal {path}", msgspec.json.decode(path.read_bytes())["format"], ARCHIVE_FORMAT)
+            return msgspec.json.decode(path.read_bytes(), type=cls)
+        except (msgspec.DecodeError, KeyError, TypeError) as error:
+            raise BadFile(f"The journal {path} is damaged: {error}") from error
+
+    def write(self, path: Path) -> None:
+        write_whole(path, msgspec.json.encode(self))
+
+    def on_cluster(self, topic_id: str) -> "Journal":
+        """On new topics the archive stays, but the offsets and the clock of the old ones mean nothing."""
+        return self if topic_id == self.topic_id else Journal(flushed=self.flushed, topic_id=topic_id)
+
+    @property
+    def has_news(self) -> bool:
+        return self.close != DayClose() or bool(self.letters)
+
+    @property
+    def receipt(self) -> str:
+        """What Kafka keeps of a commit, for any retrainer to read."""
+        return f"{self.stamp} {self.progress.closed_until_ms}"
+
+    def settle(self, receipt: str) -> bool:
+        """Squares the journal with the last receipt in Kafka, and tells whether its news is still to be sent."""
+        if receipt.partition(" ")[0] == self.stamp:
+            return False
+        if (closed_ms := closed_until_ms(receipt)) >= self.progress.closed_until_ms:
+            # A retrainer with another home has closed these days meanwhile, and its word stands.
+            self.progress.closed_until_ms = closed_ms
+            self.stage(DayClose(), self.letters)
+        return self.has_news
+
+    def stage(self, close: DayClose, letters: list[DeadLetter]) -> None:
+        """Sets what to publish next."""
+        self.stamp, self.close, self.letters = secrets.token_hex(8), close, letters
+
+    def defer_to(self, history: ReleaseHistory) -> None:
+        """Withdraws the staged release if a person has changed or pinned the live model since the close began."""
+        close, release = self.close, self.close.release
+        if not release or not history.live:
+            return
+        # It is there already if Kafka has forgotten the receipt.
+        sent = release in history.releases
+        if not (sent or self._overruled(release, history.live, history.pinned)):
+            return
+        blobs = release.blob, release.own_blob
+        close.control = [
+            each for each in close.control if each != release and not (isinstance(each, Chunk) and each.blob in blobs)
+        ]
+        if sent:
+            return
+        why = "the live model was changed or pinned by hand meanwhile"
+        log.warning("The release of %s is withdrawn: %s.", release.model, why)
+        self.progress.probation = None
+        close.entries = [
+            structs.replace(each, promoted=False, why=why) if each.promoted else each for each in close.entries
+        ]
+        for report in close.drift:
+            report.rolled_back, report.response = False, f"none: {why}"
+
+    def _overruled(self, release: Release, live: Release, pinned: bool) -> bool:
+        if pinned and release.model != live.model:
+            return True
+        if self.close.replaces:
+            return self.close.replaces != live.id
+        # A stored journal may not name the release that it replaces, which leaves the models to go by.
+        probation = self.progress.probation
+        replaced = probation.predecessor if probation and any(each.promoted for each in self.close.entries) else None
+        return live.effective_from is None and live.model != (replaced or release.model)

@@ -1,0 +1,69 @@
+"""Keeps card numbers and security codes out of the archive, and takes them out of one that holds some."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fraudstream_core.atomic import replacing, write_whole
+from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_retrainer.store.history import LABEL_ID
+from fraudstream_schemas.columns import one_batch, with_columns
+
+# Grows whenever more is taken out, so that an archive is looked over once more.
+_VERSION = 2
+
+
+class ArchiveTokeniser:
+    """While there is no key, no card id has been a number, so a label loses only what a scheme could issue."""
+
+    def __init__(self, tokens: CardTokens) -> None:
+        self._tokens = tokens
+        self.fingerprint = tokens.fingerprint()
+
+    def transactions(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch = self._tokens.rows(batch)
+        if not self.fingerprint or LABEL_ID in batch.schema.names:
+            return batch
+        ids = batch["transaction_id"]
+        label_ids = self._tokens.label_ids(ids)
+        if label_ids is ids:
+            return batch
+        return with_columns(batch, {LABEL_ID: pc.if_else(pc.equal(label_ids, ids), None, label_ids)})
+
+    def labels(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        for name in ("transaction_id", "source"):
+            safe = self._tokens.label_ids(batch[name]) if self.fingerprint else self._tokens.texts(name, batch[name])
+            batch = batch.set_column(batch.schema.get_field_index(name), name, safe)
+        return batch
+
+    def seal(self, folder: Path) -> None:
+        """Rewrites an archive or a seed, once for each key. Each file changes whole, so a crash only repeats work."""
+        stamp = folder / "sealed"
+        if stamp.exists() and stamp.read_text() == f"{_VERSION} {self.fingerprint}":
+            return
+        _rewrite(folder, "transactions", self.transactions)
+        if (made := self._tokens.fingerprint()) != self.fingerprint:
+            self.fingerprint = made
+            _rewrite(folder, "transactions", self.transactions)
+        _rewrite(folder, "labels", self.labels)
+        write_whole(stamp, f"{_VERSION} {self.fingerprint}".encode())
+
+
+def _rewrite(folder: Path, kind: str, sealed: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
+    for part in folder.glob(f"**/{kind}/*/[0-9]*.parquet"):
+        try:
+            table = pq.ParquetFile(part).read()
+        except pa.ArrowInvalid:
+            continue  # The archive names a damaged file when it needs it.
+        before = one_batch(table)
+        if (after := sealed(before)) is before:
+            continue
+        texts = [field.name for field in before.schema if not pa.types.is_floating(field.type)]
+        # Without the features, since a missing one is NaN and so never equal.
+        if after.num_columns != before.num_columns or not after.select(texts).equals(before.select(texts)):
+            with replacing(part) as draft:
+                rewritten = pa.table(after).replace_schema_metadata(table.schema.metadata)
+                pq.write_table(rewritten, draft, use_dictionary=False, compression="lz4")

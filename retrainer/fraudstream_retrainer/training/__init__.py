@@ -1,0 +1,1 @@
+"""Training sets, feature selection and model fitting."""

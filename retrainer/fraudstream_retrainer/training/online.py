@@ -1,0 +1,90 @@
+"""A river learner that corrects the live model's log-odds, one label at a time. A case base learns by growing."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from fraudstream_retrainer.deployment.promotion import held_out
+from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
+from fraudstream_retrainer.training.choices import CASE_BASED
+from fraudstream_retrainer.training.dataset import in_sample
+from fraudstream_retrainer.training.trainer import plain_values
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.time import DAY_MS, day_start, to_ms
+from fraudstream_scorer.model.bundle import Bundle, Case, Correction
+from fraudstream_scorer.model.model import Model, bins_of
+
+_GENUINE_A_DAY = 1_000
+_LEARNING_RATE, _L2 = 0.03, 1e-3
+
+
+def uncorrected(bundle: Bundle) -> Bundle:
+    return Bundle(structs.replace(bundle.manifest, corrections={}, cases=[]), bundle.model)
+
+
+class OnlineLearner:
+    """A logistic regression on each input's bin, learning from the labels that came after the trees were fitted.
+
+    It keeps nothing on disk: after a restart it goes through the same days again.
+    """
+
+    def __init__(self, history: History, base: Bundle) -> None:
+        from river import linear_model, optim
+
+        self.base, self._history = Model(base), history
+        self._start_ms = to_ms(base.manifest.training.last_event) + 1
+        self._learnt_until_ms = day_start(to_ms(base.manifest.training.as_of))
+        self._edges = {
+            name: each.edges for name, each in base.manifest.reference.items() if name in base.manifest.inputs.names
+        }
+        self._known: dict[int, Array] = {}
+        self._keeps_cases = base.manifest.training.method in CASE_BASED
+        self._cases: dict[int, Case] = {}
+        self._regression: Any = linear_model.LogisticRegression(optim.SGD(_LEARNING_RATE), l2=_L2, intercept_lr=0)
+
+    def learn_until(self, now_ms: int, skipped_days: list[int]) -> None:
+        for as_of_ms in range(self._learnt_until_ms + DAY_MS, now_ms + 1, DAY_MS):
+            earlier, self._known = self._known, self._history.outcomes(self._start_ms, as_of_ms)
+            for day, known in self._known.items():
+                before = earlier[day] if len(earlier.get(day, ())) == len(known) else -1
+                if day not in skipped_days:
+                    self._learn(day, np.where(known != before, known, -1))
+            self._learnt_until_ms = as_of_ms
+
+    def bundle(self) -> Bundle:
+        """The model with what has been learnt, as plain arrays."""
+        weights, base = self._regression.weights, self.base.bundle
+        if self._keeps_cases:
+            return Bundle(structs.replace(base.manifest, cases=list(self._cases.values())), base.model)
+        corrections = {
+            name: Correction(edges, [weights.get((name, place), 0.0) for place in range(len(edges) + 2)])
+            for name, edges in self._edges.items()
+        }
+        return Bundle(structs.replace(base.manifest, corrections=corrections), base.model)
+
+    def _learn(self, day: int, news: Array) -> None:
+        """The held-out cards are left for judging it."""
+        ledger = self._history.ledger(day)
+        recipe = self.base.bundle.manifest.training.recipe
+        share = recipe["genuine_share"] if self._keeps_cases else min(1.0, _GENUINE_A_DAY / len(news))
+        chosen = ((news == FRAUD) | ((news == GENUINE) & in_sample(ledger.ids, share))) & (
+            ledger.times >= self._start_ms
+        )
+        if not chosen.any():
+            return
+        rows = self._history.rows(day, chosen)
+        matrix = self.base.matrix(rows)
+        is_fraud, learnt = news[chosen] == FRAUD, np.flatnonzero(~held_out(rows, 0)).tolist()
+        if self._keeps_cases:
+            # By id, so that a later label takes the place of an earlier one.
+            ids = ledger.ids[chosen].tolist()
+            self._cases |= {ids[row]: Case(plain_values(matrix[:, row]), bool(is_fraud[row])) for row in learnt}
+            return
+        values = dict(zip(self.base.inputs.names, matrix, strict=True))
+        bins = {name: bins_of(values[name], edges).tolist() for name, edges in self._edges.items()}
+        offsets = self.base.log_odds(matrix) - np.log(share)
+        for row in learnt:
+            # The trees' opinion stands in for the intercept, so that only what they get wrong is learnt.
+            self._regression.intercept = float(offsets[row])
+            self._regression.learn_one({(name, bins[name][row]): 1.0 for name in bins}, bool(is_fraud[row]))

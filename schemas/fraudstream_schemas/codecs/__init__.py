@@ -1,0 +1,1 @@
+"""JSON and Arrow encodings of the events."""

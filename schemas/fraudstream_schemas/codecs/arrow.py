@@ -1,0 +1,81 @@
+"""Arrow batches as they are read back from our own topics, where anyone might have written anything."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream_schemas.columns import TRANSACTIONS, times_ms
+from fraudstream_schemas.errors import require_format
+from fraudstream_schemas.limits import LAST_TIME_MS
+
+_REQUIRED = ("transaction_id", "event_time", "amount")
+# The transaction's fields with which a batch of each format begins. A new field needs a new format.
+FIELDS_BY_FORMAT = {
+    1: (
+        *_REQUIRED,
+        *("card_id", "merchant_id", "category", "channel", "country", "currency", "device_id"),
+        *("lat", "lon", "attributes"),
+    ),
+}
+
+
+class InvalidBatch(Exception):
+    pass
+
+
+def read_batch(value: bytes | None) -> pa.RecordBatch:
+    """Transactions with today's fields, and whatever columns the stages have added to them.
+
+    A batch of a later release raises `NewerFormat`, which stops its reader at the last commit, so that it is not lost.
+    """
+    try:
+        stream = pa.ipc.open_stream(value or b"")
+        version = int((stream.schema.metadata or {}).get(BATCH_FORMAT_KEY, 1))
+        require_format("A batch of features", version, BATCH_FORMAT)
+        batch = stream.read_next_batch().replace_schema_metadata()
+        batch.validate(full=True)
+        names = batch.schema.names
+    except (ValueError, OSError, StopIteration, pa.ArrowException) as error:
+        raise InvalidBatch(f"not an Arrow batch: {error}") from error
+    for index, field in enumerate(TRANSACTIONS):
+        if field.name not in FIELDS_BY_FORMAT.get(version, TRANSACTIONS.names) and index <= batch.num_columns:
+            batch = batch.add_column(index, field, pa.nulls(len(batch), field.type))
+    if len(set(names)) < len(names) or list(batch.schema)[: len(TRANSACTIONS)] != list(TRANSACTIONS):
+        raise InvalidBatch("its columns are not those of transactions")
+    if any(batch[name].null_count for name in _REQUIRED):
+        raise InvalidBatch(f"a row lacks one of {', '.join(_REQUIRED)}")
+    if np.any((times_ms(batch) < 0) | (times_ms(batch) > LAST_TIME_MS)):
+        raise InvalidBatch("a row has an impossible event_time")
+    return batch
+
+
+# Under Kafka's default limit of a million bytes, with room for headers.
+MAX_MESSAGE_BYTES = 900_000
+# The version of the batches that we write, and its key in their schema's metadata. A batch with none is version 1.
+BATCH_FORMAT, BATCH_FORMAT_KEY = 1, b"fraudstream.batch_format"
+
+
+def to_arrow(batch: pa.RecordBatch, compression: str | None = None) -> bytes:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue().to_pybytes()
+
+
+def from_arrow(message: bytes) -> pa.RecordBatch:
+    batch = pa.ipc.open_stream(message).read_next_batch()
+    batch.validate()
+    return batch
+
+
+def arrow_messages(batch: pa.RecordBatch) -> Iterator[bytes]:
+    """The batch in messages that Kafka accepts. An empty batch makes one message too."""
+    pieces = -(-pa.ipc.get_record_batch_size(batch) // (MAX_MESSAGE_BYTES - 50_000))
+    if pieces <= 1 or len(batch) <= 1:
+        yield to_arrow(batch.replace_schema_metadata({BATCH_FORMAT_KEY: str(BATCH_FORMAT)}))
+        return
+    rows = max(1, len(batch) // (pieces + 1))
+    for start in range(0, len(batch), rows):
+        yield from arrow_messages(batch.slice(start, rows))

@@ -1,0 +1,120 @@
+"""JSON records into columns. A record that cannot be read is refused alone."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream_schemas.columns import ATTRIBUTES, LABELS, TIME, TRANSACTIONS, Array
+from fraudstream_schemas.events import Label, Transaction
+from fraudstream_schemas.limits import MAX_NESTING, MAX_RECORD_BYTES
+from fraudstream_schemas.validation import (
+    Rejection,
+    ValidatedBatch,
+    reject_impossible_reports,
+    reject_impossible_times,
+)
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_ROWS_AT_ONCE = 1_000
+_TRANSACTION = msgspec.json.Decoder(Transaction)
+_LABEL = msgspec.json.Decoder(Label)
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+
+
+def decode_transactions(values: Sequence[bytes | None], received_ms: Array | int) -> ValidatedBatch:
+    return reject_impossible_times(_decode(values, _TRANSACTION, TRANSACTIONS), received_ms)
+
+
+def decode_labels(values: Sequence[bytes | None]) -> ValidatedBatch:
+    return reject_impossible_reports(_decode(values, _LABEL, LABELS))
+
+
+def decode_objects(values: Sequence[bytes | None]) -> tuple[list[dict[str, Any]], Array, list[Rejection]]:
+    """JSON objects of any layout, with their positions, and the inputs that are none."""
+    return _one_by_one(values, _OBJECT)
+
+
+def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: pa.Schema) -> ValidatedBatch:
+    try:
+        # A short record cannot pass a limit, so the usual batch needs no look at each one.
+        if max(map(len, values), default=0) <= MAX_NESTING:
+            return ValidatedBatch.whole(_to_columns(map(decoder.decode, values), schema))
+    except (ValueError, TypeError, msgspec.DecodeError):
+        pass
+    events, positions, rejections = _one_by_one(values, decoder)
+    return ValidatedBatch(_to_columns(events, schema), positions, rejections)
+
+
+def _one_by_one(values: Sequence[Any], decoder: msgspec.json.Decoder[Any]) -> tuple[list[Any], Array, list[Rejection]]:
+    events, positions, rejections = [], [], []
+    for position, value in enumerate(values):
+        if limit := _limit_passed(value or b""):
+            rejections.append(Rejection(position, "too_large", limit))
+            continue
+        try:
+            events.append(decoder.decode(value or b""))
+            positions.append(position)
+        except (ValueError, msgspec.DecodeError) as error:
+            rejections.append(Rejection(position, "malformed", str(error)))
+    return events, np.array(positions, np.int64), rejections
+
+
+def _limit_passed(value: bytes) -> str | None:
+    if len(value) > MAX_RECORD_BYTES:
+        return f"the record has {len(value):,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
+    if len(value) > MAX_NESTING and value.count(b"[") + value.count(b"{") > MAX_NESTING:
+        marks = np.frombuffer(_STRING.sub(b"", value) + b" ", np.uint8)
+        steps = np.isin(marks, list(b"[{")).astype(np.int32) - np.isin(marks, list(b"]}"))
+        if steps.cumsum().max() > MAX_NESTING:
+            return f"the record is nested more than {MAX_NESTING} deep"
+    return None
+
+
+def _to_columns(events: Iterable[Any], schema: pa.Schema) -> pa.RecordBatch:
+    """The schema's columns are the event's fields, in the same order."""
+    rows, kind = map(msgspec.structs.astuple, events), pa.struct(schema)
+    # A few at a time, so that the Python objects are gone before they leave the processor's cache.
+    parts = [pa.array(part, kind, from_pandas=False) for part in iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])]
+    return pa.RecordBatch.from_struct_array(
+        parts[0] if len(parts) == 1 else pa.concat_arrays([pa.array([], kind), *parts])
+    )
+
+
+_ENCODER = msgspec.json.Encoder()
+
+
+def to_structs(kind: type[Any], batch: pa.RecordBatch, **given: Iterable[Any]) -> Iterator[Any]:
+    """An event for each row, ready to encode: its times are already text."""
+    fields = (given[name] if name in given else _values(batch[name]) for name in kind.__struct_fields__)
+    return map(kind, *fields)
+
+
+def encode(items: Iterable[Any]) -> list[bytes]:
+    return list(map(_ENCODER.encode, items))
+
+
+def record_keys(batch: pa.RecordBatch) -> list[str]:
+    """The card, or for data without cards the transaction."""
+    cards = batch["card_id"]
+    return (pc.coalesce(cards, batch["transaction_id"]) if cards.null_count else cards).to_pylist()
+
+
+def iso_times(times: pa.Array) -> pa.Array:
+    text = times.view(pa.timestamp("ms")).cast(pa.string())
+    return pc.binary_replace_slice(pc.binary_replace_slice(text, 10, 11, "T"), 23, 23, "Z")
+
+
+def _values(column: pa.Array) -> Iterable[Any]:
+    if column.null_count == len(column):
+        return repeat(None, len(column))
+    if column.type == TIME:
+        return iso_times(column).to_pylist()
+    if column.type == ATTRIBUTES:
+        return [dict(entries) if entries else None for entries in column.to_pylist()]
+    return column.to_pylist()

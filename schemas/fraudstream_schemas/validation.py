@@ -1,0 +1,77 @@
+"""Batches of rows with the records that were rejected from them, and the checks of their times."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream_schemas.columns import Array, times_ms
+from fraudstream_schemas.limits import LAST_TIME_MS, MAX_AHEAD_MS
+
+
+class Rejection(NamedTuple):
+    """Why the record at a position gets no decision."""
+
+    position: int
+    cause: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class ValidatedBatch:
+    """The rows that go on, where each stood among the inputs, and the inputs that were refused."""
+
+    batch: pa.RecordBatch
+    positions: Array
+    rejections: list[Rejection]
+
+    @classmethod
+    def whole(cls, batch: pa.RecordBatch) -> "ValidatedBatch":
+        return cls(batch, np.arange(len(batch)), [])
+
+    @classmethod
+    def merged(cls, parts: Iterable[tuple[Array, "ValidatedBatch"]]) -> "ValidatedBatch":
+        """Each part was made of the inputs at its places."""
+        batches, positions, rejections = [], [], []
+        for places, part in parts:
+            batches.append(part.batch)
+            positions.append(places[part.positions])
+            rejections += [each._replace(position=int(places[each.position])) for each in part.rejections]
+        order = np.argsort(joined := np.concatenate(positions))
+        return cls(pa.concat_batches(batches).take(order), joined[order], rejections)
+
+    def dropping(self, unwanted: Array) -> "ValidatedBatch":
+        if not unwanted.any():
+            return self
+        return ValidatedBatch(self.batch.filter(~unwanted), self.positions[~unwanted], self.rejections)
+
+    def rejecting(self, faulty: Array, cause: str, detail: str) -> "ValidatedBatch":
+        kept = self.dropping(faulty)
+        rejections = [Rejection(position, cause, detail) for position in self.positions[faulty].tolist()]
+        return ValidatedBatch(kept.batch, kept.positions, self.rejections + rejections)
+
+    def with_batch(self, batch: pa.RecordBatch) -> "ValidatedBatch":
+        """The same rows, with the columns that a stage added."""
+        return ValidatedBatch(batch, self.positions, self.rejections)
+
+
+def reject_impossible_reports(rows: ValidatedBatch) -> ValidatedBatch:
+    times = times_ms(rows.batch, "reported_at")
+    impossible = (times < 0) | (times > LAST_TIME_MS)
+    return rows.rejecting(impossible, "impossible_time", "reported_at is before 1970 or after 3000")
+
+
+def reject_impossible_times(rows: ValidatedBatch, received_ms: Array | int) -> ValidatedBatch:
+    """`received_ms` is each input's Kafka timestamp, or for a file the present."""
+    rows = rows.rejecting(times_ms(rows.batch) < 0, "impossible_time", "event_time is before 1970")
+    return reject_future_times(
+        rows, received_ms[rows.positions] if isinstance(received_ms, np.ndarray) else received_ms
+    )
+
+
+def reject_future_times(rows: ValidatedBatch, present_ms: Array | int) -> ValidatedBatch:
+    """`present_ms` is one time, or one for each row."""
+    ahead = times_ms(rows.batch) > np.minimum(present_ms, LAST_TIME_MS - MAX_AHEAD_MS) + MAX_AHEAD_MS
+    return rows.rejecting(ahead, "future_time", "event_time is more than 24 hours in the future")

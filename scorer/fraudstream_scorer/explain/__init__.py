@@ -1,0 +1,1 @@
+"""The reasons of an alert: SHAP values, and their wording."""

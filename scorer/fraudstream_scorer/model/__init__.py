@@ -1,0 +1,1 @@
+"""Model bundles, their inputs, and which one is live."""

@@ -1,0 +1,130 @@
+"""A bundle: a model as plain data, and a manifest with all else that serving it needs."""
+
+import hashlib
+import io
+import zipfile
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from fraudstream_schemas.control import Thresholds
+from fraudstream_schemas.errors import BadBundle, require_format
+from fraudstream_scorer.model.inputs import Inputs
+
+BUNDLE_FORMAT = 1
+MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.json"
+
+
+class Calibration(Struct, frozen=True):
+    """The score is the logistic function of `slope * margin + intercept`."""
+
+    slope: float = 1.0
+    intercept: float = 0.0
+
+
+class Histogram(Struct, frozen=True):
+    """The share of rows in each bin between the edges, and last the share that was missing."""
+
+    edges: list[float]
+    shares: list[float]
+
+
+class Correction(Struct, frozen=True):
+    """Log-odds to add for an input in each bin between the edges, and last for a missing one."""
+
+    edges: list[float]
+    weights: list[float]
+
+
+class Case(Struct, frozen=True):
+    """Inputs in the model's order, and the outcome."""
+
+    inputs: list[float | None]
+    is_fraud: bool
+
+
+class CheckRow(Struct, frozen=True):
+    """Inputs by name, and the score that the training library gave them."""
+
+    inputs: dict[str, float | None]
+    score: float
+
+
+class Training(Struct, frozen=True):
+    """What the model learnt from. `as_of` is when, in event time."""
+
+    as_of: datetime
+    first_event: datetime
+    last_event: datetime
+    rows: int
+    frauds: int
+    recipe: dict[str, Any]
+    validation: dict[str, float]
+
+    @property
+    def method(self) -> str:
+        """The model's name, as `train --model` takes it."""
+        return self.recipe.get("model", "xgboost")
+
+
+class Manifest(Struct, frozen=True, omit_defaults=True):
+    """Defaults are not written, so a field added later leaves stored bundles their versions."""
+
+    format: int
+    inputs: Inputs
+    calibration: Calibration
+    thresholds: Thresholds
+    reference: dict[str, Histogram]
+    check_rows: list[CheckRow]
+    training: Training
+    # What the online learner has added to the trees, by input. The check rows are scored without it.
+    corrections: dict[str, Correction] = {}
+    # Cases that were decided after training and have joined the model's case base. Likewise.
+    cases: list[Case] = []
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    model: bytes
+
+    @property
+    def version(self) -> str:
+        """The day of training, and a digest of the whole."""
+        digest = hashlib.sha256(msgspec.json.encode(self.manifest) + self.model).hexdigest()
+        return f"{self.manifest.training.as_of:%Y%m%d}-{digest[:8]}"
+
+    def files(self) -> dict[str, bytes]:
+        return {
+            MANIFEST_FILE: msgspec.json.format(msgspec.json.encode(self.manifest)),
+            MODEL_FILE: self.model,
+        }
+
+    @classmethod
+    def from_files(cls, name: str, files: dict[str, bytes]) -> "Bundle":
+        try:
+            stamped = int(msgspec.json.decode(files[MANIFEST_FILE])["format"])
+            require_format(f"The bundle {name}", stamped, BUNDLE_FORMAT)
+            return cls(msgspec.json.decode(files[MANIFEST_FILE], type=Manifest), files[MODEL_FILE])
+        except KeyError as missing:
+            raise BadBundle(f"The bundle {name} has no {missing}") from None
+        except (msgspec.DecodeError, TypeError, ValueError) as error:
+            raise BadBundle(f"The manifest of bundle {name} is damaged: {error}") from error
+
+    def zipped(self) -> bytes:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, data in self.files().items():
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+        return buffer.getvalue()
+
+    @classmethod
+    def unzipped(cls, name: str, data: bytes) -> "Bundle":
+        try:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                return cls.from_files(name, {member: archive.read(member) for member in archive.namelist()})
+        except zipfile.BadZipFile as error:
+            raise BadBundle(f"The bundle {name} is damaged: {error}") from error

@@ -1,0 +1,104 @@
+"""A bundle made ready to score, once it has reproduced its own check rows."""
+
+import numpy as np
+import pyarrow as pa
+from msgspec import DecodeError
+
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.errors import BadBundle
+from fraudstream_scorer.inference.ensembles import Boosted
+from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.trees import probabilities
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.inputs import InputReader
+
+# Boosted trees are added as XGBoost adds them. Other libraries round their sums in their own ways.
+_TREE_TOLERANCE, _TOLERANCE = 1e-5, 1e-3
+
+
+def bins_of(values: Array, edges: list[float]) -> Array:
+    """Missing values have the last bin."""
+    return np.where(np.isnan(values), len(edges) + 1, np.searchsorted(edges, values))
+
+
+class Model:
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, self.version, self.inputs = bundle, bundle.version, bundle.manifest.inputs
+        try:
+            self._part, names = loaded(bundle.model)
+            if names != self.inputs.names:
+                raise ValueError("its manifest and its model name different inputs, or in a different order")
+            self._reader = InputReader(self.inputs)
+            self._corrections: list[tuple[int, list[float], Array]] = []
+            self._verify()
+            self._load_corrections()
+            self._load_cases()
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            DecodeError,
+        ) as error:
+            raise BadBundle(f"The bundle {self.version} is refused: {error}") from error
+
+    def matrix(self, batch: pa.RecordBatch) -> Array:
+        return self._reader.matrix(batch)
+
+    def scores(self, matrix: Array) -> Array:
+        calibration = self.bundle.manifest.calibration
+        return probabilities(self._margins(matrix), calibration.slope, calibration.intercept)
+
+    def log_odds(self, matrix: Array) -> Array:
+        calibration = self.bundle.manifest.calibration
+        return self._margins(matrix).astype(np.float64) * calibration.slope + calibration.intercept
+
+    def contributions(self, matrix: Array) -> Array:
+        """In the score's log-odds. With `base_log_odds`, each column adds up to them, except in a cascade."""
+        contributions = self._part.contributions(matrix)
+        for row, edges, margins in self._corrections:
+            contributions[row] += margins[bins_of(matrix[row], edges)]
+        return contributions * self.bundle.manifest.calibration.slope
+
+    @property
+    def base_log_odds(self) -> float:
+        row = self.check_matrix[:, :1].copy()
+        return float(self.log_odds(row)[0] - self.contributions(row).sum())
+
+    @property
+    def explains_exactly(self) -> bool:
+        return self._part.exact
+
+    @property
+    def check_matrix(self) -> Array:
+        checks = self.bundle.manifest.check_rows
+        return np.array([[check.inputs[name] for check in checks] for name in self.inputs.names], np.float32)
+
+    def _margins(self, matrix: Array) -> Array:
+        margins = self._part.margins(matrix)
+        for row, edges, added in self._corrections:
+            margins += added[bins_of(matrix[row], edges)]
+        return margins
+
+    def _load_corrections(self) -> None:
+        manifest = self.bundle.manifest
+        for name, correction in manifest.corrections.items():
+            if name not in self.inputs.names or len(correction.weights) != len(correction.edges) + 2:
+                raise ValueError(f"its correction for {name} does not fit its inputs")
+            margins = np.array(correction.weights, np.float32) / manifest.calibration.slope
+            self._corrections.append((self.inputs.names.index(name), correction.edges, margins))
+
+    def _load_cases(self) -> None:
+        if cases := self.bundle.manifest.cases:
+            rows = np.array([case.inputs for case in cases], np.float32).reshape(len(cases), len(self.inputs.names))
+            self._part = self._part.joined(rows.T, np.array([case.is_fraud for case in cases]))
+
+    def _verify(self) -> None:
+        checks = self.bundle.manifest.check_rows
+        if not checks:
+            raise ValueError("it has no check rows")
+        error = np.abs(self.scores(self.check_matrix) - [check.score for check in checks]).max()
+        if not error <= (_TREE_TOLERANCE if isinstance(self._part, Boosted) else _TOLERANCE):
+            raise ValueError(f"its check rows score up to {error:.2g} away from what it recorded")

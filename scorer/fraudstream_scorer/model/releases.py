@@ -1,0 +1,96 @@
+"""Which model, with which thresholds, is in force at each event time."""
+
+import hashlib
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.control import Release, Thresholds
+from fraudstream_schemas.errors import BadBundle, FraudstreamError
+from fraudstream_schemas.time import to_datetime, to_ms
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.model import Model
+
+log = logging.getLogger(__name__)
+
+
+def new_release(
+    model: str, thresholds: Thresholds, effective_from_ms: int | None, why: str, rollback: bool = False
+) -> Release:
+    digest = hashlib.sha256(repr((model, thresholds, effective_from_ms, why)).encode()).hexdigest()
+    effective_from = None if effective_from_ms is None else to_datetime(effective_from_ms)
+    return Release(digest[:8], model, thresholds, effective_from, why, rollback)
+
+
+@dataclass(frozen=True)
+class InForce:
+    release: Release
+    model: Model
+    pinned: bool = False
+
+
+class Releases:
+    """One thread may change them while another reads. A bad release is passed over, so the one before stays."""
+
+    def __init__(self, features: Collection[str]) -> None:
+        self.pinned = False
+        self._features = set(features)
+        self._releases: tuple[Release, ...] = ()
+        self._bundles: dict[str, bytes] = {}
+        self._load = lru_cache(maxsize=4)(self._model)
+
+    def add(self, release: Release) -> None:
+        self._releases = (*(each for each in self._releases if each.id != release.id), release)
+
+    def add_bundle(self, blob: str, zipped: bytes) -> None:
+        # Equal copies share their memory.
+        self._bundles[blob] = next((known for known in self._bundles.values() if known == zipped), zipped)
+
+    def remove(self, name: str) -> None:
+        """Forgets the release with this key, or the bundle in this blob."""
+        self._releases = tuple(each for each in self._releases if each.key != name)
+        self._bundles.pop(name, None)
+
+    def zipped_bundle(self, release: Release) -> bytes:
+        return self._bundles.get(release.own_blob) or self._bundles.get(release.blob, b"")
+
+    def latest(self) -> InForce | None:
+        return next(filter(None, map(self._loaded, reversed(self._releases))), None)
+
+    def in_force(self, times: Array) -> Iterator[tuple[InForce, Array]]:
+        """Each release that applies, with its rows. The first release also covers all times before it."""
+        releases, remaining = self._releases, np.arange(len(times))
+        for release in reversed(releases):
+            start = release.effective_from
+            covered = times[remaining] >= to_ms(start) if start else np.ones(len(remaining), bool)
+            if covered.any() and (candidate := self._loaded(release)):
+                yield candidate, remaining[covered]
+                if covered.all():
+                    return
+                remaining = remaining[~covered]
+        if len(remaining):
+            yield next(filter(None, map(self._loaded, releases))), remaining
+
+    def _loaded(self, release: Release) -> InForce | None:
+        model = self._load(release.model, self.zipped_bundle(release))
+        return InForce(release, model, self.pinned) if model else None
+
+    def _model(self, version: str, zipped_bundle: bytes) -> Model | None:
+        try:
+            model = Model(Bundle.unzipped(version, zipped_bundle))
+            require_features(model, self._features)
+        except FraudstreamError as error:
+            log.error("%s. The release of %s is ignored.", str(error).rstrip("."), version)
+            return None
+        return model
+
+
+def require_features(model: Model, declared: Collection[str]) -> None:
+    if missing := [name for name in model.inputs.features if name not in declared]:
+        raise BadBundle(
+            f"The model {model.version} needs features that the settings do not declare: {', '.join(missing)}"
+        )

@@ -1,0 +1,1 @@
+"""Analysts' rules, and the block and allow lists."""

@@ -1,0 +1,76 @@
+"""Block and allow lists: exact values of a text field, each until an event time or for good."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream_core.hashing import ABSENT, fingerprints, index_in
+from fraudstream_core.kernels import kernel
+from fraudstream_schemas.columns import TIME, Array, times_ms, to_numpy
+
+LIST_NAMES = ("block", "allow")
+_TOKEN_LENGTH = 41
+ENTRIES = pa.schema(
+    [
+        ("list", pa.string()),
+        ("field", pa.string()),
+        ("value", pa.string()),
+        ("expires_at", TIME),
+        ("note", pa.string()),
+        ("author", pa.string()),
+    ]
+)
+
+
+class Listed:
+    """The entries of one list for one field."""
+
+    def __init__(self, entries: pa.RecordBatch, name: str, field: str) -> None:
+        self.name, self.field = name, field
+        entries = entries.filter(pc.and_(pc.equal(entries["list"], name), pc.equal(entries["field"], field)))
+        self._values = entries["value"]
+        self._expiries = to_numpy(entries["expires_at"].cast(pa.int64()).fill_null(2**62))
+        self._table = np.zeros(2 << len(entries).bit_length(), np.int64)
+        self._entries = _fill(self._table, fingerprints(self._values))
+        self._blocks_tokens = (name, field) == ("block", "card_id") and pc.starts_with(self._values, "tok_").true_count
+
+    def holds(self, batch: pa.RecordBatch) -> Array:
+        """To block a card's number is to block each card that bears it, whatever else its id holds."""
+        texts = batch[self.field]
+        held = self._holds(batch, texts)
+        if self._blocks_tokens and (pc.max(pc.binary_length(texts)).as_py() or 0) > _TOKEN_LENGTH:
+            if pc.starts_with(texts, "tok_").false_count:
+                texts = pc.replace_substring_regex(texts, "(?s)^.*?tok_", "tok_", max_replacements=1)
+            tokens = pc.if_else(pc.starts_with(texts, "tok_"), pc.utf8_slice_codeunits(texts, 0, _TOKEN_LENGTH), texts)
+            held |= self._holds(batch, tokens)
+        return held
+
+    def _holds(self, batch: pa.RecordBatch, texts: pa.Array) -> Array:
+        rows, entries = _find(self._table, self._entries, fingerprints(texts))
+        held = np.zeros(len(batch), bool)
+        if len(rows):
+            # A fingerprint can be forged, and must not get a card onto the allow list.
+            same = to_numpy(pc.equal(texts.take(rows), self._values.take(entries)))
+            held[rows] = same & (times_ms(batch)[rows] < self._expiries[entries])
+        return held
+
+
+@kernel
+def _fill(table: Array, values: Array) -> Array:
+    entries = np.zeros(len(table), np.int32)
+    for entry, value in enumerate(values):
+        place = index_in(table, value)
+        table[place], entries[place] = value, entry
+    return entries
+
+
+@kernel
+def _find(table: Array, entries: Array, values: Array) -> tuple[Array, Array]:
+    """The rows whose value is in the table, and the entry of each."""
+    rows, found, count = np.empty(len(values), np.int64), np.empty(len(values), np.int64), 0
+    for row, value in enumerate(values):
+        place = index_in(table, value)
+        if table[place] != ABSENT:
+            rows[count], found[count] = row, entries[place]
+            count += 1
+    return rows[:count], found[:count]

@@ -1,0 +1,58 @@
+"""The rules and lists as the control topic has them, for whoever changes them."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Self
+
+import pyarrow as pa
+
+from fraudstream_core.control.records import readable_control
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.commits import OutputBatch, transaction
+from fraudstream_schemas.codecs.arrow import from_arrow, to_arrow
+from fraudstream_schemas.columns import one_batch
+from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, in_chunks, joined
+from fraudstream_scorer.rules.lists import ENTRIES
+
+
+@dataclass
+class RuleSet:
+    version: int = 0
+    rules: dict[str, Rule] = field(default_factory=dict)
+    entries: pa.Table = field(default_factory=ENTRIES.empty_table)
+    # Every version of the rules that the topic still holds.
+    rule_records: list[Rules] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, kafka: Kafka) -> Self:
+        edition, chunks, lists = cls(), dict[int, Chunk](), list[Chunk]()
+        for message in kafka.read_all(kafka.topics.control):
+            if not (key := (message.key() or b"").decode(errors="replace")).startswith(("rules/", "lists")):
+                continue
+            if not message.value():
+                edition.rule_records = [record for record in edition.rule_records if record.key != key]
+            record = readable_control(message)
+            if isinstance(record, Chunk):
+                chunks[record.index] = record
+            elif isinstance(record, Lists):
+                edition.version, lists, chunks = record.version, list(chunks.values()), {}
+            elif isinstance(record, Rules):
+                edition.version, edition.rules = record.version, {rule.name: rule for rule in record.rules}
+                edition.rule_records.append(record)
+        if lists:
+            edition.entries = pa.table(from_arrow(joined(lists)))
+        return edition
+
+
+def rules_transaction(kafka: Kafka) -> AbstractContextManager[OutputBatch]:
+    """Read the edition within this, and put the change in the output.
+
+    Every editor takes the same transactional id before it reads. That fences any editor that read earlier, so no
+    change is built on a version that another has replaced.
+    """
+    return transaction(kafka, "rules")
+
+
+def list_records(version: int, entries: pa.Table) -> list[ControlRecord]:
+    record = Lists(version)
+    return [*in_chunks(record.blob, to_arrow(one_batch(entries), compression="lz4")), record]
