@@ -21,13 +21,19 @@ from fraudstream_schemas.time import DAY_MS
 
 WEEK_MS = 7 * DAY_MS
 CARD_FEATURES = [name for name in DEFAULT_FEATURES if not name.startswith("merchant_")]
-GROUPS = {
+# These three suit the Handbook's simulator, in which a compromised terminal gives only fraud for weeks.
+STREAK_FEATURES = ("merchant_fraud_run_30d", "merchant_run_days_30d", "merchant_days_since_genuine_30d")
+DEFAULT_SET = "All the default features"
+FEATURE_SETS = {
     "Amount and calendar": list(OWN_FEATURES),
-    "and the card's 1 h and 24 h windows": [
+    "Those, and the card's 1 h and 24 h windows": [
         name for name in CARD_FEATURES if not name.endswith("d") or name in OWN_FEATURES
     ],
-    "and its 7 and 30 days": CARD_FEATURES,
-    "and merchant risk: the default": list(DEFAULT_FEATURES),
+    "Those, and its 7 and 30 days": CARD_FEATURES,
+    "Those, and merchant risk without the three streak features": [
+        name for name in DEFAULT_FEATURES if name not in STREAK_FEATURES
+    ],
+    DEFAULT_SET: list(DEFAULT_FEATURES),
 }
 
 
@@ -36,7 +42,10 @@ def date_ms(text: str) -> int:
 
 
 def protocol_week(stream: Stream, outcomes: Outcomes, start_ms: int) -> Outcomes:
-    """The week, without the cards whose fraud of the last fortnight on had been reported by each day."""
+    """Returns a test week without the cards known to be compromised on each day, as the book does.
+
+    A card is known once a fraud of it, made no more than two weeks before the test week, has been reported.
+    """
     rows = stream.whole()
     cards, frauds = fingerprints(rows["card_id"]), to_numpy(rows["is_fraud"]) & (stream.times >= start_ms - 2 * WEEK_MS)
     kept = np.zeros(len(outcomes), bool)
@@ -46,10 +55,12 @@ def protocol_week(stream: Stream, outcomes: Outcomes, start_ms: int) -> Outcomes
     return outcomes[kept]
 
 
-def compare_groups(stream: Stream, start_ms: int, titles: list[str]) -> None:
+def compare_feature_sets(stream: Stream, start_ms: int, titles: list[str]) -> None:
     print("| Features | Average precision | Card precision@100 |\n|---|---|---|")
     for title in titles:
-        settings = Settings(features=FeaturePolicy(base=tuple(GROUPS[title])), retrain=RetrainPolicy(policy="never"))
+        settings = Settings(
+            features=FeaturePolicy(base=tuple(FEATURE_SETS[title])), retrain=RetrainPolicy(policy="never")
+        )
         outcomes = backtest(stream, settings, Period(start_ms, start_ms + 4 * WEEK_MS), explain=False).outcomes
         weeks = [protocol_week(stream, outcomes, start_ms + number * WEEK_MS) for number in range(4)]
         precision = np.mean([average_precision_score(week.is_fraud, week.scores) for week in weeks])
@@ -69,10 +80,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--test-from", default="2018-08-08", help="the first day of four test weeks")
-    parser.add_argument("--default-only", action="store_true", help="leave out the other groups and the alert rates")
+    parser.add_argument("--default-only", action="store_true", help="leave out the ablation and the alert rates")
     arguments = parser.parse_args()
     stream = read_file(arguments.file, time.time_ns() // 1_000_000)
-    compare_groups(stream, date_ms(arguments.test_from), list(GROUPS)[-1 if arguments.default_only else 0 :])
+    titles = [DEFAULT_SET] if arguments.default_only else list(FEATURE_SETS)
+    compare_feature_sets(stream, date_ms(arguments.test_from), titles)
     if not arguments.default_only:
         alert_rates(stream)
 
