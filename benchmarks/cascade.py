@@ -17,8 +17,8 @@ from benchmarks.streaming.loads import TRAINING, Load
 from benchmarks.streaming.models import Models
 from benchmarks.streaming.rates import measure_rate
 from fraudstream.cli.terminal import now_ms, show
-from fraudstream.evaluation.comparison.splits import FeaturedFile, Split
-from fraudstream.offline.driver import suited_to
+from fraudstream.evaluation.comparison.splits import FeatureTable, Split
+from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.reader import read_file
@@ -58,7 +58,9 @@ def main(file: str | None = None) -> None:
     stream = read_file(Path(file), now_ms(), True, FileFormat()) if file else simulate(TRAINING)
     results = {}
     with TemporaryDirectory() as folder:
-        featured = FeaturedFile(stream, suited_to(stream, Settings.model_construct()), Path(folder), lambda rows: None)
+        featured = FeatureTable(
+            stream, settings_for_stream(stream, Settings.model_construct()), Path(folder), lambda rows: None
+        )
         split = featured.by_time()
         for policy in ENTRANTS:
             bundle = replace(featured.trainer, policy=policy).train(split.train, split.as_of_ms).bundle

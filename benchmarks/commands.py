@@ -23,13 +23,13 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from fraudstream.offline.output import writing
+    from fraudstream.offline.output import open_writer
     from fraudstream_producer.files.reader import read_file
     from fraudstream_producer.simulator.scenarios import Scenario, simulate
     from fraudstream_schemas.columns import ROWS
 
     schema = pa.schema(field for field in ROWS if field.name not in ("attributes", "reported_at"))
-    with writing(path, schema) as writer:
+    with open_writer(path, schema) as writer:
         for seed, start in enumerate(range(0, rows, _PART_ROWS)):
             wanted = min(_PART_ROWS, rows - start)
             cards = max(10, _PART_CARDS * wanted // _PART_ROWS)
@@ -42,7 +42,7 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
             writer.write_batch(part)
     if in_order:
         stream = read_file(path, time.time_ns() // 10**6)
-        with writing(path, schema) as writer:
+        with open_writer(path, schema) as writer:
             for batch in stream.batches():
                 writer.write_batch(batch.select(schema.names))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fraudstream.evaluation.rehearsal import Run, Staging, under
+from fraudstream.evaluation.rehearsal import RehearsalData, RehearsalRun, with_policy
 from fraudstream.settings import Settings
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
@@ -56,17 +56,17 @@ def _trials(seed: int, kinds: list[str], own: Stream | None, arguments: argparse
     stream = Stream.of(stream.name, stream.whole()[: stream.rows_before(onset_ms + _DAYS_AFTER * DAY_MS)])
     with TemporaryDirectory() as folder:
         base = Settings(training={"max_genuine_rows": _GENUINE_ROWS}, retrain={"policy": "psi"})
-        first = Run(Staging.of(plain, stream), base, Path(folder))
+        first = RehearsalRun(RehearsalData.of(plain, stream), base, Path(folder))
         budgets = [base.model_copy(update={"budget": base.budget.model_copy(update={"share": s})}) for s in _BUDGETS]
         at_onset = [first.fork(settings).advance(onset_ms) for settings in budgets]
         for kind in kinds:
             fraud = Fraud(**KINDS[kind], incidents=arguments.incidents, from_day=onset_day)
-            staging = Staging.of(plain.model_copy(update={"fraud": (fraud,)}), stream)
+            staging = RehearsalData.of(plain.model_copy(update={"fraud": (fraud,)}), stream)
             for run in at_onset:
                 shared = run.fork(run.settings, staging).advance(onset_ms + base.label_delay.ms)
                 earlier = shared.result().figures()["retrainings"]
                 for policy in arguments.policies:
-                    result = shared.fork(under(policy, run.settings)).advance().result()
+                    result = shared.fork(with_policy(policy, run.settings)).advance().result()
                     after = result.outcomes.times >= onset_ms
                     yield {
                         "kind": kind,

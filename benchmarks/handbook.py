@@ -11,7 +11,7 @@ from fraudstream.evaluation.backtest import Period, backtest
 from fraudstream.evaluation.bootstrap import card_precision_by_day
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import DEFAULT_FEATURES, OWN_FEATURES, FeaturePolicy
+from fraudstream_aggregator.features.definitions import DEFAULT_FEATURES, TRANSACTION_FEATURES, FeaturePolicy
 from fraudstream_core.hashing import fingerprints
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.stream import Stream
@@ -25,9 +25,9 @@ CARD_FEATURES = [name for name in DEFAULT_FEATURES if not name.startswith("merch
 STREAK_FEATURES = ("merchant_fraud_run_30d", "merchant_run_days_30d", "merchant_days_since_genuine_30d")
 DEFAULT_SET = "All the default features"
 FEATURE_SETS = {
-    "Amount and calendar": list(OWN_FEATURES),
+    "Amount and calendar": list(TRANSACTION_FEATURES),
     "Those, and the card's 1 h and 24 h windows": [
-        name for name in CARD_FEATURES if not name.endswith("d") or name in OWN_FEATURES
+        name for name in CARD_FEATURES if not name.endswith("d") or name in TRANSACTION_FEATURES
     ],
     "Those, and its 7 and 30 days": CARD_FEATURES,
     "Those, and merchant risk without the three streak features": [

@@ -5,7 +5,7 @@ import logging
 import time
 from pathlib import Path
 
-from fraudstream.evaluation.rehearsal import Staging, rehearse
+from fraudstream.evaluation.rehearsal import RehearsalData, rehearse
 from fraudstream.evaluation.reports.rehearsal import timeline_chart
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import SCENARIOS
@@ -26,7 +26,7 @@ def main() -> None:
     settings = Settings(training={"max_genuine_rows": arguments.genuine_rows} if arguments.genuine_rows else {})
     for name, seed in ((name, seed) for name in arguments.scenarios for seed in arguments.seeds):
         started, cpu_started = time.perf_counter(), time.process_time()
-        staging = Staging.of(SCENARIOS[name].model_copy(update={"seed": seed}))
+        staging = RehearsalData.of(SCENARIOS[name].model_copy(update={"seed": seed}))
         results = rehearse(staging, settings, arguments.policies)
         wall, cpu = time.perf_counter() - started, time.process_time() - cpu_started
         print(f"{name}, seed {seed}: {len(staging.stream):,} transactions in {wall:.0f} s ({cpu:.0f} s of CPU)")

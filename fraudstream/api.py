@@ -14,8 +14,8 @@ import pyarrow as pa
 from fraudstream.cli.terminal import now_ms
 from fraudstream.evaluation import backtest as lab
 from fraudstream.evaluation.reports.backtest import figures
-from fraudstream.offline.files import FirstModel, decisions_of, model_records, scoring_path, train_file
-from fraudstream.offline.frames import Frame
+from fraudstream.offline.files import FirstModel, load_model, score_stream, scoring_path, train_file
+from fraudstream.offline.frames import FrameInput
 from fraudstream.offline.output import decision_rows
 from fraudstream.settings import Settings, load_settings
 from fraudstream_retrainer.deployment.registry import ModelRecord
@@ -71,7 +71,7 @@ def train(
 ) -> Model:
     """A model from labelled transactions. `columns` names a field's column, as in `{"amount": "Betrag"}`."""
     chosen = _settings(settings, columns, method)
-    stream = Frame("transactions", transactions, chosen, now_ms(), use_labels=True).stream
+    stream = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=True).stream
     with TemporaryDirectory() as folder:
         trained = train_file(stream, chosen, Path(folder), now_ms(), lambda rows: None)
     return Model(trained, trained.records("score"), chosen.home)
@@ -81,7 +81,7 @@ def load(version: str | None = None, *, settings: Overrides = None) -> Model:
     """A model of the home folder: the one named, or else the live one, or else the newest."""
     home = _settings(settings).home
     registry = DataDir(home).registry
-    model, records = model_records(registry, version)
+    model, records = load_model(registry, version)
     return Model(FirstModel(model.bundle, registry.merchant_risk(model.version), {}), records, home)
 
 
@@ -95,10 +95,10 @@ def score(
 ) -> pd.DataFrame:
     """`transaction_id`, `score`, `decision` and `reasons` under each row's index. `history` warms the windows."""
     chosen = _settings(settings, columns)
-    frame = Frame("transactions", transactions, chosen, now_ms(), use_labels=False)
-    earlier = None if history is None else Frame("history", history, chosen, now_ms(), use_labels=False).stream
+    frame = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=False)
+    earlier = None if history is None else FrameInput("history", history, chosen, now_ms(), use_labels=False).stream
     path = scoring_path(chosen, scorer.Model(model._trained.bundle), model._records)
-    return frame.beside_rows(map(decision_rows, decisions_of(frame.stream, path, lambda rows: None, earlier)))
+    return frame.beside_rows(map(decision_rows, score_stream(frame.stream, path, lambda rows: None, earlier)))
 
 
 def backtest(
@@ -115,7 +115,7 @@ def backtest(
 ) -> Backtest:
     """The live loop over labelled transactions. A moment is a date, a time, or a share of the rows such as `"80%"`."""
     chosen = _settings(settings, columns, method, retrain)
-    frame = Frame("transactions", transactions, chosen, now_ms(), use_labels=True)
+    frame = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=True)
     until_ms, train_from_ms = (frame.stream.moment(str(each)) if each else None for each in (test_until, train_from))
     period, decided = lab.Period(frame.stream.moment(str(test_from)), until_ms, train_from_ms), list[pa.RecordBatch]()
     lab.require_frauds(frame.stream, period)

@@ -39,7 +39,7 @@ class Aggregator:
         batch, policy = rows.batch, self.policy
         events, card_ids = Events.of(batch), batch["card_id"]
         features = np.full((len(policy.names), len(batch)), np.nan)
-        own, of_cards, of_merchants = np.split(features, np.cumsum([len(policy.own), len(policy.of_cards)]))
+        own, of_cards, of_merchants = np.split(features, np.cumsum([len(policy.own), len(policy.card_features)]))
         slots, outcomes = np.empty(len(batch), np.int64), np.empty(len(batch), np.int8)
         for cards, span in partitions:
             slots[span.start : span.stop] = cards.slots(card_ids[span.start : span.stop])
@@ -56,7 +56,9 @@ class Aggregator:
         if split := split_cards():
             partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
         columns = dict(zip(policy.names, features.astype(self._dtype, copy=False), strict=True))
-        columns |= {each.name: values for each, values in zip(policy.of_cards, of_cards, strict=True) if each.is_money}
+        columns |= {
+            each.name: values for each, values in zip(policy.card_features, of_cards, strict=True) if each.is_money
+        }
         rows = rows.with_batch(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
 
         self.repeats += int(np.count_nonzero(outcomes == windows.REPEAT))

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream.evaluation.metrics import Outcomes
-from fraudstream.offline.driver import Driver, OnRows, suited_to
-from fraudstream.offline.files import FirstModel, before, counted, require_labels, train_on
+from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
+from fraudstream.offline.files import FirstModel, is_before, require_labels, train_on, with_progress
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Step, timeline
@@ -72,7 +72,7 @@ def backtest(
     explain: bool = True,
 ) -> Backtest:
     start_ms, end_ms = _test_span(stream, period)
-    settings = suited_to(stream, settings)
+    settings = settings_for_stream(stream, settings)
     first_model: list[FirstModel] = []
 
     with TemporaryDirectory() as folder:
@@ -80,20 +80,20 @@ def backtest(
 
         def steps() -> Iterator[Step]:
             whole = timeline(stream, settings.label_delay.ms, (start_ms, end_ms))
-            for step in takewhile(lambda step: before(end_ms, step), whole):
-                if not first_model and not before(start_ms, step):
+            for step in takewhile(lambda step: is_before(end_ms, step), whole):
+                if not first_model and not is_before(start_ms, step):
                     first_model.append(train_on(driver, stream, start_ms, period.train_from_ms))
                     driver.fast_path.publish(first_model[0].records("first model"))
                 yield step
 
         decided, samples = [], []
-        for scored in driver.run(counted(steps(), on_rows), explain):
+        for scored in driver.run(with_progress(steps(), on_rows), explain):
             if first_model:
                 on_scored(scored, driver)
                 decided.append(scored.rows.batch.select(["transaction_id", "score", "decision"]))
                 samples.append(_sample(scored.rows.batch))
-    models = [entry for close in driver.closes for entry in close.entries]
-    drift = [report for close in driver.closes for report in close.drift]
+    models = list(driver.models)
+    drift = list(driver.drift_reports)
     outcomes = Outcomes.of(stream, pa.Table.from_batches(decided))
     return Backtest(first_model[0], outcomes, models, drift, pa.concat_batches(samples))
 

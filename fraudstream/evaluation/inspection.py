@@ -15,7 +15,7 @@ def importance(model: Model, rows: pa.RecordBatch) -> dict[str, float]:
     return {model.inputs.names[position]: float(means[position]) for position in np.argsort(-means)}
 
 
-def remarks(recipe: dict[str, Any]) -> list[str]:
+def training_notes(recipe: dict[str, Any]) -> list[str]:
     def who(name: str) -> str:
         return "it" if name == recipe["model"] else f"its {name}"
 

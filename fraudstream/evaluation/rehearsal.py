@@ -11,8 +11,8 @@ from typing import get_args
 import pyarrow as pa
 
 from fraudstream.evaluation.policy_metrics import PolicyResult
-from fraudstream.offline.driver import Driver, OnRows, suited_to
-from fraudstream.offline.files import before, counted, train_on
+from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
+from fraudstream.offline.files import is_before, train_on, with_progress
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Scenario, lay_over, simulate
 from fraudstream_producer.stream import Stream
@@ -24,7 +24,7 @@ from fraudstream_schemas.time import DAY_MS, day_start, to_date
 
 
 @dataclass(frozen=True)
-class Staging:
+class RehearsalData:
     """The stream that the detector sees, and the same payments with their true amounts and labels."""
 
     name: str
@@ -34,7 +34,7 @@ class Staging:
     onset_ms: int | None
 
     @classmethod
-    def of(cls, scenario: Scenario, own: Stream | None = None) -> "Staging":
+    def of(cls, scenario: Scenario, own: Stream | None = None) -> "RehearsalData":
         """The scenario on the simulator, or laid over a stream of the user's own."""
         sound = scenario.without_faults()
         truth = lay_over(sound, own) if own else simulate(sound)
@@ -47,10 +47,12 @@ class Staging:
         return cls(name, stream, truth, first_ms + scenario.live_from_day * DAY_MS, onset_ms)
 
 
-class Run:
+class RehearsalRun:
     """A detector part of the way through a stream, which can be forked to go on in several ways."""
 
-    def __init__(self, staging: Staging, settings: Settings, folder: Path, on_rows: OnRows = lambda rows: None) -> None:
+    def __init__(
+        self, staging: RehearsalData, settings: Settings, folder: Path, on_rows: OnRows = lambda rows: None
+    ) -> None:
         """Goes as far as the first model."""
         stream, start_ms = staging.stream, staging.start_ms
         if not 0 < stream.rows_before(start_ms) < len(stream):
@@ -59,41 +61,37 @@ class Run:
                 f"the data runs {to_date(stream.times[0])} to {to_date(stream.times[-1])}"
             )
         self._staging, self._folder, self._on_rows = staging, folder, on_rows
-        self.settings = suited_to(stream, settings)
+        self.settings = settings_for_stream(stream, settings)
         self.driver = Driver(self.settings, folder)
         self._steps = list(timeline(stream, self.settings.label_delay.ms, (start_ms,)))
         self._decided: list[pa.RecordBatch] = []
         self.advance(start_ms)
         self.driver.fast_path.publish(train_on(self.driver, stream, start_ms).records("first model"))
 
-    def advance(self, until_ms: int = 2**62) -> "Run":
-        steps = list(takewhile(lambda step: before(until_ms, step), self._steps))
+    def advance(self, until_ms: int = 2**62) -> "RehearsalRun":
+        steps = list(takewhile(lambda step: is_before(until_ms, step), self._steps))
         self._steps, self._until_ms = self._steps[len(steps) :], until_ms
-        for scored in self.driver.run(counted(steps, self._on_rows), explain=False):
+        for scored in self.driver.run(with_progress(steps, self._on_rows), explain=False):
             if "decision" in scored.rows.batch.schema.names:
                 self._decided.append(scored.rows.batch.select(["transaction_id", "score", "decision", "model"]))
         return self
 
-    def fork(self, settings: Settings, staging: Staging | None = None) -> "Run":
+    def fork(self, settings: Settings, staging: RehearsalData | None = None) -> "RehearsalRun":
         """Another `staging` must be the same as this one up to here."""
         fork = copy(self)
         if staging:
             steps = timeline(staging.stream, settings.label_delay.ms, (staging.start_ms,))
-            fork._staging, fork._steps = staging, list(dropwhile(lambda step: before(self._until_ms, step), steps))
+            fork._staging, fork._steps = staging, list(dropwhile(lambda step: is_before(self._until_ms, step), steps))
         fork.settings, fork._decided = settings, list(self._decided)
         fork.driver = Driver(settings, Path(mkdtemp(dir=self._folder)), parent=self.driver)
         return fork
 
     def result(self) -> PolicyResult:
-        closes, decided = self.driver.closes, pa.Table.from_batches(self._decided)
-        models, drift = (
-            [each for close in closes for each in close.entries],
-            [each for close in closes for each in close.drift],
-        )
+        decided, models, drift = pa.Table.from_batches(self._decided), self.driver.models, self.driver.drift_reports
         return PolicyResult(self.settings.retrain, self._staging.truth, self._staging.onset_ms, decided, models, drift)
 
 
-def under(policy: str, settings: Settings) -> Settings:
+def with_policy(policy: str, settings: Settings) -> Settings:
     """`policy` is one of the schedules, and may end in `+online`."""
     schedule = policy.removesuffix(f"+{ONLINE}")
     if schedule not in get_args(Schedule):
@@ -105,11 +103,11 @@ def under(policy: str, settings: Settings) -> Settings:
 
 
 def rehearse(
-    staging: Staging, settings: Settings, policies: Sequence[str], on_rows: OnRows = lambda rows: None
+    staging: RehearsalData, settings: Settings, policies: Sequence[str], on_rows: OnRows = lambda rows: None
 ) -> dict[str, PolicyResult]:
     """Every policy starts from the same first model."""
-    settings = suited_to(staging.stream, settings)
-    each = {policy: under(policy, settings) for policy in policies}
+    settings = settings_for_stream(staging.stream, settings)
+    each = {policy: with_policy(policy, settings) for policy in policies}
     with TemporaryDirectory() as folder:
-        first = Run(staging, settings, Path(folder), on_rows)
+        first = RehearsalRun(staging, settings, Path(folder), on_rows)
         return {policy: first.fork(its_settings).advance().result() for policy, its_settings in each.items()}

@@ -14,11 +14,12 @@ from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Step
-from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_retrainer.stage import DayClose, Progress, Retrainer
+from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
+from fraudstream_retrainer.stage import Progress, Retrainer
 from fraudstream_retrainer.store.history import History
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.control import ControlRecord
+from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import Duration
 from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import Controls
@@ -32,7 +33,7 @@ _SPILL_BYTES = 900 * 2**20
 _NAMED_ROWS = 5
 
 
-def suited_to(stream: Stream, settings: Settings) -> Settings:
+def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
     """A labelled file too short for the default label delay uses none, and no features built from labels."""
     too_short = stream.labelled and stream.span_ms < 3 * settings.label_delay.ms
     if not too_short or "label_delay" in settings.model_fields_set:
@@ -43,7 +44,9 @@ def suited_to(stream: Stream, settings: Settings) -> Settings:
         settings.label_delay,
     )
     names = [name for name in settings.features.names if not name.startswith("merchant_")]
-    return settings.model_copy(update={"label_delay": Duration("0s"), "features": settings.features.declaring(names)})
+    return settings.model_copy(
+        update={"label_delay": Duration("0s"), "features": settings.features.with_features(names)}
+    )
 
 
 class FastPath:
@@ -93,8 +96,8 @@ class Driver:
         self.registry: ModelRegistry = parent.registry if parent else ModelRegistry(folder / "models")
         progress = deepcopy(parent.retrainer.progress) if parent else Progress()
         self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, progress)
-        # Every day's drift reports and models, without the bulky control records.
-        self.closes: list[DayClose] = list(parent.closes) if parent else []
+        self.drift_reports: list[DriftReport] = list(parent.drift_reports) if parent else []
+        self.models: list[ModelRecord] = list(parent.models) if parent else []
         # The columns to archive, where a run needs fewer than all.
         self.archived: list[str] | None = None
         self._flushes = 0
@@ -111,7 +114,8 @@ class Driver:
             if isinstance(step, Boundary):
                 close = self.retrainer.close_day(step.time_ms, releases.latest())
                 self.fast_path.publish(close.control)
-                self.closes.append(DayClose(drift=close.drift, entries=close.entries))
+                self.drift_reports += close.drift
+                self.models += close.entries
             elif isinstance(step, Labels):
                 self.history.labels.add(step.batch)
             elif len(features := self.fast_path.features(step.batch)):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from fraudstream.offline.driver import Driver, FastPath, OnRows, suited_to
+from fraudstream.offline.driver import Driver, FastPath, OnRows, settings_for_stream
 from fraudstream.offline.input_check import require_inputs
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
@@ -38,14 +38,14 @@ class FirstModel:
         return [*self.merchant_risk, *release_records(self.bundle, None, why)]
 
 
-def counted(steps: Iterable[Step], on_rows: OnRows) -> Iterator[Step]:
+def with_progress(steps: Iterable[Step], on_rows: OnRows) -> Iterator[Step]:
     for step in steps:
         yield step
         if isinstance(step, Transactions):
             on_rows(len(step.batch))
 
 
-def before(time_ms: int, step: Step) -> bool:
+def is_before(time_ms: int, step: Step) -> bool:
     """Labels pass whenever they come: nothing uses one before it is reported."""
     if isinstance(step, Transactions):
         return bool(times_ms(step.batch)[0] < time_ms)
@@ -57,13 +57,13 @@ def feature_schema(settings: Settings) -> pa.Schema:
     return pa.schema([("transaction_id", pa.string()), *features, ("partial_history", pa.bool_())])
 
 
-def features_of(stream: Stream, settings: Settings, on_rows: OnRows) -> Iterator[pa.RecordBatch]:
+def compute_features(stream: Stream, settings: Settings, on_rows: OnRows) -> Iterator[pa.RecordBatch]:
     """Batches of `feature_schema`, with nulls for missing values."""
     schema = feature_schema(settings)
     with TemporaryDirectory() as folder:
         driver = Driver(settings, Path(folder), precise=True)
         reach, driver.archived = MerchantReporter(driver.history), TALLIED_COLUMNS
-        for scored in driver.run(counted(timeline(stream, settings.label_delay.ms), on_rows)):
+        for scored in driver.run(with_progress(timeline(stream, settings.label_delay.ms), on_rows)):
             batch = scored.rows.batch
             driver.history.forget(reach.start_ms(times_ms(batch)[0]))
             values = (to_numpy(batch[name]) for name in schema.names[1:-1])
@@ -90,17 +90,17 @@ def train_file(
 ) -> FirstModel:
     """With `keep`, the history stays in `folder`."""
     require_labels(stream)
-    settings = suited_to(stream, settings)
+    settings = settings_for_stream(stream, settings)
     driver = Driver(settings, folder)
-    steps = takewhile(lambda step: before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
-    deque(driver.run(counted(steps, on_rows)), maxlen=0)
+    steps = takewhile(lambda step: is_before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
+    deque(driver.run(with_progress(steps, on_rows)), maxlen=0)
     model = train_on(driver, stream, as_of_ms)
     if keep:
         driver.flush()
     return model
 
 
-def model_records(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
+def load_model(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
     """The named model, or else the live one, or else the newest, with what puts it in force."""
     live, entries = registry.live(), registry.entries()
     if not (version or live or entries):
@@ -116,12 +116,12 @@ def model_records(registry: ModelRegistry, version: str | None = None) -> tuple[
 
 def scoring_path(settings: Settings, model: Model, records: list[ControlRecord]) -> FastPath:
     """A fast path that computes just the features that the model takes."""
-    path = FastPath(settings.model_copy(update={"features": settings.features.declaring(model.inputs.features)}))
+    path = FastPath(settings.model_copy(update={"features": settings.features.with_features(model.inputs.features)}))
     path.publish(records)
     return path
 
 
-def decisions_of(stream: Stream, path: FastPath, on_rows: OnRows, history: Stream | None = None) -> Iterator[Scored]:
+def score_stream(stream: Stream, path: FastPath, on_rows: OnRows, history: Stream | None = None) -> Iterator[Scored]:
     """The rows of `history` from before the stream warm the windows."""
     in_force = path.controls.releases.latest()
     assert in_force

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _PLACE = "fraudstream place"
 
 
-class Frame:
+class FrameInput:
     def __init__(self, name: str, frame: pd.DataFrame, settings: Settings, now_ms: int, use_labels: bool) -> None:
         if not isinstance(frame, pd.DataFrame):
             raise TypeError(f"{name} must be a pandas DataFrame, not {type(frame).__name__}")

@@ -66,7 +66,7 @@ def _as_text(column: pa.Array) -> pa.Array:
 
 
 @contextmanager
-def writing(path: Path, schema: pa.Schema) -> Iterator[Any]:
+def open_writer(path: Path, schema: pa.Schema) -> Iterator[Any]:
     """Yields an object with `write_batch`. The file appears only once it is whole."""
     writers = {".csv": _CsvWriter, ".parquet": pyarrow.parquet.ParquetWriter}
     if path.suffix.lower() not in writers:

@@ -17,7 +17,7 @@ from pydantic import SecretStr
 from fraudstream.evaluation.backtest import Period, backtest
 from fraudstream.evaluation.metrics import Outcomes, detection
 from fraudstream.evaluation.policy_metrics import first_alarms
-from fraudstream.offline.driver import Driver, suited_to
+from fraudstream.offline.driver import Driver, settings_for_stream
 from fraudstream.offline.files import train_file
 from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import Child
@@ -65,7 +65,7 @@ class DemoState:
 
 class Demo:
     def __init__(self, stream: Stream, settings: Settings, start_ms: int, rate: float | None) -> None:
-        self._stream, self.settings = stream, suited_to(stream, settings)
+        self._stream, self.settings = stream, settings_for_stream(stream, settings)
         self._start_ms, self._rate = start_ms, rate
         self.state = DemoState(total=len(stream) - stream.rows_before(start_ms))
 
@@ -85,8 +85,8 @@ class Demo:
         def watch(scored: Scored, driver: Driver) -> None:
             self.state.stage = "Replaying in process"
             self.state.see(list(scored.decisions()), scored.alerts())
-            self.state.drift = [report for close in driver.closes for report in close.drift]
-            self.state.models = [entry for close in driver.closes for entry in close.entries]
+            self.state.drift = list(driver.drift_reports)
+            self.state.models = list(driver.models)
 
         self.state.stage = "Training the first model"
         return backtest(self._stream, self.settings, Period(self._start_ms), on_scored=watch).outcomes

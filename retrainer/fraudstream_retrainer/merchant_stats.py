@@ -21,7 +21,7 @@ _ODD_ABOVE = {
     "card_peak_ratio_7d": OUTSIZED_TIMES,
 }
 TALLIED_COLUMNS = ["transaction_id", "event_time", "card_id", "merchant_id", *_ODD_ABOVE]
-_FIELDS = len(merchants.TALLY_FIELDS)
+_FIELDS = len(merchants.STATS_FIELDS)
 
 
 class MerchantReporter:
@@ -67,7 +67,7 @@ class MerchantReporter:
             return []
         now, matured_until = to_datetime(now_ms), to_datetime(day_start(now_ms - self._history.label_delay_ms))
         record = MerchantChanges(f"{now:%Y-%m-%dT%H}", now, matured_until, whole=not earlier)
-        blob = to_arrow(merchants.tallies_to_batch(np.concatenate(changed)), compression="lz4")
+        blob = to_arrow(merchants.stats_to_batch(np.concatenate(changed)), compression="lz4")
         self._reported = reported
         self._chain = [*(each for each in self._chain if not merchants.expired(each, record)), record]
         return [*in_chunks(record.blob, blob), record]

@@ -159,7 +159,7 @@ def test_the_partition_that_a_card_has_left_neither_outdates_nor_deletes_its_fig
 )
 def test_a_card_that_merges_the_other_partitions_states_has_the_features_of_one_partition(script, limit):
     partitions, whole = [Partition(max_card_events=limit) for _ in range(3)], Partition(max_card_events=limit)
-    names, seconds, last = [each.name for each in FeaturePolicy().of_cards], 0, {}
+    names, seconds, last = [each.name for each in FeaturePolicy().card_features], 0, {}
     for number, (step, card, place, repeats) in enumerate(script):
         seconds += step
         if not (repeats and card in last):

@@ -60,7 +60,7 @@ class Bank:
         expected, found = features_by_id(self.sent), self.detector.features()
         decided = [each["transaction_id"] for each in self.detector.read(self.detector.topics.decisions)]
         assert sorted(decided) == sorted(expected)
-        names = ["partial_history", *(feature.name for feature in self.detector.settings.features.of_cards)]
+        names = ["partial_history", *(feature.name for feature in self.detector.settings.features.card_features)]
         for name, row in expected.items():
             right = pytest.approx({each: row[each] for each in names}, rel=1e-6, nan_ok=True)
             assert {each: found[name][each] for each in names} == right, name

@@ -15,7 +15,7 @@ from fraudstream.console.auth.roles import Role
 from fraudstream.console.db.database import Database
 from fraudstream.console.uploads.reading import format_with
 from fraudstream.console.uploads.scoring import Uploads
-from fraudstream.offline.frames import Frame
+from fraudstream.offline.frames import FrameInput
 from fraudstream.offline.input_check import require_inputs
 from fraudstream.settings import Settings
 from fraudstream_core.pan.tokens import CardTokens
@@ -92,7 +92,7 @@ def test_a_history_needs_only_what_the_windows_keep(model, later, payments):
 def test_a_bundle_without_references_is_judged_by_its_check_rows(first_model, later):
     bundle = replace(first_model.bundle, manifest=structs.replace(first_model.bundle.manifest, reference={}))
     with pytest.raises(BadFile, match="no values for category, which"):
-        require_inputs(Frame("f", later.drop(columns="category"), Settings(), NOW_MS, False).stream, bundle)
+        require_inputs(FrameInput("f", later.drop(columns="category"), Settings(), NOW_MS, False).stream, bundle)
 
 
 def test_an_upload_is_refused_until_the_form_names_the_column(model, later, settings):

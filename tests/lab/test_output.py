@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream.offline.output import writing
+from fraudstream.offline.output import open_writer
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.explain.reasons import words
 
@@ -13,7 +13,7 @@ FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\uff1d1"]
 
 def written(path, texts, kind=None, name="id"):
     batch = pa.record_batch({name: pa.array(texts, kind), "number": [-1.5] * len(texts)})
-    with writing(path, batch.schema) as writer:
+    with open_writer(path, batch.schema) as writer:
         writer.write_batch(batch)
     return path
 
@@ -53,7 +53,7 @@ def test_parquet_keeps_every_text_as_it_is(tmp_path):
 
 def test_a_failure_leaves_the_earlier_file_and_no_draft(tmp_path):
     path = written(tmp_path / "out.csv", ["old"])
-    with pytest.raises(KeyboardInterrupt), writing(path, pa.schema([("id", pa.string())])):
+    with pytest.raises(KeyboardInterrupt), open_writer(path, pa.schema([("id", pa.string())])):
         raise KeyboardInterrupt
     assert (cells(path)[1][0], list(tmp_path.iterdir())) == ("old", [path])
 

@@ -10,7 +10,7 @@ import pytest
 from confluent_kafka import murmur2
 
 from fraudstream.console.auth.roles import Role
-from fraudstream.offline.output import writing
+from fraudstream.offline.output import open_writer
 from fraudstream.sandbox.processes import free_ports
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.card_key import CardPolicy
@@ -79,7 +79,7 @@ def as_numbers(stream, path):
     numbers = [with_check_digit(f"4539{index * 7919:011}") for index in range(1, len(cards.dictionary) + 1)]
     rows = rows.set_column(rows.schema.get_field_index("card_id"), "card_id", pa.array(numbers).take(cards.indices))
     rows = rows.append_column("attributes.cvn", pa.array([737, 123] * len(numbers)).take(cards.indices))
-    with writing(path, rows.schema) as writer:
+    with open_writer(path, rows.schema) as writer:
         writer.write_batch(rows)
     return numbers
 

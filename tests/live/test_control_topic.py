@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from fraudstream_aggregator.features.merchants import TALLY_FIELDS, tallies_to_batch
+from fraudstream_aggregator.features.merchants import STATS_FIELDS, stats_to_batch
 from fraudstream_core.control.index import KEPT_RULE_VERSIONS, key_of
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.release_history import KEPT_RELEASES
@@ -49,10 +49,10 @@ def merchant_records(day, frauds, whole=False):
     """At the midnight of `day`, the frauds of the merchant `m` on each of some days. Day 0 is today."""
     time = to_datetime(TODAY_MS + day * DAY_MS)
     (merchant,) = fingerprints(batch_of([payment("t", merchant_id="m")])["merchant_id"])
-    rows = np.zeros((len(frauds), len(TALLY_FIELDS)), np.int64)
+    rows = np.zeros((len(frauds), len(STATS_FIELDS)), np.int64)
     rows[:, :4] = [(merchant, TODAY_MS + each * DAY_MS, 0, count) for each, count in frauds.items()]
     record = MerchantChanges(f"{time:%Y-%m-%dT%H}", time, time, whole)
-    return [*in_chunks(record.blob, to_arrow(tallies_to_batch(rows))), record]
+    return [*in_chunks(record.blob, to_arrow(stats_to_batch(rows))), record]
 
 
 def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, first_model):
@@ -116,7 +116,7 @@ def test_a_replay_that_cannot_load_the_live_model_still_follows_the_retrainer(de
     eventually(lambda: detector.kafka.members("aggregator") and detector.kafka.members("retrainer"))
     # As for a file that is too short for the label delay.
     names = [name for name in detector.settings.features.names if not name.startswith("merchant_")]
-    detector.change(features=detector.settings.features.declaring(names))
+    detector.change(features=detector.settings.features.with_features(names))
     with caplog.at_level(logging.INFO):
         detector.replay(between(stream, 0, day_start(stream.times[0]) + 3 * DAY_MS))
     assert "is ignored" not in caplog.text and "does not wait" not in caplog.text

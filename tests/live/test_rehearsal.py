@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fraudstream.evaluation.rehearsal import Staging, rehearse
+from fraudstream.evaluation.rehearsal import RehearsalData, rehearse
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud
@@ -19,7 +19,7 @@ from tests.support.rows import payment
 
 
 def test_a_scenario_over_kafka_gives_the_diagnoses_promotions_and_decisions_of_a_rehearsal(detector):
-    staging = Staging.of(small_scenario(Fraud(pattern="gift-cards", incidents=120, from_day=54), days=68))
+    staging = RehearsalData.of(small_scenario(Fraud(pattern="gift-cards", incidents=120, from_day=54), days=68))
     light = Settings(**LIGHT)
     settings = detector.settings = detector.settings.model_copy(update={name: getattr(light, name) for name in LIGHT})
     expected = rehearse(staging, settings, ["auto"])["auto"]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fraudstream.offline.files import model_records, train_file
+from fraudstream.offline.files import load_model, train_file
 from fraudstream.settings import Settings
 from fraudstream_core.control.index import key_of
 from fraudstream_core.control.records import read_index
@@ -128,7 +128,7 @@ def test_a_pin_and_the_history_outlive_the_retrainers_disk(live, monkeypatch, se
     # The new thresholds came without the bundle.
     assert bundles_sent == sum(key_of(each).startswith("model/") for each in live.kafka.read_all(live.topics.control))
     roll_back(live)
-    assert history_of(live).live.model == model_records(live.registry)[0].version == live.first.version
+    assert history_of(live).live.model == load_model(live.registry)[0].version == live.first.version
 
 
 def test_a_stored_pin_file_and_stored_releases_are_taken_over(detector, first_model):

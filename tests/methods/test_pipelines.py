@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from imblearn.combine import SMOTETomek
 
-from fraudstream.evaluation.inspection import remarks
+from fraudstream.evaluation.inspection import training_notes
 from fraudstream_retrainer.training.baselines import cascade as screening
 from fraudstream_retrainer.training.baselines import pipelines
 from fraudstream_retrainer.training.baselines.catalogue import METHODS
@@ -59,7 +59,7 @@ def test_tomek_links_are_those_of_imbalanced_learn():
 def test_where_fraud_is_common_none_is_added_and_the_user_is_told():
     rows = replace(ROWS, is_fraud=ROWS.matrix[1] < -1)
     model = tune(ModelChoice(model="lda", imbalance="smote"), rows, rows, 0.03, False)
-    assert remarks(model.recipe) == ["it had enough frauds already, so none were added"]
+    assert training_notes(model.recipe) == ["it had enough frauds already, so none were added"]
 
 
 def test_the_class_weight_gives_both_outcomes_the_same_total():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fraudstream.offline.driver import Driver
-from fraudstream.offline.files import decisions_of, scoring_path
+from fraudstream.offline.files import score_stream, scoring_path
 from fraudstream.settings import Settings
 from fraudstream_producer.timeline import timeline
 from fraudstream_retrainer.deployment.challenger import challenge
@@ -52,7 +52,7 @@ def bundle_of(trainer, cut_ms):
 def scored_as_by_the_command(bundle, risk, stream, start_ms, end_ms):
     path = scoring_path(Settings(), Model(bundle), [*risk, *release_records(bundle, None, "score")])
     return list(
-        decisions_of(between(stream, start_ms, end_ms), path, lambda rows: None, between(stream, end_ms=start_ms))
+        score_stream(between(stream, start_ms, end_ms), path, lambda rows: None, between(stream, end_ms=start_ms))
     )
 
 

@@ -59,7 +59,7 @@ def psi_report(driver, history):
 
 
 def test_steady_weeks_are_stable_and_a_classifier_cannot_tell_them_apart(driver):
-    assert {report.status for close in driver.closes for report in close.drift} == {"stable"}
+    assert {report.status for report in driver.drift_reports} == {"stable"}
     assert moved_inputs(driver.history, champion(driver).model, NOW)[0] < 0.65
 
 

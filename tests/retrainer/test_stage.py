@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from fraudstream.evaluation.rehearsal import under
+from fraudstream.evaluation.rehearsal import with_policy
 from fraudstream_producer.simulator.scenarios import Fraud
 from fraudstream_producer.simulator.script import BrokenField, Holiday, LabelFault
 from fraudstream_retrainer.state import Progress
@@ -29,7 +29,7 @@ def new_fraud(tmp_path_factory):
 
 
 def run_under(policy, run):
-    return run.fork(under(policy, run.settings)).advance().result()
+    return run.fork(with_policy(policy, run.settings)).advance().result()
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ PAYMENTS = [
 SETTINGS = Settings.model_construct()
 SETTINGS = SETTINGS.model_copy(
     update={
-        "features": SETTINGS.features.declaring(
+        "features": SETTINGS.features.with_features(
             [f"card_{name}_24h" for name in ("count", "amount_sum", "amount_mean", "amount_max", "amount_deviation")]
         )
     }

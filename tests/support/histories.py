@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from fraudstream.evaluation.rehearsal import Run, Staging
+from fraudstream.evaluation.rehearsal import RehearsalData, RehearsalRun
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario
 from fraudstream_producer.simulator.world import START_MS
@@ -57,4 +57,4 @@ def small_scenario(*new_fraud, days=80, **events):
 
 def started(scenario, folder, **settings):
     """A run under `auto`, as far as its first model."""
-    return Run(Staging.of(scenario), Settings(**LIGHT | settings), folder)
+    return RehearsalRun(RehearsalData.of(scenario), Settings(**LIGHT | settings), folder)

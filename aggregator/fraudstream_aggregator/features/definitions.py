@@ -68,10 +68,10 @@ TINY_FRACTION = 10
 MAX_MERCHANT_WINDOW = Duration("30d")
 MOST_CARD_EVENTS = 50_000
 
-OWN_FEATURES = ("amount_log", "hour_sin", "hour_cos", "is_night", "is_weekend")
+TRANSACTION_FEATURES = ("amount_log", "hour_sin", "hour_cos", "is_night", "is_weekend")
 
 DEFAULT_FEATURES = (
-    *OWN_FEATURES,
+    *TRANSACTION_FEATURES,
     "card_count_1h",
     "card_amount_sum_1h",
     "card_amount_mean_1h",
@@ -110,7 +110,7 @@ DEFAULT_FEATURES = (
 
 
 @dataclass(frozen=True)
-class Windowed:
+class WindowedFeature:
     """A feature of a card or a merchant over a window."""
 
     name: str
@@ -118,7 +118,7 @@ class Windowed:
     window: Duration
 
     @classmethod
-    def parse(cls, name: str) -> "Windowed":
+    def parse(cls, name: str) -> "WindowedFeature":
         entity, _, rest = name.partition("_")
         measure, _, window = rest.rpartition("_")
         measures = _MEASURES.get(entity)
@@ -157,38 +157,38 @@ class FeaturePolicy(Policy):
     @classmethod
     def _must_parse(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         for name in names:
-            if name not in OWN_FEATURES:
-                Windowed.parse(name)
+            if name not in TRANSACTION_FEATURES:
+                WindowedFeature.parse(name)
         return names
 
     @cached_property
     def own(self) -> list[str]:
-        return [name for name in OWN_FEATURES if name in self.base + self.extra]
+        return [name for name in TRANSACTION_FEATURES if name in self.base + self.extra]
 
     @cached_property
-    def of_cards(self) -> list[Windowed]:
+    def card_features(self) -> list[WindowedFeature]:
         return self._of("card_")
 
     @cached_property
-    def of_merchants(self) -> list[Windowed]:
+    def of_merchants(self) -> list[WindowedFeature]:
         return self._of("merchant_")
 
     @cached_property
     def names(self) -> list[str]:
-        return self.own + [feature.name for feature in self.of_cards + self.of_merchants]
+        return self.own + [feature.name for feature in self.card_features + self.of_merchants]
 
     @cached_property
     def horizon_ms(self) -> int:
         """The longest card window. A day at least, for the figures that Redis shows."""
-        return max([DAY_MS, *(feature.reach_ms for feature in self.of_cards)])
+        return max([DAY_MS, *(feature.reach_ms for feature in self.card_features)])
 
     @property
     def retention_ms(self) -> int:
         return self.horizon_ms + self.lateness.ms
 
-    def declaring(self, names: list[str]) -> "FeaturePolicy":
+    def with_features(self, names: list[str]) -> "FeaturePolicy":
         return FeaturePolicy.model_validate(self.model_dump() | {"base": tuple(names), "extra": ()})
 
-    def _of(self, prefix: str) -> list[Windowed]:
+    def _of(self, prefix: str) -> list[WindowedFeature]:
         names = dict.fromkeys(self.base + self.extra)
-        return [Windowed.parse(name) for name in names if name.startswith(prefix)]
+        return [WindowedFeature.parse(name) for name in names if name.startswith(prefix)]

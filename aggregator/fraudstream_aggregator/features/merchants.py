@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, MerchantMeasure, Windowed
+from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, MerchantMeasure, WindowedFeature
 from fraudstream_core.hashing import ABSENT, index_in
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array, to_numpy
@@ -16,16 +16,16 @@ from fraudstream_schemas.control import MerchantChanges
 from fraudstream_schemas.time import DAY_MS, SIX_HOURS_MS, to_ms
 
 # One merchant's known outcomes on one day. Its run is the frauds that no genuine payment followed.
-TALLY_FIELDS = ("merchant", "day", "genuine", "frauds", "run", "run_start", "last_fraud", "last_genuine")
-TALLIES = pa.schema([(name, pa.int64()) for name in TALLY_FIELDS])
-MERCHANT, DAY, GENUINE, FRAUDS, RUN, RUN_START, LAST_FRAUD, LAST_GENUINE = range(len(TALLY_FIELDS))
+STATS_FIELDS = ("merchant", "day", "genuine", "frauds", "run", "run_start", "last_fraud", "last_genuine")
+TALLIES = pa.schema([(name, pa.int64()) for name in STATS_FIELDS])
+MERCHANT, DAY, GENUINE, FRAUDS, RUN, RUN_START, LAST_FRAUD, LAST_GENUINE = range(len(STATS_FIELDS))
 
 # A row from before the versions of these last days is scored as if nothing were known of its merchant.
 _DAYS_IN_FORCE = 3
 _VERSIONS_IN_FORCE = _DAYS_IN_FORCE * DAY_MS // SIX_HOURS_MS
 
 
-def tallies_to_batch(tallies: Array) -> pa.RecordBatch:
+def stats_to_batch(tallies: Array) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(list(np.ascontiguousarray(tallies.T)), schema=TALLIES)
 
 
@@ -53,7 +53,7 @@ class MerchantRisk:
     nor compaction makes a difference.
     """
 
-    def __init__(self, features: list[Windowed]) -> None:
+    def __init__(self, features: list[WindowedFeature]) -> None:
         self._measures = np.array([feature.measure for feature in features], np.int64)
         self._windows_ms = np.array([feature.window.ms for feature in features], np.int64)
         self._layers: dict[str, _Layer] = {}
@@ -61,7 +61,7 @@ class MerchantRisk:
         self._table = lru_cache(maxsize=4)(self._build)
 
     def add(self, changes: MerchantChanges, tallies: pa.RecordBatch) -> None:
-        rows = np.column_stack([to_numpy(tallies[name]) for name in TALLY_FIELDS])
+        rows = np.column_stack([to_numpy(tallies[name]) for name in STATS_FIELDS])
         self._layers[changes.key] = _Layer(changes, to_ms(changes.effective_from), rows)
         self._arrange()
 
@@ -94,7 +94,7 @@ class MerchantRisk:
         self._versions = tuple(reversed(versions))
 
     def _build(self, version: _Version) -> tuple[Array, Array, Array]:
-        rows, matured_until = np.empty((0, len(TALLY_FIELDS)), np.int64), 0
+        rows, matured_until = np.empty((0, len(STATS_FIELDS)), np.int64), 0
         if version:
             rows = np.concatenate([layer.tallies for layer in version])
             matured_until = to_ms(version[0].changes.matured_until)

@@ -58,12 +58,12 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, policy: FeaturePolicy) -> "Plan":
-        windows_ms = np.array([feature.window.ms for feature in policy.of_cards], np.int64)
+        windows_ms = np.array([feature.window.ms for feature in policy.card_features], np.int64)
         return cls(
             np.argsort(-windows_ms, kind="stable"),
-            np.array([feature.measure for feature in policy.of_cards], np.int64),
+            np.array([feature.measure for feature in policy.card_features], np.int64),
             windows_ms,
-            any(feature.needs_usual for feature in policy.of_cards),
+            any(feature.needs_usual for feature in policy.card_features),
             policy.horizon_ms,
             policy.retention_ms,
             policy.max_card_events,

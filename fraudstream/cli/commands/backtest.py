@@ -31,7 +31,7 @@ def backtest(
     """Run the live loop over a labelled file, in process, and measure its decisions."""
     from fraudstream.evaluation import backtest as lab
     from fraudstream.evaluation.reports.backtest import figures, write_report
-    from fraudstream.offline.output import DECISIONS, decision_rows, writing
+    from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
     from fraudstream.settings import load_settings
     from fraudstream_core.pan.tokens import CardTokens
 
@@ -44,7 +44,7 @@ def backtest(
     lab.require_frauds(stream, period)
     rows = len(stream) if until_ms is None else stream.rows_before(until_ms)
     tokens = CardTokens(settings.cards, settings.home)
-    with writing(out, DECISIONS) as writer, progress("Backtest", rows) as advance:
+    with open_writer(out, DECISIONS) as writer, progress("Backtest", rows) as advance:
         run = lab.backtest(
             stream, settings, period, advance, lambda scored, _: writer.write_batch(decision_rows(scored, tokens))
         )

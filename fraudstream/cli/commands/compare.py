@@ -39,9 +39,9 @@ def compare(
 ) -> None:
     """Train every model on a labelled file, and rank them on rows that they have not seen."""
     from fraudstream.evaluation.comparison import ranking
-    from fraudstream.evaluation.comparison.splits import FeaturedFile
+    from fraudstream.evaluation.comparison.splits import FeatureTable
     from fraudstream.evaluation.reports.comparison import figures, write_report
-    from fraudstream.offline.driver import suited_to
+    from fraudstream.offline.driver import settings_for_stream
     from fraudstream.settings import load_settings
     from fraudstream_core.mapping.layouts import GIVES_AWAY
     from fraudstream_retrainer.store.data_dir import DataDir
@@ -58,10 +58,10 @@ def compare(
         for way in _listed(imbalance or [], IMBALANCES) or (None,)
     ]
     stream = read_stream(file)
-    settings = suited_to(stream, settings)
+    settings = settings_for_stream(stream, settings)
     with DataDir(settings.home).scratch() as scratch:
         with progress("Features", len(stream)) as advance:
-            featured = FeaturedFile(stream, settings, scratch, advance)
+            featured = FeatureTable(stream, settings, scratch, advance)
         splits = [featured.by_time()] if split == SplitBy.TIME else featured.stratified(repeats)
         with progress("Models", len(entrants) * repeats) as advance:
             folder = settings.home / "comparisons"

@@ -26,7 +26,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model on a labelled file, and save its bundle."""
-    from fraudstream.evaluation.inspection import remarks
+    from fraudstream.evaluation.inspection import training_notes
     from fraudstream.offline.files import train_file
     from fraudstream.settings import load_settings
     from fraudstream_core.kafka.cluster import Kafka
@@ -64,7 +64,7 @@ def train(
         "validation_average_precision": manifest.training.validation["average_precision"],
         "review_threshold": manifest.thresholds.review,
         "decline_threshold": manifest.thresholds.decline,
-        "notes": remarks(manifest.training.recipe),
+        "notes": training_notes(manifest.training.recipe),
         "used": manifest.inputs.names,
         "left_out": first.left_out,
     }
@@ -74,19 +74,19 @@ def train(
 @app.command(cls=ReadsFiles)
 def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJson = False) -> None:
     """Write every feature of each transaction. Needs no model and no servers."""
-    from fraudstream.offline.driver import suited_to
-    from fraudstream.offline.files import feature_schema, features_of
-    from fraudstream.offline.output import writing
+    from fraudstream.offline.driver import settings_for_stream
+    from fraudstream.offline.files import compute_features, feature_schema
+    from fraudstream.offline.output import open_writer
     from fraudstream.settings import load_settings
     from fraudstream_core.pan.tokens import CardTokens
 
     settings = load_settings(label_delay=label_delay)
     require_safe_outputs({"--out": out}, [file], settings)
     stream, rows = read_stream(file), 0
-    settings, tokens = suited_to(stream, settings), CardTokens(settings.cards, settings.home)
+    settings, tokens = settings_for_stream(stream, settings), CardTokens(settings.cards, settings.home)
     as_sent = tokens.encrypted_by_chance(batch["transaction_id"] for batch in stream.batches())
-    with writing(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
-        for batch in features_of(stream, settings, advance):
+    with open_writer(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
+        for batch in compute_features(stream, settings, advance):
             writer.write_batch(batch.set_column(0, batch.field(0), tokens.as_sent(batch[0])) if as_sent else batch)
             rows += len(batch)
     show(
@@ -104,8 +104,8 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Write a score, a decision and reasons for each transaction. Needs no servers."""
-    from fraudstream.offline.files import decisions_of, model_records, scoring_path
-    from fraudstream.offline.output import DECISIONS, decision_rows, writing
+    from fraudstream.offline.files import load_model, score_stream, scoring_path
+    from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
     from fraudstream.settings import load_settings
     from fraudstream_core.pan.tokens import CardTokens
     from fraudstream_retrainer.store.data_dir import DataDir
@@ -113,14 +113,14 @@ def score(
     settings = load_settings()
     require_safe_outputs({"--out": out}, [file, history], settings)
     stream = read_stream(file, use_labels=False)
-    chosen, records = model_records(DataDir(settings.home).registry, model)
+    chosen, records = load_model(DataDir(settings.home).registry, model)
     path, earlier = (
         scoring_path(settings, chosen, records),
         read_stream(history, use_labels=False) if history else None,
     )
     rows, alerts, tokens = 0, 0, CardTokens(settings.cards, settings.home)
-    with writing(out, DECISIONS) as writer, progress("Scoring", len(stream)) as advance:
-        for scored in decisions_of(stream, path, advance, earlier):
+    with open_writer(out, DECISIONS) as writer, progress("Scoring", len(stream)) as advance:
+        for scored in score_stream(stream, path, advance, earlier):
             writer.write_batch(decision_rows(scored, tokens))
             rows, alerts = rows + len(scored.rows.batch), alerts + len(scored.reasons)
     set_aside = len(stream) + len(stream.set_aside) - rows

@@ -28,13 +28,13 @@ def links(
     from fraudstream.investigation.links.common_points import common_points
     from fraudstream.investigation.links.groups import MEMBERS, find_groups
     from fraudstream.investigation.links.payments import Payments
-    from fraudstream.offline.output import writing
+    from fraudstream.offline.output import open_writer
     from fraudstream.settings import load_settings
     from fraudstream_core.pan.tokens import CardTokens
 
     settings = load_settings()
     require_safe_outputs({"--out": out}, [file], settings)
-    with writing(out, MEMBERS) as writer:
+    with open_writer(out, MEMBERS) as writer:
         stream = read_stream(file)
         payments = Payments.of(stream.batches(), CardTokens(settings.cards, settings.home))
         if not len(payments):

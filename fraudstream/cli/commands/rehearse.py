@@ -29,7 +29,7 @@ def rehearse(
     from dataclasses import replace
 
     from fraudstream.evaluation import rehearsal
-    from fraudstream.evaluation.reports.rehearsal import story, write_rehearsal
+    from fraudstream.evaluation.reports.rehearsal import event_log, write_rehearsal
     from fraudstream.settings import load_settings
     from fraudstream_producer.simulator.scenarios import SCENARIOS, scenario_named
     from fraudstream_schemas.time import DAY_MS, to_date
@@ -41,7 +41,7 @@ def rehearse(
     own = read_stream(file) if file else None
     if own and scenario in SCENARIOS:
         script = script.fitted_to(own.span_ms // DAY_MS + 1)
-    staging = rehearsal.Staging.of(script if seed is None else script.model_copy(update={"seed": seed}), own)
+    staging = rehearsal.RehearsalData.of(script if seed is None else script.model_copy(update={"seed": seed}), own)
     if live_from:
         staging = replace(staging, start_ms=staging.stream.moment(live_from))
 
@@ -57,12 +57,12 @@ def rehearse(
         "report": report and str(report),
     }
     if as_json:
-        show(summary | {"policies": figures, "events": {name: story(each) for name, each in results.items()}}, True)
+        show(summary | {"policies": figures, "events": {name: event_log(each) for name, each in results.items()}}, True)
     else:
         # A column for each policy, which fits a terminal where a column for each measure would not.
         measures = {
             measure.replace("_", " "): {name: figures[name][measure] for name in names} for measure in figures[names[0]]
         }
-        show(summary | {"measure": measures, "events": story(results[names[-1]])}, False)
+        show(summary | {"measure": measures, "events": event_log(results[names[-1]])}, False)
     if report:
         write_rehearsal(report, staging, results)

@@ -79,7 +79,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Send transactions to Kafka, and their labels after the delay."""
-    from fraudstream.offline.driver import suited_to
+    from fraudstream.offline.driver import settings_for_stream
     from fraudstream.operations.live_inputs import require_live_inputs
     from fraudstream.settings import load_settings
     from fraudstream_core.kafka.cluster import Kafka
@@ -94,7 +94,7 @@ def replay(
     if rate and speed:
         raise BadSetting("Give either --rate or --speed")
     stream = read_stream(file) if file else simulate(scenario_named(scenario or ""))
-    settings = suited_to(stream, load_settings(label_delay=label_delay))
+    settings = settings_for_stream(stream, load_settings(label_delay=label_delay))
     kafka = Kafka(settings)
     kafka.create_topics()
     if file:

@@ -19,8 +19,8 @@ from fraudstream.console.db.tables import uploads
 from fraudstream.console.errors import Busy, NotFound
 from fraudstream.console.uploads.reading import read_upload
 from fraudstream.evaluation.metrics import Outcomes, detection
-from fraudstream.offline.files import decisions_of, model_records, scoring_path
-from fraudstream.offline.output import DECISIONS, decision_rows, writing
+from fraudstream.offline.files import load_model, score_stream, scoring_path
+from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
 from fraudstream.settings import Settings
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.config import FileFormat
@@ -88,7 +88,7 @@ class Uploads:
     def as_csv(self, upload_id: str, user: User) -> bytes:
         upload, rows = self.result(upload_id, user)
         with TemporaryDirectory(dir=self.folder) as folder:
-            with writing(path := Path(folder, "result.csv"), _RESULT) as writer:
+            with open_writer(path := Path(folder, "result.csv"), _RESULT) as writer:
                 for batch in rows.to_batches():
                     writer.write_batch(batch)
             with self._database.writing() as connection:
@@ -96,10 +96,10 @@ class Uploads:
             return path.read_bytes()
 
     def _score(self, stream: Stream, name: str, user: User) -> Upload:
-        model, records = model_records(DataDir(self._settings.home).registry)
+        model, records = load_model(DataDir(self._settings.home).registry)
         upload_id, path = secrets.token_hex(12), scoring_path(self._settings, model, records)
-        with writing(self._path(upload_id), _RESULT) as writer:
-            for scored in decisions_of(stream, path, lambda rows: None):
+        with open_writer(self._path(upload_id), _RESULT) as writer:
+            for scored in score_stream(stream, path, lambda rows: None):
                 columns = [*decision_rows(scored).columns, *scored.rows.batch.select(_SHOWN).columns]
                 writer.write_batch(pa.record_batch(columns, schema=_RESULT))
         rows = pq.read_table(self._path(upload_id), columns=DECISIONS.names)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from fraudstream.evaluation.comparison.features import Survey, survey
+from fraudstream.evaluation.comparison.input_profile import InputProfile, profile_inputs
 from fraudstream.evaluation.comparison.splits import Split
-from fraudstream.evaluation.comparison.trials import Figures, Notebook, trial
+from fraudstream.evaluation.comparison.trials import Metrics, TrialCache, run_trial
 from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_retrainer.training.trainer import Trainer, TrainingPolicy
@@ -26,12 +26,12 @@ class Comparison:
     # For each split, its name and sizes.
     splits: list[dict[str, Any]] = field(default_factory=list)
     # For each entrant, its figures by the split's name.
-    trials: dict[TrainingPolicy, dict[str, Figures]] = field(default_factory=dict)
+    trials: dict[TrainingPolicy, dict[str, Metrics]] = field(default_factory=dict)
     failures: list[dict[str, str]] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    survey: Survey | None = None
+    survey: InputProfile | None = None
 
-    def results(self) -> list[Figures]:
+    def results(self) -> list[Metrics]:
         """Best first. Over several splits a figure is their mean, and an interval is that of the mean."""
         rows = [named(entrant) | _pooled(list(trials.values())) for entrant, trials in self.trials.items()]
         return sorted(rows, key=lambda row: -row["average_precision"])
@@ -64,9 +64,9 @@ def compare(
     for split in splits:
         inputs, left_out = choose_inputs(split.train, trainer.features)
         matrices = [InputReader(inputs).matrix(rows) for rows in (split.train.rows, split.test)]
-        notebook = Notebook(folder, split, np.array(inputs.names), *matrices)
+        notebook = TrialCache(folder, split, np.array(inputs.names), *matrices)
         comparison.left_out |= left_out
-        comparison.survey = comparison.survey or survey(inputs.names, matrices[0], split.train)
+        comparison.survey = comparison.survey or profile_inputs(inputs.names, matrices[0], split.train)
         comparison.splits.append(_sizes(split))
         for entrant in entrants:
             title = "{model}, imbalance {imbalance}, {}".format(split.name, **named(entrant))
@@ -83,11 +83,11 @@ def compare(
     return comparison
 
 
-def _resumed_or_run(trainer: Trainer, split: Split, notebook: Notebook, resume: bool, title: str) -> Figures:
+def _resumed_or_run(trainer: Trainer, split: Split, notebook: TrialCache, resume: bool, title: str) -> Metrics:
     if resume and (figures := notebook.read(trainer)):
         how = "resumed from an earlier run"
     else:
-        notebook.write(trainer, figures := trial(trainer, split))
+        notebook.write(trainer, figures := run_trial(trainer, split))
         how = f"trained in {figures['training_seconds']:.0f} s"
     log.info("%s: average precision %.3f, %s", title, figures["average_precision"], "; ".join([how, *figures["notes"]]))
     return figures
@@ -103,9 +103,9 @@ def _sizes(split: Split) -> dict[str, Any]:
     }
 
 
-def _pooled(trials: list[Figures]) -> Figures:
+def _pooled(trials: list[Metrics]) -> Metrics:
     """What is no number, such as a curve, is the first split's."""
-    pooled: Figures = trials[0] | {"splits": len(trials)}
+    pooled: Metrics = trials[0] | {"splits": len(trials)}
     if len(trials) == 1:
         return pooled
     numeric = [name for name, value in trials[0].items() if value is None or type(value) in (int, float, np.float64)]

@@ -10,7 +10,7 @@ from sklearn.model_selection import train_test_split
 
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.offline.driver import Driver, OnRows
-from fraudstream.offline.files import counted, require_labels
+from fraudstream.offline.files import require_labels, with_progress
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import timeline
@@ -35,14 +35,14 @@ class Split:
     outcomes: Outcomes
 
 
-class FeaturedFile:
+class FeatureTable:
     """Every row has its features as they stood at its time, whichever way the rows are then split."""
 
     def __init__(self, stream: Stream, settings: Settings, folder: Path, on_rows: OnRows) -> None:
         require_labels(stream)
         driver, self._cut_ms = Driver(settings, folder), stream.time_at_share(1 - TEST_SHARE)
         self.trainer = driver.trainer
-        steps = counted(timeline(stream, settings.label_delay.ms, (self._cut_ms,)), on_rows)
+        steps = with_progress(timeline(stream, settings.label_delay.ms, (self._cut_ms,)), on_rows)
         self._rows = pa.Table.from_batches(scored.rows.batch for scored in driver.run(steps))
         count = len(self._rows)
         # Until a model gives it a score, an outcome carries its row's place in that column.

@@ -12,21 +12,21 @@ import numpy as np
 
 from fraudstream.evaluation.bootstrap import evaluate, precision_recall
 from fraudstream.evaluation.comparison.splits import Split
-from fraudstream.evaluation.inspection import importance, latency_ms, remarks
+from fraudstream.evaluation.inspection import importance, latency_ms, training_notes
 from fraudstream_core.atomic import write_whole
 from fraudstream_retrainer.training.baselines.pipelines import best_f1
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.model.model import Model
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 _TOP_CARDS, _EXPLAINED_ROWS = 100, 100
 # A comparison needs no alert threshold, which is all that the traffic is for.
 _TRAFFIC_ROWS = 2_000
 
 
-def trial(trainer: Trainer, split: Split) -> Figures:
+def run_trial(trainer: Trainer, split: Split) -> Metrics:
     """Measures that need a threshold take the one with the best F1 on the validation rows."""
     began = time.perf_counter()
     trained = trainer.train(split.train, split.as_of_ms, traffic_rows=_TRAFFIC_ROWS, held_out=split.held_out)
@@ -48,13 +48,13 @@ def trial(trainer: Trainer, split: Split) -> Figures:
         "importance": importance(model, split.test.take(explained)),
         "exact_reasons": model.explains_exactly,
         "sampled": bool(training.recipe.get("sampled")),
-        "notes": remarks(training.recipe),
+        "notes": training_notes(training.recipe),
         "recipe": training.recipe,
         "curve": precision_recall(outcomes),
     }
 
 
-class Notebook:
+class TrialCache:
     """Finished trials on disk, under a digest of all that went into each, so that a comparison can resume."""
 
     def __init__(self, folder: Path, split: Split, *matrices: Array) -> None:
@@ -63,13 +63,13 @@ class Notebook:
         for array in (*matrices, train.is_fraud, train.weight, train.times, split.held_out, *tested):
             self._digest.update(array.tobytes())
 
-    def read(self, trainer: Trainer) -> Figures | None:
+    def read(self, trainer: Trainer) -> Metrics | None:
         try:
-            return msgspec.json.decode(self._path(trainer).read_bytes(), type=Figures)
+            return msgspec.json.decode(self._path(trainer).read_bytes(), type=Metrics)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
-    def write(self, trainer: Trainer, figures: Figures) -> None:
+    def write(self, trainer: Trainer, figures: Metrics) -> None:
         write_whole(self._path(trainer), msgspec.json.encode(figures, enc_hook=float))
 
     def _path(self, trainer: Trainer) -> Path:

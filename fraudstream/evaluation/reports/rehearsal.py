@@ -6,7 +6,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from fraudstream.evaluation.policy_metrics import PolicyResult
-from fraudstream.evaluation.rehearsal import Staging
+from fraudstream.evaluation.rehearsal import RehearsalData
 from fraudstream.evaluation.reports import charts
 from fraudstream.evaluation.reports.pages import write_page
 from fraudstream_schemas.columns import Array
@@ -17,7 +17,7 @@ Results = Mapping[str, PolicyResult]
 _MAX_MARKS = 8
 
 
-def write_rehearsal(path: Path, staging: Staging, results: Results) -> None:
+def write_rehearsal(path: Path, staging: RehearsalData, results: Results) -> None:
     onset = _onset(staging)
     panels = [
         _chart(results, "Money lost to fraud so far", lambda each: each.daily(each.lost).cumsum(), onset),
@@ -35,11 +35,11 @@ def write_rehearsal(path: Path, staging: Staging, results: Results) -> None:
         figures={policy: result.figures() for policy, result in results.items()},
         timeline=timeline_chart(staging, results),
         panels=panels,
-        stories={policy: story(result) for policy, result in results.items()},
+        stories={policy: event_log(result) for policy, result in results.items()},
     )
 
 
-def timeline_chart(staging: Staging, results: Results) -> Markup:
+def timeline_chart(staging: RehearsalData, results: Results) -> Markup:
     """Detection under each policy, marked with the alarms of the last."""
     alarms = [(to_ms(report.window_end), f"alarm: {report.kind}") for report in [*results.values()][-1].alarms()]
     marks = _onset(staging) + alarms[:_MAX_MARKS]
@@ -47,7 +47,7 @@ def timeline_chart(staging: Staging, results: Results) -> Markup:
     return _chart(results, title, PolicyResult.recall, marks, charts.percent, (900, 320))
 
 
-def story(result: PolicyResult) -> list[dict[str, str]]:
+def event_log(result: PolicyResult) -> list[dict[str, str]]:
     """Alarms, models and rollbacks in order of time."""
     events = [
         (each.window_end, f"alarm: {each.kind}", f"{each.detail}. Response: {each.response}")
@@ -62,7 +62,7 @@ def story(result: PolicyResult) -> list[dict[str, str]]:
     return [{"day": f"{time:%Y-%m-%d}", "event": event, "why": why} for time, event, why in events]
 
 
-def _onset(staging: Staging) -> list[tuple[int, str]]:
+def _onset(staging: RehearsalData) -> list[tuple[int, str]]:
     return [(staging.onset_ms, "onset")] if staging.onset_ms and staging.onset_ms >= staging.start_ms else []
 
 

@@ -1,6 +1,6 @@
 """Names the kind of drift, from the fields, the labels, the misses and the inputs, in that order."""
 
-from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, Windowed
+from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, WindowedFeature
 from fraudstream_retrainer.drift import concept
 from fraudstream_retrainer.drift.adversarial import moved_inputs
 from fraudstream_retrainer.drift.data_quality import FieldWatch
@@ -45,7 +45,7 @@ class Diagnostician:
         progress = self._progress
         found: dict[str, str] = {}
         windowed = (name for name in model.inputs.features if name.startswith(("card_", "merchant_")))
-        memory_ms = max((Windowed.parse(name).reach_ms for name in windowed), default=0)
+        memory_ms = max((WindowedFeature.parse(name).reach_ms for name in windowed), default=0)
         for day in self._history.days(since_ms, now_ms):
             if broken := self._fields.broken(day, model.inputs.names, progress.broken_days):
                 in_windows = any(not name.startswith(ATTRIBUTE_PREFIX) for name in broken)

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES, CardMeasure, MerchantMeasure, Windowed
+from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES, CardMeasure, MerchantMeasure, WindowedFeature
 from fraudstream_schemas.columns import Array, times_ms
 from fraudstream_schemas.events import Reason
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
@@ -168,7 +168,7 @@ def words(name: str) -> Callable[[float], str]:
     if name in _OWN_WORDS:
         usual, zero, missing = _OWN_WORDS[name]
     else:
-        feature = Windowed.parse(name)
+        feature = WindowedFeature.parse(name)
         measure, window = feature.measure, feature.window.words
         usual, zero, missing = _CARD_WORDS[measure] if isinstance(measure, CardMeasure) else _MERCHANT_WORDS[measure]
 

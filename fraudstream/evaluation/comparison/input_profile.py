@@ -26,7 +26,7 @@ class Distribution:
 
 
 @dataclass(frozen=True)
-class Survey:
+class InputProfile:
     # Each input's AUC by itself, in whichever direction is better, with the best first.
     separation: dict[str, float]
     distributions: dict[str, Distribution]
@@ -42,7 +42,7 @@ class Survey:
         ]
 
 
-def survey(names: list[str], matrix: Array, examples: Examples) -> Survey:
+def profile_inputs(names: list[str], matrix: Array, examples: Examples) -> InputProfile:
     kept = sampled(examples.is_fraud, _GENUINE_ROWS)
     is_fraud, columns = examples.is_fraud[kept], dict(zip(names, matrix[:, kept].astype(np.float64), strict=True))
     filled = {name: _filled(values) for name, values in columns.items()}
@@ -52,7 +52,7 @@ def survey(names: list[str], matrix: Array, examples: Examples) -> Survey:
     weight = np.where(is_fraud, 1, examples.weight[~examples.is_fraud].sum() / (~is_fraud).sum())
     covariance = np.atleast_2d(np.cov([*(filled[name] for name in correlated), is_fraud], aweights=weight))
     deviations = np.sqrt(covariance.diagonal())
-    return Survey(
+    return InputProfile(
         {name: aucs[name] for name in best},
         {name: _distribution(columns[name], filled[name], is_fraud) for name in best[:_PLOTTED]},
         [*correlated, LABEL],
