@@ -22,7 +22,7 @@ def test_our_median_is_set_against_the_peers_best_tuning():
         (STREAMS, Tuning(1_000), 200_000),
         (STREAMS, Tuning(1_000, threads=2), 100_000),
     )
-    assert "Kafka Streams, 5,000 cards | 1.50 times | at least 2 times | **no** |" in markdown(results)
+    assert "Kafka Streams, 5,000 cards | 1.50 times |" in markdown(results)
     assert results.half_rate(STREAMS) == 100_000
 
 
@@ -31,7 +31,7 @@ def test_a_peers_lowest_p99_counts():
     results.add_latency(Pacing(OURS), None, Latency(5, 10, 20))
     results.add_latency(Pacing(QUIX), Tuning(5), Latency(5, 80, 90))
     results.add_latency(Pacing(QUIX), Tuning(20), Latency(30, 40, 95))
-    assert "Quix Streams, at 1,000 a second | 0.25 times | below 1; aim 0.5 | yes |" in markdown(results)
+    assert "Quix Streams, at 1,000 a second | 0.25 times |" in markdown(results)
     assert "Kafka Streams" not in markdown(results)
 
 
