@@ -16,18 +16,18 @@ import psutil
 from fraudstream.offline.files import FirstModel, train_file
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
-from tests.faults.rig import Rig
+from tests.faults.infrastructure import Infrastructure
 from tests.faults.traffic import send, traffic
-from tests.support.detector import Detector, says
+from tests.support.detector import Detector, wait_for_log
 
 FUSED = ("aggregator", "scorer")
 MILLION = 1_000_000
 
 
-def resume(rig: Rig, model: FirstModel) -> None:
+def resume(infra: Infrastructure, model: FirstModel) -> None:
     """At 2,000 transactions a second: from the kill until every partition has decided one that was sent after it."""
     for workers, moment in product((1, 2), ("at random", "in a transaction")):
-        with _installed(rig, model) as detector:
+        with _installed(infra, model) as detector:
             seconds = _resume_seconds(detector, workers, moment)
         print(f"killed {moment}, {'restarted' if workers == 1 else 'another takes over'}: {seconds:.1f} s")
 
@@ -43,7 +43,7 @@ def _resume_seconds(detector: Detector, workers: int, moment: str) -> float:
 
     started = [detector.start_trapped(*FUSED) for _ in range(workers)]
     for worker in started:
-        says(worker, "works on")
+        wait_for_log(worker, "works on")
     steady_at, victim = time.monotonic() + 3, started[0]
     flow_until(lambda: time.monotonic() > steady_at)
     if moment == "at random":
@@ -58,16 +58,16 @@ def _resume_seconds(detector: Detector, workers: int, moment: str) -> float:
     return time.monotonic() - killed_at
 
 
-def rebuild(rig: Rig, model: FirstModel) -> None:
+def rebuild(infra: Infrastructure, model: FirstModel) -> None:
     """Each from the worker's being given its partitions until Redis holds every transaction."""
-    with _installed(rig, model) as detector:
+    with _installed(infra, model) as detector:
         producer = detector.kafka.producer()
         count = send(producer, detector.topics.transactions, traffic(1, MILLION, 10_000))
         producer.flush()
         for work in ("first scored", "rebuilt into an empty Redis"):
             detector.redis.flushall()
             worker = detector.start(*FUSED)
-            says(worker, "works on")
+            wait_for_log(worker, "works on")
             started = time.monotonic()
             detector.checkpointed()
             seconds = time.monotonic() - started
@@ -75,9 +75,9 @@ def rebuild(rig: Rig, model: FirstModel) -> None:
             worker.stop()
 
 
-def memory(rig: Rig, model: FirstModel) -> None:
+def memory(infra: Infrastructure, model: FirstModel) -> None:
     """Ten million transactions over two years. 20,000 cards are in use at a time, and they keep being replaced."""
-    with _installed(rig, model) as detector:
+    with _installed(infra, model) as detector:
         worker, producer = psutil.Process(detector.start(*FUSED).process.pid), detector.kafka.producer()
         records, redis = traffic(1, 10 * MILLION, 20_000, days=730), detector.redis
         print("transactions | worker MB | Redis MB | cards in Redis")
@@ -93,8 +93,8 @@ def memory(rig: Rig, model: FirstModel) -> None:
 
 
 @contextmanager
-def _installed(rig: Rig, model: FirstModel) -> Iterator[Detector]:
-    with redirect_stderr(StringIO()), rig.detector() as detector:
+def _installed(infra: Infrastructure, model: FirstModel) -> Iterator[Detector]:
+    with redirect_stderr(StringIO()), infra.detector() as detector:
         detector.publish(model.records("first"))
         yield detector
 
@@ -105,9 +105,12 @@ def main() -> None:
     parser.add_argument("measure", choices=measures)
     measure = measures[parser.parse_args().measure]
     stream = simulate(Scenario(name="small", cards=300, days=60, fraud=(Fraud(pattern="stolen-cards", incidents=50),)))
-    with TemporaryDirectory(prefix="fraudstream-") as folder, Rig(Path(folder), impatient=False) as rig:
+    with (
+        TemporaryDirectory(prefix="fraudstream-") as folder,
+        Infrastructure(Path(folder), short_timeouts=False) as infra,
+    ):
         model = train_file(stream, Settings.model_construct(), Path(folder), int(stream.times[-1]), lambda rows: None)
-        measure(rig, model)
+        measure(infra, model)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 KAFKA_IMAGE, REDIS_IMAGE = "confluentinc/cp-kafka:7.9.2", "redis:7.4.5"
-SERVER_FIXTURES = {"servers", "registry", "rig", "single", "three_brokers", "broker", "redis", "postgres"}
+SERVER_FIXTURES = {"servers", "registry", "infra", "standalone", "three_brokers", "broker", "redis", "postgres"}
 
 
 @pytest.hookimpl(wrapper=True)

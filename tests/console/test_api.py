@@ -22,7 +22,7 @@ from tests.console.support import alert
 from tests.support.detector import eventually
 from tests.support.rows import NOON_MS, payment
 
-PATIENTLY = "/v1/decisions?deadline_ms=60000"
+DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 
 
 @cache
@@ -44,26 +44,26 @@ def test_a_missed_deadline_is_504_and_the_retry_gets_the_decision(site):
     bank, late = site.client(Role.service), payment("late", card="c-late")
     assert bank.post("/v1/decisions?deadline_ms=1", json=late).status_code == 504
     start_worker(site)
-    assert [bank.post(PATIENTLY, json=late).json()] == records(site, "decisions", "late")
+    assert [bank.post(DECISIONS_URL, json=late).json()] == records(site, "decisions", "late")
     assert len(records(site, "transactions", "late")) == 1
 
 
 def test_retries_get_one_answer_and_count_once(site, bank):
     with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(lambda _: bank.post(PATIENTLY, json=payment("once")).json(), range(6)))
-    bank.post(PATIENTLY, json=payment("next", 1))
-    answers.append(bank.post(PATIENTLY, json=payment("once") | {"event_time": "2026-03-02T13:00:00+01:00"}).json())
+        answers = list(pool.map(lambda _: bank.post(DECISIONS_URL, json=payment("once")).json(), range(6)))
+    bank.post(DECISIONS_URL, json=payment("next", 1))
+    answers.append(bank.post(DECISIONS_URL, json=payment("once") | {"event_time": "2026-03-02T13:00:00+01:00"}).json())
 
     assert answers == records(site, "decisions", "once") * 7
     assert site.detector.features()["next"]["card_count_1h"] == 1
-    assert bank.post(PATIENTLY, json=payment("once", amount=11)).status_code == 409
+    assert bank.post(DECISIONS_URL, json=payment("once", amount=11)).status_code == 409
 
 
 def test_a_payment_that_the_console_never_saw_gets_its_first_decision(site, bank):
     site.detector.send([payment(name, card="c-2") for name in ("direct", "altered")])
     first = eventually(lambda: records(site, "decisions", "altered") and records(site, "decisions", "direct"))
-    assert [bank.post(PATIENTLY, json=payment("direct", card="c-2")).json()] == first
-    assert bank.post(PATIENTLY, json=payment("altered", amount=11, card="c-2")).status_code == 409
+    assert [bank.post(DECISIONS_URL, json=payment("direct", card="c-2")).json()] == first
+    assert bank.post(DECISIONS_URL, json=payment("altered", amount=11, card="c-2")).status_code == 409
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_payment_that_the_console_never_saw_gets_its_first_decision(site, bank
     ],
 )
 def test_a_bad_transaction_gets_a_message_that_names_the_fault(bank, body, status, message):
-    response = bank.post(PATIENTLY, json=body)
+    response = bank.post(DECISIONS_URL, json=body)
     assert (response.status_code, message in response.json()["error"]) == (status, True)
 
 
@@ -125,7 +125,9 @@ def test_commands_add_a_user_a_rule_and_a_long_list_that_all_take_effect(site, b
     run("lists", "add", "block", "--file", "cards.txt", "--for", "7d")
     version = run("rules", "add", "watch", "amount == 77", "--shadow")["version"]
     tries = (payment(f"try-{number}", amount=77, card="listed-99999") for number in range(10_000))
-    decision = eventually(lambda: (got := bank.post(PATIENTLY, json=next(tries)).json())["rules"] == version and got)
+    decision = eventually(
+        lambda: (got := bank.post(DECISIONS_URL, json=next(tries)).json())["rules"] == version and got
+    )
     assert (decision["decision"], decision["decided_by"], decision["shadow"]) == ("decline", "list:block", "watch")
 
     refused = site.detector.cli("rules", "add", "bad", "amout > 1")
@@ -156,5 +158,5 @@ def test_the_pages_show_a_drift_diagnosis_and_a_shadow_rules_hits(site, bank):
     form = {"name": "lurking", "condition": "amount == 55", "action": "decline", "mode": "shadow"}
     assert admin.post("/rules", data=form).status_code == 303
     tries = (payment(f"lurk-{number}", amount=55, card=f"lurk-{number}") for number in range(10_000))
-    eventually(lambda: bank.post(PATIENTLY, json=next(tries)).json()["shadow"] == "lurking")
+    eventually(lambda: bank.post(DECISIONS_URL, json=next(tries)).json()["shadow"] == "lurking")
     eventually(lambda: re.search(r'(?s)>lurking<.*?"number">0</td>\s*<td class="number">1<', admin.get("/rules").text))

@@ -35,7 +35,7 @@ from tests.support.numbers import (
 )
 from tests.support.rows import batch_of, payment
 
-PATIENTLY = "/v1/decisions?deadline_ms=60000"
+DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 MISTYPED, IMEI = "4111111111111112", with_check_digit("35693803564380")
 
 
@@ -98,7 +98,7 @@ def test_no_box_address_or_request_leaves_a_number_anywhere(site):
         return html.unescape(response.text)
 
     def decide(request, status=200):
-        response = admin.post(PATIENTLY, json=request)
+        response = admin.post(DECISIONS_URL, json=request)
         assert response.status_code == status, response.text
         return response.json()
 
@@ -178,5 +178,5 @@ def test_a_retry_gets_the_answer_that_was_stored_before_security_codes_were_drop
     with site.database.writing() as connection:
         connection.execute(insert(tables.answers).values(transaction_id="before", **row))
     bank = site.client(Role.service)
-    assert bank.post(PATIENTLY, json=request).json() == answer
-    assert bank.post(PATIENTLY, json=request | {"amount": 1}).status_code == 409
+    assert bank.post(DECISIONS_URL, json=request).json() == answer
+    assert bank.post(DECISIONS_URL, json=request | {"amount": 1}).status_code == 409

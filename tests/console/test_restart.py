@@ -16,7 +16,7 @@ from tests.support.detector import eventually
 from tests.support.numbers import VISA
 from tests.support.rows import NOON_MS, payment
 
-PATIENTLY = "/v1/decisions?deadline_ms=60000"
+DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 FILE = f"id,time,amount,card,merchant\nfile-1,2026-03-02 12:00:05,7,{VISA},m-1\nfile-2,2026-03-02 12:00:06,9,c-2,m-2\n"
 
 
@@ -47,8 +47,8 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
         post("/lists", list="block", field="card_id", values=VISA, note="reported stolen")
         post("/rules", name="watch", condition="amount == 77", action="review", mode="live")
         tries = (payment(f"try-{number}", amount=77, card="c-ruled") for number in range(10_000))
-        eventually(lambda: bank.post(PATIENTLY, json=next(tries)).json()["decided_by"] == "rule:watch")
-        answer = bank.post(PATIENTLY, json=(blocked := payment("blocked", card=VISA))).json()
+        eventually(lambda: bank.post(DECISIONS_URL, json=next(tries)).json()["decided_by"] == "rule:watch")
+        answer = bank.post(DECISIONS_URL, json=(blocked := payment("blocked", card=VISA))).json()
         report = DriftReport(
             moment, moment, "m", 9_000, "alarm", 0.1, {"amount": 3.5}, ["amount"], "field broke", "in cents"
         )
@@ -73,8 +73,8 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
                 return browser.get(console.url + address).raise_for_status().text
 
             assert alerts_on(console) == before and [each["is_fraud"] for each in before].count(True) == 1
-            assert console.client(Role.service).post(PATIENTLY, json=blocked).json() == answer
-            assert console.client(Role.service).post(PATIENTLY, json=blocked | {"amount": 1}).status_code == 409
+            assert console.client(Role.service).post(DECISIONS_URL, json=blocked).json() == answer
+            assert console.client(Role.service).post(DECISIONS_URL, json=blocked | {"amount": 1}).status_code == 409
             assert console.sign_in(admin.name, admin.password)[1].status_code == 303
             assert "Called the holder" in page(ruled) and "blocked is fraud" in page(ruled) + page(listed)
             assert "amount == 77" in page("/rules") and "in cents" in page("/health")

@@ -11,8 +11,8 @@ from itertools import islice
 from confluent_kafka import KafkaException
 
 from fraudstream_schemas.errors import Unreachable
+from tests.faults.infrastructure import SESSION_SECONDS
 from tests.faults.outputs import differences, outputs_of
-from tests.faults.rig import SESSION_SECONDS
 from tests.faults.traffic import send, traffic
 from tests.faults.trapped import CHECKPOINT_STEPS, COMMIT_STEPS
 from tests.support.detector import eventually
@@ -35,7 +35,7 @@ EVERY_FAULT = (
 LEADER_KILLS = tuple(
     f"kill_leader {led}" for led in ("transactions", "decisions", "features", "control", "group", "transaction-log")
 )
-_TRICKLE, _PATIENCE_SECONDS = 10, 300
+_TRICKLE, _TIMEOUT_SECONDS = 10, 300
 
 
 @dataclass
@@ -45,45 +45,45 @@ class Report:
     differences: dict
 
 
-def fault_run(rig, model, faults, transactions, seed, workers=FUSED, environment=None, **settings):
+def fault_run(infra, model, faults, transactions, seed, workers=FUSED, environment=None, **settings):
     """Runs the same traffic twice, undisturbed and then under the faults in a seeded order."""
     cards = transactions // 100
-    with rig.detector() as calm:
-        calm.publish(model.records("first"))
-        calm.start("aggregator", "scorer")
-        producer = calm.kafka.producer()
-        send(producer, calm.topics.transactions, traffic(seed, transactions, cards))
+    with infra.detector() as baseline:
+        baseline.publish(model.records("first"))
+        baseline.start("aggregator", "scorer")
+        producer = baseline.kafka.producer()
+        send(producer, baseline.topics.transactions, traffic(seed, transactions, cards))
         assert producer.flush(60) == 0
-        calm.drain(seconds=900)
-        expected = outputs_of(calm)
-    with rig.detector(**settings) as stormy:
-        stormy.publish(model.records("first"))
-        storm = _Storm(rig, stormy, traffic(seed, transactions, cards), random.Random(seed), environment)
-        storm.run(workers, faults, transactions)
-        found = differences(outputs_of(stormy), expected)
-    return Report(storm.struck, {kind: len(records) for kind, records in expected.items()}, found)
+        baseline.drain(seconds=900)
+        expected = outputs_of(baseline)
+    with infra.detector(**settings) as faulty:
+        faulty.publish(model.records("first"))
+        injector = _FaultInjector(infra, faulty, traffic(seed, transactions, cards), random.Random(seed), environment)
+        injector.run(workers, faults, transactions)
+        found = differences(outputs_of(faulty), expected)
+    return Report(injector.injected, {kind: len(records) for kind, records in expected.items()}, found)
 
 
-class _Storm:
-    def __init__(self, rig, detector, records, chance, environment):
-        self._rig, self._detector, self._records, self._chance = rig, detector, records, chance
+class _FaultInjector:
+    def __init__(self, infra, detector, records, rng, environment):
+        self._infra, self._detector, self._records, self._rng = infra, detector, records, rng
         self._environment, self._producer = environment, detector.kafka.producer()
-        self._workers, self._sent, self.struck = {}, 0, Counter()
+        self._workers, self._sent, self.injected = {}, 0, Counter()
 
     def run(self, workers, faults, transactions):
         for roles in workers:
             self._start(roles)
         self._settle()
         started = time.monotonic()
-        for number, fault in enumerate(self._chance.sample(faults, len(faults)), start=1):
+        for number, fault in enumerate(self._rng.sample(faults, len(faults)), start=1):
             self._send(number * transactions // (len(faults) + 2) - self._sent)
-            time.sleep(self._chance.random() * 0.3)
+            time.sleep(self._rng.random() * 0.3)
             print(f"{time.monotonic() - started:5.0f} s: fault {number} of {len(faults)}, {fault}", flush=True)
             action, *step = fault.split()
             getattr(self, f"_{action}")(*step)
-            self.struck[fault] += 1
+            self.injected[fault] += 1
             # Now and then, the next fault strikes during the recovery from this one.
-            if self._chance.random() < 0.75:
+            if self._rng.random() < 0.75:
                 self._settle()
         self._send(2 * transactions)
         assert self._producer.flush(120) == 0
@@ -92,18 +92,18 @@ class _Storm:
             eventually(lambda: not self._detector.kafka.backlog("scorer", self._detector.topics.features), 900)
 
     def _kill(self, step=None):
-        victim = self._strike(signal.SIGKILL, step)
+        victim = self._signal(signal.SIGKILL, step)
         victim.stop(0)
         self._start(self._workers.pop(victim))
 
     def _pause(self, step=None):
-        victim, until = self._strike(signal.SIGSTOP, step), time.monotonic() + SESSION_SECONDS + 1
+        victim, until = self._signal(signal.SIGSTOP, step), time.monotonic() + SESSION_SECONDS + 1
         self._wait(lambda: time.monotonic() > until)
         self._catch_up()
         victim.process.send_signal(signal.SIGCONT)
 
     def _hang(self, step):
-        victim = self._chance.choice(list(self._workers))
+        victim = self._rng.choice(list(self._workers))
         victim.trap.write_text(f"{step} HANG")
         words = "does not take the offsets" if step == "sending-offsets" else "has hung"
         self._wait(lambda: words in victim.log.read_text())
@@ -117,27 +117,27 @@ class _Storm:
 
     def _leave(self):
         self._settle()
-        roles = self._dismiss(self._chance.choice(list(self._workers)))
+        roles = self._dismiss(self._rng.choice(list(self._workers)))
         self._catch_up()
         self._start(roles)
 
     def _restart_broker(self):
         self._all_started()
-        self._rig.broker.kill()
-        self._rig.broker.start()
+        self._infra.broker.kill()
+        self._infra.broker.start()
         self._catch_up()
 
     def _kill_leader(self, led):
         """It dies while a worker's transaction is open, and decisions must go on before it is back."""
         self._all_started()
-        broker, worker = self._leader_of(led), self._strike(signal.SIGSTOP, "outputs-sent")
+        broker, worker = self._leader_of(led), self._signal(signal.SIGSTOP, "outputs-sent")
         broker.kill()
         worker.process.send_signal(signal.SIGCONT)
         self._while_down(broker)
 
     def _rolling_restart(self):
         self._all_started()
-        for broker in self._rig.brokers:
+        for broker in self._infra.brokers:
             self._meanwhile(broker.stop)
             self._while_down(broker)
 
@@ -146,7 +146,7 @@ class _Storm:
         self._wait(lambda: not self._producer.flush(2))
         self._catch_up()
         self._meanwhile(broker.start)
-        self._wait(self._rig.in_sync)
+        self._wait(self._infra.in_sync)
 
     def _meanwhile(self, action):
         with ThreadPoolExecutor(1) as pool:
@@ -157,34 +157,34 @@ class _Storm:
         kafka = self._detector.kafka
         if led == "group":
             group = kafka.group("aggregator")
-            return self._rig.brokers[kafka.admin.describe_consumer_groups([group])[group].result().coordinator.id - 1]
+            return self._infra.brokers[kafka.admin.describe_consumer_groups([group])[group].result().coordinator.id - 1]
         topic = "__transaction_state" if led == "transaction-log" else getattr(kafka.topics, led)
-        return self._rig.leader(topic, self._chance.choice(kafka.partitions(topic)))
+        return self._infra.leader(topic, self._rng.choice(kafka.partitions(topic)))
 
     def _restart_redis(self):
         node = self._snapshot()
-        self._rig.redis.restart(node)
+        self._infra.redis.restart(node)
 
     def _roll_back_redis(self):
         node = self._snapshot()
         until = time.monotonic() + 3
         self._wait(lambda: time.monotonic() > until)
         self._catch_up()
-        self._rig.redis.restart(node)
+        self._infra.redis.restart(node)
 
     def _empty_redis(self):
-        self._rig.redis.client(self._chance.choice(self._rig.redis.nodes)).flushall()
+        self._infra.redis.client(self._rng.choice(self._infra.redis.nodes)).flushall()
 
     def _snapshot(self):
         self._all_started()
-        node = self._chance.choice(self._rig.redis.nodes)
-        self._rig.redis.client(node).save()
+        node = self._rng.choice(self._infra.redis.nodes)
+        self._infra.redis.client(node).save()
         return node
 
-    def _strike(self, number, step):
+    def _signal(self, number, step):
         """Returns the worker that got the signal: any one now, or one that is then at the step."""
         able = [each for each, roles in self._workers.items() if step not in CHECKPOINT_STEPS or "aggregator" in roles]
-        victim = self._chance.choice(able)
+        victim = self._rng.choice(able)
         if step:
             victim.trap.write_text(f"{step} {number.name}")
             self._wait(lambda: not victim.trap.exists(), dying=victim)
@@ -225,7 +225,7 @@ class _Storm:
 
     def _wait(self, condition, dying=None):
         """Transactions keep coming meanwhile, and no worker may end unless it was told to."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not condition():
             assert time.monotonic() < deadline, "the detector did not recover"
             assert all(worker.running or worker is dying for worker in self._workers), "a worker has stopped"

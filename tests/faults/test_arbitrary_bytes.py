@@ -14,9 +14,9 @@ from tests.support.rows import NOON_MS, NOW_MS, batch_of, payment
 
 
 def test_no_bytes_on_any_topic_stop_a_role(detector):
-    chance, batch = random.Random(1), to_arrow(batch_of([payment("stray")]))
+    rng, batch = random.Random(1), to_arrow(batch_of([payment("stray")]))
     junk = [None, b"", b"null", b"[" * 100_000, b'{"type": "release"}', b'{"format": "1"}', b"x" * 300_000]
-    junk += [chance.randbytes(chance.randrange(200)) for _ in range(50)]
+    junk += [rng.randbytes(rng.randrange(200)) for _ in range(50)]
     junk += [batch[:cut] for cut in range(0, len(batch) - 8, 97)] + [to_arrow(pa.record_batch({"other": [1]}))]
     label = b'{"transaction_id": "a", "is_fraud": true, "reported_at": "%s"}'
     junk += [label % time for time in (b"0001-01-01T00:00:00+14:00", b"9999-12-31T23:59:59-14:00")]
@@ -27,7 +27,7 @@ def test_no_bytes_on_any_topic_stop_a_role(detector):
     for topic in (topics.transactions, topics.labels, topics.features, topics.control, detector.kafka.history_topic):
         for value in junk:
             names = (headers.SOURCE, headers.SOURCE_OFFSET, headers.SCORED, headers.CONTROL)
-            marks = [(name, chance.choice([b"0", b"1", None, chance.randbytes(3)])) for name in names]
+            marks = [(name, rng.choice([b"0", b"1", None, rng.randbytes(3)])) for name in names]
             producer.produce(topic, value, b"junk", partition=0, headers=marks)
     for value in encode(damaged):
         producer.produce(topics.control, value, b"junk")

@@ -14,7 +14,7 @@ from fraudstream_aggregator.recovery.clock_check import present_ms
 from fraudstream_aggregator.recovery.log import Cutover, PartitionCount, RecoveryLog
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import features_by_id, payment
 
 FUSED = ("aggregator", "scorer")
@@ -75,16 +75,16 @@ def _recovery(detector):
     return RecoveryLog(detector.kafka, detector.kafka.topic_id(detector.topics.transactions))
 
 
-def _empty_redis(rig):
-    for node in rig.redis.nodes:
-        rig.redis.client(node).flushall()
+def _empty_redis(infra):
+    for node in infra.redis.nodes:
+        infra.redis.client(node).flushall()
 
 
-def test_cards_keep_their_windows_as_two_workers_are_given_more_partitions_and_lose_redis(rig, detector):
+def test_cards_keep_their_windows_as_two_workers_are_given_more_partitions_and_lose_redis(infra, detector):
     workers, bank = [detector.start(*FUSED), detector.start(*FUSED)], Bank(detector)
     before = bank.pay(CARDS * 3, 3)
     for worker in workers:
-        says(worker, "works on")
+        wait_for_log(worker, "works on")
     bank.grow(6)
     bank.pay([*CARDS[:40], *(f"new-{number}" for number in range(20))], 6)
     bank.send(before[:60], 6)
@@ -94,14 +94,14 @@ def test_cards_keep_their_windows_as_two_workers_are_given_more_partitions_and_l
     bank.assert_as_on_one_partition()
 
     bank.grow(6, detector.kafka.history_topic)
-    _empty_redis(rig)
+    _empty_redis(infra)
     bank.pay(CARDS * 2, 6)
     bank.send(before[60:] + mixed, 6)
     bank.assert_as_on_one_partition()
     assert not any("live on another" in worker.log.read_text() for worker in workers)
 
 
-def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past_the_cutover(rig, detector):
+def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past_the_cutover(infra, detector):
     worker, bank = detector.start(*FUSED), Bank(detector)
     detector.drain()
     assert worker.stop() == 0
@@ -128,7 +128,7 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
 
     bank.pay(CARDS[:50], 4)
     bank.assert_as_on_one_partition()
-    _empty_redis(rig)
+    _empty_redis(infra)
     bank.pay(CARDS, 4)
     bank.send(before, 4)
     bank.assert_as_on_one_partition()
@@ -137,7 +137,7 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
     homes = zip(CARDS, *(detector.kafka.partitions_of(CARDS, count) for count in (3, 4)), strict=True)
     (stray,) = bank.pay([next(card for card, old, new in homes if old != new)], 3)
     detector.drain()
-    says(worker, "live on another")
+    wait_for_log(worker, "live on another")
     assert detector.features()[stray["transaction_id"]]["partial_history"]
 
 
@@ -186,18 +186,18 @@ def test_a_backlog_that_is_not_all_read_holds_up_only_later_records_despite_an_o
 
 
 @pytest.mark.long
-def test_heavy_traffic_through_two_growths_and_a_rebuild_changes_no_feature(rig, first_model):
+def test_heavy_traffic_through_two_growths_and_a_rebuild_changes_no_feature(infra, first_model):
     records, outputs = list(traffic(7, 120_000, 3_000)), []
     for counts in ((3, 3, 3, 3), (3, 6, 8, 8)):
-        with rig.detector(partitions=3, worker={"cache_megabytes": 2}) as detector:
+        with infra.detector(partitions=3, worker={"cache_megabytes": 2}) as detector:
             detector.publish(first_model.records("first"))
-            says(detector.start(*FUSED), "works on")
+            wait_for_log(detector.start(*FUSED), "works on")
             for step, count in enumerate(counts):
                 if count > len(detector.kafka.partitions(topic := detector.topics.transactions)):
                     _grow(detector.kafka, topic, count)
                 if step == 3:
                     detector.drain(600)
-                    _empty_redis(rig)
+                    _empty_redis(infra)
                 send(producer := detector.kafka.producer(), topic, records[step * 30_100 : (step + 1) * 30_100])
                 producer.flush()
             detector.drain(600)

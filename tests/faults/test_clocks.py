@@ -15,7 +15,7 @@ from fraudstream_aggregator.state.watermark import NOW
 from fraudstream_core.kafka.commits import OutputBatch, transaction
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
 from fraudstream_schemas.validation import ValidatedBatch
-from tests.support.detector import says
+from tests.support.detector import wait_for_log
 from tests.support.rows import NOON_MS, batch_of, payment
 from tests.upgrade.released import RELEASES, Version
 
@@ -70,10 +70,10 @@ def test_payments_from_the_future_erase_no_history(detector):
     assert [sum(map(len, card_transactions(detector.kafka, card))) for card in ("steady", "year-0")] == [29, 0]
 
 
-def test_state_that_the_first_release_left_in_the_future_is_repaired(rig, first_model, tmp_path):
-    with rig.detector(partitions=1) as detector:
+def test_state_that_the_first_release_left_in_the_future_is_repaired(infra, first_model, tmp_path):
+    with infra.detector(partitions=1) as detector:
         settings, path = detector.settings, tmp_path / "released.toml"
-        lines = [f'kafka = "{settings.kafka}"', f'redis = "{rig.redis.url}"', f'home = "{settings.home}"']
+        lines = [f'kafka = "{settings.kafka}"', f'redis = "{infra.redis.url}"', f'home = "{settings.home}"']
         lines += [f'bus.namespace = "{settings.bus.namespace}"', *(f'topics.{k} = "{v}"' for k, v in settings.topics)]
         path.write_text("\n".join(lines))
         released = Version(detector, path, RELEASES[0]).start("aggregator")
@@ -82,7 +82,7 @@ def test_state_that_the_first_release_left_in_the_future_is_repaired(rig, first_
         assert "The Redis state of partition(s) 0 is dated in the future" in _clock_faults(detector)
 
         detector.publish(first_model.records("first"))
-        says(detector.start(*FUSED), "dated in the future")
+        wait_for_log(detector.start(*FUSED), "dated in the future")
         assert _count_now(detector, "repaired") == 28
         assert "Redis" not in _clock_faults(detector)
         assert not detector.read(detector.topics.dead_letters)

@@ -7,7 +7,7 @@ from confluent_kafka.admin import NewPartitions as MorePartitions
 
 from fraudstream_core.kafka.new_partitions import NewPartitions
 from fraudstream_core.kafka.producer import Records, Sender
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import payment
 
 
@@ -28,7 +28,7 @@ def test_a_worker_a_sender_and_a_reader_take_up_new_partitions(detector):
 
         # Left to itself, the client would look for new partitions every five minutes.
         assert len(detector.wait_for(detector.topics.decisions, 2)) == 2
-        says(worker, "partitions [0, 1, 2, 3, 4]")
+        wait_for_log(worker, "partitions [0, 1, 2, 3, 4]")
         assert eventually(new_partitions.assign) == [(topic, 3), (topic, 4)]
         assert {message.partition() for message in reader.consume(2, 60)} == {0, 4}
         eventually(lambda: kafka.partition_count(topic) == 5)

@@ -7,7 +7,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from fraudstream.sandbox.processes import free_ports
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import payment
 
 
@@ -23,18 +23,18 @@ def _get(port, path):
 
 
 @pytest.mark.parametrize("server", ["Redis", "Kafka"])
-def test_a_worker_waits_out_an_outage_and_never_scores_without_its_history(rig, detector, server):
+def test_a_worker_waits_out_an_outage_and_never_scores_without_its_history(infra, detector, server):
     (port,) = free_ports(1)
     worker = detector.start("aggregator", "scorer", "retrainer", "--metrics", f"127.0.0.1:{port}", "--log-json")
     detector.send([payment("a")])
     detector.checkpointed()
     eventually(lambda: _get(port, "/health") == (200, '{"aggregator+scorer": "ok", "retrainer": "ok"}'))
 
-    away = rig.redis.nodes if server == "Redis" else [rig.broker]
+    away = infra.redis.nodes if server == "Redis" else [infra.broker]
     for each in away:
         each.kill()
     try:
-        says(worker, f"Cannot reach {server}")
+        wait_for_log(worker, f"Cannot reach {server}")
         assert eventually(lambda: (answer := _get(port, "/health"))[0] == 503 and server in answer[1])
         if server == "Redis":
             detector.send([payment("b", 1)])
@@ -42,7 +42,7 @@ def test_a_worker_waits_out_an_outage_and_never_scores_without_its_history(rig, 
     finally:
         for each in away:
             each.start()
-        rig.redis.wait_until_ready()
+        infra.redis.wait_until_ready()
     detector.send([payment("b", 1)])
 
     assert len(detector.wait_for(detector.topics.decisions, 2)) == 2

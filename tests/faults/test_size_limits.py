@@ -28,8 +28,8 @@ def _limit(detector, topics, size):
     eventually(in_force)
 
 
-def test_a_backlog_a_model_and_large_payments_pass_through_topics_with_the_smallest_limit(rig, first_model):
-    with rig.detector(partitions=2) as detector:
+def test_a_backlog_a_model_and_large_payments_pass_through_topics_with_the_smallest_limit(infra, first_model):
+    with infra.detector(partitions=2) as detector:
         topics, producer = detector.topics, detector.kafka.producer()
         send(producer, topics.transactions, traffic(1, 5_000, 50))
         assert producer.flush(60) == 0

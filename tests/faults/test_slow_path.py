@@ -14,7 +14,7 @@ from fraudstream.settings import Settings
 from fraudstream_retrainer.stage import RetrainPolicy
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.time import DAY_MS, day_start
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.histories import LIGHT
 from tests.support.rows import between, payment
 
@@ -68,8 +68,8 @@ def _assert_as_undisturbed(detector, expected):
 
 
 @pytest.mark.parametrize(("plan", "steps"), [("days", STEPS[2:]), pytest.param("weeks", STEPS, marks=pytest.mark.long)])
-def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(single, request, plan, steps):
-    with single.detector(partitions=3) as detector, ThreadPoolExecutor(1) as pool:
+def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(standalone, request, plan, steps):
+    with standalone.detector(partitions=3) as detector, ThreadPoolExecutor(1) as pool:
         stream, start_ms, expected = _prepare(detector, request.getfixturevalue(plan))
         registry = DataDir(detector.settings.home).registry
         retrainer = detector.start_trapped("retrainer")
@@ -92,37 +92,37 @@ def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(single, reque
         assert _archived(detector.settings) == sorted(stream.whole()["transaction_id"].to_pylist())
 
 
-def test_of_three_retrainers_one_works_and_promotes(single, days):
-    with single.detector(partitions=3) as detector:
+def test_of_three_retrainers_one_works_and_promotes(standalone, days):
+    with standalone.detector(partitions=3) as detector:
         stream, start_ms, expected = _prepare(detector, days)
         leader, settings = detector.start("retrainer"), detector.settings
-        says(leader, "is at work in")
-        says(detector.start("retrainer"), "stands by")
+        wait_for_log(leader, "is at work in")
+        wait_for_log(detector.start("retrainer"), "stands by")
         detector.settings = settings.model_copy(update={"home": detector.folder / "elsewhere"})
         elsewhere = detector.start("retrainer")
-        says(elsewhere, "stands by")
+        wait_for_log(elsewhere, "stands by")
         eventually(lambda: detector.kafka.members("aggregator"))
         detector.replay(stream, decide_from_ms=start_ms)
         assert leader.log.read_text().count("is at work in") == 1
 
         detector.children[2].stop()
         leader.stop()
-        says(elsewhere, "is at work in")
+        wait_for_log(elsewhere, "is at work in")
         eventually(lambda: _archived(detector.settings))
         assert elsewhere.stop() == 0
         _assert_as_undisturbed(detector, expected)
 
 
-def test_a_full_disk_stops_the_retrainer_and_not_the_decisions(single, first_model):
-    with single.detector(partitions=3) as detector:
+def test_a_full_disk_stops_the_retrainer_and_not_the_decisions(standalone, first_model):
+    with standalone.detector(partitions=3) as detector:
         detector.publish(first_model.records("first"))
         roles = detector.start("aggregator", "scorer", "retrainer")
-        says(roles, "works on")
-        says(roles, "is at work in")
+        wait_for_log(roles, "works on")
+        wait_for_log(roles, "is at work in")
         # No file can now grow past this size, which leaves room for the log and none for the archive.
         psutil.Process(roles.process.pid).rlimit(psutil.RLIMIT_FSIZE, (8_000, 8_000))
         detector.send([payment("a")])
-        says(roles, "The retrainer cannot write to")
+        wait_for_log(roles, "The retrainer cannot write to")
         detector.send([payment("b", 1)])
         assert len(detector.wait_for(detector.topics.decisions, 2)) == 2
         assert roles.stop() == 1 and "Traceback" not in roles.log.read_text()

@@ -12,7 +12,7 @@ from fraudstream_core.kafka import headers
 from fraudstream_schemas.time import DAY_MS
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import NOON_MS, payment
 
 FUSED = ("aggregator", "scorer")
@@ -96,7 +96,7 @@ def test_a_worker_that_wakes_after_being_replaced_harms_nothing(detector):
     detector.send([payment("b", 1)])
     detector.drain()
     sleeper.process.send_signal(signal.SIGCONT)
-    says(sleeper, "Waiting to start again")
+    wait_for_log(sleeper, "Waiting to start again")
     detector.send([payment("c", 2)])
 
     assert _decided(detector) == ["a", "b", "c"]
@@ -104,25 +104,25 @@ def test_a_worker_that_wakes_after_being_replaced_harms_nothing(detector):
 
 
 @pytest.mark.long
-def test_a_worker_that_joins_during_a_rebuild_changes_no_feature(rig, first_model):
+def test_a_worker_that_joins_during_a_rebuild_changes_no_feature(infra, first_model):
     records, outputs = list(traffic(5, 200_000, 2_000)), []
     for disturbed in (False, True):
-        with rig.detector(worker={"cache_megabytes": 1, "batch_records": 500}) as detector:
+        with infra.detector(worker={"cache_megabytes": 1, "batch_records": 500}) as detector:
             detector.publish(first_model.records("first"))
             producer, first = detector.kafka.producer(), detector.start_trapped(*FUSED)
             send(producer, detector.topics.transactions, records[:150_000])
             producer.flush()
             if disturbed:
                 detector.checkpointed()
-                for node in rig.redis.nodes:
-                    rig.redis.client(node).flushall()
-                says(first, "Rebuilding")
+                for node in infra.redis.nodes:
+                    infra.redis.client(node).flushall()
+                wait_for_log(first, "Rebuilding")
                 first.trap.write_text("before-marker SIGSTOP")
                 eventually(lambda: not first.trap.exists())  # noqa: B023
                 second = detector.start(*FUSED)
                 eventually(lambda: detector.kafka.members("aggregator") == 2 or "works on" in second.log.read_text())  # noqa: B023
                 first.process.send_signal(signal.SIGCONT)
-                says(second, "Rebuilding")
+                wait_for_log(second, "Rebuilding")
             send(producer, detector.topics.transactions, records[150_000:])
             producer.flush()
             detector.drain(600)
@@ -173,7 +173,7 @@ def test_a_card_sent_with_two_partitioners_is_reported_and_flagged(detector):
     detector.send([payment("other half", 2, card="c-4")])
     detector.drain()
 
-    says(worker, "live on another")
+    wait_for_log(worker, "live on another")
     flags = {name: row["partial_history"] for name, row in detector.features().items() if row["card_id"] == "c-4"}
     assert flags == {"whole": False, "half": True, "other half": True}
 

@@ -40,7 +40,7 @@ from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
 from fraudstream_schemas.time import to_datetime
 from tests.console.support import Site, alert
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.numbers import VISA, everything_on, grouped, leaks, with_check_digit
 from tests.support.registry import stand_in_server
 from tests.support.rows import NOON_MS, batch_of, between, features_by_id, payment, transactions_of
@@ -176,7 +176,7 @@ def test_a_worker_waits_for_its_registry(detector, first_model, protobuf_registr
         working = server.RequestHandlerClass
         server.RequestHandlerClass = type("Down", (working,), {"do_GET": lambda self: self.send_error(503)})
         detector.change(schema_registry=SchemaRegistryPolicy(url=server.url))
-        says(detector.start("aggregator", "scorer"), "Cannot use the Schema Registry")
+        wait_for_log(detector.start("aggregator", "scorer"), "Cannot use the Schema Registry")
         server.RequestHandlerClass = working
         assert detector.wait_for(detector.topics.decisions, 1)[0]["transaction_id"] == "a"
     assert detector.read(detector.topics.dead_letters) == []

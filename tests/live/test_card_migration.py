@@ -23,7 +23,7 @@ from fraudstream_schemas.topics import Topics
 from fraudstream_scorer.rules.lists import ENTRIES
 from fraudstream_scorer.rules.store import RuleSet, list_records
 from tests.live.test_card_numbers import DINERS, DISCOVER, JCB, frauds_in_the_archive, label, sent_by_the_bank
-from tests.support.detector import Detector, eventually, says
+from tests.support.detector import Detector, eventually, wait_for_log
 from tests.support.numbers import (
     AMEX,
     CODE,
@@ -89,8 +89,8 @@ def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, st
         detector.delete_records(topics.transactions)
 
         roles = detector.start(*ROLES)
-        says(roles, "The retrainer is at work")
-        says(roles, "The rule code tests a card's secret")
+        wait_for_log(roles, "The retrainer is at work")
+        wait_for_log(roles, "The rule code tests a card's secret")
         send(
             first,
             payment("merged", 8.5, card=VISA),

@@ -40,7 +40,7 @@ from tests.support.numbers import (
 )
 from tests.support.rows import NOON_MS, NOW_MS, payment
 
-PATIENTLY = "/v1/decisions?deadline_ms=60000"
+DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 # A long id that no scheme could issue, although its check digit is valid.
 CHANCE = with_check_digit("170000000000123")
 DISCOVER, JCB, DINERS = PUBLIC_NUMBERS[-3:]
@@ -154,7 +154,7 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     rule = {"name": "watch", "condition": f'card_id == "{MASTERCARD}"', "action": "review", "mode": "live"}
     visit(admin.post("/rules", data=rule), 303)
     tries = (payment(f"try-{number}", card=MASTERCARD, cvv=VISA) for number in range(10_000))
-    eventually(lambda: visit(service.post(PATIENTLY, json=next(tries))).json()["decided_by"] == "rule:watch")
+    eventually(lambda: visit(service.post(DECISIONS_URL, json=next(tries))).json()["decided_by"] == "rule:watch")
 
     good = [
         payment(f"{VISA}-1", 1, card=VISA, device_id=VISA, pan=VISA, attributes={"pan": int(VISA)}),
@@ -170,11 +170,11 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     run("replay", small, *absent, "--skip-bad-rows")
     run("replay", forms, *no_place)
     for request in in_every_form("http"):
-        answer = service.post(PATIENTLY, json=request).raise_for_status().json()
+        answer = service.post(DECISIONS_URL, json=request).raise_for_status().json()
         assert " " in request["transaction_id"] or answer["transaction_id"] == request["transaction_id"]
-    visit(service.post(PATIENTLY, json=payment("by-http", 9, card=grouped(VISA), note=VISA)))
-    visit(service.post(PATIENTLY, json=payment(f"{VISA}-1", 10, card=VISA)), 409)
-    visit(service.post(PATIENTLY, json=payment("bad", card=int(VISA))), 422)
+    visit(service.post(DECISIONS_URL, json=payment("by-http", 9, card=grouped(VISA), note=VISA)))
+    visit(service.post(DECISIONS_URL, json=payment(f"{VISA}-1", 10, card=VISA)), 409)
+    visit(service.post(DECISIONS_URL, json=payment("bad", card=int(VISA))), 422)
 
     # However it came, the card has one history and one place on the block list.
     renamed, token = tokens.label_ids(pa.array([f"{VISA}-1"]))[0].as_py(), tokens.card(VISA)
@@ -183,7 +183,7 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
         (name, earlier, "list:block") for earlier, name in enumerate([renamed, CHANCE, "file-1", "by-http"])
     ]
     warmed = visit(
-        service.post(PATIENTLY, json=payment("warmed", (stream.times[-1] - NOON_MS) / 1000, card=numbers[3]))
+        service.post(DECISIONS_URL, json=payment("warmed", (stream.times[-1] - NOON_MS) / 1000, card=numbers[3]))
     )
     assert detector.features()["warmed"]["card_count_30d"] > 0 and not warmed.json()["partial_history"]
     assert not detector.redis.sismember(f"{{{detector.settings.bus.namespace}:homes}}:split", token)

@@ -11,7 +11,7 @@ from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_schemas.codecs.arrow import BATCH_FORMAT_KEY, to_arrow
 from tests.live.test_schema_registry import STRAY, rule_set
 from tests.schemas.test_change_events import CENTS, ROW, base64_of, change, wrapped
-from tests.support.detector import eventually, says
+from tests.support.detector import eventually, wait_for_log
 from tests.support.registry import stand_in_server
 from tests.support.rows import payment
 
@@ -59,7 +59,7 @@ def test_a_batch_of_a_later_release_stops_its_readers_and_waits_for_them(detecto
         producer.produce(topics.features, later, partition=0, headers={headers.SOURCE: "0", headers.SCORED: scored})
     producer.flush()
     for role, child in [(role, detector.start(role)) for role in ("scorer", "retrainer")]:
-        says(child, "A batch of features has format version 99")
+        wait_for_log(child, "A batch of features has format version 99")
         eventually(lambda: not child.running)  # noqa: B023
         assert detector.kafka.committed(role, topics.features).get(0, 0) == 0
     assert detector.read(topics.dead_letters) == []

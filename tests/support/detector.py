@@ -31,7 +31,7 @@ def eventually(check, seconds=120):
     return result
 
 
-def says(child, words):
+def wait_for_log(child, words):
     """Waits until the words are in its log. A child that has ended without them will never say them."""
     eventually(lambda: not child.running or words in child.log.read_text())
     assert words in child.log.read_text()

@@ -24,7 +24,7 @@ from tests.support.numbers import VISA, with_check_digit
 from tests.support.rows import between
 from tests.upgrade.released import RELEASES, Version
 
-PATIENTLY = "/v1/decisions?deadline_ms=60000"
+DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 ALL_ROLES = ("aggregator", "scorer", "retrainer", "console")
 # The files in the order in which they are sent, each with the day after the first model at which it ends.
 FILES = {"history": 0, "fused": 4, "unscored": 4.5, "waiting": 5, "after": 9}
@@ -92,7 +92,7 @@ def _use_the_release(run):
     old.ask("replay", "fused.parquet")
     detector.send([b"unreadable"])
     run.request = _payment("by-http", run.start_ms + 4 * DAY_MS, card_id=VISA)
-    run.answer = admin.post(PATIENTLY, json=run.request).raise_for_status().json()
+    run.answer = admin.post(DECISIONS_URL, json=run.request).raise_for_status().json()
     eventually(lambda: admin.post("/v1/alerts/by-http/verdict", json={"is_fraud": True}).is_success)
     (alert,) = admin.get("/v1/alerts", params={"card_id": VISA}).json()["alerts"]
     run.case = f"/cases/{alert['case_id']}"
@@ -191,7 +191,7 @@ def test_rules_and_lists_are_kept_and_still_decide(run):
         (_payment("blocked", time_ms, card_id=VISA), ("decline", run.answer["decided_by"])),
         (_payment("watched", time_ms, card_id="c-new", merchant_id="m-watched"), ("review", "rule:watched")),
     ):
-        answer = run.admin.post(PATIENTLY, json=request).json()
+        answer = run.admin.post(DECISIONS_URL, json=request).json()
         assert (answer["decision"], answer["decided_by"]) == decision
 
 
@@ -200,6 +200,6 @@ def test_the_console_keeps_its_users_sessions_cases_answers_and_uploads(run):
     assert "Called the holder" in run.browser.get(run.case).text
     alerts = run.admin.get("/v1/alerts", params={"card_id": VISA}).json()["alerts"]
     assert [each["is_fraud"] for each in alerts if each["transaction_id"] == "by-http"] == [True]
-    assert run.admin.post(PATIENTLY, json=run.request).json() == run.answer
+    assert run.admin.post(DECISIONS_URL, json=run.request).json() == run.answer
     assert run.admin.get(f"{run.upload}/result.csv").text == run.uploaded
     assert "watched" in run.browser.get("/audit").text

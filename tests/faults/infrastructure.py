@@ -19,7 +19,7 @@ from fraudstream_schemas.topics import Topics
 from tests.support.detector import Detector, eventually
 
 # Shorter than the defaults, so that a hundred faults do not take an hour.
-IMPATIENT_BROKER = {
+BROKER_TIMEOUTS = {
     "group.min.session.timeout.ms": 1_000,
     "broker.session.timeout.ms": 2_000,
     "broker.heartbeat.interval.ms": 300,
@@ -27,9 +27,9 @@ IMPATIENT_BROKER = {
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": 7_000,
 }
 # Three brokers share the cores, and one that only waits for its turn must not be taken for dead.
-IMPATIENT_CLUSTER = IMPATIENT_BROKER | {"broker.session.timeout.ms": 4_000, "replica.lag.time.max.ms": 10_000}
+CLUSTER_TIMEOUTS = BROKER_TIMEOUTS | {"broker.session.timeout.ms": 4_000, "replica.lag.time.max.ms": 10_000}
 SESSION_SECONDS = 3
-IMPATIENT_CLIENT = {
+CLIENT_TIMEOUTS = {
     "session.timeout.ms": SESSION_SECONDS * 1_000,
     "transaction.timeout.ms": 4_000,
     "max.poll.interval.ms": 30_000,
@@ -75,14 +75,14 @@ class RedisNodes(ExitStack):
         self.wait_until_ready()
 
 
-class Rig(ExitStack):
-    def __init__(self, folder, redis_nodes=1, impatient=True, replicated=False):
+class Infrastructure(ExitStack):
+    def __init__(self, folder, redis_nodes=1, short_timeouts=True, replicated=False):
         super().__init__()
-        self.folder, self._client = folder, IMPATIENT_CLIENT if impatient else {}
+        self.folder, self._client = folder, CLIENT_TIMEOUTS if short_timeouts else {}
         if replicated:
-            self.brokers = kafka_cluster(folder, IMPATIENT_CLUSTER if impatient else {})
+            self.brokers = kafka_cluster(folder, CLUSTER_TIMEOUTS if short_timeouts else {})
         else:
-            self.brokers = [kafka_server(folder, properties=IMPATIENT_BROKER if impatient else {})]
+            self.brokers = [kafka_server(folder, properties=BROKER_TIMEOUTS if short_timeouts else {})]
         self.broker = self.brokers[0]
         self.address = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
         self.start_brokers()
