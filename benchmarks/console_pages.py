@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.small_world import running_console
-from fraudstream.console.cases.builder import file_alerts
+from fraudstream.console.cases.builder import store_alerts
 from fraudstream.console.db.database import Database
 from fraudstream_schemas.events import Alert, Reason, Transaction
 from fraudstream_schemas.time import to_datetime
@@ -39,7 +39,7 @@ def _fill(database: Database, known_cards: list[str], start_ms: int) -> None:
             versions = "model", "release", None, False, None, None, None
             alerts.append(Alert(name, cards[card], when, score, "review", *versions, payment, reasons))
         with database.writing() as connection:
-            file_alerts(connection, alerts)
+            store_alerts(connection, alerts)
 
 
 def main() -> None:

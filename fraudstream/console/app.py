@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from fraudstream.console.context import Console
-from fraudstream.console.errors import Refused
+from fraudstream.console.errors import RequestError
 from fraudstream.console.web import api
 from fraudstream.console.web.pages import audit, cases, health, lists, rules, sign_in, uploads
-from fraudstream.console.web.rendering import render, see
+from fraudstream.console.web.rendering import redirect, render
 from fraudstream_schemas.errors import FraudstreamError, Unreachable
 
 PAGES = (sign_in, cases, rules, lists, health, uploads, audit)
@@ -38,13 +38,13 @@ def _answer_fault(request: Request, fault: Exception) -> Response:
         return JSONResponse({"error": masked(words)}, status, headers)
     if status == 401:
         onward = request.method == "GET" and path != "/" and masked(path) == path
-        return see("/sign-in", next=path if onward else "")
+        return redirect("/sign-in", next=path if onward else "")
     return render(request, "fault", status, error=words, code=status)
 
 
 def _explained(fault: Any) -> tuple[int, str]:
     match fault:
-        case Refused():
+        case RequestError():
             return fault.status, str(fault)
         case Unreachable():
             return 503, str(fault)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.console.errors import Refused
+from fraudstream.console.errors import RequestError
 from fraudstream.console.redaction import card_pattern, looks_like_a_card, redacted
 from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import CardTokens
@@ -17,11 +17,11 @@ _SEVERAL_CELLS = r"[\t,;|]"
 _ROUNDED = r"^[2-6][.,][0-9]+[Ee]\+1[1-8]$"
 
 
-class LooksLikeACard(Refused):
+class SuspectedCardNumber(RequestError):
     """Its author can vouch that the value is an id of another kind."""
 
 
-def stored_values(field: str, values: pa.Array, tokens: CardTokens, vouched: bool, place: str) -> pa.Array:
+def stored_values(field: str, values: pa.Array, tokens: CardTokens, not_card_numbers: bool, place: str) -> pa.Array:
     """The values as payments carry them. One that would match nothing, or keep a number in clear, is refused.
 
     The refusal begins with `place`, in which {} stands for the value's position from 1.
@@ -31,7 +31,7 @@ def stored_values(field: str, values: pa.Array, tokens: CardTokens, vouched: boo
     stored = tokens.texts(field, values)
     numbered = pc.not_equal(stored, values)
 
-    def refuse(faulty: pa.Array, fault: str, kind: type[Refused] = Refused) -> None:
+    def refuse(faulty: pa.Array, fault: str, kind: type[RequestError] = RequestError) -> None:
         if faulty.true_count:
             raise kind(f"{place.format(pc.index(faulty, True).as_py() + 1)} {fault}")
 
@@ -42,34 +42,36 @@ def stored_values(field: str, values: pa.Array, tokens: CardTokens, vouched: boo
     if field.endswith("_id"):
         refuse(pc.match_substring(values, STARS), "holds a masked number, which matches nothing. Type it again.")
         refuse(pc.match_substring_regex(values, _ROUNDED), "is a number that a spreadsheet has rounded.")
-    if not vouched:
+    if not not_card_numbers:
         fault = (
             "looks like a card's number, but its check digit is wrong. Correct it. "
             "If it is an id of another kind, tick Not card numbers, or pass --not-card-numbers."
         )
-        refuse(pc.match_substring_regex(stored, card_pattern(field)), fault, LooksLikeACard)
+        refuse(pc.match_substring_regex(stored, card_pattern(field)), fault, SuspectedCardNumber)
     return stored
 
 
-def checked_condition(condition: str, tokens: CardTokens, vouched: bool) -> str:
+def checked_condition(condition: str, tokens: CardTokens, not_card_numbers: bool) -> str:
     """A rule's condition as it is stored. Each of its values must pass as a list's would."""
 
     def stored(field: str, text: str) -> str:
-        return stored_values(field, pa.array([text], pa.string()), tokens, vouched, "A value of the rule")[0].as_py()
+        return stored_values(field, pa.array([text], pa.string()), tokens, not_card_numbers, "A value of the rule")[
+            0
+        ].as_py()
 
     if tests_leading_digits(condition) and tokens.makes_tokens():
-        raise Refused("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
+        raise RequestError("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
     return stored_condition(condition, stored)
 
 
-def shown_again(lines: list[str], field: str, tokens: CardTokens) -> str:
+def redacted_lines(lines: list[str], field: str, tokens: CardTokens) -> str:
     """Refused lines for their box, with tokens where those will do. A line that is not mended is refused again."""
     given = pa.array(lines, pa.string())
     stored = tokens.looked_up(field, given)
     return redacted("\n".join(pc.if_else(_holds_more(field, stored), given, stored).to_pylist()), tokens, field)
 
 
-def search_words(words: str, tokens: CardTokens, on_file: Callable[[str], bool]) -> str:
+def safe_search_text(words: str, tokens: CardTokens, on_file: Callable[[str], bool]) -> str:
     """The words as they are stored, which is safe to show and to put in an address."""
     if (as_card := tokens.sought(words)) == words and not (tokens.enabled and looks_like_a_card(words, "card_id")):
         return words

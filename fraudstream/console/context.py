@@ -1,7 +1,7 @@
 """The parts of a running console, which its pages and its API share."""
 
 from fraudstream.console.auth.accounts import Accounts
-from fraudstream.console.auth.throttle import Throttle
+from fraudstream.console.auth.throttle import SignInThrottle
 from fraudstream.console.cases.card_history import CardReader
 from fraudstream.console.cases.context import CaseContextLoader
 from fraudstream.console.db.card_migration import migrate
@@ -17,8 +17,8 @@ class Console:
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self.kafka, self.database, self.settings = kafka, database, kafka.settings
         self.tokens = checked_tokens(kafka)
-        self.accounts, self.throttle = Accounts(database), Throttle()
-        self.cards, self.desk = CardReader(kafka), DecisionGateway(kafka, database)
+        self.accounts, self.throttle = Accounts(database), SignInThrottle()
+        self.cards, self.gateway = CardReader(kafka), DecisionGateway(kafka, database)
         self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
-        self.surveyor = CaseContextLoader(kafka.settings)
+        self.case_context = CaseContextLoader(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

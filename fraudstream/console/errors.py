@@ -3,33 +3,33 @@
 from fraudstream_schemas.errors import FraudstreamError
 
 
-class Refused(FraudstreamError):
+class RequestError(FraudstreamError):
     status = 422
 
 
-class SignInNeeded(Refused):
+class Unauthorized(RequestError):
     status = 401
 
 
-class Forbidden(Refused):
+class Forbidden(RequestError):
     status = 403
 
 
-class NotFound(Refused):
+class NotFound(RequestError):
     status = 404
 
 
-class Conflict(Refused):
+class Conflict(RequestError):
     status = 409
 
 
-class TooLarge(Refused):
+class TooLarge(RequestError):
     status = 413
 
 
-class Busy(Refused):
+class Unavailable(RequestError):
     status = 503
 
 
-class DeadlineMissed(Refused):
+class DeadlineExceeded(RequestError):
     status = 504

@@ -16,7 +16,7 @@ from sqlalchemy import bindparam, delete, select
 
 from fraudstream.console.db.database import Database, now_ms, upsert
 from fraudstream.console.db.tables import answers
-from fraudstream.console.errors import Busy, Conflict, DeadlineMissed, Refused
+from fraudstream.console.errors import Conflict, DeadlineExceeded, RequestError, Unavailable
 from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka, at_end
 from fraudstream_core.kafka.new_partitions import NewPartitions
 from fraudstream_core.pan.card_numbers import compile_searches
@@ -58,13 +58,13 @@ class _Waiting:
     stored_id: str
     digest: bytes
     key: str = ""
-    answer: Future[bytes | Refused] = field(default_factory=Future)
+    answer: Future[bytes | RequestError] = field(default_factory=Future)
     sent_at: float = field(default_factory=time.monotonic)
     place: tuple[int, int] | None = None
     handled_at: float | None = None
     searched: bool = False
 
-    def settle(self, answer: bytes | Refused) -> None:
+    def settle(self, answer: bytes | RequestError) -> None:
         with suppress(InvalidStateError):
             self.answer.set_result(answer)
 
@@ -93,10 +93,10 @@ class DecisionGateway:
                     raise Conflict(f"The transaction {request.stored_id} was sent before, with other content")
                 answer = await asyncio.shield(asyncio.wrap_future(waiting.answer))
         except TimeoutError:
-            raise DeadlineMissed(
+            raise DeadlineExceeded(
                 f"No decision within {deadline_ms:,} ms. It may still be made: send the same request again to get it."
             ) from None
-        if isinstance(answer, Refused):
+        if isinstance(answer, RequestError):
             raise answer
         # A caller who knows only the stored id does not get the number in it.
         return answer if request.name == request.stored_id else _with_id(answer, request.given.transaction_id)
@@ -184,12 +184,12 @@ class DecisionGateway:
 
     def _send(self, request: _Request) -> _Waiting:
         if len(self._waiting) >= MAX_WAITING:
-            raise Busy(f"{MAX_WAITING:,} transactions already wait for a decision, so this one was not sent")
+            raise Unavailable(f"{MAX_WAITING:,} transactions already wait for a decision, so this one was not sent")
         waiting = self._waiting[request.name] = _Waiting(request.stored_id, request.digest, request.key)
 
         def delivered(error: KafkaError | None, message: Any) -> None:
             if error:
-                waiting.settle(Busy(f"Kafka did not take the transaction: {error.str()}"))
+                waiting.settle(Unavailable(f"Kafka did not take the transaction: {error.str()}"))
             else:
                 waiting.place = message.partition(), message.offset()
 
@@ -198,7 +198,7 @@ class DecisionGateway:
                 self._topics.transactions, request.value, request.key, request.partition, on_delivery=delivered
             )
         except (BufferError, KafkaException) as error:
-            waiting.settle(Busy(f"Kafka did not take the transaction: {error}"))
+            waiting.settle(Unavailable(f"Kafka did not take the transaction: {error}"))
         return waiting
 
     def _search(self, keys: list[str], reach: int, stop: Event) -> None:
@@ -246,13 +246,13 @@ class DecisionGateway:
                 with suppress(*_UNREADABLE):
                     waiting = stored.get(self._named(letter.value or b"").transaction_id)
             if waiting:
-                waiting.settle((Conflict if letter.cause == "id_reused" else Refused)(letter.detail))
+                waiting.settle((Conflict if letter.cause == "id_reused" else RequestError)(letter.detail))
 
     def _checked(self, body: bytes) -> _Request:
         """If the aggregator would take it. The digest is of its content, however that is spelt."""
         rows = decode_transactions([body], now_ms())
         if rows.rejections:
-            raise Refused(rows.rejections[0].detail)
+            raise RequestError(rows.rejections[0].detail)
         batch = self._entry.tokens.rows(rows.batch)
         (stored,), (name,) = (
             to_structs(Transaction, batch),

@@ -45,8 +45,8 @@ def serve(settings: Settings, stop: Event) -> None:
             timeout_graceful_shutdown=5,
         )
         server = uvicorn.Server(config)
-        desk, served = console.desk, Event()
-        chores: list[Callable[[Event], None]] = [desk.listen, desk.keep, desk.look_back]
+        gateway, served = console.gateway, Event()
+        chores: list[Callable[[Event], None]] = [gateway.listen, gateway.keep, gateway.look_back]
         chores += [partial(take_in, kafka, database), partial(send_labels, kafka, database)]
         log.info("The console is at http://%s", settings.listen)
         if not console.accounts.all():

@@ -8,7 +8,7 @@ import httpx
 
 from fraudstream.console.auth.accounts import Accounts
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases.builder import file_alerts
+from fraudstream.console.cases.builder import store_alerts
 from fraudstream.console.db.database import Database
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
@@ -43,7 +43,7 @@ def alert(name, card="c-1", amount=100.0, score=0.5, merchant="m-1", decision="r
 
 def file(database, *alerts):
     with database.writing() as connection:
-        file_alerts(connection, alerts)
+        store_alerts(connection, alerts)
 
 
 def csrf_of(page):

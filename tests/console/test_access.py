@@ -8,7 +8,7 @@ import pytest
 
 from fraudstream.console.app import PAGES
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.auth.throttle import Throttle
+from fraudstream.console.auth.throttle import SignInThrottle
 from fraudstream.console.server import serve
 from fraudstream.console.web import api
 from fraudstream.settings import Settings
@@ -101,7 +101,7 @@ def test_failed_sign_ins_are_slowed(site):
 
 
 def test_the_wait_doubles_up_to_a_minute_and_covers_an_address_that_tries_many_names():
-    throttle, now, waits = Throttle(), 0, []
+    throttle, now, waits = SignInThrottle(), 0, []
     while len(waits) < 7:
         if wait := throttle.attempt("name", "here", now):
             waits.append(wait)

@@ -86,7 +86,7 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     page.keyboard.type(f"frequent {MARKUP}")
     with page.expect_navigation():
         page.keyboard.press("Control+Enter")
-    expect(page.locator(".deed").first).to_contain_text(MARKUP)
+    expect(page.locator(".activity").first).to_contain_text(MARKUP)
     page.keyboard.press("f")
     page.wait_for_url(f"{site.url}/")
 

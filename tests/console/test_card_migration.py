@@ -12,8 +12,8 @@ from sqlalchemy import delete, event, insert, select
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions, queue
-from fraudstream.console.cases.builder import file_labels, without_numbers
+from fraudstream.console.cases import actions, queries
+from fraudstream.console.cases.builder import redacted_labels, store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.db.card_migration import migrate
 from fraudstream.console.db.database import Database
@@ -68,9 +68,9 @@ def stored(database, database_url, tmp_path):
     report = DriftReport(NOON, NOON, "m", 1, "alarm", 0.1, {}, [], "fraud changed", f"merchant_id is {MASTERCARD}")
     summary = {"name": f"{grouped(VISA, '.')}.csv", "why_set_aside": [f"row 2: {grouped(AMEX, '.')}"], "notes": []}
     with database.writing() as connection:
-        actions.judge_transaction(connection, AMEX, True, ANALYST)
+        actions.label_transaction(connection, AMEX, True, ANALYST)
         actions.add_note(connection, 1, ANALYST, f"She read out {grouped(VISA, '.')}, cvv 737")
-        file_labels(connection, [Label(f"{VISA}-later", True, NOON, AMEX), Label(IMEI, False, NOON)])
+        store_labels(connection, [Label(f"{VISA}-later", True, NOON, AMEX), Label(IMEI, False, NOON)])
         for detail in (f"card_id {VISA}\tA Holder, {MISTYPED}", f"merchant_id {MASTERCARD}", f"device_id {IMEI}"):
             audit.record(connection, "admin", "added to the block list", detail)
         connection.execute(insert(tables.answers), [answer(AMEX, f"{VISA}-01"), answer("plain", "c-1")])
@@ -124,9 +124,9 @@ def test_cases_verdicts_and_answers_stay_whole_under_their_new_ids(stored, token
     assert subjects == [f"{token}-01", token, token, "c-2", cardless, "c-1", "c-3"]
     file(stored, alert("next", token), later := alert(tokens.text("transaction_id", f"{VISA}-later"), "c-4"))
     with stored.writing() as connection:
-        file_labels(connection, without_numbers(connection, [], [later], tokens))
-        filed = {each.alert.transaction_id: each for each in queue.newest_alerts(connection, 20, None, None)}
-        assert queue.sought(connection, MASTERCARD, tokens) == tokens.text("merchant_id", MASTERCARD)
+        store_labels(connection, redacted_labels(connection, [], [later], tokens))
+        filed = {each.alert.transaction_id: each for each in queries.newest_alerts(connection, 20, None, None)}
+        assert queries.search_text(connection, MASTERCARD, tokens) == tokens.text("merchant_id", MASTERCARD)
     assert (filed["next"].case_id, filed[paid].verdict, filed[paid].is_fraud) == (2, True, True)
     assert (filed[IMEI].alert, filed[IMEI].is_fraud) == (old_alerts()[-1], False)
     assert filed[later.transaction_id].is_fraud

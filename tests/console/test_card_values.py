@@ -12,7 +12,7 @@ from fraudstream.console.auth.roles import Role
 from fraudstream.console.card_values import checked_condition, stored_values
 from fraudstream.console.db import tables
 from fraudstream.console.db.database import now_ms
-from fraudstream.console.errors import Refused
+from fraudstream.console.errors import RequestError
 from fraudstream.console.gateway import _digest
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
@@ -44,8 +44,8 @@ def tokens(tmp_path):
     return CardTokens(CardPolicy(key=KEY), tmp_path)
 
 
-def listed(field, values, tokens, vouched=False):
-    return stored_values(field, pa.array(values), tokens, vouched, "Line {}").to_pylist()
+def listed(field, values, tokens, not_card_numbers=False):
+    return stored_values(field, pa.array(values), tokens, not_card_numbers, "Line {}").to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -63,10 +63,10 @@ def listed(field, values, tokens, vouched=False):
     ],
 )
 def test_a_line_that_would_block_nothing_is_refused_by_its_number(tokens, field, line, fault):
-    with pytest.raises(Refused, match=f"^Line 3 .*{fault}"):
+    with pytest.raises(RequestError, match=f"^Line 3 .*{fault}"):
         listed(field, ["c-1", "", line], tokens)
-    with pytest.raises(Refused, match=fault):
-        checked_condition(f'amount > 1 and {field} in ["c-1", "{line}"]', tokens, vouched=False)
+    with pytest.raises(RequestError, match=fault):
+        checked_condition(f'amount > 1 and {field} in ["c-1", "{line}"]', tokens, not_card_numbers=False)
 
 
 @pytest.mark.parametrize("field", ["card_id", "merchant_id", "device_id"])
@@ -76,7 +76,7 @@ def test_a_listed_value_is_the_one_that_its_payments_carry(tokens, field):
     payments = [payment(number) | {field: value} for number, value in enumerate(values)]
     assert listed(field, values, tokens) == tokens.rows(batch_of(payments))[field].to_pylist()
     assert leaks([("list", repr(listed(field, values, tokens)).encode())], [VISA]) == {}
-    assert listed(field, [MISTYPED], tokens, vouched=True) == [MISTYPED]
+    assert listed(field, [MISTYPED], tokens, not_card_numbers=True) == [MISTYPED]
 
 
 def test_blocking_a_number_blocks_each_card_that_bears_it_and_allowing_one_allows_no_other(tokens):
@@ -115,7 +115,7 @@ def test_no_box_address_or_request_leaves_a_number_anywhere(site):
             post(address, 422, **rule, condition=condition, editing=VISA)
     post("/rules", 422, **rule | {"name": MISTYPED}, condition="amount > 1")
     post("/rules", **rule, condition=f'device_id == "{AMEX}"')
-    with pytest.raises(Refused, match="card's number"):
+    with pytest.raises(RequestError, match="card's number"):
         site.accounts.add(VISA, Role.analyst, "test")
 
     tries = (payment(f"try-{number}", device_id=AMEX, attributes={"cvv2": 737}) for number in range(10_000))

@@ -14,13 +14,13 @@ from sqlalchemy import insert, select
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions, queue
-from fraudstream.console.cases.builder import file_labels
+from fraudstream.console.cases import actions, queries
+from fraudstream.console.cases.builder import store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.errors import Conflict
 from fraudstream.console.sync import counters
 from fraudstream.console.sync.label_sender import send_labels
-from fraudstream.console.web import health
+from fraudstream.console.web import health_stats
 from fraudstream.settings import Settings
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
@@ -41,7 +41,7 @@ def do(database, deed, *arguments):
 
 
 def cases(database, **filters):
-    return do(database, queue.queue, queue.Filters(**filters), FIRST.name)[0]
+    return do(database, queries.list_cases, queries.QueueFilters(**filters), FIRST.name)[0]
 
 
 def unsent(database):
@@ -92,12 +92,12 @@ def test_two_analysts_cannot_overwrite_each_other(database):
     file(database, alert("a"))
     do(database, actions.claim, 1, FIRST)
     with pytest.raises(Conflict, match="first has claimed"):
-        do(database, actions.judge_case, 1, 0, [1], False, SECOND)
-    do(database, actions.judge_case, 1, 0, [1], True, FIRST)
+        do(database, actions.label_alerts, 1, 0, [1], False, SECOND)
+    do(database, actions.label_alerts, 1, 0, [1], True, FIRST)
     with pytest.raises(Conflict, match="after you opened it"):
-        do(database, actions.judge_case, 1, 0, [1], False, SECOND)
+        do(database, actions.label_alerts, 1, 0, [1], False, SECOND)
     assert [(case.is_fraud, case.assignee) for case in cases(database, view="closed")] == [(True, None)]
-    assert [(deed.who, deed.action) for deed in do(database, audit.trail, 9)] == [
+    assert [(deed.who, deed.action) for deed in do(database, audit.latest_entries, 9)] == [
         ("first", "gave a verdict"),
         ("first", "claimed"),
     ]
@@ -105,10 +105,10 @@ def test_two_analysts_cannot_overwrite_each_other(database):
 
 def test_a_verdict_leaves_out_an_alert_that_came_after_the_page_was_opened(database):
     file(database, alert("seen"), alert("unseen", amount=10))
-    assert do(database, actions.judge_case, 1, 0, [1], False, FIRST)
+    assert do(database, actions.label_alerts, 1, 0, [1], False, FIRST)
     assert [case.expected_loss for case in cases(database)] == [5]
 
-    do(database, actions.judge_transaction, "unseen", True, SECOND)
+    do(database, actions.label_transaction, "unseen", True, SECOND)
     file(database, alert("later"))
     assert [(case.id, case.alerts) for case in cases(database)] == [(2, 1)]
 
@@ -122,7 +122,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
     history, today = History(tmp_path / "archive", 7 * DAY_MS), day_start(NOON_MS)
     history.transactions.add(batch_of([payment("a")]))
     for is_fraud, outcome in ((True, FRAUD), (True, FRAUD), (False, GENUINE)):
-        do(database, actions.judge_transaction, "a", is_fraud, FIRST)
+        do(database, actions.label_transaction, "a", is_fraud, FIRST)
         history.labels.add(decode_labels(unsent(database)[::-1]).batch)
         assert history.outcomes(today, today + DAY_MS)[today].tolist() == [outcome]
     assert len(unsent(database)) == 2
@@ -130,7 +130,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
 
 def test_a_verdict_is_kept_while_kafka_is_away(database):
     file(database, alert("a"))
-    do(database, actions.judge_transaction, "a", True, FIRST)
+    do(database, actions.label_transaction, "a", True, FIRST)
     with socket.socket() as dead, pytest.raises(Unreachable, match="Kafka"):
         dead.bind(("127.0.0.1", 0))
         send_labels(Kafka(Settings(kafka=f"127.0.0.1:{dead.getsockname()[1]}")), database, Event())
@@ -141,10 +141,12 @@ def test_a_verdict_is_kept_while_kafka_is_away(database):
 def test_precision_follows_the_latest_labels_and_leaves_out_unlabelled_declines(database, days_later, matured):
     file(database, alert("a"), alert("b"), alert("declined", decision="decline"))
     for name, is_fraud, time_ms in (("a", True, NOON_MS + 2), ("a", False, NOON_MS + 1)):
-        do(database, file_labels, [Label(name, is_fraud, to_datetime(time_ms))])
+        do(database, store_labels, [Label(name, is_fraud, to_datetime(time_ms))])
     for time_ms in (NOON_MS, NOON_MS + days_later * DAY_MS):
         columns = [pa.array([time_ms] * 4, TIME), ["review", "review", "decline", "allow"], ["rule:r"] * 4, ["s t"] * 4]
         do(database, counters.count, [(0, pa.record_batch(columns, names=counters.COLUMNS))])
 
-    assert do(database, health.days, Settings())[0] == health.Day(day_start(NOON_MS), 4, 3, 0.01, 0.5, matured)
+    assert do(database, health_stats.days, Settings())[0] == health_stats.Day(
+        day_start(NOON_MS), 4, 3, 0.01, 0.5, matured
+    )
     assert do(database, counters.totals) == {"decisions": 8, "alerts": 6, "rule:r": 8, "shadow:s": 8, "shadow:t": 8}

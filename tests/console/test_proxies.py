@@ -10,7 +10,7 @@ from starlette.testclient import TestClient
 
 from fraudstream.console.app import create_app
 from fraudstream.console.auth.proxies import behind_proxies
-from fraudstream.console.auth.throttle import Throttle
+from fraudstream.console.auth.throttle import SignInThrottle
 from fraudstream.settings import Settings
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
@@ -31,7 +31,7 @@ def app(monkeypatch, tmp_path):
     settings = Settings(**tomllib.loads((KUBERNETES / "fraudstream.toml").read_text()))
     accounts = SimpleNamespace(sign_in=lambda name, password: "session" if password == "right" else None)
     tokens = CardTokens(CardPolicy(), tmp_path)
-    console = SimpleNamespace(settings=settings, accounts=accounts, throttle=Throttle(), tokens=tokens)
+    console = SimpleNamespace(settings=settings, accounts=accounts, throttle=SignInThrottle(), tokens=tokens)
     return behind_proxies(create_app(console), settings.console.proxy_hops)
 
 

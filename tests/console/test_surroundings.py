@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import background
-from fraudstream.console.cases.background import Refreshed
+from fraudstream.console.cases import background_cache
+from fraudstream.console.cases.background_cache import BackgroundCache
 from fraudstream.offline.files import train_file
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.columns import ROWS, TIME, batch_with_nulls
@@ -72,7 +72,7 @@ def test_an_alert_that_is_not_archived_yet_says_so(site, cases):
 
 
 def test_a_page_gets_the_last_result_while_the_next_is_slow_or_fails(monkeypatch, caplog):
-    monkeypatch.setattr(background, "_LEAST_REST_SECONDS", 0)
+    monkeypatch.setattr(background_cache, "_MIN_INTERVAL_SECONDS", 0)
     calls, go_on = [], Event()
 
     def work():
@@ -82,7 +82,7 @@ def test_a_page_gets_the_last_result_while_the_next_is_slow_or_fails(monkeypatch
         go_on.wait(60)
         raise BadFile("damaged")
 
-    refreshed = Refreshed("things", work)
+    refreshed = BackgroundCache("things", work)
     eventually(lambda: refreshed.latest() and len(calls) == 2)
     assert [refreshed.latest() for _ in range(5)] == ["first"] * 5 and len(calls) == 2
     go_on.set()

@@ -13,7 +13,7 @@ import fraudstream
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.db.database import Database
-from fraudstream.console.uploads.reading import format_with
+from fraudstream.console.uploads.reading import file_format_with
 from fraudstream.console.uploads.scoring import Uploads
 from fraudstream.offline.frames import FrameInput
 from fraudstream.offline.input_check import require_inputs
@@ -103,7 +103,9 @@ def test_an_upload_is_refused_until_the_form_names_the_column(model, later, sett
         uploads = Uploads(chosen, database, CardTokens(chosen.cards, chosen.home))
 
         def upload(columns):
-            return uploads.score("new.csv", io.BytesIO(content), format_with(chosen.files, {"columns": columns}), user)
+            return uploads.score(
+                "new.csv", io.BytesIO(content), file_format_with(chosen.files, {"columns": columns}), user
+            )
 
         with pytest.raises(BadFile, match=r"^new\.csv has no values for category.*'branche' \(not a number\)"):
             upload("")

@@ -27,7 +27,9 @@ Condition = Annotated[str, typer.Argument(help="Such as 'card_count_1h > 5 and a
 Values = Annotated[list[str] | None, typer.Argument(help="Cards, or values of another field.")]
 Field = Annotated[str, typer.Option(help="card_id, merchant_id, device_id, country, or another text field.")]
 ValuesFile = Annotated[Path | None, typer.Option("--file", help="More values, one on each line.")]
-Vouched = Annotated[bool, typer.Option("--not-card-numbers", help="Take ids that look like mistyped card numbers.")]
+NotCardNumbers = Annotated[
+    bool, typer.Option("--not-card-numbers", help="Take ids that look like mistyped card numbers.")
+]
 
 
 @users.command("add")
@@ -94,14 +96,17 @@ def add_rule(
     action: Annotated[Literal["review", "decline", "allow"], typer.Option()] = "review",
     shadow: Annotated[bool, typer.Option("--shadow", help="Only mark the decisions that it matches.")] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Replace the rule of this name.")] = False,
-    vouched: Vouched = False,
+    not_card_numbers: NotCardNumbers = False,
     as_json: AsJson = False,
 ) -> None:
     """Publish a rule."""
     from fraudstream_schemas.control import Rule
 
     with _store() as store:
-        show({"version": store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, vouched)}, as_json)
+        show(
+            {"version": store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, not_card_numbers)},
+            as_json,
+        )
 
 
 @rules.command("remove")
@@ -127,12 +132,12 @@ def add_entries(
     file: ValuesFile = None,
     lasting: Annotated[str, typer.Option("--for", help="Such as 24h or 30d. Without it, for good.")] = "",
     note: str = "",
-    vouched: Vouched = False,
+    not_card_numbers: NotCardNumbers = False,
     as_json: AsJson = False,
 ) -> None:
     """Put values on a list."""
     with _store() as store:
-        version = store.add_entries(name, field, _gathered(values, file), lasting, note, _operator(), vouched)
+        version = store.add_entries(name, field, _gathered(values, file), lasting, note, _operator(), not_card_numbers)
     show({"version": version}, as_json)
 
 

@@ -14,14 +14,14 @@ from starlette.types import Message
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.context import Console
-from fraudstream.console.errors import Forbidden, Refused, SignInNeeded, TooLarge
+from fraudstream.console.errors import Forbidden, RequestError, TooLarge, Unauthorized
 
 SESSION_COOKIE = "fraudstream_session"
 MAX_FORM_BYTES = 256 * 1024
 # Room for a form's other fields beside its file.
 _FORM_OVERHEAD = 4096
 
-Number = Annotated[int, Path(ge=1, lt=2**63)]
+PathId = Annotated[int, Path(ge=1, lt=2**63)]
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class RequestContext:
         return text_field(self.form, name)
 
     @property
-    def vouches(self) -> bool:
+    def not_card_numbers(self) -> bool:
         """Whether the user says that the form's ids are no card numbers, though they look like some."""
         return "not_card_numbers" in self.form
 
     def numbers(self, name: str) -> list[int]:
         texts = [str(each) for each in self.form.getlist(name)]
         if not all(text.isdecimal() and len(text) < 19 for text in texts):
-            raise Refused(f"{name} must be a number")
+            raise RequestError(f"{name} must be a number")
         return list(map(int, texts))
 
 
@@ -62,7 +62,7 @@ class RequireRole:
         else:
             user = await asyncio.to_thread(console.accounts.by_session, session) if session else None
         if user is None:
-            raise SignInNeeded("Sign in, or send a valid token as `Authorization: Bearer TOKEN`")
+            raise Unauthorized("Sign in, or send a valid token as `Authorization: Bearer TOKEN`")
         request.state.user = user
         if user.role not in self.roles:
             raise Forbidden(f"This needs the role {' or '.join(self.roles)}, and {user.name} has the role {user.role}")

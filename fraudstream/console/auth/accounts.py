@@ -13,8 +13,8 @@ from sqlalchemy import Connection, bindparam, delete, insert, select, update
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.db.database import Database, now_ms, upsert
-from fraudstream.console.db.tables import cases, passes, users
-from fraudstream.console.errors import Conflict, NotFound, Refused
+from fraudstream.console.db.tables import cases, sessions, users
+from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_core.pan.masking import masked
 from fraudstream_schemas.time import HOUR_MS
 
@@ -52,9 +52,9 @@ class Accounts:
 
     def add(self, name: str, role: Role, by: str) -> Credentials:
         if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
-            raise Refused("A user's name has up to 64 letters, digits and marks among . @ + - _")
+            raise RequestError("A user's name has up to 64 letters, digits and marks among . @ + - _")
         if masked(name) != name:
-            raise Refused("A user's name stays in the audit trail, so it cannot look like a card's number")
+            raise RequestError("A user's name stays in the audit trail, so it cannot look like a card's number")
         credentials, hashes = self._new_secrets(name, role)
         with self._database.writing() as connection:
             new = upsert(connection, users).values(name=name, role=role, **hashes).on_conflict_do_nothing()
@@ -68,7 +68,7 @@ class Accounts:
         credentials, hashes = self._new_secrets(name, self._named(name).role)
         with self._database.writing() as connection:
             connection.execute(update(users).where(users.c.name == name).values(hashes))
-            connection.execute(delete(passes).where(passes.c.name == name))
+            connection.execute(delete(sessions).where(sessions.c.name == name))
             audit.record(connection, by, "reset a user's secrets", name)
         return credentials
 
@@ -86,11 +86,11 @@ class Accounts:
     def set_password(self, name: str, password: str) -> str:
         """Ends the user's sessions, and returns a new one."""
         if len(password) < MIN_PASSWORD_LENGTH:
-            raise Refused(f"A password needs at least {MIN_PASSWORD_LENGTH} characters")
+            raise RequestError(f"A password needs at least {MIN_PASSWORD_LENGTH} characters")
         password_hash = self._hasher.hash(password)
         with self._database.writing() as connection:
             connection.execute(update(users).where(users.c.name == name).values(password_hash=password_hash))
-            connection.execute(delete(passes).where(passes.c.name == name))
+            connection.execute(delete(sessions).where(sessions.c.name == name))
             audit.record(connection, name, "changed their password")
             return _issue(connection, _SESSION, name, SESSION_MS)
 
@@ -122,27 +122,31 @@ class Accounts:
     def link(self, name: str, address: str, by: str) -> str:
         """A link that signs in once."""
         if self._named(name).role == Role.service:
-            raise Refused(f"{name} is a service, which uses the HTTP API and not the pages")
+            raise RequestError(f"{name} is a service, which uses the HTTP API and not the pages")
         with self._database.writing() as connection:
             audit.record(connection, by, "made a sign-in link", name)
             return f"http://{address}/sign-in?ticket={_issue(connection, _TICKET, name, TICKET_MS)}"
 
     def redeem(self, ticket: str) -> str | None:
-        valid = passes.c.secret_hash == _hashed(ticket), passes.c.kind == _TICKET, passes.c.expires_ms > now_ms()
+        valid = sessions.c.secret_hash == _hashed(ticket), sessions.c.kind == _TICKET, sessions.c.expires_ms > now_ms()
         with self._database.writing() as connection:
-            if not (name := connection.scalar(delete(passes).where(*valid).returning(passes.c.name))):
+            if not (name := connection.scalar(delete(sessions).where(*valid).returning(sessions.c.name))):
                 return None
             audit.record(connection, name, "signed in", "by a link")
             return _issue(connection, _SESSION, name, SESSION_MS)
 
     def sign_out(self, session: str) -> None:
         with self._database.writing() as connection:
-            connection.execute(delete(passes).where(passes.c.secret_hash == _hashed(session)))
+            connection.execute(delete(sessions).where(sessions.c.secret_hash == _hashed(session)))
 
     def by_session(self, session: str) -> User | None:
-        valid = passes.c.secret_hash == _hashed(session), passes.c.kind == _SESSION, passes.c.expires_ms > now_ms()
+        valid = (
+            sessions.c.secret_hash == _hashed(session),
+            sessions.c.kind == _SESSION,
+            sessions.c.expires_ms > now_ms(),
+        )
         with self._database.reading() as connection:
-            row = connection.execute(select(users.c.name, users.c.role).join(passes).where(*valid)).first()
+            row = connection.execute(select(users.c.name, users.c.role).join(sessions).where(*valid)).first()
         return User(row.name, Role(row.role)) if row else None
 
     def by_token(self, token: str) -> User | None:
@@ -164,9 +168,9 @@ class Accounts:
 
 def _issue(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
     secret = secrets.token_urlsafe(32)
-    connection.execute(delete(passes).where(passes.c.expires_ms < now_ms()))
+    connection.execute(delete(sessions).where(sessions.c.expires_ms < now_ms()))
     row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": now_ms() + lifetime_ms}
-    connection.execute(insert(passes).values(row))
+    connection.execute(insert(sessions).values(row))
     return secret
 
 

@@ -14,7 +14,7 @@ def record(connection: Connection, who: str, action: str, detail: str = "", case
     connection.execute(insert(audit).values(time_ms=now_ms(), who=who, action=action, detail=detail, case_id=case_id))
 
 
-def trail(
+def latest_entries(
     connection: Connection, limit: int, who: str = "", case_id: int | None = None, before: int | None = None
 ) -> Sequence[Row[Any]]:
     """Newest first."""

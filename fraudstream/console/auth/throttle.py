@@ -7,7 +7,7 @@ _FREE_FOR_A_NAME, _FREE_FOR_AN_ADDRESS = 3, 20
 _MAX_WAIT_SECONDS, _FORGOTTEN_AFTER_SECONDS = 60, 900
 
 
-class Throttle:
+class SignInThrottle:
     """Past a few failures, each one doubles the wait: for that name, and for that address."""
 
     def __init__(self) -> None:

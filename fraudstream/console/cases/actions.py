@@ -8,11 +8,11 @@ from sqlalchemy import Connection, Row, func, insert, select, update
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
-from fraudstream.console.cases.builder import file_labels
-from fraudstream.console.cases.queue import case_numbered
+from fraudstream.console.cases.builder import store_labels
+from fraudstream.console.cases.queries import get_case
 from fraudstream.console.db.database import now_ms
 from fraudstream.console.db.tables import alerts, cases, labels, stream_clock, unsent_labels
-from fraudstream.console.errors import Conflict, NotFound, Refused
+from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_schemas.events import ANALYST_SOURCE, Label
 from fraudstream_schemas.time import to_datetime
 
@@ -20,7 +20,7 @@ MAX_NOTE_LENGTH = 4_000
 
 
 def claim(connection: Connection, case_id: int, user: User) -> None:
-    case = case_numbered(connection, case_id, lock=True)
+    case = get_case(connection, case_id, lock=True)
     _require_free(case, user)
     if not case.is_open:
         raise Conflict("This case has been closed")
@@ -31,7 +31,7 @@ def claim(connection: Connection, case_id: int, user: User) -> None:
 
 def release(connection: Connection, case_id: int, user: User) -> None:
     """An admin may release anyone's claim."""
-    case = case_numbered(connection, case_id, lock=True)
+    case = get_case(connection, case_id, lock=True)
     if not user.is_admin:
         _require_free(case, user)
     if case.assignee:
@@ -42,32 +42,32 @@ def release(connection: Connection, case_id: int, user: User) -> None:
 def add_note(connection: Connection, case_id: int, user: User, note: str) -> None:
     note = note.replace("\r\n", "\n").strip()
     if not 0 < len(note) <= MAX_NOTE_LENGTH:
-        raise Refused(f"A note has from 1 to {MAX_NOTE_LENGTH:,} characters, and this one has {len(note):,}")
-    audit.record(connection, user.name, "noted", note, case_numbered(connection, case_id).id)
+        raise RequestError(f"A note has from 1 to {MAX_NOTE_LENGTH:,} characters, and this one has {len(note):,}")
+    audit.record(connection, user.name, "noted", note, get_case(connection, case_id).id)
 
 
-def judge_case(
+def label_alerts(
     connection: Connection, case_id: int, revision: int, alert_ids: Collection[int], is_fraud: bool, user: User
 ) -> bool:
     """Labels just the alerts that the analyst chose, of the case as they saw it. Returns whether it stays open."""
-    case = case_numbered(connection, case_id, lock=True)
+    case = get_case(connection, case_id, lock=True)
     _require_free(case, user)
     if case.revision != revision:
         raise Conflict("Someone gave a verdict on this case after you opened it. Look at theirs, then decide again.")
     chosen = connection.execute(select(alerts).where(alerts.c.case_id == case_id, alerts.c.id.in_(alert_ids))).all()
     if not chosen:
-        raise Refused("Choose at least one alert to give the verdict on")
+        raise RequestError("Choose at least one alert to give the verdict on")
     for alert in chosen:
         _label(connection, alert, is_fraud, user)
     return _sum_up(connection, case, assignee=user.name)
 
 
-def judge_transaction(connection: Connection, transaction_id: str, is_fraud: bool, user: User) -> Label:
+def label_transaction(connection: Connection, transaction_id: str, is_fraud: bool, user: User) -> Label:
     """Needs no claim. The same verdict again changes nothing, so a caller can retry."""
     named = alerts.c.transaction_id == transaction_id
     if not (case_id := connection.scalar(select(alerts.c.case_id).where(named))):
         raise NotFound(f"There is no alert for the transaction {transaction_id}")
-    case = case_numbered(connection, case_id, lock=True)
+    case = get_case(connection, case_id, lock=True)
     label = _label(connection, connection.execute(select(alerts).where(named)).one(), is_fraud, user)
     _sum_up(connection, case, case.assignee)
     return label
@@ -82,7 +82,7 @@ def _label(connection: Connection, alert: Row[Any], is_fraud: bool, user: User) 
     stream_ms = min(now_ms(), connection.scalar(select(stream_clock.c.time_ms)) or 0)
     reported_ms = max(stream_ms, alert.event_ms, last.reported_ms + 1 if last else 0)
     label = Label(transaction_id, is_fraud, to_datetime(reported_ms), ANALYST_SOURCE)
-    file_labels(connection, [label])
+    store_labels(connection, [label])
     connection.execute(insert(unsent_labels).values(body=msgspec.json.encode(label)))
     connection.execute(update(alerts).where(alerts.c.id == alert.id).values(verdict=is_fraud, verdict_by=user.name))
     action = "corrected a verdict" if alert.verdict == (not is_fraud) else "gave a verdict"

@@ -34,7 +34,7 @@ def expected_loss(alert: Alert) -> float:
     return alert.score * max(alert.transaction.amount, 0)
 
 
-def file_alerts(connection: Connection, arrived: Iterable[Alert]) -> None:
+def store_alerts(connection: Connection, arrived: Iterable[Alert]) -> None:
     """An alert that is already on file changes nothing."""
     fresh = {storable(alert.transaction_id): alert for alert in arrived}
     for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(fresh))).all():
@@ -70,7 +70,7 @@ def file_alerts(connection: Connection, arrived: Iterable[Alert]) -> None:
     connection.execute(insert(alerts), rows)
 
 
-def file_labels(connection: Connection, arrived: Iterable[Label]) -> None:
+def store_labels(connection: Connection, arrived: Iterable[Label]) -> None:
     """The latest report counts, as it does in training."""
     latest = {
         storable(label.transaction_id): {
@@ -91,7 +91,7 @@ def file_labels(connection: Connection, arrived: Iterable[Label]) -> None:
         )
 
 
-def without_numbers(
+def redacted_labels(
     connection: Connection, arrived: list[Label], filed: list[Alert], tokens: CardTokens
 ) -> list[Label]:
     """A label's id may hold a card number, so it is disguised until an alert shows that it is safe.
@@ -121,7 +121,7 @@ def without_numbers(
     return safe
 
 
-def case_texts(filed: Sequence[Alert]) -> dict[str, Any]:
+def case_text_columns(filed: Sequence[Alert]) -> dict[str, Any]:
     """The columns of a case that repeat the words of its alerts."""
     summary = _with(filed, _NEW_CASE) | {"subject": filed[0].card_id or filed[0].transaction_id}
     return {name: summary[name] for name in ("subject", "merchant", "reason", "search")}

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.console.cases.background import Refreshed
+from fraudstream.console.cases.background_cache import BackgroundCache
 from fraudstream.investigation.links.groups import Groups, find_groups
 from fraudstream.investigation.links.payments import Payments
 from fraudstream.investigation.past_cases import PastCase, PastCases, past_cases
@@ -46,8 +46,8 @@ class CaseContext:
 class CaseContextLoader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cases = Refreshed("past cases", partial(_latest_cases, settings))
-        self._groups = Refreshed("groups of cards", partial(_latest_groups, settings))
+        self._cases = BackgroundCache("past cases", partial(_latest_cases, settings))
+        self._groups = BackgroundCache("groups of cards", partial(_latest_groups, settings))
         self._patient_until: float | None = None
 
     def around(self, alert: Alert) -> CaseContext:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from sqlalchemy import Connection, Row, Table, delete, select, update
 
-from fraudstream.console.cases.builder import case_texts, file_labels, without_numbers
+from fraudstream.console.cases.builder import case_text_columns, redacted_labels, store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import alerts, answers, cases, labels
@@ -80,7 +80,7 @@ def _migrate_alerts(connection: Connection, tokens: CardTokens) -> None:
     for case_id in sorted(changed_cases):
         case = connection.execute(select(cases).where(cases.c.id == case_id)).one()
         bodies = connection.scalars(select(alerts.c.body).where(alerts.c.case_id == case_id).order_by(alerts.c.id))
-        texts = case_texts(list(map(decode, bodies)))
+        texts = case_text_columns(list(map(decode, bodies)))
         # Where another spelling of the card has an open case too, that one takes the new alerts.
         taken = connection.scalar(select(cases.c.id).where(cases.c.open_subject == texts["subject"])) or case_id
         open_subject = texts["subject"] if case.is_open and taken == case_id else None
@@ -91,13 +91,13 @@ def _migrate_labels(connection: Connection, tokens: CardTokens) -> None:
     """After the alerts, since a label takes the id of its alert."""
     for rows in _pages(connection, labels):
         before = [Label(row.transaction_id, row.is_fraud, to_datetime(row.reported_ms), row.source) for row in rows]
-        pairs = zip(before, without_numbers(connection, before, [], tokens), strict=True)
+        pairs = zip(before, redacted_labels(connection, before, [], tokens), strict=True)
         if changed := {old.transaction_id: new for old, new in pairs if new != old}:
             connection.execute(delete(labels).where(labels.c.transaction_id.in_(changed)))
-            file_labels(connection, changed.values())
+            store_labels(connection, changed.values())
     for rows in _pages(connection, tables.unsent_labels):
         before = [msgspec.json.decode(row.body, type=Label) for row in rows]
-        for row, label in zip(rows, without_numbers(connection, before, [], tokens), strict=True):
+        for row, label in zip(rows, redacted_labels(connection, before, [], tokens), strict=True):
             _change(connection, tables.unsent_labels, row, body=msgspec.json.encode(label))
 
 

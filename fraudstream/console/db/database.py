@@ -94,7 +94,7 @@ def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.I
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
-def own_folder(settings: Settings) -> Path:
+def console_folder(settings: Settings) -> Path:
     """It holds payments and password hashes, so only its owner may look in."""
     folder = settings.home / "console"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ def own_folder(settings: Settings) -> Path:
 
 def _url(settings: Settings) -> URL:
     if settings.console.database is None:
-        return URL.create("sqlite", database=str(own_folder(settings).absolute() / "console.db"))
+        return URL.create("sqlite", database=str(console_folder(settings).absolute() / "console.db"))
     try:
         url = make_url(settings.console.database.get_secret_value())
     except (exc.ArgumentError, ValueError):

@@ -50,7 +50,7 @@ users = Table(
     _required("token_hash", Text, unique=True),
 )
 # A browser's session, or the ticket in a sign-in link.
-passes = Table(
+sessions = Table(
     "passes",
     metadata,
     Column("secret_hash", Text, primary_key=True),
@@ -127,7 +127,7 @@ positions = Table(
     Column("partition", Integer, primary_key=True),
     _required("next_offset", BigInteger),
 )
-tallies = Table(
+counters = Table(
     "tallies",
     metadata,
     Column("name", Text, primary_key=True),

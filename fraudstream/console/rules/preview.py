@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.console.errors import Busy
+from fraudstream.console.errors import Unavailable
 from fraudstream.settings import Settings
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -25,7 +25,7 @@ _SHOWN = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
 
 
 @dataclass
-class Share:
+class Total:
     payments: int = 0
     amount: float = 0.0
 
@@ -41,12 +41,12 @@ class Preview:
     transactions: int = 0
     # Rows that seeded the archive were never scored, so they meet no test of the score.
     unscored: int = 0
-    matches: Share = field(default_factory=Share)
-    fraud: Share = field(default_factory=Share)
-    genuine: Share = field(default_factory=Share)
-    unknown: Share = field(default_factory=Share)
-    missed_fraud: Share = field(default_factory=Share)
-    already_alerted: Share = field(default_factory=Share)
+    matches: Total = field(default_factory=Total)
+    fraud: Total = field(default_factory=Total)
+    genuine: Total = field(default_factory=Total)
+    unknown: Total = field(default_factory=Total)
+    missed_fraud: Total = field(default_factory=Total)
+    already_alerted: Total = field(default_factory=Total)
     by_day: dict[int, int] = field(default_factory=dict)
     examples: list[dict[str, Any]] = field(default_factory=list)
 
@@ -70,7 +70,7 @@ def preview(settings: Settings, condition: str) -> Preview | None:
             return _preview(DataDir(settings.home).history(settings.label_delay.ms), conditions)
         except FileNotFoundError:
             continue  # The retrainer has merged the files that were listed.
-    raise Busy("The archive is changing too fast to be read. Try again.")
+    raise Unavailable("The archive is changing too fast to be read. Try again.")
 
 
 def _preview(history: History, conditions: Conditions) -> Preview | None:

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from confluent_kafka import KafkaError, KafkaException
 
 from fraudstream.console.auth import audit
-from fraudstream.console.card_values import checked_condition, search_words, stored_values
+from fraudstream.console.card_values import checked_condition, safe_search_text, stored_values
 from fraudstream.console.db.database import Database, now_ms
-from fraudstream.console.errors import Conflict, NotFound, Refused, TooLarge
+from fraudstream.console.errors import Conflict, NotFound, RequestError, TooLarge
 from fraudstream.console.redaction import redacted
 from fraudstream_core.control.records import add_control
 from fraudstream_core.kafka.cluster import Kafka
@@ -32,7 +32,7 @@ MAX_RULES, MAX_ENTRIES = 200, 1_000_000
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
 
 
-class Published(RuleSet):
+class PublishedRules(RuleSet):
     def __init__(self, tokens: CardTokens, **edition: Any) -> None:
         super().__init__(**edition)
         self._tokens = tokens
@@ -43,7 +43,7 @@ class Published(RuleSet):
         return self.rules[name]
 
     def sought(self, words: str) -> str:
-        return search_words(words, self._tokens, lambda text: len(self._holding(text)) > 0)
+        return safe_search_text(words, self._tokens, lambda text: len(self._holding(text)) > 0)
 
     def search(self, words: str) -> pa.Table:
         return self._holding(self.sought(words))
@@ -57,20 +57,22 @@ class RuleStore:
         self._kafka, self._database, self._lock = kafka, database, Lock()
         self._tokens = checked_tokens(kafka)
 
-    def read(self) -> Published:
-        return Published(self._tokens, **vars(RuleSet.read(self._kafka)))
+    def read(self) -> PublishedRules:
+        return PublishedRules(self._tokens, **vars(RuleSet.read(self._kafka)))
 
-    def put_rule(self, rule: Rule, replace: bool = False, vouched: bool = False) -> int:
-        """Each change returns the version that it made. Values that are `vouched` for may look like card numbers."""
+    def put_rule(self, rule: Rule, replace: bool = False, not_card_numbers: bool = False) -> int:
+        """Each change returns the version that it made."""
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
-            raise Refused("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
+            raise RequestError("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
         if self._tokens.masked(rule.name) != rule.name:
-            raise Refused("A rule's name is on every decision that it makes, so it cannot hold a card number")
-        rule = msgspec.structs.replace(rule, condition=checked_condition(rule.condition, self._tokens, vouched))
+            raise RequestError("A rule's name is on every decision that it makes, so it cannot hold a card number")
+        rule = msgspec.structs.replace(
+            rule, condition=checked_condition(rule.condition, self._tokens, not_card_numbers)
+        )
         _require_among("action", rule.action, ACTIONS)
         Conditions(self._kafka.settings.features.names).add(rule.condition)
 
-        def change(before: Published) -> list[ControlRecord]:
+        def change(before: PublishedRules) -> list[ControlRecord]:
             if rule.name in before.rules and not replace:
                 raise Conflict(f"There is a rule {rule.name} already. Replace that one, or choose another name.")
             if len(rules := before.rules | {rule.name: rule}) > MAX_RULES:
@@ -81,18 +83,25 @@ class RuleStore:
         return self._publish(change, rule.author, action, f"{rule.name}: {rule.action} if {rule.condition}")
 
     def remove_rule(self, name: str, by: str) -> int:
-        def change(before: Published) -> list[ControlRecord]:
+        def change(before: PublishedRules) -> list[ControlRecord]:
             removed = before.rule(name)
             return [Rules(before.version + 1, tuple(rule for rule in before.rules.values() if rule != removed))]
 
         return self._publish(change, by, "removed a rule", name)
 
     def add_entries(
-        self, name: str, field: str, values: Collection[str], lasting: str, note: str, by: str, vouched: bool = False
+        self,
+        name: str,
+        field: str,
+        values: Collection[str],
+        lasting: str,
+        note: str,
+        by: str,
+        not_card_numbers: bool = False,
     ) -> int:
         """A value is on one list at most, so this replaces any entry that it has. Expired entries go too."""
         _require_among("list", name, LIST_NAMES)
-        listed = _distinct(stored_values(field, _lines(field, values), self._tokens, vouched, "Line {}"))
+        listed = _distinct(stored_values(field, _lines(field, values), self._tokens, not_card_numbers, "Line {}"))
         if len(note) > MAX_TEXT_LENGTH:
             raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
         expiry = pa.scalar(now_ms() + _lifetime_ms(lasting) if lasting else None, TIME)
@@ -101,7 +110,7 @@ class RuleStore:
         )
         new = pa.table([name_, field_, listed, *others], schema=ENTRIES)
 
-        def change(before: Published) -> list[ControlRecord]:
+        def change(before: PublishedRules) -> list[ControlRecord]:
             kept = _without(before.entries, field, listed)
             kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(now_ms(), TIME)).fill_null(True))
             if len(new) + len(kept) > MAX_ENTRIES:
@@ -114,14 +123,16 @@ class RuleStore:
     def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
         listed = _distinct(self._tokens.texts(field, _lines(field, values)))
 
-        def change(before: Published) -> list[ControlRecord]:
+        def change(before: PublishedRules) -> list[ControlRecord]:
             if len(kept := _without(before.entries, field, listed)) == len(before.entries):
                 raise NotFound(f"No list holds {_in_brief(field, listed)}")
             return list_records(before.version + 1, kept)
 
         return self._publish(change, by, "removed from the lists", _in_brief(field, listed))
 
-    def _publish(self, change: Callable[[Published], list[ControlRecord]], by: str, action: str, detail: str) -> int:
+    def _publish(
+        self, change: Callable[[PublishedRules], list[ControlRecord]], by: str, action: str, detail: str
+    ) -> int:
         try:
             with self._lock, rules_transaction(self._kafka) as output:
                 add_control(output, self._kafka, change(before := self.read()))
@@ -146,7 +157,7 @@ def _lines(field: str, values: Collection[str]) -> pa.Array:
 def _distinct(values: pa.Array) -> pa.Array:
     distinct = values.filter(pc.not_equal(values, "")).unique()
     if not 0 < len(distinct) <= MAX_ENTRIES:
-        raise Refused(f"Give from 1 to {MAX_ENTRIES:,} values")
+        raise RequestError(f"Give from 1 to {MAX_ENTRIES:,} values")
     return distinct
 
 
@@ -154,7 +165,7 @@ def _lifetime_ms(lasting: str) -> int:
     try:
         return Duration(lasting).ms
     except ValueError as error:
-        raise Refused(str(error)) from error
+        raise RequestError(str(error)) from error
 
 
 def _without(entries: pa.Table, field: str, values: pa.Array) -> pa.Table:
@@ -168,4 +179,4 @@ def _in_brief(field: str, values: pa.Array) -> str:
 
 def _require_among(what: str, choice: str, choices: Collection[str]) -> None:
     if choice not in choices:
-        raise Refused(f"The {what} must be one of {', '.join(choices)}")
+        raise RequestError(f"The {what} must be one of {', '.join(choices)}")

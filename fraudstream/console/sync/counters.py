@@ -8,7 +8,7 @@ import pyarrow as pa
 from sqlalchemy import Connection, delete, func, select
 
 from fraudstream.console.db.database import now_ms, upsert
-from fraudstream.console.db.tables import stream_clock, tallies
+from fraudstream.console.db.tables import counters, stream_clock
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
 
@@ -32,13 +32,13 @@ def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]])
         for name in filter(None, (DECISIONS, group["decision"] != "allow" and ALERTS, group["decided_by"], *shadows)):
             totals[name, group["day"]] += group["count_all"]
 
-    new = upsert(connection, tallies)
-    added = {"total": tallies.c.total + new.excluded.total}
+    new = upsert(connection, counters)
+    added = {"total": counters.c.total + new.excluded.total}
     connection.execute(
         new.on_conflict_do_update(index_elements=["name", "start_ms"], set_=added),
         [{"name": name, "start_ms": start_ms, "total": total} for (name, start_ms), total in totals.items()],
     )
-    connection.execute(delete(tallies).where(tallies.c.name == RATE, tallies.c.start_ms < now_ms() - HOUR_MS))
+    connection.execute(delete(counters).where(counters.c.name == RATE, counters.c.start_ms < now_ms() - HOUR_MS))
     # The median, so that one mistyped year does not move the clock.
     clock = {"time_ms": int(np.median(times))}
     new = upsert(connection, stream_clock).values(id=1, **clock)
@@ -46,11 +46,11 @@ def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]])
 
 
 def series(connection: Connection, name: str, start_ms: int, end_ms: int) -> dict[int, int]:
-    query = select(tallies.c.start_ms, tallies.c.total).where(tallies.c.name == name)
+    query = select(counters.c.start_ms, counters.c.total).where(counters.c.name == name)
     return dict(
-        connection.execute(query.where(tallies.c.start_ms.between(start_ms, end_ms)).order_by("start_ms")).all()
+        connection.execute(query.where(counters.c.start_ms.between(start_ms, end_ms)).order_by("start_ms")).all()
     )
 
 
 def totals(connection: Connection) -> dict[str, int]:
-    return dict(connection.execute(select(tallies.c.name, func.sum(tallies.c.total)).group_by("name")).all())
+    return dict(connection.execute(select(counters.c.name, func.sum(counters.c.total)).group_by("name")).all())

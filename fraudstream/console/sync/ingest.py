@@ -12,7 +12,7 @@ import pyarrow as pa
 from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 from sqlalchemy import Connection, insert, select, update
 
-from fraudstream.console.cases.builder import file_alerts, file_labels, without_numbers
+from fraudstream.console.cases.builder import redacted_labels, store_alerts, store_labels
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import drift_reports, positions
 from fraudstream.console.redaction import redacted_alerts, redacted_report
@@ -89,8 +89,8 @@ class _Intake:
             for place, offset in sorted(reached.items()):
                 self._advance(connection, *place, offset)
             if alerts:
-                file_alerts(connection, alerts)
-            file_labels(connection, without_numbers(connection, labels, alerts, tokens))
+                store_alerts(connection, alerts)
+            store_labels(connection, redacted_labels(connection, labels, alerts, tokens))
             if reports:
                 connection.execute(insert(drift_reports), [{"body": body} for body in reports])
             if batches:

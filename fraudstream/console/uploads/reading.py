@@ -14,7 +14,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from fraudstream.console.db.database import now_ms
-from fraudstream.console.errors import Refused, TooLarge
+from fraudstream.console.errors import RequestError, TooLarge
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.formats import open_source
@@ -26,7 +26,7 @@ MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS = 50 * 2**20, 500_000
 _MAX_UNPACKED_BYTES = 10 * MAX_UPLOAD_BYTES
 
 
-def format_with(form: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
+def file_format_with(form: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
     given: dict[str, object] = {name: value for name, value in chosen.items() if value}
     if "columns" in given:
         pairs = (pair.partition("=") for pair in chosen["columns"].split(","))
@@ -37,7 +37,7 @@ def format_with(form: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
         return FileFormat.model_validate(form.model_dump() | given)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise Refused(f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}") from error
+        raise RequestError(f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}") from error
 
 
 def read_upload(name: str, content: BinaryIO, form: FileFormat, tokens: CardTokens) -> Stream:

@@ -14,9 +14,9 @@ from sqlalchemy import delete, insert, select
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
-from fraudstream.console.db.database import Database, now_ms, own_folder
+from fraudstream.console.db.database import Database, console_folder, now_ms
 from fraudstream.console.db.tables import uploads
-from fraudstream.console.errors import Busy, NotFound
+from fraudstream.console.errors import NotFound, Unavailable
 from fraudstream.console.uploads.reading import read_upload
 from fraudstream.evaluation.metrics import Outcomes, detection
 from fraudstream.offline.files import load_model, score_stream, scoring_path
@@ -54,12 +54,12 @@ class Uploads:
 
     def __init__(self, settings: Settings, database: Database, tokens: CardTokens) -> None:
         self._settings, self._database, self._tokens = settings, database, tokens
-        self.folder, self._scoring = own_folder(settings) / "uploads", Lock()
+        self.folder, self._scoring = console_folder(settings) / "uploads", Lock()
 
     def score(self, name: str, content: BinaryIO, form: FileFormat, user: User) -> Upload:
         name = self._tokens.masked(name)
         if not self._scoring.acquire(timeout=30):
-            raise Busy("Another file is being scored. Try again in a moment.")
+            raise Unavailable("Another file is being scored. Try again in a moment.")
         try:
             upload = self._score(read_upload(name, content, form, self._tokens), name, user)
         finally:

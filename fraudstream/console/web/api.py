@@ -11,8 +11,8 @@ from fastapi.openapi.utils import get_openapi
 
 from fraudstream.console.auth.access import RequestContext, RequireRole, read_body
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions, queue
-from fraudstream.console.errors import Refused
+from fraudstream.console.cases import actions, queries
+from fraudstream.console.errors import RequestError
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
 from fraudstream_schemas.limits import MAX_RECORD_BYTES
 
@@ -74,23 +74,23 @@ _DECISION_FAULTS = {
 
 
 @router.post("/v1/decisions", operation_id="decide", **_described(Decision, _DECISION_FAULTS, Transaction))
-async def decide(visit: Service, deadline_ms: Annotated[int | None, Query(ge=1, le=60_000)] = None) -> Response:
+async def decide(ctx: Service, deadline_ms: Annotated[int | None, Query(ge=1, le=60_000)] = None) -> Response:
     """Decides on a transaction while it waits. A retry gets the same answer, and counts once."""
-    body, console = await read_body(visit.request, MAX_RECORD_BYTES), visit.console
-    return _json(await console.desk.decide(body, deadline_ms or console.settings.console.deadline_ms))
+    body, console = await read_body(ctx.request, MAX_RECORD_BYTES), ctx.console
+    return _json(await console.gateway.decide(body, deadline_ms or console.settings.console.deadline_ms))
 
 
 @router.get("/v1/alerts", operation_id="list_alerts", **_described(AlertPage, {}))
 def list_alerts(
-    visit: Analyst,
+    ctx: Analyst,
     limit: Annotated[int, Query(ge=1, le=1_000)] = 100,
     cursor: Annotated[int | None, Query(ge=1, lt=2**63)] = None,
     card_id: str | None = None,
 ) -> Response:
     """A page of alerts, newest first."""
-    stored = card_id and visit.console.tokens.looked_up("card_id", pa.array([card_id]))[0].as_py()
-    with visit.console.database.reading() as connection:
-        found = queue.newest_alerts(connection, limit + 1, cursor, stored)
+    stored = card_id and ctx.console.tokens.looked_up("card_id", pa.array([card_id]))[0].as_py()
+    with ctx.console.database.reading() as connection:
+        found = queries.newest_alerts(connection, limit + 1, cursor, stored)
     page = [FiledAlert(*msgspec.structs.astuple(each.alert), each.case_id, each.is_fraud) for each in found[:limit]]  # type: ignore[call-arg]
     return _json(msgspec.json.encode(AlertPage(page, found[limit - 1].id if len(found) > limit else None)))
 
@@ -100,17 +100,17 @@ def list_alerts(
     operation_id="give_verdict",
     **_described(Label, {404: "No such alert"}, Verdict),
 )
-async def give_verdict(visit: Analyst, transaction_id: str) -> Response:
+async def give_verdict(ctx: Analyst, transaction_id: str) -> Response:
     """Labels one transaction, and needs no claim. A later verdict corrects an earlier one."""
     try:
-        verdict = msgspec.json.decode(await read_body(visit.request, _MAX_VERDICT_BYTES), type=Verdict)
+        verdict = msgspec.json.decode(await read_body(ctx.request, _MAX_VERDICT_BYTES), type=Verdict)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise Refused(f'Send a body like {{"is_fraud": true}}. {error}') from error
+        raise RequestError(f'Send a body like {{"is_fraud": true}}. {error}') from error
 
     def store() -> Label:
-        with visit.console.database.writing() as connection:
-            filed = queue.filed_id(connection, transaction_id, visit.console.tokens) or transaction_id
-            return actions.judge_transaction(connection, filed, verdict.is_fraud, visit.user)
+        with ctx.console.database.writing() as connection:
+            filed = queries.stored_transaction_id(connection, transaction_id, ctx.console.tokens) or transaction_id
+            return actions.label_transaction(connection, filed, verdict.is_fraud, ctx.user)
 
     return _json(msgspec.json.encode(await run_in_threadpool(store)))
 

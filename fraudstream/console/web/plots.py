@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 
 from fraudstream.console.cases.card_history import Payment
-from fraudstream.console.cases.queue import Filed
-from fraudstream.console.web.health import Day
+from fraudstream.console.cases.queries import StoredAlert
+from fraudstream.console.web.health_stats import Day
 from fraudstream.evaluation.reports.charts import Series, bar_chart, date, line_chart, number, percent
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.drift import DriftReport
@@ -27,7 +27,7 @@ def reasons(given: Sequence[Reason]) -> Markup | None:
     return bar_chart(pushes, label="{:+.2f}".format, width=_WIDE) if pushes else None
 
 
-def timeline(payments: Sequence[Payment], alerts: Sequence[Filed]) -> Markup:
+def timeline(payments: Sequence[Payment], alerts: Sequence[StoredAlert]) -> Markup:
     payments = payments[-_DRAWN_PAYMENTS:]
     times, amounts = (
         [to_ms(each.alert.event_time) for each in alerts],

@@ -31,7 +31,7 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
     return HTMLResponse(page, status, _headers())
 
 
-def see(address: str, **query: str) -> RedirectResponse:
+def redirect(address: str, **query: str) -> RedirectResponse:
     given = urlencode({name: value for name, value in query.items() if value})
     return RedirectResponse(f"{address}?{given}" if given else address, 303)
 

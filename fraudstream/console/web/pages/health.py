@@ -7,8 +7,8 @@ from fraudstream.console.auth import audit
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext
 from fraudstream.console.db.database import now_ms
 from fraudstream.console.errors import Conflict, NotFound
-from fraudstream.console.web import health, plots
-from fraudstream.console.web.rendering import render, see
+from fraudstream.console.web import health_stats, plots
+from fraudstream.console.web.rendering import redirect, render
 from fraudstream_retrainer.deployment.manual import LiveModelChanged, promote, release_history, roll_back
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -21,20 +21,20 @@ _LISTED_MODELS = 20
 
 
 @router.get("/health")
-def health_page(visit: Analyst) -> Response:
-    console, registry = visit.console, _registry(visit)
+def health_page(ctx: Analyst) -> Response:
+    console, registry = ctx.console, _registry(ctx)
     with console.database.reading() as connection:
-        rates, days = health.rates(connection, now_ms()), health.days(connection, console.settings)
-        reports, unsent = health.drift(connection), health.unsent_verdicts(connection)
+        rates, days = health_stats.rates(connection, now_ms()), health_stats.days(connection, console.settings)
+        reports, unsent = health_stats.drift(connection), health_stats.unsent_verdicts(connection)
     try:
         history = release_history(console.kafka, registry)
     except (Unreachable, KafkaException):
         history = registry.copied_history()
     return render(
-        visit.request,
+        ctx.request,
         "health",
         rate=rates[max(rates)],
-        workers=health.workers(console.kafka),
+        workers=health_stats.workers(console.kafka),
         unsent=unsent,
         today=days[-1] if days else None,
         matured=next((day for day in reversed(days) if day.matured and day.precision is not None), None),
@@ -54,33 +54,33 @@ def health_page(visit: Analyst) -> Response:
 
 
 @router.post("/models/roll-back")
-def roll_back_model(visit: Admin) -> Response:
+def roll_back_model(ctx: Admin) -> Response:
     # A second click, or an old page, must not go back one model further.
     try:
-        history = roll_back(visit.console.kafka, _registry(visit), _by(visit), visit.field("release"))
+        history = roll_back(ctx.console.kafka, _registry(ctx), _by(ctx), ctx.field("release"))
     except LiveModelChanged as error:
         raise Conflict(str(error)) from error
-    return _done(visit, "rolled back the model", "from " + " to ".join(each.model for each in history.releases[-2:]))
+    return _done(ctx, "rolled back the model", "from " + " to ".join(each.model for each in history.releases[-2:]))
 
 
 @router.post("/models/promote")
-def promote_model(visit: Admin) -> Response:
-    registry, version = _registry(visit), visit.field("version")
+def promote_model(ctx: Admin) -> Response:
+    registry, version = _registry(ctx), ctx.field("version")
     if version not in (entry.version for entry in registry.entries()):
         raise NotFound(f"There is no model {version}")
-    promote(visit.console.kafka, registry, version, f"promoted {_by(visit)}")
-    return _done(visit, "promoted a model", version)
+    promote(ctx.console.kafka, registry, version, f"promoted {_by(ctx)}")
+    return _done(ctx, "promoted a model", version)
 
 
-def _registry(visit: RequestContext) -> ModelRegistry:
-    return DataDir(visit.console.settings.home).registry
+def _registry(ctx: RequestContext) -> ModelRegistry:
+    return DataDir(ctx.console.settings.home).registry
 
 
-def _by(visit: RequestContext) -> str:
-    return f"by {visit.user.name} at {to_datetime(now_ms()):%Y-%m-%d %H:%M:%S}"
+def _by(ctx: RequestContext) -> str:
+    return f"by {ctx.user.name} at {to_datetime(now_ms()):%Y-%m-%d %H:%M:%S}"
 
 
-def _done(visit: RequestContext, action: str, detail: str) -> Response:
-    with visit.console.database.writing() as connection:
-        audit.record(connection, visit.user.name, action, detail)
-    return see("/health")
+def _done(ctx: RequestContext, action: str, detail: str) -> Response:
+    with ctx.console.database.writing() as connection:
+        audit.record(connection, ctx.user.name, action, detail)
+    return redirect("/health")

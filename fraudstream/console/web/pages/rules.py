@@ -6,13 +6,13 @@ import msgspec
 from fastapi import APIRouter, Response
 
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext
-from fraudstream.console.card_values import LooksLikeACard, checked_condition
-from fraudstream.console.errors import Refused
+from fraudstream.console.card_values import SuspectedCardNumber, checked_condition
+from fraudstream.console.errors import RequestError
 from fraudstream.console.redaction import redacted
 from fraudstream.console.rules.preview import preview
 from fraudstream.console.sync import counters
 from fraudstream.console.web import plots
-from fraudstream.console.web.rendering import render, see
+from fraudstream.console.web.rendering import redirect, render
 from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.events import Action
@@ -25,68 +25,70 @@ _BLANK = Rule("", "", "review")
 
 
 @router.get("/rules")
-def rules_page(visit: Analyst, edit: str = "") -> Response:
-    return _page(visit, None, editing=edit)
+def rules_page(ctx: Analyst, edit: str = "") -> Response:
+    return _page(ctx, None, editing=edit)
 
 
 @router.post("/rules/preview")
-def preview_rule(visit: Analyst) -> Response:
-    draft = _draft(visit)
+def preview_rule(ctx: Analyst) -> Response:
+    draft = _draft(ctx)
     try:
-        condition = checked_condition(draft.condition, visit.console.tokens, visit.vouches)
+        condition = checked_condition(draft.condition, ctx.console.tokens, ctx.not_card_numbers)
         draft = msgspec.structs.replace(draft, condition=condition)
-        result = preview(visit.console.settings, condition)
-    except (BadRule, Refused) as error:
-        return _page(visit, draft, visit.field("editing"), error)
+        result = preview(ctx.console.settings, condition)
+    except (BadRule, RequestError) as error:
+        return _page(ctx, draft, ctx.field("editing"), error)
     chart = result and plots.daily("Matches a day", result.by_day)
-    return _page(visit, draft, visit.field("editing"), previewed=True, preview=result, chart=chart)
+    return _page(ctx, draft, ctx.field("editing"), previewed=True, preview=result, chart=chart)
 
 
 @router.post("/rules")
-def publish_rule(visit: Admin) -> Response:
-    draft = _draft(visit)
+def publish_rule(ctx: Admin) -> Response:
+    draft = _draft(ctx)
     try:
-        visit.console.rules.put_rule(draft, replace=draft.name == visit.field("editing"), vouched=visit.vouches)
-    except (BadRule, Refused) as error:
-        return _page(visit, draft, visit.field("editing"), error)
-    return see("/rules")
+        ctx.console.rules.put_rule(
+            draft, replace=draft.name == ctx.field("editing"), not_card_numbers=ctx.not_card_numbers
+        )
+    except (BadRule, RequestError) as error:
+        return _page(ctx, draft, ctx.field("editing"), error)
+    return redirect("/rules")
 
 
 @router.post("/rules/{name}/mode")
-def change_mode(visit: Admin, name: str) -> Response:
-    store, shadow = visit.console.rules, visit.field("mode") != "live"
-    rule = msgspec.structs.replace(store.read().rule(name), shadow=shadow, author=visit.user.name)
-    store.put_rule(rule, replace=True, vouched=True)
-    return see("/rules")
+def change_mode(ctx: Admin, name: str) -> Response:
+    store, shadow = ctx.console.rules, ctx.field("mode") != "live"
+    rule = msgspec.structs.replace(store.read().rule(name), shadow=shadow, author=ctx.user.name)
+    store.put_rule(rule, replace=True, not_card_numbers=True)
+    return redirect("/rules")
 
 
 @router.post("/rules/{name}/remove")
-def remove_rule(visit: Admin, name: str) -> Response:
-    visit.console.rules.remove_rule(name, visit.user.name)
-    return see("/rules")
+def remove_rule(ctx: Admin, name: str) -> Response:
+    ctx.console.rules.remove_rule(name, ctx.user.name)
+    return redirect("/rules")
 
 
-def _draft(visit: RequestContext) -> Rule:
-    name, condition, action = (visit.field(each).strip() for each in ("name", "condition", "action"))
-    return Rule(name, condition, cast(Action, action), visit.field("mode") != "live", visit.user.name)
+def _draft(ctx: RequestContext) -> Rule:
+    name, condition, action = (ctx.field(each).strip() for each in ("name", "condition", "action"))
+    return Rule(name, condition, cast(Action, action), ctx.field("mode") != "live", ctx.user.name)
 
 
 def _page(
-    visit: RequestContext,
+    ctx: RequestContext,
     draft: Rule | None,
     editing: str,
     fault: Exception | None = None,
     previewed: bool = False,
     **outcome: Any,
 ) -> Response:
-    published, tokens = visit.console.rules.read(), visit.console.tokens
+    published, tokens = ctx.console.rules.read(), ctx.console.tokens
     if draft:
         condition = redacted(draft.condition, tokens) if fault else draft.condition
         draft = msgspec.structs.replace(draft, name=tokens.masked(draft.name), condition=condition)
-    with visit.console.database.reading() as connection:
+    with ctx.console.database.reading() as connection:
         hits = counters.totals(connection)
     return render(
-        visit.request,
+        ctx.request,
         "rules",
         getattr(fault, "status", 422) if fault else 200,
         published=published,
@@ -94,10 +96,10 @@ def _page(
         draft=draft or (published.rule(editing) if editing else _BLANK),
         editing=tokens.masked(editing),
         fault=tokens.masked(str(fault or "")),
-        vouched=visit.vouches,
-        doubted=isinstance(fault, LooksLikeACard),
+        not_card_numbers=ctx.not_card_numbers,
+        doubted=isinstance(fault, SuspectedCardNumber),
         previewed=previewed,
-        names=[*NUMBER_FIELDS, *TEXT_FIELDS, *visit.console.settings.features.names],
+        names=[*NUMBER_FIELDS, *TEXT_FIELDS, *ctx.console.settings.features.names],
         longest=MAX_CONDITION_LENGTH,
         **outcome,
     )

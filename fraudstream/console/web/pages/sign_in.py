@@ -12,8 +12,8 @@ from fastapi.concurrency import run_in_threadpool
 from fraudstream.console.auth.access import SESSION_COOKIE, Analyst, csrf_token, read_form, require_csrf, text_field
 from fraudstream.console.auth.accounts import MIN_PASSWORD_LENGTH
 from fraudstream.console.context import Console
-from fraudstream.console.errors import Refused
-from fraudstream.console.web.rendering import render, see
+from fraudstream.console.errors import RequestError
+from fraudstream.console.web.rendering import redirect, render
 
 router = APIRouter()
 
@@ -27,7 +27,7 @@ def sign_in_page(request: Request, ticket: str = "") -> Response:
     if not ticket:
         return _form(request)
     if session := request.app.state.console.accounts.redeem(ticket):
-        return _with_cookie(request, see("/"), SESSION_COOKIE, session)
+        return _with_cookie(request, redirect("/"), SESSION_COOKIE, session)
     return _form(request, 401, "This link has been used, or has expired.")
 
 
@@ -45,35 +45,35 @@ async def sign_in(request: Request, next: str = "/") -> Response:
         return _form(request, 401, "The name or the password is wrong.")
     console.throttle.succeeded(name, _address(request))
     on_this_site = re.fullmatch(r"(/[\w-]+)+", next, re.ASCII)
-    return _with_cookie(request, see(next if on_this_site else "/"), SESSION_COOKIE, session)
+    return _with_cookie(request, redirect(next if on_this_site else "/"), SESSION_COOKIE, session)
 
 
 @router.post("/sign-out")
-def sign_out(visit: Analyst) -> Response:
-    visit.console.accounts.sign_out(visit.request.cookies.get(SESSION_COOKIE, ""))
-    response = see("/sign-in")
+def sign_out(ctx: Analyst) -> Response:
+    ctx.console.accounts.sign_out(ctx.request.cookies.get(SESSION_COOKIE, ""))
+    response = redirect("/sign-in")
     response.delete_cookie(SESSION_COOKIE)
     return response
 
 
 @router.get("/account")
-def account(visit: Analyst, changed: bool = False) -> Response:
-    return render(visit.request, "account", changed=changed, shortest=MIN_PASSWORD_LENGTH)
+def account(ctx: Analyst, changed: bool = False) -> Response:
+    return render(ctx.request, "account", changed=changed, shortest=MIN_PASSWORD_LENGTH)
 
 
 @router.post("/account")
-def change_password(visit: Analyst) -> Response:
-    console, name, request = visit.console, visit.user.name, visit.request
+def change_password(ctx: Analyst) -> Response:
+    console, name, request = ctx.console, ctx.user.name, ctx.request
     try:
         if seconds := math.ceil(console.throttle.attempt(name, _address(request), time.monotonic())):
-            raise Refused(f"Too many wrong passwords. Try again in {seconds} s.")
-        if not console.accounts.has_password(name, visit.field("current")):
-            raise Refused("The current password is wrong.")
+            raise RequestError(f"Too many wrong passwords. Try again in {seconds} s.")
+        if not console.accounts.has_password(name, ctx.field("current")):
+            raise RequestError("The current password is wrong.")
         console.throttle.succeeded(name, _address(request))
-        session = console.accounts.set_password(name, visit.field("new"))
-    except Refused as error:
+        session = console.accounts.set_password(name, ctx.field("new"))
+    except RequestError as error:
         return render(request, "account", error.status, error=str(error), changed=False, shortest=MIN_PASSWORD_LENGTH)
-    return _with_cookie(request, see("/account?changed=true"), SESSION_COOKIE, session)
+    return _with_cookie(request, redirect("/account?changed=true"), SESSION_COOKIE, session)
 
 
 def _form(request: Request, status: int = 200, error: str | None = None) -> Response:

@@ -12,12 +12,12 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_LEAST_REST_SECONDS = 10.0
+_MIN_INTERVAL_SECONDS = 10.0
 # Resting this many times as long as the work took leaves the processor to the decisions.
 _REST = 20
 
 
-class Refreshed(Generic[Result]):
+class BackgroundCache(Generic[Result]):
     """The work is done in a thread of its own, and only when someone asks and the last result is old."""
 
     def __init__(self, name: str, work: Callable[[], Result | None]) -> None:
@@ -42,6 +42,6 @@ class Refreshed(Generic[Result]):
             log.warning("Cannot find the %s: %s", self._name, error)
         finally:
             ended = time.monotonic()
-            self._due = ended + max(_LEAST_REST_SECONDS, _REST * (ended - began))
+            self._due = ended + max(_MIN_INTERVAL_SECONDS, _REST * (ended - began))
             self.ready.set()
             self._lock.release()

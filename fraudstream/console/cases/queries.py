@@ -8,7 +8,7 @@ import msgspec
 from pydantic import BaseModel, Field
 from sqlalchemy import ColumnElement, Connection, Row, Select, func, select
 
-from fraudstream.console.card_values import search_words
+from fraudstream.console.card_values import safe_search_text
 from fraudstream.console.db.tables import alerts, cases, labels
 from fraudstream.console.errors import NotFound
 from fraudstream_core.pan.tokens import CardTokens
@@ -19,7 +19,7 @@ PAGE_CASES = 50
 MAX_SHOWN_ALERTS = 100
 
 
-class Filters(BaseModel):
+class QueueFilters(BaseModel):
     view: Literal["open", "unclaimed", "mine", "closed"] = "open"
     q: str = Field(default="", max_length=MAX_TEXT_LENGTH)
     kind: Literal["any", "declined", "ruled"] = "any"
@@ -29,7 +29,7 @@ class Filters(BaseModel):
 
 
 @dataclass(frozen=True)
-class Filed:
+class StoredAlert:
     """An alert, with the analyst's verdict on it and its latest label from any source."""
 
     id: int
@@ -41,22 +41,24 @@ class Filed:
     source: str | None
 
 
-def sought(connection: Connection, words: str, tokens: CardTokens) -> str:
+def search_text(connection: Connection, words: str, tokens: CardTokens) -> str:
     """A search for a number is one for what stands in its place: as a transaction, a card or a merchant."""
 
     def on_file(text: str) -> bool:
         return bool(connection.scalar(select(cases.c.id).where(_mentions(text)).limit(1)))
 
-    return words and (filed_id(connection, words.strip(), tokens) or search_words(words.strip(), tokens, on_file))
+    return words and (
+        stored_transaction_id(connection, words.strip(), tokens) or safe_search_text(words.strip(), tokens, on_file)
+    )
 
 
-def filed_id(connection: Connection, transaction_id: str, tokens: CardTokens) -> str | None:
+def stored_transaction_id(connection: Connection, transaction_id: str, tokens: CardTokens) -> str | None:
     """The id under which the alert of this transaction is on file."""
     named = alerts.c.transaction_id.in_(tokens.stored_ids(transaction_id))
     return connection.scalar(select(alerts.c.transaction_id).where(named))
 
 
-def queue(connection: Connection, filters: Filters, name: str) -> tuple[list[Row[Any]], bool]:
+def list_cases(connection: Connection, filters: QueueFilters, name: str) -> tuple[list[Row[Any]], bool]:
     """A page of cases, and whether more follow. The case of a transaction that the search names comes first."""
     closed, words = filters.view == "closed", filters.q.strip()
     rank = cases.c.last_ms if closed or filters.order == "newest" else cases.c.expected_loss
@@ -77,13 +79,13 @@ def queue(connection: Connection, filters: Filters, name: str) -> tuple[list[Row
     return [rows[case_id] for case_id in dict.fromkeys(shown)], len(found) > PAGE_CASES
 
 
-def open_cases(connection: Connection, at_most: int) -> int:
+def count_open_cases(connection: Connection, at_most: int) -> int:
     """Counting stops at `at_most`, so that a long queue opens as fast as a short one."""
     counted = select(cases.c.id).where(cases.c.is_open == True).limit(at_most)  # noqa: E712
     return connection.scalar(select(func.count()).select_from(counted.subquery())) or 0
 
 
-def case_numbered(connection: Connection, case_id: int, lock: bool = False) -> Row[Any]:
+def get_case(connection: Connection, case_id: int, lock: bool = False) -> Row[Any]:
     query = select(cases).where(cases.c.id == case_id)
     if case := connection.execute(query.with_for_update() if lock else query).first():
         return case
@@ -95,7 +97,7 @@ def other_cases(connection: Connection, case: Row[Any]) -> Sequence[Row[Any]]:
     return connection.execute(query.order_by(cases.c.id.desc()).limit(10)).all()
 
 
-def alerts_of(connection: Connection, case_id: int) -> list[Filed]:
+def case_alerts(connection: Connection, case_id: int) -> list[StoredAlert]:
     """Those that wait for a verdict first, then the newest."""
     order = alerts.c.verdict.is_not(None), alerts.c.event_ms.desc()
     return _filed(
@@ -103,7 +105,7 @@ def alerts_of(connection: Connection, case_id: int) -> list[Filed]:
     )
 
 
-def newest_alerts(connection: Connection, limit: int, before: int | None, card_id: str | None) -> list[Filed]:
+def newest_alerts(connection: Connection, limit: int, before: int | None, card_id: str | None) -> list[StoredAlert]:
     query = _with_labels().order_by(alerts.c.id.desc()).limit(limit)
     if before:
         query = query.where(alerts.c.id < before)
@@ -121,9 +123,9 @@ def _with_labels() -> Select[Any]:
     return select(alerts, labels.c.is_fraud, labels.c.source).outerjoin_from(alerts, labels, same)
 
 
-def _filed(connection: Connection, query: Select[Any]) -> list[Filed]:
+def _filed(connection: Connection, query: Select[Any]) -> list[StoredAlert]:
     decode = msgspec.json.Decoder(Alert).decode
     return [
-        Filed(row.id, row.case_id, decode(row.body), row.verdict, row.verdict_by, row.is_fraud, row.source)
+        StoredAlert(row.id, row.case_id, decode(row.body), row.verdict, row.verdict_by, row.is_fraud, row.source)
         for row in connection.execute(query)
     ]
