@@ -181,8 +181,6 @@ class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
     PREFIX: ClassVar[str] = "card-key/"
 
     fingerprint: str
-    # The key itself, while it has made no card's token.
-    shared_key: str | None = None
 
     @property
     def key(self) -> str:

@@ -19,7 +19,6 @@ from fraudstream_schemas.errors import BadSetting
 log = logging.getLogger(__name__)
 
 _SHORTEST = 32
-_SHAREABLE = ".shareable"
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 
 
@@ -43,22 +42,16 @@ class CardKey:
     """A key that we make lies in the user's configuration folder, since the home holds the data that it protects.
 
     The home keeps only its fingerprint. That finds the key after the home has moved, and shows when the key is lost.
-    A key that was made for other ids, which may pass for numbers by chance, is `shareable` until a card's number comes.
     """
 
     def __init__(self, policy: CardPolicy, home: Path) -> None:
         self.policy, self._home, self._folder = policy, home, user_config_path("fraudstream") / "keys"
         self._pointer, self._in_home = home / "card-key.fingerprint", home / "card.key"
         self._tried_moving = False
-        self._unsaved: str | None = None
 
     @property
     def given(self) -> bool:
         return self.policy.key is not None or self.policy.key_file is not None
-
-    @property
-    def shareable(self) -> bool:
-        return not self.given and bool(self._unsaved or self.path.with_suffix(_SHAREABLE).exists())
 
     @property
     def path(self) -> Path:
@@ -73,8 +66,6 @@ class CardKey:
             if (key := _text_of(path)) is None:
                 raise BadSetting(f"Cannot read the card key {path}: there is no such file")
             return _checked(key, str(path))
-        if self._unsaved:
-            return self._unsaved
         named = _text_of(self._pointer)
         if in_home is not None:
             if named not in (None, fingerprint_of(_checked(in_home, str(self._in_home)))):
@@ -90,25 +81,18 @@ class CardKey:
             )
         return key
 
-    def make(self, shareable: bool = False) -> None:
-        """Of two processes that make one at once, the first wins."""
+    def make(self) -> None:
+        """Generates and saves a key. Of two processes that do so at once, the first wins."""
         key = secrets.token_urlsafe(32)
-        self._save(key, shareable)
-        if not self._unsaved and _text_of(self._pointer) != fingerprint_of(key):
-            for unused in self._folder.glob(f"{fingerprint_of(key)}.*"):
-                unused.unlink()
+        self._save(key)
+        if _text_of(self._pointer) != fingerprint_of(key):
+            (self._folder / f"{fingerprint_of(key)}.key").unlink()
 
-    def adopt(self, key: str) -> None:
-        """Takes a key that another machine has shared, in place of our own."""
-        if _text_of(self._pointer) not in (None, fingerprint_of(key)):
-            self.forget()
-        self._save(key, shareable=True)
-
-    def keep_private(self) -> None:
-        if self._unsaved:
-            self._save(self._unsaved, shareable=False)
-        if self.shareable:
-            self.path.with_suffix(_SHAREABLE).unlink(missing_ok=True)
+    def use_saved(self, fingerprint: str) -> None:
+        """Points a home that has no key at the one with this fingerprint, if the user's key folder holds it."""
+        keys = (_text_of(path) for path in self._folder.glob("*.key") if path.stem == fingerprint)
+        if (key := next(keys, None)) and fingerprint_of(key) == fingerprint:
+            self._save(key)
 
     def forget(self) -> None:
         """Gives up a lost key, so that another can be made."""
@@ -137,28 +121,22 @@ class CardKey:
                 log.warning(words, self._in_home, self._folder, error.strerror)
         return key
 
-    def _save(self, key: str, shareable: bool) -> None:
-        """A shareable key that cannot be saved stays in memory, since the bus can give it again."""
+    def _save(self, key: str) -> None:
         try:
-            self._keep(key, shareable)
-            self._unsaved = None
+            self._keep(key)
         except OSError as error:
-            if not shareable:
-                raise BadSetting(
-                    f"Card numbers need a key, and none can be made in {error.filename or self._folder}: "
-                    f"{error.strerror}. Give one in FRAUDSTREAM_CARDS__KEY, such as the output of "
-                    "`openssl rand -base64 32`."
-                ) from error
-            self._unsaved = key
+            raise BadSetting(
+                f"Card numbers need a key, and none can be made in {error.filename or self._folder}: "
+                f"{error.strerror}. Give one in FRAUDSTREAM_CARDS__KEY, such as the output of "
+                "`openssl rand -base64 32`."
+            ) from error
 
-    def _keep(self, key: str, shareable: bool = False) -> None:
+    def _keep(self, key: str) -> None:
         self._home.mkdir(parents=True, exist_ok=True)
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         if _goes_with_the_container(self._folder) and not _goes_with_the_container(self._home):
             raise OSError(errno.EXDEV, "it is on no volume, so the key would be lost with this container")
-        _create(path := self._folder / f"{fingerprint_of(key)}.key", key)
-        if shareable:
-            path.with_suffix(_SHAREABLE).touch()
+        _create(self._folder / f"{fingerprint_of(key)}.key", key)
         _create(self._pointer, fingerprint_of(key))
 
 

@@ -49,7 +49,6 @@ class CardTokens:
 
     def __init__(self, policy: CardPolicy, home: Path) -> None:
         self.enabled, self.key = policy.tokenise, CardKey(policy, home)
-        self._met_cards = False
 
     def fingerprint(self) -> str | None:
         """None while there is no key."""
@@ -59,8 +58,8 @@ class CardTokens:
         return secret and fingerprint_of(secret)
 
     def makes_tokens(self) -> bool:
-        """False while there is no key, or only one that was made for other ids."""
-        return self.enabled and bool(self.key.read()) and not self.key.shareable
+        """Whether tokenising is on and a key exists, so that card ids may be stored as tokens."""
+        return self.enabled and bool(self.key.read())
 
     def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Transactions without card numbers, security codes and PINs. The same batch if it had none."""
@@ -94,11 +93,8 @@ class CardTokens:
         return self.text("card_id", card_id)
 
     def looked_up(self, field: str, values: pa.Array) -> pa.Array:
-        """As `texts`, for values that are not stored. Looking for a number makes no key, and withdraws none."""
-        if not (self.enabled and self._has_key_for(values)):
-            return values
-        safe = self._cards(values, storing=False)[0] if field == "card_id" else self._cleared(field, values, None)
-        return values if safe is None else safe
+        """As `texts`, for values that are only looked for, which is no reason to make a key."""
+        return self.texts(field, values) if self.fingerprint() else values
 
     def sought(self, words: str, field: str = "card_id") -> str:
         """Words, or one id a line, as they would be stored."""
@@ -125,7 +121,7 @@ class CardTokens:
     def stored_ids(self, transaction_id: str) -> list[str]:
         """Each id under which this transaction may be stored, which depends on its card. Makes no key."""
         given = _column(transaction_id)
-        forms = (self.texts("transaction_id", given), self.label_ids(given)) if self._has_key_for(given) else ()
+        forms = (self.texts("transaction_id", given), self.label_ids(given)) if self.fingerprint() else ()
         return list(dict.fromkeys(form[0].as_py() for form in (*forms, given)))
 
     def label_ids(self, ids: pa.Array) -> pa.Array:
@@ -159,19 +155,14 @@ class CardTokens:
         }
         return [ours.get(card, card) for card in card_ids]
 
-    def _has_key_for(self, texts: pa.Array) -> bool:
-        return bool(self.fingerprint())
-
-    def _first_use(self, for_cards: bool) -> str:
+    def _load_key(self) -> str:
         if not self.key.read():
-            self.key.make(shareable=not for_cards)
-        if for_cards:
-            self.key.keep_private()
+            self.key.make()
         return self.key.read() or ""
 
     @cached_property
     def _secret(self) -> str:
-        return self._first_use(for_cards=False)
+        return self._load_key()
 
     @cached_property
     def _cipher(self) -> Any:
@@ -190,10 +181,7 @@ class CardTokens:
     def _reference_key(self) -> bytes:
         return derived(self._secret, "texts")
 
-    def _tokens(self, found: CardNumbers, are_cards: bool) -> pa.Array:
-        if are_cards and not self._met_cards:
-            self._first_use(for_cards=True)
-            self._met_cards = True
+    def _tokens(self, found: CardNumbers) -> pa.Array:
         blocks = np.column_stack([found.lengths, found.values]).astype(">u8").tobytes()
         letters = self._cipher.encryptor().update(blocks).hex().translate(_SPELL).encode()
         spelt = np.tile(_TEMPLATE, (len(found.values), 1))
@@ -202,7 +190,7 @@ class CardTokens:
         ends = np.arange(len(spelt) + 1, dtype=np.int32) * len(_TEMPLATE)
         return pa.StringArray.from_buffers(len(spelt), pa.py_buffer(ends), pa.py_buffer(spelt))
 
-    def _cards(self, ids: pa.Array, storing: bool = True) -> tuple[pa.Array | None, CardNumbers | None]:
+    def _cards(self, ids: pa.Array) -> tuple[pa.Array | None, CardNumbers | None]:
         """The ids with tokens, if any changes, and the numbers of those that are nothing but a number."""
         own: CardNumbers | None
         own, safe = CardNumbers.of(ids), ids
@@ -210,16 +198,16 @@ class CardTokens:
             own = None
         else:
             whole = own.lengths > 0
-            tokens = self._tokens(CardNumbers(own.values[whole], own.lengths[whole]), storing)
+            tokens = self._tokens(CardNumbers(own.values[whole], own.lengths[whole]))
             if len(tokens) == len(ids):
                 return tokens, own
             safe = pc.replace_with_mask(ids, pa.array(whole), tokens)
         if found := IssuedNumbers.within(safe):
-            spliced = self._spliced(safe.take(found.rows), found, storing)
+            spliced = self._spliced(safe.take(found.rows), found)
             safe = pc.replace_with_mask(safe, pa.array(found.among(len(ids))), spliced)
         return None if safe is ids else safe, own
 
-    def _spliced(self, ids: pa.Array, found: IssuedNumbers, storing: bool) -> pa.Array:
+    def _spliced(self, ids: pa.Array, found: IssuedNumbers) -> pa.Array:
         """Each id with a token for its number. The rest stays where it tells cards apart and can hold no secret."""
         ends = text_buffers(ids)[0]
         cuts = np.append(np.column_stack([ends[:-1], ends[:-1] + found.starts, ends[:-1] + found.stops]), ends[-1])
@@ -229,9 +217,7 @@ class CardTokens:
             for place, dropped in ((0, _TRACK_START), (2, _TRACK_REST))
         )
         rest = pc.binary_join_element_wise(before, after, "\n")
-        # Amid anything more than a sequence number, the digits may pass the check by chance.
-        are_cards = storing and pc.match_substring_regex(rest, r"^\n(\W[0-9]{1,3})?$").true_count > 0
-        tokens = self._tokens(found.numbers, are_cards)
+        tokens = self._tokens(found.numbers)
         spliced = pc.binary_join_element_wise(before, tokens, after, "")
         harmless = pc.and_(pc.match_substring_regex(before, _PREFIX), pc.match_substring_regex(after, _SUFFIX))
         if harmless.false_count:
