@@ -26,10 +26,10 @@ from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_retrainer.stage import merchant_snapshot
 from fraudstream_retrainer.training.baselines.cascade import recall_at
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE
-from fraudstream_retrainer.training.fits import Rows
+from fraudstream_retrainer.training.dataset import LabelledMatrix
 from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_scorer.inference.composites import Cascade
-from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.model.model import Model
 
 ENTRANTS = (
@@ -43,13 +43,13 @@ _SECONDS = 10
 
 def recalls(model: Model, split: Split) -> dict[str, float | None]:
     """On the test rows, at the same share of alerts with the cascade and without."""
-    part, names = loaded(model.bundle.model)
+    part, names = deserialize(model.bundle.model)
     outcomes, matrix = split.outcomes, model.matrix(split.test)
-    rows = Rows(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
+    rows = LabelledMatrix(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
     cascade = part if isinstance(part, Cascade) else None
     return {
         "cleared": cascade and float((cascade.screen.margins(matrix) < cascade.gate).mean()),
-        "recall alone": cascade and recall_at(cascade.dear.margins(matrix), rows, DEFAULT_SHARE),
+        "recall alone": cascade and recall_at(cascade.second_stage.margins(matrix), rows, DEFAULT_SHARE),
         "recall": recall_at(part.margins(matrix), rows, DEFAULT_SHARE),
     }
 

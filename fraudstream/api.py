@@ -45,10 +45,10 @@ class Model:
     def save(self) -> Path:
         """Puts it among the home folder's models, where `fraudstream models promote` finds it."""
         registry, bundle = DataDir(self._home).registry, self._trained.bundle
-        if self.version not in (entry.version for entry in registry.entries()):
+        if self.version not in (entry.version for entry in registry.list_models()):
             registry.save(bundle, self._trained.merchant_risk)
             as_of = bundle.manifest.training.as_of
-            registry.record(
+            registry.register(
                 ModelRecord(self.version, as_of, "train in Python", promoted=False, why="saved from Python")
             )
         return registry.folder / self.version

@@ -33,7 +33,7 @@ from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_retrainer.drift.monitor import DriftPolicy
-from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.training.budget import Budget
 from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_schemas.config import Policy

@@ -9,7 +9,7 @@ from fraudstream.console.errors import RequestError
 from fraudstream.console.redaction import card_pattern, looks_like_a_card, redacted
 from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_scorer.rules.card_numbers import stored_condition, tests_leading_digits
+from fraudstream_scorer.rules.card_numbers import tests_leading_digits, tokenised_condition
 
 # A token, with at most an id's prefix before it and a card's sequence number after it.
 _ONE_CARD = r"^[\w:-]*tok_[a-z]{32}_[0-9]{4}([ #/:_-]?[0-9]{1,3})?$"
@@ -61,7 +61,7 @@ def checked_condition(condition: str, tokens: CardTokens, not_card_numbers: bool
 
     if tests_leading_digits(condition) and tokens.makes_tokens():
         raise RequestError("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
-    return stored_condition(condition, stored)
+    return tokenised_condition(condition, stored)
 
 
 def redacted_lines(lines: list[str], field: str, tokens: CardTokens) -> str:

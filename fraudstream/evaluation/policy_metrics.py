@@ -11,7 +11,8 @@ from fraudstream.evaluation.metrics import Outcomes
 from fraudstream_producer.simulator.planting import PLANTED
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.deployment.registry import ModelRecord
-from fraudstream_retrainer.stage import ONLINE, RetrainPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.stage import ONLINE
 from fraudstream_schemas.columns import Array, to_numpy
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import DAY_MS, day_start, to_ms

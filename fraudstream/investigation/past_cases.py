@@ -15,7 +15,7 @@ from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_schemas.columns import LABELS, Array, times_ms
 from fraudstream_schemas.events import ANALYST_SOURCE
 from fraudstream_schemas.time import DAY_MS
-from fraudstream_scorer.inference.case_base import NONE, CaseBase
+from fraudstream_scorer.inference.case_base import NO_CASE, CaseBase
 from fraudstream_scorer.model.inputs import InputReader, Inputs
 
 DAYS, NEIGHBOURS = 30, 5
@@ -85,7 +85,7 @@ class PastCases:
         """To one row of features, among the payments before it. So it is never its own neighbour."""
         earlier = int(np.searchsorted(times_ms(self._shown), times_ms(row)[0]))
         (cases,), (distances,) = self._base.nearest(self._space.points(self._reader.matrix(row)), NEIGHBOURS, earlier)
-        cases = cases[cases != NONE]
+        cases = cases[cases != NO_CASE]
         found = zip(self._shown.take(cases).to_pylist(), self._base.is_fraud[cases], distances, strict=False)
         return [PastCase(**each, is_fraud=bool(fraud), distance=round(float(far), 3)) for each, fraud, far in found]
 
@@ -96,11 +96,11 @@ def past_cases(settings: Settings, inputs: Inputs, until_ms: int | None = None) 
     days = [day for day in history.transactions.days() if until_ms is None or day <= until_ms][-DAYS:]
     if not days:
         return None
-    history.transactions.narrow(days, MAX_ROWS // len(days))
+    history.transactions.restrict(days, MAX_ROWS // len(days))
     label_days = [day for day in history.labels.days() if days[0] <= day <= days[-1] + _LABEL_REACH_MS]
     _add_judged(settings, history, days, label_days)
     reported = [times_ms(history.labels.read(day), "reported_at").max() for day in label_days[-1:]]
-    latest_ms, decided = int(max([history.ledger(days[-1]).times[-1], *reported])), []
+    latest_ms, decided = int(max([history.day_index(days[-1]).times[-1], *reported])), []
     for day, known in history.outcomes(days[0], latest_ms + 1).items():
         if (chosen := (known == FRAUD) | (known == GENUINE)).any():
             decided.append((history.rows(day, chosen), known[chosen] == FRAUD))
@@ -119,6 +119,6 @@ def _add_judged(settings: Settings, history: History, days: list[int], label_day
         if len(history.transactions.read(day)) >= MAX_ROWS // len(days):
             # Opened anew, so that one such day at most is in memory.
             archive = _history(settings).transactions
-            archive.narrow([day], _SEARCHED_A_DAY)
+            archive.restrict([day], _SEARCHED_A_DAY)
             rows = archive.read(day)
             history.transactions.add(rows.filter(pc.is_in(rows["transaction_id"], judged.combine_chunks())))

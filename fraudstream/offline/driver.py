@@ -15,7 +15,8 @@ from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Step
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
-from fraudstream_retrainer.stage import Progress, Retrainer
+from fraudstream_retrainer.stage import Retrainer
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import History
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.control import ControlRecord
@@ -94,7 +95,7 @@ class Driver:
         self.history = History(folder, settings.label_delay.ms)
         self.trainer = Trainer(self.history, settings.features.names, settings.training, settings.budget)
         self.registry: ModelRegistry = parent.registry if parent else ModelRegistry(folder / "models")
-        progress = deepcopy(parent.retrainer.progress) if parent else Progress()
+        progress = deepcopy(parent.retrainer.state) if parent else RetrainerState()
         self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, progress)
         self.drift_reports: list[DriftReport] = list(parent.drift_reports) if parent else []
         self.models: list[ModelRecord] = list(parent.models) if parent else []
@@ -115,7 +116,7 @@ class Driver:
                 close = self.retrainer.close_day(step.time_ms, releases.latest())
                 self.fast_path.publish(close.control)
                 self.drift_reports += close.drift
-                self.models += close.entries
+                self.models += close.models
             elif isinstance(step, Labels):
                 self.history.labels.add(step.batch)
             elif len(features := self.fast_path.features(step.batch)):
@@ -136,5 +137,5 @@ class Driver:
             # A copy, since a batch's features share one buffer, which a column would keep alive.
             rows = rows.select([name for name in self.archived if name in rows.schema.names]).take(np.arange(len(rows)))
         self.history.transactions.add(rows)
-        if self.history.transactions.waiting_bytes > _SPILL_BYTES:
+        if self.history.transactions.buffered_bytes > _SPILL_BYTES:
             self.flush()

@@ -16,7 +16,7 @@ from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Step, Transactions, timeline
 from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_retrainer.merchant_stats import TALLIED_COLUMNS, MerchantReporter
+from fraudstream_retrainer.merchant_stats import STATS_COLUMNS, MerchantReporter
 from fraudstream_retrainer.stage import merchant_snapshot, release_records
 from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_schemas.columns import TRANSACTIONS, times_ms, to_numpy
@@ -62,10 +62,10 @@ def compute_features(stream: Stream, settings: Settings, on_rows: OnRows) -> Ite
     schema = feature_schema(settings)
     with TemporaryDirectory() as folder:
         driver = Driver(settings, Path(folder), precise=True)
-        reach, driver.archived = MerchantReporter(driver.history), TALLIED_COLUMNS
+        reach, driver.archived = MerchantReporter(driver.history), STATS_COLUMNS
         for scored in driver.run(with_progress(timeline(stream, settings.label_delay.ms), on_rows)):
             batch = scored.rows.batch
-            driver.history.forget(reach.start_ms(times_ms(batch)[0]))
+            driver.history.drop_before(reach.start_ms(times_ms(batch)[0]))
             values = (to_numpy(batch[name]) for name in schema.names[1:-1])
             columns = [pa.array(column, mask=np.isnan(column)) for column in values]
             yield pa.record_batch([batch["transaction_id"], *columns, batch["partial_history"]], schema=schema)
@@ -80,7 +80,7 @@ def train_on(driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None
     """Trains on what the driver has seen, with the labels reported by `as_of_ms`."""
     require_labels(stream)
     trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms)
-    closed_until_ms = driver.retrainer.progress.closed_until_ms
+    closed_until_ms = driver.retrainer.state.closed_until_ms
     left_out = stream.left_out | {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}
     return FirstModel(trained.bundle, merchant_snapshot(driver.trainer, closed_until_ms), left_out)
 
@@ -102,7 +102,7 @@ def train_file(
 
 def load_model(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
     """The named model, or else the live one, or else the newest, with what puts it in force."""
-    live, entries = registry.live(), registry.entries()
+    live, entries = registry.live(), registry.list_models()
     if not (version or live or entries):
         raise BadBundle(f"There is no model in {registry.folder}. Make one with `fraudstream train FILE`.")
     version = version or (live.model if live else entries[-1].version)

@@ -10,7 +10,7 @@ from fraudstream_producer.stream import Stream
 from fraudstream_schemas.columns import unpack_attributes
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.model.bundle import Bundle, Manifest
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, fields_of
+from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, required_fields
 
 # A field that no row has is refused if, at its rate in training, that would happen less often than this.
 _BY_CHANCE = 0.01
@@ -53,7 +53,7 @@ def _missing_rates(manifest: Manifest, names: list[str]) -> dict[str, float]:
             rate = reference.shares[-1]
         else:
             rate = float(np.mean([row.inputs[name] is None for row in manifest.check_rows]))
-        for field in fields_of(name):
+        for field in required_fields(name):
             # The reader drops a card's secrets, so no file can supply one.
             if not is_card_secret(field.removeprefix(ATTRIBUTE_PREFIX)):
                 rates[field] = min(rate, rates.get(field, 1))

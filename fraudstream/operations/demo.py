@@ -104,11 +104,11 @@ class Demo:
         kafka.create_topics()
 
         state.stage = "Training the first model"
-        with home.scratch() as scratch:
+        with home.staging_folder() as scratch:
             model = train_file(self._stream, settings, scratch, self._start_ms, lambda rows: None, keep=True)
-            home.leave_seed(scratch)
+            home.submit_import(scratch)
         home.registry.save(model.bundle, model.merchant_risk)
-        home.registry.record(
+        home.registry.register(
             ModelRecord(model.bundle.version, model.bundle.manifest.training.as_of, "demo", True, "first")
         )
         promote(kafka, home.registry, model.bundle.version, "first model")
@@ -137,7 +137,7 @@ class Demo:
 
         def finished() -> bool:
             _require_running(children)
-            state.models = home.registry.entries()[1:]
+            state.models = home.registry.list_models()[1:]
             if not sending.done():
                 return False
             sending.result()

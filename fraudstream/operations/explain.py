@@ -163,9 +163,9 @@ def _controls_behind(kafka: Kafka, decision: dict[str, Any]) -> Iterator[Control
 
 def _copied_release(registry: ModelRegistry, release_id: str) -> list[ControlRecord]:
     """The home folder keeps the releases that have left the control topic."""
-    for release in registry.copied_history().releases:
-        if release.id == release_id and registry.holds(release.model):
-            return [*in_chunks(release.blob, registry.saved(release.model).zipped()), release]
+    for release in registry.cached_history().releases:
+        if release.id == release_id and registry.has_bundle(release.model):
+            return [*in_chunks(release.blob, registry.read_bundle(release.model).zipped()), release]
     return []
 
 

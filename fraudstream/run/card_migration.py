@@ -20,7 +20,7 @@ from fraudstream_core.redis_client import connect_redis
 from fraudstream_schemas.columns import one_batch
 from fraudstream_schemas.control import Chunk, KeyFingerprint, Rule, Rules
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_scorer.rules.card_numbers import redacted_condition, stored_condition, tests_leading_digits
+from fraudstream_scorer.rules.card_numbers import redacted_condition, tests_leading_digits, tokenised_condition
 from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction
 from fraudstream_scorer.rules.syntax import BadRule
 
@@ -90,7 +90,7 @@ def _warn_of_dead_tests(edition: RuleSet, tokens: CardTokens) -> None:
 def _safe_rule(rule: Rule, tokens: CardTokens) -> Rule:
     """A rule on a dropped attribute stops deciding, or `attributes.cvv2 is missing` would decline every payment."""
     with suppress(BadRule):
-        return msgspec.structs.replace(rule, condition=stored_condition(rule.condition, tokens.text))
+        return msgspec.structs.replace(rule, condition=tokenised_condition(rule.condition, tokens.text))
     with suppress(BadRule):
         return msgspec.structs.replace(rule, condition=redacted_condition(rule.condition, tokens.text), shadow=True)
     return rule

@@ -20,7 +20,7 @@ _ODD_ABOVE = {
     "card_amount_zscore_30d": 3,
     "card_peak_ratio_7d": OUTSIZED_TIMES,
 }
-TALLIED_COLUMNS = ["transaction_id", "event_time", "card_id", "merchant_id", *_ODD_ABOVE]
+STATS_COLUMNS = ["transaction_id", "event_time", "card_id", "merchant_id", *_ODD_ABOVE]
 _FIELDS = len(merchants.STATS_FIELDS)
 
 
@@ -58,7 +58,7 @@ class MerchantReporter:
             was_known, before = earlier.get(day, (known[:0], changed[0]))
             after = before
             if not np.array_equal(known, was_known):
-                ledger = self._history.ledger(day)
+                ledger = self._history.day_index(day)
                 after = _tally(day, ledger.merchants, ledger.times, known, self._odd_for_card(day))
                 changed.append(_difference(before, after))
             reported[day] = known, after
@@ -73,7 +73,7 @@ class MerchantReporter:
         return [*in_chunks(record.blob, blob), record]
 
     def _odd_for_card(self, day: int) -> Array:
-        rows, places = self._history.transactions.read(day), self._history.ledger(day).rows
+        rows, places = self._history.transactions.read(day), self._history.day_index(day).rows
         odd = np.zeros(len(rows), bool)
         for name in _ODD_ABOVE.keys() & rows.column_names:
             odd |= to_numpy(rows[name]).astype(np.float32) > _ODD_ABOVE[name]

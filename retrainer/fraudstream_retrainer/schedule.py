@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fraudstream_retrainer.drift.monitor import WEEK_MS
-from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_schemas.config import Policy
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS, Duration
@@ -43,7 +43,7 @@ class RetrainPolicy(Policy):
         return (_SAFEGUARDS | _RESPONSES.get(self.policy, {})).get(kind)
 
     def trigger(
-        self, now_ms: int, trained_at_ms: int, label_delay_ms: int, report: DriftReport, progress: Progress
+        self, now_ms: int, trained_at_ms: int, label_delay_ms: int, report: DriftReport, progress: RetrainerState
     ) -> Trigger | None:
         # A new model takes its thresholds and its reference from the last week, so that must be sound.
         if self.policy == "never" or report.kind in _SAFEGUARDS or now_ms < progress.repaired_at_ms + WEEK_MS:

@@ -217,7 +217,7 @@ class _Session:
             self._close_day(now_ms)
         elif self._unflushed and (
             time.monotonic() - self._flushed_at > _FLUSH_SECONDS
-            or self._history.transactions.waiting_bytes > _FLUSH_BYTES
+            or self._history.transactions.buffered_bytes > _FLUSH_BYTES
         ):
             self._commit(DayClose())
 
@@ -296,7 +296,7 @@ class _Session:
         self._publish(unsent=True)
         self._health.counts.update(
             dead_letters=len(letters),
-            promotions=sum(each.promoted for each in close.entries),
+            promotions=sum(each.promoted for each in close.models),
             day_close_errors=len(close.errors),
         )
         for report in close.drift:
@@ -316,8 +316,8 @@ class _Session:
         elif unsent:
             self._send(self._committer, [])
         self._health.levels["closed_until_seconds"] = journal.progress.closed_until_ms / 1000
-        for entry in close.entries:
-            self._home.registry.record(entry)
+        for entry in close.models:
+            self._home.registry.register(entry)
             log.info(
                 "Model %s (%s) %s: %s",
                 entry.version,

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from fraudstream_retrainer.deployment.challenger import challenge, recent_examples
-from fraudstream_retrainer.deployment.promotion import TRIAL_MS, Trial, held_out
+from fraudstream_retrainer.deployment.challenger import recent_examples, train_challenger
+from fraudstream_retrainer.deployment.promotion import EVALUATION_MS, ChampionComparison, is_holdout
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
-from fraudstream_retrainer.deployment.thresholds import budget_overrun, budgeted
-from fraudstream_retrainer.drift.diagnosis import Diagnostician
+from fraudstream_retrainer.deployment.thresholds import adjust_thresholds, budget_overrun
+from fraudstream_retrainer.drift.diagnosis import DriftMonitor
 from fraudstream_retrainer.drift.monitor import WEEK_MS, DriftPolicy
 from fraudstream_retrainer.merchant_stats import MerchantReporter
 from fraudstream_retrainer.schedule import RetrainPolicy
-from fraudstream_retrainer.state import Probation, Progress
+from fraudstream_retrainer.state import Probation, RetrainerState
 from fraudstream_retrainer.training.attempts import counted_attempt
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
@@ -26,9 +26,7 @@ from fraudstream_schemas.errors import BadBundle, NewerFormat
 from fraudstream_schemas.time import DAY_MS, day_start, to_date, to_datetime, to_ms
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
-from fraudstream_scorer.model.releases import InForce, new_release
-
-__all__ = ["DayClose", "Progress", "RetrainPolicy", "Retrainer", "merchant_snapshot", "release_records"]
+from fraudstream_scorer.model.releases import LoadedRelease, new_release
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +34,12 @@ ONLINE = "online"
 _ERROR_LENGTH = 300
 
 
-class DayClose(Struct):
+class DayClose(Struct, rename={"models": "entries"}):
     """What a day's end gave rise to."""
 
     control: list[ControlRecord] = []
     drift: list[DriftReport] = []
-    entries: list[ModelRecord] = []
+    models: list[ModelRecord] = []
     # The id of the release that was live when the close began. Its own release stands only while that one does.
     replaces: str = ""
     # The steps that failed, each with its cause.
@@ -84,25 +82,25 @@ class Retrainer:
         registry: ModelRegistry,
         policy: RetrainPolicy,
         drift: DriftPolicy,
-        progress: Progress,
+        progress: RetrainerState,
         attempts_file: Path | None = None,
     ) -> None:
         """`attempts_file` is for a retrainer that is started again if it dies."""
         self._attempts_file = attempts_file
-        self.progress, self.merchants = progress, MerchantReporter(trainer.history)
+        self.state, self.merchants = progress, MerchantReporter(trainer.history)
         self._trainer, self._registry, self._policy = trainer, registry, policy
-        self._diagnostician = Diagnostician(drift, trainer.history, progress)
+        self._diagnostician = DriftMonitor(drift, trainer.history, progress)
         self._learner: OnlineLearner | None = None
         self._predecessor: Model | None = None
         self._overrunning = False
 
-    def close_day(self, now_ms: int, champion: InForce | None) -> DayClose:
+    def close_day(self, now_ms: int, champion: LoadedRelease | None) -> DayClose:
         """All that it publishes takes effect from the time that it closes, and rests on what was known before.
 
         Past midnight, it only brings merchant risk up to date.
         """
-        close, since_ms = DayClose(), self.progress.closed_until_ms
-        self.progress.closed_until_ms = max(now_ms, since_ms)
+        close, since_ms = DayClose(), self.state.closed_until_ms
+        self.state.closed_until_ms = max(now_ms, since_ms)
         if (midnight_ms := day_start(now_ms)) > since_ms:
             self.report_merchants(midnight_ms, close)
             if champion:
@@ -116,10 +114,10 @@ class Retrainer:
             if uses_merchants(self._trainer.features) and (not only_news or self.merchants.has_news(now_ms)):
                 close.control += self.merchants.report(now_ms)
 
-    def _at_midnight(self, since_ms: int, now_ms: int, champion: InForce, close: DayClose) -> None:
+    def _at_midnight(self, since_ms: int, now_ms: int, champion: LoadedRelease, close: DayClose) -> None:
         if champion.release.effective_from is None:
             # A person has chosen this model, so it is not the retrainer's to take back.
-            self.progress.probation = None
+            self.state.probation = None
         # A model is left alone for its first day, since it would only be compared with its own reference.
         if now_ms < (trained_ms := to_ms(champion.model.bundle.manifest.training.as_of)) + DAY_MS:
             return
@@ -140,7 +138,7 @@ class Retrainer:
         report.errors = list(close.errors)
         close.drift.append(report)
 
-    def _respond(self, now_ms: int, champion: InForce, report: DriftReport, close: DayClose) -> None:
+    def _respond(self, now_ms: int, champion: LoadedRelease, report: DriftReport, close: DayClose) -> None:
         if champion.pinned:
             report.response = report.response and "keep the thresholds to the budget; the model is pinned"
         else:
@@ -155,24 +153,26 @@ class Retrainer:
         if close.release:
             close.replaces = champion.release.id
 
-    def _replacement(self, now_ms: int, champion: InForce, report: DriftReport, close: DayClose) -> list[ControlRecord]:
+    def _replacement(
+        self, now_ms: int, champion: LoadedRelease, report: DriftReport, close: DayClose
+    ) -> list[ControlRecord]:
         """The release of a new model, if one is called for and proves itself."""
-        progress, trained_ms = self.progress, to_ms(champion.model.bundle.manifest.training.as_of)
+        progress, trained_ms = self.state, to_ms(champion.model.bundle.manifest.training.as_of)
         trigger = self._policy.trigger(now_ms, trained_ms, self._trainer.history.label_delay_ms, report, progress)
         if trigger is None:
-            return self._correction(now_ms, champion, close.entries) if self._policy.online else []
+            return self._correction(now_ms, champion, close.models) if self._policy.online else []
         progress.attempted_at_ms = now_ms
         progress.answers_due_ms = [due_ms for due_ms in progress.answers_due_ms if due_ms > now_ms]
         try:
             with counted_attempt(self._attempts_file) if self._attempts_file else nullcontext():
-                bundle, judgement = challenge(self._trainer, champion, now_ms, progress, trigger.urgent)
+                bundle, judgement = train_challenger(self._trainer, champion, now_ms, progress, trigger.urgent)
         except CannotTrain as error:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)
             close.errors.append(f"training failed: {error}")
             return []
         self._registry.save(bundle, merchant_snapshot(self._trainer, now_ms))
         records = self._promotion(now_ms, champion, bundle, trigger.why) if judgement.passed else []
-        close.entries.append(
+        close.models.append(
             ModelRecord(bundle.version, to_datetime(now_ms), trigger.why, judgement.passed, judgement.why)
         )
         if records:
@@ -180,66 +180,66 @@ class Retrainer:
         return records
 
     def _promotion(
-        self, now_ms: int, champion: InForce, bundle: Bundle, why: str, thresholds: Thresholds | None = None
+        self, now_ms: int, champion: LoadedRelease, bundle: Bundle, why: str, thresholds: Thresholds | None = None
     ) -> list[ControlRecord]:
-        self._registry.keep(champion.model.bundle)
+        self._registry.save_if_missing(champion.model.bundle)
         self._predecessor = champion.model
-        until_ms = now_ms + self._trainer.history.label_delay_ms + TRIAL_MS
-        self.progress.probation = Probation(
-            bundle.version, champion.model.version, champion.release.thresholds, until_ms
-        )
+        until_ms = now_ms + self._trainer.history.label_delay_ms + EVALUATION_MS
+        self.state.probation = Probation(bundle.version, champion.model.version, champion.release.thresholds, until_ms)
         return release_records(bundle, now_ms, why, thresholds)
 
-    def _rollback(self, now_ms: int, champion: InForce, report: DriftReport) -> list[ControlRecord]:
+    def _rollback(self, now_ms: int, champion: LoadedRelease, report: DriftReport) -> list[ControlRecord]:
         """Judges the live model against the one that it replaced, on payments that neither has trained on."""
-        probation = self.progress.probation
+        probation = self.state.probation
         if not probation or probation.model != champion.model.version or now_ms > probation.until_ms:
             return []
         try:
-            trial = Trial.of(self._unseen(now_ms, champion), champion)
+            trial = ChampionComparison.of(self._unseen(now_ms, champion), champion)
             if not (predecessor := self._predecessor) or predecessor.version != probation.predecessor:
-                predecessor = self._predecessor = Model(self._registry.saved(probation.predecessor))
+                predecessor = self._predecessor = Model(self._registry.read_bundle(probation.predecessor))
         except CannotTrain:
             return []
         except BadBundle as error:
             log.warning("%s cannot be judged against its predecessor: %s", champion.model.version, error)
-            self.progress.probation = None
+            self.state.probation = None
             return []
         if not (judgement := trial.clearly_better(predecessor)).passed:
             return []
-        thresholds = budgeted(self._trainer, self.progress, now_ms, predecessor, probation.thresholds)[0]
-        self.progress.probation, self.progress.attempted_at_ms = None, now_ms
+        thresholds = adjust_thresholds(self._trainer, self.state, now_ms, predecessor, probation.thresholds)[0]
+        self.state.probation, self.state.attempted_at_ms = None, now_ms
         why = f"rolled back: {judgement.why}"
         log.warning("On %s, %s was %s", to_date(now_ms), champion.model.version, why)
         report.rolled_back, report.response = True, "; ".join(filter(None, (why, report.response)))
         return release_records(predecessor.bundle, now_ms, why, thresholds, rollback=True)
 
-    def _correction(self, now_ms: int, champion: InForce, entries: list[ModelRecord]) -> list[ControlRecord]:
+    def _correction(self, now_ms: int, champion: LoadedRelease, entries: list[ModelRecord]) -> list[ControlRecord]:
         """The release of what the online learner has learnt, if that is clearly better than what is live."""
         base = uncorrected(champion.model.bundle)
         if not self._learner or self._learner.base.version != base.version:
             self._learner = OnlineLearner(self._trainer.history, base)
-        self._learner.learn_until(now_ms, self.progress.broken_days)
+        self._learner.learn_until(now_ms, self.state.broken_days)
         rival = Model(self._learner.bundle())
         try:
             unseen = self._unseen(now_ms, champion)
-            judgement = Trial.of(unseen[held_out(unseen.rows, 0)], champion).clearly_better(rival)
+            judgement = ChampionComparison.of(unseen[is_holdout(unseen.rows, 0)], champion).clearly_better(rival)
         except CannotTrain:
             return []
-        if not judgement.passed or now_ms < self.progress.repaired_at_ms + WEEK_MS:
+        if not judgement.passed or now_ms < self.state.repaired_at_ms + WEEK_MS:
             return []
-        thresholds = budgeted(self._trainer, self.progress, now_ms, rival, champion.release.thresholds)[0]
+        thresholds = adjust_thresholds(self._trainer, self.state, now_ms, rival, champion.release.thresholds)[0]
         self._registry.save(rival.bundle, merchant_snapshot(self._trainer, now_ms))
         entries.append(ModelRecord(rival.version, to_datetime(now_ms), ONLINE, True, judgement.why))
         return self._promotion(now_ms, champion, rival.bundle, ONLINE, thresholds)
 
-    def _unseen(self, now_ms: int, champion: InForce) -> Examples:
+    def _unseen(self, now_ms: int, champion: LoadedRelease) -> Examples:
         trained_until_ms = to_ms(champion.model.bundle.manifest.training.last_event)
-        start_ms = max(trained_until_ms + 1, now_ms - self._trainer.history.label_delay_ms - TRIAL_MS)
-        return recent_examples(self._trainer, start_ms, now_ms, self.progress)
+        start_ms = max(trained_until_ms + 1, now_ms - self._trainer.history.label_delay_ms - EVALUATION_MS)
+        return recent_examples(self._trainer, start_ms, now_ms, self.state)
 
-    def _keep_to_budget(self, now_ms: int, champion: InForce) -> list[ControlRecord]:
-        thresholds, why = budgeted(self._trainer, self.progress, now_ms, champion.model, champion.release.thresholds)
+    def _keep_to_budget(self, now_ms: int, champion: LoadedRelease) -> list[ControlRecord]:
+        thresholds, why = adjust_thresholds(
+            self._trainer, self.state, now_ms, champion.model, champion.release.thresholds
+        )
         unchanged = thresholds == champion.release.thresholds
         return [] if unchanged else release_records(champion.model.bundle, now_ms, why, thresholds)
 

@@ -22,7 +22,7 @@ class Probation(Struct):
     until_ms: int
 
 
-class Progress(Struct):
+class RetrainerState(Struct):
     closed_until_ms: int = 0
     attempted_at_ms: int = 0
     days_drifted: int = 0

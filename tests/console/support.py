@@ -64,7 +64,7 @@ def installation(servers, model, folder, **console):
     )
     registry, bundle = DataDir(settings.home).registry, model.bundle
     registry.save(bundle, model.merchant_risk)
-    registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
+    registry.register(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
     with Detector(settings, folder) as detector:
         detector.publish(model.records("first"))
         yield detector

@@ -165,7 +165,7 @@ def test_an_admin_promotes_a_model_and_rolls_back_once(site, first_model, retrai
     admin, registry = site.client(Role.admin), DataDir(site.detector.settings.home).registry
     first, second = first_model.bundle.version, retrained.bundle.version
     registry.save(retrained.bundle, retrained.merchant_risk)
-    registry.record(ModelRecord(second, retrained.bundle.manifest.training.as_of, "test", False, "second"))
+    registry.register(ModelRecord(second, retrained.bundle.manifest.training.as_of, "test", False, "second"))
     for version in (first, second):
         assert admin.post("/models/promote", data={"version": version}).status_code == 303
     assert f"Roll back to {first}" in admin.get("/health").text

@@ -18,7 +18,7 @@ from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction
-from fraudstream_scorer.rules.lists import ENTRIES, Listed
+from fraudstream_scorer.rules.lists import ENTRIES, ValueList
 from fraudstream_scorer.rules.store import RuleSet
 from tests.console.support import alert, file
 from tests.support.detector import eventually
@@ -84,7 +84,9 @@ def test_blocking_a_number_blocks_each_card_that_bears_it_and_allowing_one_allow
     batch = tokens.rows(batch_of([payment(number, card=card) for number, card in enumerate(cards)]))
     for name, expected in (("block", [1, 1, 1, 1, 0, 0, 1]), ("allow", [1, 0, 0, 1, 0, 0, 0])):
         entries = [{"list": name, "field": "card_id", "value": tokens.card(card)} for card in (VISA, cards[3])]
-        assert Listed(pa.RecordBatch.from_pylist(entries, ENTRIES), name, "card_id").holds(batch).tolist() == expected
+        assert (
+            ValueList(pa.RecordBatch.from_pylist(entries, ENTRIES), name, "card_id").matches(batch).tolist() == expected
+        )
 
 
 def test_no_box_address_or_request_leaves_a_number_anywhere(site):

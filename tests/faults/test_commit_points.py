@@ -7,7 +7,8 @@ from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_aggregator.features.merchants import MerchantRisk
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state.cache import CardCache
-from fraudstream_retrainer.stage import DayClose, Progress
+from fraudstream_retrainer.stage import DayClose
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.archive import Archive
 from fraudstream_retrainer.store.journal import Journal
 from fraudstream_retrainer.watermark import WatermarkTracker
@@ -62,7 +63,7 @@ def test_an_unrecorded_flush_is_discarded_but_an_archive_that_lost_its_journal_i
 
 
 def test_a_journals_news_goes_out_unless_it_has_or_another_retrainer_has_closed_the_day():
-    journal = Journal(progress=Progress(closed_until_ms=2 * DAY_MS))
+    journal = Journal(progress=RetrainerState(closed_until_ms=2 * DAY_MS))
     journal.stage(DayClose(control=[BarrierAck("t")]), [])
     assert journal.settle("") and journal.settle(f"earlier {DAY_MS}")
     assert not journal.settle(journal.receipt)

@@ -11,7 +11,7 @@ import pytest
 from fraudstream.evaluation.backtest import Period, backtest
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
-from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.detector import eventually, wait_for_log
@@ -79,7 +79,7 @@ def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(standalone, r
         for step in (*steps[1:], "none"):
             eventually(lambda: not retrainer.running, 300)  # noqa: B023
             assert retrainer.stop() == -signal.SIGKILL
-            assert registry.entries() == []
+            assert registry.list_models() == []
             retrainer = detector.start_trapped("retrainer", trap=f"{step} SIGKILL")
         replaying.result()
         detector.drain()
@@ -87,7 +87,7 @@ def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(standalone, r
         assert retrainer.stop() == 0
 
         _assert_as_undisturbed(detector, expected)
-        assert registry.entries() == expected.models
+        assert registry.list_models() == expected.models
         assert registry.bundle(expected.models[0].version).version == expected.models[0].version
         assert _archived(detector.settings) == sorted(stream.whole()["transaction_id"].to_pylist())
 

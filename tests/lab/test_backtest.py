@@ -9,7 +9,7 @@ from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.evaluation.reports.backtest import figures, write_report
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
-from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.time import DAY_MS
 

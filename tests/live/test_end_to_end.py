@@ -9,7 +9,7 @@ import pytest
 from fraudstream.evaluation.backtest import Period, backtest
 from fraudstream.offline.files import train_file
 from fraudstream_retrainer.deployment.registry import ModelRecord
-from fraudstream_retrainer.stage import RetrainPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.store.data_dir import DataDir
 from tests.support.detector import eventually
 from tests.support.rows import between, payment
@@ -21,7 +21,7 @@ from tests.support.rows import between, payment
 def test_scores_over_kafka_equal_those_of_the_score_command(detector, stream, cut_ms, first_model, processes):
     registry, bundle = DataDir(detector.settings.home).registry, first_model.bundle
     registry.save(bundle, first_model.merchant_risk)
-    registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
+    registry.register(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
     pq.write_table(_table(between(stream, end_ms=cut_ms)), "history.parquet")
     pq.write_table(_table(between(stream, cut_ms)), "new.parquet")
     done = detector.cli("score", "new.parquet", "--history", "history.parquet", "--out", "scores.parquet")
@@ -59,9 +59,9 @@ def test_a_replay_with_the_retrainer_gives_the_models_and_decisions_of_a_backtes
 
     offline = backtest(stream, settings, Period(start_ms), on_scored=note)
     home = DataDir(settings.home)
-    with home.scratch() as scratch:
+    with home.staging_folder() as scratch:
         detector.publish(train_file(stream, settings, scratch, start_ms, lambda rows: None, keep=True).records("first"))
-        home.leave_seed(scratch)
+        home.submit_import(scratch)
     detector.start("aggregator", "scorer")
     detector.start("retrainer")
     eventually(lambda: detector.kafka.members("retrainer") and detector.kafka.members("aggregator"))
@@ -69,7 +69,7 @@ def test_a_replay_with_the_retrainer_gives_the_models_and_decisions_of_a_backtes
     decisions = detector.wait_for(detector.topics.decisions, len(expected))
 
     assert [entry.promoted for entry in offline.models] == [True]
-    assert home.registry.entries() == offline.models
+    assert home.registry.list_models() == offline.models
     assert {each["transaction_id"]: (each["score"], each["decision"], each["model"]) for each in decisions} == expected
     assert [report["feature_psi"] for report in detector.read(detector.topics.drift)] == [
         report.feature_psi for report in offline.drift

@@ -91,7 +91,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     training = structs.replace(first.manifest.training, as_of=to_datetime(today_ms + YEAR_MS))
     future = Bundle(structs.replace(first.manifest, training=training), first.model)
     registry = saved(detector, future)
-    registry.record(ModelRecord(future.version, training.as_of, "monthly", True, ""))
+    registry.register(ModelRecord(future.version, training.as_of, "monthly", True, ""))
     detector.publish(stored_release(future, today_ms + YEAR_MS, "monthly"))
     assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_ms())} == {
         "Release",
@@ -117,7 +117,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     assert not list(closed_days(detector.kafka)) and history.labels.days()[-1] <= wall_ms()
     assert sum(len(history.labels.read(day)) for day in history.labels.days()) == 3
     if home == "kept":
-        assert [each.promoted for each in registry.entries()] == [False]
+        assert [each.promoted for each in registry.list_models()] == [False]
         with pytest.raises(BadBundle, match="in the future"):
             promote(detector.kafka, registry, future.version, "by hand")
 

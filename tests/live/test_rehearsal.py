@@ -25,10 +25,10 @@ def test_a_scenario_over_kafka_gives_the_diagnoses_promotions_and_decisions_of_a
     expected = rehearse(staging, settings, ["auto"])["auto"]
 
     home = DataDir(settings.home)
-    with home.scratch() as scratch:
+    with home.staging_folder() as scratch:
         first = train_file(staging.stream, settings, scratch, staging.start_ms, lambda rows: None, keep=True)
         detector.publish(first.records("first"))
-        home.leave_seed(scratch)
+        home.submit_import(scratch)
     detector.start("aggregator", "scorer")
     detector.start("retrainer")
     eventually(lambda: detector.kafka.members("retrainer") and detector.kafka.members("aggregator"))
@@ -36,7 +36,7 @@ def test_a_scenario_over_kafka_gives_the_diagnoses_promotions_and_decisions_of_a
     decisions = detector.wait_for(detector.topics.decisions, len(expected.decided))
 
     assert ("fraud changed", True) in [(entry.trigger, entry.promoted) for entry in expected.models]
-    assert home.registry.entries() == expected.models
+    assert home.registry.list_models() == expected.models
     assert detector.read(detector.topics.drift) == list(map(json.loads, encode(expected.drift)))
     rows = expected.decided.to_pylist()
     assert sorted([each[name] for name in rows[0]] for each in decisions) == sorted([*row.values()] for row in rows)
@@ -47,7 +47,7 @@ def test_models_are_promoted_pinned_and_rolled_back_by_hand(detector, first_mode
     second, registry = Bundle(first.manifest, first.model + b" "), DataDir(detector.settings.home).registry
     for bundle in (first, second):
         registry.save(bundle, first_model.merchant_risk)
-        registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
+        registry.register(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
 
     def models(*arguments):
         done = detector.cli("models", *arguments, "--json")

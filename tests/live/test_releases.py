@@ -10,7 +10,7 @@ from fraudstream_core.control.index import key_of
 from fraudstream_core.control.records import read_index
 from fraudstream_retrainer import stage
 from fraudstream_retrainer.deployment import manual
-from fraudstream_retrainer.deployment.promotion import Judgement
+from fraudstream_retrainer.deployment.promotion import ComparisonResult
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.store import journal
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -56,8 +56,10 @@ def pin(live):
 
 
 def winning_challenger(live, monkeypatch, meanwhile=lambda live: None, passed=True):
-    monkeypatch.setattr(stage, "challenge", lambda *_: meanwhile(live) or (live.third, Judgement(passed, "judged")))
-    monkeypatch.setattr(stage, "budgeted", lambda *_: (Thresholds(0.123), "budget"))
+    monkeypatch.setattr(
+        stage, "train_challenger", lambda *_: meanwhile(live) or (live.third, ComparisonResult(passed, "judged"))
+    )
+    monkeypatch.setattr(stage, "adjust_thresholds", lambda *_: (Thresholds(0.123), "budget"))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_a_change_made_during_training_wins(live, monkeypatch, change, passed, w
     with retrainer_of(live) as until:
         close_day(live, until, live.day_ms)
     assert history_of(live).live.model == getattr(live, winner).version
-    assert [(each.version, each.promoted) for each in live.registry.entries()[2:]] == [
+    assert [(each.version, each.promoted) for each in live.registry.list_models()[2:]] == [
         (live.third.version, winner == "third")
     ]
 
@@ -96,7 +98,7 @@ def test_a_rollback_wins_over_a_journal_that_is_published_after_a_crash(live, mo
     with retrainer_of(live) as until:
         (report,) = until(lambda: live.read(live.topics.drift))
     assert history_of(live).live.model == live.first.version
-    assert "by hand" in report["response"] and not live.registry.entries()[-1].promoted
+    assert "by hand" in report["response"] and not live.registry.list_models()[-1].promoted
 
 
 def test_a_change_that_the_retrainer_fences_is_made_again(live, monkeypatch):
@@ -154,7 +156,7 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
         )
         until(lambda: live.read(live.topics.dead_letters))
         close_day(live, until, live.day_ms)
-    stored, entries = journal.Journal.read(home.journal), live.registry.entries()
+    stored, entries = journal.Journal.read(home.journal), live.registry.list_models()
     assert entries[-1].promoted and stored.progress.probation.predecessor == live.second.version
     assert not list(home.folder.glob("seeds/*"))
 
@@ -167,7 +169,7 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
         (live.second.version, []),
         (entries[-1].version, []),
     ]
-    assert live.registry.entries()[: len(entries)] == entries and len(live.read(live.topics.dead_letters)) == 1
+    assert live.registry.list_models()[: len(entries)] == entries and len(live.read(live.topics.dead_letters)) == 1
 
     # With neither its disk nor its group's offsets, it still repeats no day.
     shutil.rmtree(home.folder)

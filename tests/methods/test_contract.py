@@ -8,7 +8,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from fraudstream_retrainer.training.choices import IMBALANCES, MODELS, ModelChoice
 from fraudstream_retrainer.training.methods import refit, tune
-from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.serialization import deserialize
 from tests.support.methods import drawn
 
 EXACT = {"xgboost", "boosting", "logistic", "lda"}
@@ -37,7 +37,7 @@ def fitted(choice):
 
 @cache
 def served(choice):
-    part, names = loaded(fitted(choice).stored)
+    part, names = deserialize(fitted(choice).serialized)
     assert names == TRAIN.names
     return part
 
@@ -83,12 +83,12 @@ def test_reasons_add_up_and_name_the_inputs_that_matter(choice):
 
 def test_its_recipe_gives_the_same_model_again(choice):
     first = fitted(choice)
-    again = refit(first.recipe, first.calibration, TRAIN)
-    assert again.recipe == first.recipe
-    assert again.recipe.get("model", "xgboost") == choice.model
+    again = refit(first.params, first.calibration, TRAIN)
+    assert again.params == first.params
+    assert again.params.get("model", "xgboost") == choice.model
     # The default XGBoost's recipe has more rounds than its first fit had.
     if not choice.is_default:
-        assert again.stored == first.stored
+        assert again.serialized == first.serialized
 
 
 @pytest.mark.parametrize(

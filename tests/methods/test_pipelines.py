@@ -11,7 +11,7 @@ from fraudstream_retrainer.training.baselines import cascade as screening
 from fraudstream_retrainer.training.baselines import pipelines
 from fraudstream_retrainer.training.baselines.catalogue import METHODS
 from fraudstream_retrainer.training.baselines.pipelines import Pipeline
-from fraudstream_retrainer.training.baselines.preparation import scaled_columns, selected, treated
+from fraudstream_retrainer.training.baselines.preparation import fit_preprocessor, rebalance, select_by_rfecv
 from fraudstream_retrainer.training.choices import ModelChoice
 from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_retrainer.training.methods import refit, tune
@@ -19,7 +19,7 @@ from fraudstream_retrainer.training.xgb import Hyperparameters
 from fraudstream_scorer.inference.dense import Linear
 from fraudstream_scorer.inference.knn import Neighbours, Reviewed
 from fraudstream_scorer.inference.predictor import Predictor
-from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.serialization import deserialize
 from tests.support.methods import drawn
 
 ROWS = drawn(3_000, 0)
@@ -32,7 +32,7 @@ def floats(*values):
 
 
 def test_gaps_are_filled_and_flagged_and_every_column_is_scaled():
-    columns = scaled_columns(ROWS)
+    columns = fit_preprocessor(ROWS)
     prepared, gaps = columns.of(ROWS.matrix), np.isnan(ROWS.matrix[2])
     assert [ROWS.names[source] for source in columns.sources[columns.is_flag]] == ["gappy"]
     np.testing.assert_array_equal(prepared[-1] > 0, gaps)
@@ -42,7 +42,7 @@ def test_gaps_are_filled_and_flagged_and_every_column_is_scaled():
 
 @pytest.mark.parametrize("imbalance", ["oversample", "smote", "adasyn", "smote-tomek"])
 def test_resampling_makes_a_fraud_for_every_ten_genuine_rows(imbalance):
-    data = treated(scaled_columns(ROWS), ROWS, imbalance)
+    data = rebalance(fit_preprocessor(ROWS), ROWS, imbalance)
     assert data.y.sum() / (~data.y).sum() == pytest.approx(0.1, rel=0.15)
     assert (len(np.unique(data.x[data.y], axis=0)) > ROWS.is_fraud.sum()) == (imbalance != "oversample")
     assert ((~data.y).sum() < (~ROWS.is_fraud).sum()) == (imbalance == "smote-tomek")
@@ -50,8 +50,8 @@ def test_resampling_makes_a_fraud_for_every_ten_genuine_rows(imbalance):
 
 
 def test_tomek_links_are_those_of_imbalanced_learn():
-    columns = scaled_columns(ROWS)
-    ours = treated(columns, ROWS, "smote-tomek")
+    columns = fit_preprocessor(ROWS)
+    ours = rebalance(columns, ROWS, "smote-tomek")
     theirs = SMOTETomek(sampling_strategy=0.1, random_state=0).fit_resample(ours.untreated.x, ours.untreated.y)
     np.testing.assert_array_equal(ours.x, theirs[0])
 
@@ -59,23 +59,23 @@ def test_tomek_links_are_those_of_imbalanced_learn():
 def test_where_fraud_is_common_none_is_added_and_the_user_is_told():
     rows = replace(ROWS, is_fraud=ROWS.matrix[1] < -1)
     model = tune(ModelChoice(model="lda", imbalance="smote"), rows, rows, 0.03, False)
-    assert training_notes(model.recipe) == ["it had enough frauds already, so none were added"]
+    assert training_notes(model.params) == ["it had enough frauds already, so none were added"]
 
 
 def test_the_class_weight_gives_both_outcomes_the_same_total():
-    data = treated(scaled_columns(ROWS), ROWS, "weight")
+    data = rebalance(fit_preprocessor(ROWS), ROWS, "weight")
     assert data.weight[data.y].sum() == pytest.approx(data.weight[~data.y].sum())
 
 
 def test_a_fraud_is_repeated_as_its_weight_says():
     weight = ROWS.weight.copy()
     weight[np.flatnonzero(ROWS.is_fraud)[0]] = 10
-    assert treated(scaled_columns(ROWS), replace(ROWS, weight=weight), "none").y.sum() == ROWS.is_fraud.sum() + 9
+    assert rebalance(fit_preprocessor(ROWS), replace(ROWS, weight=weight), "none").y.sum() == ROWS.is_fraud.sum() + 9
 
 
 def test_elimination_drops_noise_but_keeps_25_columns():
     rows = drawn(2_000, 0, noise=60)
-    kept = selected(scaled_columns(rows), rows)
+    kept = select_by_rfecv(fit_preprocessor(rows), rows)
     assert 25 <= len(kept) < 64
     assert {0, 1} <= set(kept.sources)
 
@@ -116,9 +116,9 @@ def test_both_ends_of_every_grid_can_be_fitted(name):
 def test_a_slow_model_takes_a_sample_and_its_recipe_says_so(monkeypatch):
     monkeypatch.setitem(METHODS, "knn", replace(METHODS["knn"], max_genuine_rows=500))
     first = tune(ModelChoice(model="knn"), ROWS, drawn(500, 1), 0.03, False)
-    final = refit(first.recipe, first.calibration, ROWS)
-    assert final.recipe["sampled"] == {"knn": [500, ROWS.is_fraud.sum()]}
-    assert np.bincount(loaded(final.stored)[0].inner.is_fraud).tolist() == [500, ROWS.is_fraud.sum()]
+    final = refit(first.params, first.calibration, ROWS)
+    assert final.params["sampled"] == {"knn": [500, ROWS.is_fraud.sum()]}
+    assert np.bincount(deserialize(final.serialized)[0].inner.is_fraud).tolist() == [500, ROWS.is_fraud.sum()]
 
 
 def test_a_librarys_refusal_names_the_model(monkeypatch):
@@ -160,9 +160,9 @@ def test_the_cascade_shows_the_dear_model_few_rows_and_keeps_its_alerts():
     alone, cascade = (
         tune(ModelChoice(model="svm", cascade=each), ROWS, validation, 0.04, False) for each in (False, True)
     )
-    part, _ = loaded(cascade.stored)
+    part, _ = deserialize(cascade.serialized)
     passed, margins = part.screen.margins(test.matrix) >= part.gate, part.margins(test.matrix)
-    assert passed.mean() == pytest.approx(cascade.recipe["cascade"]["passed_share"], abs=0.03)
+    assert passed.mean() == pytest.approx(cascade.params["cascade"]["passed_share"], abs=0.03)
     assert passed.mean() < 0.5
     assert margins[~passed].max() < margins[passed].min()
     scores = (model.scores(test.matrix) for model in (alone, cascade))
@@ -174,5 +174,5 @@ def test_more_rows_are_passed_on_where_the_cheap_model_would_clear_frauds(monkey
     monkeypatch.setattr(screening, "_SCREEN", Hyperparameters(depth=1, rounds=1))
     rows = replace(ROWS, is_fraud=ROWS.matrix[3:].sum(axis=0) > 3.5)
     model = tune(ModelChoice(model="logistic", cascade=True), rows, rows, 0.02, False)
-    assert model.recipe["cascade"]["passed_share"] > 0.1
-    assert model.recipe["cascade"]["recall_loss"] <= 0.005
+    assert model.params["cascade"]["passed_share"] > 0.1
+    assert model.params["cascade"]["recall_loss"] <= 0.005

@@ -13,16 +13,16 @@ from fraudstream.offline.driver import Driver
 from fraudstream.offline.files import score_stream, scoring_path
 from fraudstream.settings import Settings
 from fraudstream_producer.timeline import timeline
-from fraudstream_retrainer.deployment.challenger import challenge
+from fraudstream_retrainer.deployment.challenger import train_challenger
 from fraudstream_retrainer.stage import merchant_snapshot, release_records
-from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.training.choices import CASE_BASED, MODELS
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_scorer.explain.reasons import APPROXIMATE
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
-from fraudstream_scorer.model.releases import InForce
+from fraudstream_scorer.model.releases import LoadedRelease
 from tests.support.rows import between
 
 KINDS = [*MODELS, "mars-ann-cbr+cascade"]
@@ -73,13 +73,13 @@ def test_alerts_catch_fraud_and_their_reasons_say_whether_they_are_exact(kind, b
 )
 def test_retraining_keeps_the_champions_kind_whatever_the_settings_say(kind, bundle_of, trainer, stream):
     champion = bundle_of(kind)
-    in_force = InForce(release_records(champion, None, "first")[-1], Model(champion))
-    challenger, _ = challenge(trainer, in_force, int(stream.times[-1]), Progress(), urgent=False)
+    in_force = LoadedRelease(release_records(champion, None, "first")[-1], Model(champion))
+    challenger, _ = train_challenger(trainer, in_force, int(stream.times[-1]), RetrainerState(), urgent=False)
 
     old, new = champion.manifest.training, Model(challenger).bundle.manifest.training
     assert new.last_event > old.last_event
-    assert (new.method, "cascade" in new.recipe) == (kind.partition("+")[0], "+" in kind)
-    assert new.recipe.get("settings") == old.recipe.get("settings")
+    assert (new.method, "cascade" in new.params) == (kind.partition("+")[0], "+" in kind)
+    assert new.params.get("settings") == old.params.get("settings")
 
 
 @pytest.mark.parametrize("kind", [*CASE_BASED, "mars-ann-cbr+cascade"])

@@ -13,7 +13,7 @@ from fraudstream_retrainer.training.choices import ModelChoice
 from fraudstream_retrainer.training.methods import tune
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_scorer.inference.ensembles import Forest
-from fraudstream_scorer.inference.serialization import LISTED, loaded, stored
+from fraudstream_scorer.inference.serialization import PREDICTOR_TYPES, deserialize, serialize
 from fraudstream_scorer.model.model import Model
 from tests.support.methods import bundled, drawn
 
@@ -37,7 +37,9 @@ def members(document):
 
 def test_these_bundles_load_and_hold_every_listed_type(bundles):
     assert all(Model(bundle).version == bundle.version for bundle in bundles)
-    assert {each.get("type") for bundle in bundles for each in members(json.loads(bundle.model))} >= LISTED.keys()
+    assert {
+        each.get("type") for bundle in bundles for each in members(json.loads(bundle.model))
+    } >= PREDICTOR_TYPES.keys()
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def places(value, model):
 def test_trees_that_a_walk_could_leave_are_refused(left, feature):
     arrays = (np.array(values, np.int32) for values in ([0, len(left)], left, [feature] * len(left)))
     with pytest.raises(ValueError, match="laid out"):
-        loaded(stored(Forest(*arrays, np.zeros(len(left), np.float32)), ["x"]))
+        deserialize(serialize(Forest(*arrays, np.zeros(len(left), np.float32)), ["x"]))
 
 
 def test_any_damaged_field_is_refused_or_harmless(bundles):

@@ -12,8 +12,9 @@ from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.drift.monitor import DriftPolicy
-from fraudstream_retrainer.stage import Retrainer, RetrainPolicy, release_records
-from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.stage import Retrainer, release_records
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.training.budget import Budget
 from fraudstream_retrainer.training.trainer import Trainer, TrainingPolicy
 from fraudstream_schemas.codecs.json import encode
@@ -23,7 +24,7 @@ from fraudstream_schemas.time import DAY_MS, to_datetime
 from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import Controls
 from fraudstream_scorer.inference.dense import Linear
-from fraudstream_scorer.inference.serialization import stored
+from fraudstream_scorer.inference.serialization import serialize
 from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, Calibration, CheckRow, Manifest, Training
 from fraudstream_scorer.model.inputs import Inputs
 from fraudstream_scorer.model.releases import new_release
@@ -43,7 +44,7 @@ BUNDLE = Bundle(
         [CheckRow({INPUT: 0.0}, 0.5)],
         Training(*[to_datetime(at(0))] * 3, 0, 0, {}, {}),
     ),
-    stored(Linear(np.ones(1, np.float32), 0.0), [INPUT]),
+    serialize(Linear(np.ones(1, np.float32), 0.0), [INPUT]),
 )
 
 
@@ -54,7 +55,7 @@ class Bank:
         self.history, self.controls = empty_history(folder), Controls(FeaturePolicy())
         trainer, policy = Trainer(self.history, [], TrainingPolicy(), budget), RetrainPolicy(policy="never")
         self.retrainer = Retrainer(
-            trainer, ModelRegistry(folder), policy, DriftPolicy(), Progress(closed_until_ms=at(0))
+            trainer, ModelRegistry(folder), policy, DriftPolicy(), RetrainerState(closed_until_ms=at(0))
         )
         self.rng, self.rows_a_day, self.day = np.random.default_rng(seed), rows_a_day, 0
         review = review or budget.review_threshold(self.ordinary(100_000), np.ones(100_000), rows_a_day)

@@ -19,9 +19,9 @@ from tests.support.rows import batch_of, payment
 
 STEPS = {
     "merchant risk": (merchant_stats.MerchantReporter, "report"),
-    "drift": (diagnosis.Diagnostician, "report"),
-    "training": (stage, "challenge"),
-    "setting thresholds": (stage, "budgeted"),
+    "drift": (diagnosis.DriftMonitor, "report"),
+    "training": (stage, "train_challenger"),
+    "setting thresholds": (stage, "adjust_thresholds"),
 }
 
 
@@ -51,15 +51,15 @@ def test_a_failed_step_is_reported_and_the_others_go_on(settled, tmp_path, monke
     driver, budgets, budgeted = (
         driver_under("daily" if step == "training" else "never", settled, tmp_path),
         [],
-        stage.budgeted,
+        stage.adjust_thresholds,
     )
-    monkeypatch.setattr(stage, "budgeted", lambda *arguments: budgets.append(1) or budgeted(*arguments))
+    monkeypatch.setattr(stage, "adjust_thresholds", lambda *arguments: budgets.append(1) or budgeted(*arguments))
     monkeypatch.setattr(*STEPS[step], raising(ValueError("odd data\nand a long trace")))
     close = close_next_day(driver)
 
     (report,) = close.drift
     assert report.errors == [f"{step} failed: ValueError: odd data"] and report.errors[0] in caplog.text
-    assert driver.retrainer.progress.closed_until_ms == at(51)
+    assert driver.retrainer.state.closed_until_ms == at(51)
     assert any(isinstance(record, MerchantChanges) for record in close.control) == (step != "merchant risk")
     assert bool(report.feature_psi) == (step != "drift")
     assert bool(budgets) == (step != "setting thresholds")
@@ -77,7 +77,7 @@ def test_a_training_that_keeps_killing_the_process_is_given_up(settled, tmp_path
     attempts_file, driver = tmp_path / "attempts", driver_under("daily", settled, tmp_path)
 
     def close_after_a_start():
-        progress, policy = deepcopy(settled.retrainer.progress), stage.RetrainPolicy(policy="daily")
+        progress, policy = deepcopy(settled.retrainer.state), stage.RetrainPolicy(policy="daily")
         driver.retrainer = stage.Retrainer(
             driver.trainer, driver.registry, policy, DriftPolicy(), progress, attempts_file
         )
@@ -85,7 +85,7 @@ def test_a_training_that_keeps_killing_the_process_is_given_up(settled, tmp_path
 
     # What a process that is killed in training leaves on disk.
     left = []
-    monkeypatch.setattr(stage, "challenge", lambda *_: left.append(attempts_file.read_bytes()) or sys.exit())
+    monkeypatch.setattr(stage, "train_challenger", lambda *_: left.append(attempts_file.read_bytes()) or sys.exit())
     for _ in range(MAX_ATTEMPTS):
         with pytest.raises(SystemExit):
             close_after_a_start()
@@ -93,12 +93,12 @@ def test_a_training_that_keeps_killing_the_process_is_given_up(settled, tmp_path
 
     (report,) = close_after_a_start().drift
     assert "ended 3 times in a row while it trained" in report.errors[0]
-    assert driver.retrainer.progress.closed_until_ms == driver.retrainer.progress.attempted_at_ms == at(51)
+    assert driver.retrainer.state.closed_until_ms == driver.retrainer.state.attempted_at_ms == at(51)
     assert not attempts_file.exists()
 
 
 def test_a_full_disk_is_no_fault_of_the_data(settled, tmp_path, monkeypatch):
-    monkeypatch.setattr(stage, "challenge", raising(OSError(errno.ENOSPC, "No space left on device")))
+    monkeypatch.setattr(stage, "train_challenger", raising(OSError(errno.ENOSPC, "No space left on device")))
     with pytest.raises(OSError, match="No space"):
         close_next_day(driver_under("daily", settled, tmp_path))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fraudstream_retrainer.drift.concept import fraud_changed, labels_stopped
-from fraudstream_retrainer.drift.data_quality import FieldWatch
+from fraudstream_retrainer.drift.data_quality import DataQualityMonitor
 from fraudstream_retrainer.drift.monitor import DriftPolicy
 from fraudstream_retrainer.drift.psi import bin_counts, psi, reference_histogram
 from fraudstream_schemas.columns import pack_attributes
@@ -41,7 +41,7 @@ def broken_after_sound_days(history, **fields):
     for day in range(10):
         add_day(history, day, attributes=signal(1))
     add_day(history, 10, **{"attributes": signal(1)} | fields)
-    return FieldWatch(history).broken(at(10), ["attributes.risk"], [])
+    return DataQualityMonitor(history).broken(at(10), ["attributes.risk"], [])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_customers_who_spend_twice_as_much_break_no_field(history):
 
 
 def test_a_change_that_lasts_for_a_month_becomes_the_new_normal(history):
-    watch, broken = FieldWatch(history), []
+    watch, broken = DataQualityMonitor(history), []
     for day in range(60):
         add_day(history, day, amount=lambda usual, day=day: usual * (100 if day >= 10 else 1))
         broken += [at(day)] * bool(watch.broken(at(day), [], broken))

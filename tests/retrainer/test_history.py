@@ -49,4 +49,4 @@ def test_a_declined_payment_brings_no_chargeback_from_a_replay_but_may_get_a_ver
 
 def test_a_row_archived_twice_counts_once(history):
     add_day(history, 5, rows=10)
-    assert len(np.unique(history.ledger(at(5)).ids)) == len(history.rows(at(5))) == 10
+    assert len(np.unique(history.day_index(at(5)).ids)) == len(history.rows(at(5))) == 10

@@ -9,13 +9,13 @@ import pytest
 
 from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_retrainer.deployment.challenger import challenge
-from fraudstream_retrainer.deployment.promotion import Trial, held_out
-from fraudstream_retrainer.drift.adversarial import moved_inputs
-from fraudstream_retrainer.drift.monitor import DriftMonitor, DriftPolicy
+from fraudstream_retrainer.deployment.challenger import train_challenger
+from fraudstream_retrainer.deployment.promotion import ChampionComparison, is_holdout
+from fraudstream_retrainer.drift.adversarial import adversarial_validation
+from fraudstream_retrainer.drift.monitor import DriftPolicy, PsiMonitor
 from fraudstream_retrainer.stage import release_records
-from fraudstream_retrainer.state import Probation, Progress
-from fraudstream_retrainer.training.dataset import draw_examples
+from fraudstream_retrainer.state import Probation, RetrainerState
+from fraudstream_retrainer.training.dataset import sample_examples
 from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.control import Pin
 from fraudstream_schemas.errors import BadBundle
@@ -55,12 +55,12 @@ def with_column(rows, name, values):
 
 
 def psi_report(driver, history):
-    return DriftMonitor(DriftPolicy(), history).report(champion(driver).model, NOW)
+    return PsiMonitor(DriftPolicy(), history).report(champion(driver).model, NOW)
 
 
 def test_steady_weeks_are_stable_and_a_classifier_cannot_tell_them_apart(driver):
     assert {report.status for report in driver.drift_reports} == {"stable"}
-    assert moved_inputs(driver.history, champion(driver).model, NOW)[0] < 0.65
+    assert adversarial_validation(driver.history, champion(driver).model, NOW)[0] < 0.65
 
 
 def test_twenty_rows_are_too_little_data(driver, tmp_path):
@@ -78,7 +78,7 @@ def test_a_feature_that_turns_all_missing_drifts_and_the_others_are_still_report
 def test_adversarial_validation_names_the_input_that_moved(driver, tmp_path):
     name = "card_count_24h"
     history = rewritten(driver, tmp_path, lambda rows: with_column(rows, name, to_numpy(rows[name]) + np.float32(3)))
-    auc, moved = moved_inputs(history, champion(driver).model, NOW)
+    auc, moved = adversarial_validation(history, champion(driver).model, NOW)
     assert auc > 0.8
     assert moved[0] == name
 
@@ -94,32 +94,34 @@ def trained(driver, examples):
 
 @pytest.fixture
 def trial_rows(driver):
-    recent = draw_examples(driver.history, at(42), NOW, 100_000)
-    return recent[held_out(recent.rows, 0)]
+    recent = sample_examples(driver.history, at(42), NOW, 100_000)
+    return recent[is_holdout(recent.rows, 0)]
 
 
 def test_a_sound_challenger_passes(driver):
-    bundle, judgement = challenge(driver.trainer, champion(driver), NOW, Progress(), urgent=False)
+    bundle, judgement = train_challenger(driver.trainer, champion(driver), NOW, RetrainerState(), urgent=False)
     assert judgement.passed, judgement.why
     assert bundle.manifest.training.frauds == driver.trainer.examples(NOW).frauds
 
 
 def test_a_challenger_trained_on_shuffled_labels_is_refused_even_on_shuffled_labels(driver, trial_rows):
     challenger = trained(driver, shuffled(driver.trainer.examples(NOW)))
-    assert not Trial.of(trial_rows, champion(driver)).judge(challenger).passed
-    assert "no better than chance" in Trial.of(shuffled(trial_rows), champion(driver)).judge(challenger).why
+    assert not ChampionComparison.of(trial_rows, champion(driver)).judge(challenger).passed
+    assert (
+        "no better than chance" in ChampionComparison.of(shuffled(trial_rows), champion(driver)).judge(challenger).why
+    )
 
 
 def test_a_challenger_that_has_forgotten_a_kind_of_fraud_is_refused(driver, trial_rows):
     examples = driver.trainer.examples(NOW)
     challenger = trained(driver, examples[~examples.is_fraud | (to_numpy(examples.rows["amount"]) < 5)])
-    assert not Trial.of(trial_rows, champion(driver)).judge(challenger).passed
+    assert not ChampionComparison.of(trial_rows, champion(driver)).judge(challenger).passed
 
 
 def test_days_with_a_broken_field_are_left_out_of_training(driver):
-    progress = Progress(broken_days=[at(day) for day in range(56, 70)])
-    assert challenge(driver.trainer, champion(driver), NOW, progress, True)[0].manifest.training.last_event < (
-        challenge(driver.trainer, champion(driver), NOW, Progress(), True)[0].manifest.training.last_event
+    progress = RetrainerState(broken_days=[at(day) for day in range(56, 70)])
+    assert train_challenger(driver.trainer, champion(driver), NOW, progress, True)[0].manifest.training.last_event < (
+        train_challenger(driver.trainer, champion(driver), NOW, RetrainerState(), True)[0].manifest.training.last_event
     )
 
 
@@ -127,11 +129,9 @@ def test_days_with_a_broken_field_are_left_out_of_training(driver):
 def test_a_promoted_model_is_rolled_back_only_if_clearly_worse_and_not_pinned(driver, case):
     first, examples = champion(driver), driver.trainer.examples(at(55))
     second = trained(driver, examples if case == "sound" else shuffled(examples))
-    driver.registry.keep(first.model.bundle)
+    driver.registry.save_if_missing(first.model.bundle)
     driver.fast_path.publish(release_records(second.bundle, None if "by hand" in case else NOW, "test"))
-    driver.retrainer.progress.probation = Probation(
-        second.version, first.model.version, first.release.thresholds, at(90)
-    )
+    driver.retrainer.state.probation = Probation(second.version, first.model.version, first.release.thresholds, at(90))
     if "pinned" in case:
         driver.fast_path.publish([Pin(True)])
 

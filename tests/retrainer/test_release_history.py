@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fraudstream_core.control.release_history import KEPT_PREDECESSORS, KEPT_RELEASES, ReleaseHistory
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.stage import DayClose
-from fraudstream_retrainer.state import Probation, Progress
+from fraudstream_retrainer.state import Probation, RetrainerState
 from fraudstream_retrainer.store.journal import Journal
 from fraudstream_schemas.control import BarrierAck, Thresholds, decode_control, in_chunks
 from fraudstream_schemas.time import to_datetime
@@ -56,7 +56,9 @@ def test_a_history_that_is_trimmed_at_each_step_rolls_back_as_the_whole_one_does
 def staged(model, replaces):
     """A journal that is about to promote `b` over `a`, or to give `a` new thresholds."""
     new, promoting = release(model, 9), model == "b"
-    journal = Journal(progress=Progress(probation=Probation("b", "a", Thresholds(0.1), at(40)) if promoting else None))
+    journal = Journal(
+        progress=RetrainerState(probation=Probation("b", "a", Thresholds(0.1), at(40)) if promoting else None)
+    )
     entries = [ModelRecord("b", to_datetime(at(9)), "monthly", True, "better")] * promoting
     journal.stage(DayClose([*in_chunks(new.blob, b"zip"), new, BarrierAck("t")], [], entries, replaces), [])
     return journal
@@ -78,10 +80,10 @@ def test_a_staged_release_gives_way_to_a_persons_change(replaces, model, since, 
     journal.defer_to(ReleaseHistory((release("a"), *since), pinned))
     assert journal.close.control == (staged(model, replaces).close.control if stands else [BarrierAck("t")])
     promoted = stands and model == "b"
-    assert any(each.promoted for each in journal.close.entries) == bool(journal.progress.probation) == promoted
+    assert any(each.promoted for each in journal.close.models) == bool(journal.progress.probation) == promoted
 
 
 def test_a_release_that_went_out_before_a_crash_does_not_undo_a_later_rollback():
     journal = staged("b", release("a").id)
     journal.defer_to(ReleaseHistory((release("a"), journal.close.release, release("a", why="back", rollback=True))))
-    assert journal.close.release is None and journal.close.entries[0].promoted
+    assert journal.close.release is None and journal.close.models[0].promoted

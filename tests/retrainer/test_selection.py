@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fraudstream_retrainer.drift.adversarial import moved_inputs
+from fraudstream_retrainer.drift.adversarial import adversarial_validation
 from fraudstream_retrainer.training.budget import Budget
 from fraudstream_retrainer.training.choices import MODELS, ModelChoice
-from fraudstream_retrainer.training.dataset import Examples, draw_examples
+from fraudstream_retrainer.training.dataset import Examples, sample_examples
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_retrainer.training.methods import refit, tune
 from fraudstream_retrainer.training.trainer import Trainer, TrainingPolicy
 from fraudstream_schemas.columns import TRANSACTIONS, batch_with_nulls, pack_attributes
-from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.model.model import Model
 from tests.support.histories import add_day, at, empty_history, report
 from tests.support.methods import drawn
@@ -52,7 +52,7 @@ def test_missing_values_do_not_hide_an_attribute_that_gives_the_label_away(value
 def test_every_kind_of_model_trains_on_any_names(choice):
     train, validation = (replace(drawn(500, seed), names=ODD_NAMES) for seed in (0, 1))
     fitted = tune(ModelChoice(**choice), train, validation, 0.05, search=False)
-    assert loaded(refit(fitted.recipe, fitted.calibration, train).stored)[1] == ODD_NAMES
+    assert deserialize(refit(fitted.params, fitted.calibration, train).serialized)[1] == ODD_NAMES
 
 
 def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):
@@ -64,9 +64,9 @@ def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):
         add_day(history, day, 200, attributes=pack_attributes(values, 200))
         report(history, day, range(4, 8))
     trainer = Trainer(history, [], TrainingPolicy(), Budget())
-    examples = draw_examples(history, 0, at(21), 10_000)
+    examples = sample_examples(history, 0, at(21), 10_000)
 
     model = Model(trainer.train(examples, at(21), search=False).bundle)
 
     assert {f"attributes.{name}" for name in values} <= set(model.inputs.names)
-    assert moved_inputs(history, model, at(28))[1] == ["attributes.a[0]"]
+    assert adversarial_validation(history, model, at(28))[1] == ["attributes.a[0]"]

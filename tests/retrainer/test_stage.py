@@ -6,7 +6,7 @@ import pytest
 from fraudstream.evaluation.rehearsal import with_policy
 from fraudstream_producer.simulator.scenarios import Fraud
 from fraudstream_producer.simulator.script import BrokenField, Holiday, LabelFault
-from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_schemas.control import Pin
 from fraudstream_schemas.time import DAY_MS, to_ms
 from tests.support.histories import at, small_scenario, started
@@ -55,8 +55,8 @@ def test_a_retrainer_restarted_every_few_days_does_the_same(new_fraud, answered)
     run = new_fraud
     for day in range(ONSET + 4, 90, 4):
         run = run.fork(run.settings).advance(at(day))
-        progress = run.driver.retrainer.progress
-        assert msgspec.json.decode(msgspec.json.encode(progress), type=Progress) == progress
+        progress = run.driver.retrainer.state
+        assert msgspec.json.decode(msgspec.json.encode(progress), type=RetrainerState) == progress
     assert (run.result().models, run.result().drift) == (answered.models, answered.drift)
     assert run.result().decided == answered.decided
 

@@ -19,7 +19,7 @@ from fraudstream_core.pan.masking import masked, masked_record
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_retrainer.store.tokenise import ArchiveTokeniser
 from fraudstream_schemas.errors import BadFile, BadSetting
-from fraudstream_scorer.rules.card_numbers import redacted_condition, stored_condition
+from fraudstream_scorer.rules.card_numbers import redacted_condition, tokenised_condition
 from fraudstream_scorer.rules.syntax import BadRule
 from tests.support.detector import cli
 from tests.support.files import read, rows_of
@@ -150,10 +150,10 @@ def test_a_rule_is_kept_with_what_payments_carry():
     condition = f'device_id == "{AMEX}" or card_id in ["{grouped(VISA)}", "c-1"] or not "{MASTERCARD}" != card_id'
     expected = condition.replace(grouped(VISA), TOKENS.card(VISA)).replace(MASTERCARD, TOKENS.card(MASTERCARD))
     (row,) = sealed(payment("a", device_id=AMEX))
-    assert stored_condition(condition, TOKENS.text) == expected.replace(AMEX, row["device_id"])
+    assert tokenised_condition(condition, TOKENS.text) == expected.replace(AMEX, row["device_id"])
     for refused in ("attributes.cvv2 == 737", "attributes.`auth.pin` is missing", f"attributes.n == {VISA}"):
         with pytest.raises(BadRule, match=r"secret|only in quotes"):
-            stored_condition(refused, TOKENS.text)
+            tokenised_condition(refused, TOKENS.text)
     assert (
         redacted_condition("attributes.cvn in [737] or amount > 5", TOKENS.text)
         == "attributes.cvn in [0] or amount > 5"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
 
-from fraudstream_scorer.inference.case_base import NONE, CaseBase
+from fraudstream_scorer.inference.case_base import NO_CASE, CaseBase
 
 
 def on_a_line(places, outcomes):
@@ -31,7 +31,7 @@ def test_fraud_needs_a_majority_and_a_tie_is_genuine(outcomes, fraud):
 
 
 def test_a_search_can_leave_out_the_later_cases():
-    assert on_a_line([5, 3, 1], "GGG").nearest([[0]], 3, among=2).cases.tolist() == [[1, 0, NONE]]
+    assert on_a_line([5, 3, 1], "GGG").nearest([[0]], 3, among=2).cases.tolist() == [[1, 0, NO_CASE]]
 
 
 def test_only_close_cases_vote():
@@ -41,7 +41,7 @@ def test_only_close_cases_vote():
 
 def test_places_that_no_case_fills_have_no_vote():
     base = on_a_line([1], "F")
-    assert base.nearest([[0], [np.nan]], 2).cases.tolist() == [[0, NONE], [NONE, NONE]]
+    assert base.nearest([[0], [np.nan]], 2).cases.tolist() == [[0, NO_CASE], [NO_CASE, NO_CASE]]
     assert [votes.tolist() for votes in base.votes([[0], [np.nan]], 2)] == [[1, 0], [0, 0]]
     assert on_a_line([], "").says_fraud([[0]], 3).tolist() == [False]
 

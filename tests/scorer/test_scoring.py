@@ -11,7 +11,7 @@ from fraudstream_aggregator.features.definitions import CardMeasure, MerchantMea
 from fraudstream_retrainer.stage import release_records
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle
-from fraudstream_scorer.explain.reasons import words
+from fraudstream_scorer.explain.reasons import describer
 from fraudstream_scorer.model.bundle import Calibration
 from fraudstream_scorer.model.model import Model
 from tests.support.rows import NOON_MS, batch_of, payment, transactions_of
@@ -126,11 +126,11 @@ def test_an_alert_gives_its_strongest_reasons_with_their_values(first_model, str
     ],
 )
 def test_reasons_read_as_words(name, value, text):
-    assert words(name)(value) == text
+    assert describer(name)(value) == text
 
 
 def test_every_measure_has_words_for_any_value():
     for entity, measures in (("card", CardMeasure), ("merchant", MerchantMeasure)):
         for measure in measures:
-            texts = [words(f"{entity}_{measure.name.lower()}_7d")(value) for value in (0, 2.5, math.nan)]
+            texts = [describer(f"{entity}_{measure.name.lower()}_7d")(value) for value in (0, 2.5, math.nan)]
             assert all(text and "nan" not in text and "{" not in text for text in texts), measure

@@ -64,7 +64,7 @@ def saved(detector, *bundles, merchant_risk=()):
     registry = DataDir(detector.settings.home).registry
     for bundle in bundles:
         registry.save(bundle, list(merchant_risk))
-        registry.record(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
+        registry.register(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", False, ""))
     return registry
 
 

@@ -59,7 +59,7 @@ def compare(
     ]
     stream = read_stream(file)
     settings = settings_for_stream(stream, settings)
-    with DataDir(settings.home).scratch() as scratch:
+    with DataDir(settings.home).staging_folder() as scratch:
         with progress("Features", len(stream)) as advance:
             featured = FeatureTable(stream, settings, scratch, advance)
         splits = [featured.by_time()] if split == SplitBy.TIME else featured.stratified(repeats)

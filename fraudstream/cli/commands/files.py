@@ -43,17 +43,17 @@ def train(
         kafka.create_topics()
         if checked_tokens(kafka).agree():
             stream = read_stream(file)
-    with home.scratch() as scratch, progress("Training", len(stream)) as advance:
+    with home.staging_folder() as scratch, progress("Training", len(stream)) as advance:
         first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
         version, manifest = first.bundle.version, first.bundle.manifest
         home.registry.save(first.bundle, first.merchant_risk)
         kind = "" if settings.training.is_default else f" --model {manifest.training.method}"
         origin = version, manifest.training.as_of, f"train {file.name}{kind}"
-        home.registry.record(ModelRecord(*origin, promoted=False, why="trained without --promote"))
+        home.registry.register(ModelRecord(*origin, promoted=False, why="trained without --promote"))
         if promote:
             make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(now_ms())}")
-            home.registry.record(ModelRecord(*origin, promoted=True, why="promoted by hand"))
-            home.leave_seed(scratch)
+            home.registry.register(ModelRecord(*origin, promoted=True, why="promoted by hand"))
+            home.submit_import(scratch)
     result = {
         "model": version,
         "method": manifest.training.method,
@@ -64,7 +64,7 @@ def train(
         "validation_average_precision": manifest.training.validation["average_precision"],
         "review_threshold": manifest.thresholds.review,
         "decline_threshold": manifest.thresholds.decline,
-        "notes": training_notes(manifest.training.recipe),
+        "notes": training_notes(manifest.training.params),
         "used": manifest.inputs.names,
         "left_out": first.left_out,
     }

@@ -33,12 +33,12 @@ def listing(context: typer.Context, as_json: AsJson = False) -> None:
             history = release_history(_kafka(), registry)
         except Unreachable as error:
             log.warning("The releases are shown as the home folder last saw them. %s", error)
-            history = registry.copied_history()
+            history = registry.cached_history()
         releases = [
             {"released": each.model, "from": each.effective_from, "threshold": each.thresholds.review, "why": each.why}
             for each in history.releases[-_RELEASES_SHOWN:]
         ]
-        show(_state(history) | {"models": registry.entries(), "releases": releases}, as_json)
+        show(_state(history) | {"models": registry.list_models(), "releases": releases}, as_json)
 
 
 @models.command()

@@ -80,15 +80,15 @@ def _archive(settings: Settings) -> Archive:
 
 def _latest_cases(settings: Settings) -> PastCases | None:
     registry = DataDir(settings.home).registry
-    versions = [live.model] if (live := registry.live()) else [entry.version for entry in registry.entries()]
-    return past_cases(settings, registry.saved(versions[-1]).manifest.inputs) if versions else None
+    versions = [live.model] if (live := registry.live()) else [entry.version for entry in registry.list_models()]
+    return past_cases(settings, registry.read_bundle(versions[-1]).manifest.inputs) if versions else None
 
 
 def _latest_groups(settings: Settings) -> Groups | None:
     archive, parts, room = _archive(settings), list[pa.Table](), _LINKED_ROWS
     for day in reversed(days := archive.days()[-LINKED_DAYS:]):
         if room > 0:
-            archive.narrow(days, room)
+            archive.restrict(days, room)
             parts.append(archive.read(day))
             room -= len(parts[-1])
     return find_groups(Payments.of(parts, CardTokens(settings.cards, settings.home))) if parts else None

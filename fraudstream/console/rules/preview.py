@@ -14,7 +14,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_schemas.columns import Array, to_numpy
 from fraudstream_schemas.time import to_date
-from fraudstream_scorer.rules.card_numbers import stored_condition
+from fraudstream_scorer.rules.card_numbers import tokenised_condition
 from fraudstream_scorer.rules.conditions import Conditions
 
 PREVIEW_DAYS = 30
@@ -64,7 +64,7 @@ def preview(settings: Settings, condition: str) -> Preview | None:
     """None where there is no archive, as when no retrainer runs."""
     conditions, tokens = Conditions(settings.features.names), CardTokens(settings.cards, settings.home)
     # Without a key the archive has no token to match, and a preview must not make one.
-    conditions.add(stored_condition(condition, tokens.text) if tokens.fingerprint() else condition)
+    conditions.add(tokenised_condition(condition, tokens.text) if tokens.fingerprint() else condition)
     for _ in range(3):
         try:
             return _preview(DataDir(settings.home).history(settings.label_delay.ms), conditions)
@@ -78,10 +78,10 @@ def _preview(history: History, conditions: Conditions) -> Preview | None:
     for day in reversed(history.transactions.days()[-PREVIEW_DAYS:]):
         if result.transactions < _MAX_ROWS:
             days.append(day)
-            result.transactions += len(history.ledger(day).ids)
+            result.transactions += len(history.day_index(day).ids)
     if not days:
         return None
-    outcomes = history.outcomes(days[-1], int(history.ledger(days[0]).times[-1]) + 1)
+    outcomes = history.outcomes(days[-1], int(history.day_index(days[0]).times[-1]) + 1)
     for day in days:
         rows, known = history.rows(day), outcomes[day]
         scores = to_numpy(_column(rows, "score", pa.float64()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from fraudstream_retrainer.training.baselines.preparation import sampled
+from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_retrainer.training.dataset import Examples
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
@@ -43,7 +43,7 @@ class InputProfile:
 
 
 def profile_inputs(names: list[str], matrix: Array, examples: Examples) -> InputProfile:
-    kept = sampled(examples.is_fraud, _GENUINE_ROWS)
+    kept = sample_mask(examples.is_fraud, _GENUINE_ROWS)
     is_fraud, columns = examples.is_fraud[kept], dict(zip(names, matrix[:, kept].astype(np.float64), strict=True))
     filled = {name: _filled(values) for name, values in columns.items()}
     aucs = {name: 0.5 + abs(float(roc_auc_score(is_fraud, values)) - 0.5) for name, values in filled.items()}

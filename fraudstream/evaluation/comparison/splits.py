@@ -14,7 +14,7 @@ from fraudstream.offline.files import require_labels, with_progress
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import timeline
-from fraudstream_retrainer.training.baselines.preparation import sampled
+from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
 from fraudstream_retrainer.training.trainer import require_both_outcomes, validation_rows
 from fraudstream_schemas.columns import Array, one_batch
@@ -67,7 +67,7 @@ class FeatureTable:
         for seed in range(repeats):
             tested = _random_share(is_fraud, seed)
             used = ~tested
-            used[~tested] = sampled(is_fraud[~tested], self.trainer.policy.max_genuine_rows)
+            used[~tested] = sample_mask(is_fraud[~tested], self.trainer.policy.max_genuine_rows)
             weight = np.where(is_fraud[used], 1, (~tested & ~is_fraud).sum() / (used & ~is_fraud).sum())
             train = Examples(self._features(used), is_fraud[used], weight, np.zeros(used.sum(), bool))
             as_of_ms = int(self._outcomes.times[-1]) + 1

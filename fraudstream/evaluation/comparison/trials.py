@@ -47,9 +47,9 @@ def run_trial(trainer: Trainer, split: Split) -> Metrics:
         "latency_ms_1000_rows": latency_ms(model, split.test, 1000),
         "importance": importance(model, split.test.take(explained)),
         "exact_reasons": model.explains_exactly,
-        "sampled": bool(training.recipe.get("sampled")),
-        "notes": training_notes(training.recipe),
-        "recipe": training.recipe,
+        "sampled": bool(training.params.get("sampled")),
+        "notes": training_notes(training.params),
+        "recipe": training.params,
         "curve": precision_recall(outcomes),
     }
 

@@ -102,7 +102,7 @@ def _promotion(
     kafka: Kafka, registry: ModelRegistry, version: str, why: str
 ) -> Callable[[ControlIndex], list[ControlRecord]]:
     released = {each.model: each for each in read_index(kafka).history().releases}
-    if version in released and not registry.has(version):
+    if version in released and not registry.is_available(version):
         bundle, snapshot = read_bundle(kafka, released[version]), []
     else:
         bundle, snapshot = registry.bundle(version), registry.merchant_risk(version)
@@ -157,10 +157,10 @@ def _change(
 
 def copy_to_home(kafka: Kafka, registry: ModelRegistry, history: ReleaseHistory) -> None:
     """For `score` and the like, which need no servers."""
-    if history.live and not registry.holds(history.live.model):
+    if history.live and not registry.has_bundle(history.live.model):
         with suppress(BadBundle):  # Whoever loads the release says that it is damaged.
-            registry.keep(read_bundle(kafka, history.live))
-    registry.copy_history(history)
+            registry.save_if_missing(read_bundle(kafka, history.live))
+    registry.cache_history(history)
 
 
 def _stored_pin(index: ControlIndex, registry: ModelRegistry) -> list[Pin]:

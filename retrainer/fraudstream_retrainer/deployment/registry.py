@@ -42,36 +42,40 @@ class ModelRegistry:
         for name, data in files.items():
             write_whole(self.folder / bundle.version / name, data)
 
-    def record(self, entry: ModelRecord) -> None:
+    def register(self, entry: ModelRecord) -> None:
         write_whole(self.folder / entry.version / _ENTRY_FILE, msgspec.json.encode(entry))
 
-    def entries(self) -> list[ModelRecord]:
+    def list_models(self) -> list[ModelRecord]:
         """Oldest first, by when they were recorded."""
         paths = sorted(self.folder.glob(f"*/{_ENTRY_FILE}"), key=lambda path: (path.stat().st_mtime_ns, path))
         return [self._entry(path) for path in paths]
 
-    def has(self, version: str) -> bool:
+    def is_available(self, version: str) -> bool:
         """A model that came by the control topic has no entry, and counts while it is live."""
         live = self.live()
-        return self.holds(version) if live and live.model == version else (self.folder / version / _ENTRY_FILE).exists()
+        return (
+            self.has_bundle(version)
+            if live and live.model == version
+            else (self.folder / version / _ENTRY_FILE).exists()
+        )
 
-    def holds(self, version: str) -> bool:
+    def has_bundle(self, version: str) -> bool:
         """Whether its bundle is saved whole."""
         return (self.folder / version / _MERCHANTS_FILE).exists()
 
     def bundle(self, version: str) -> Bundle:
-        if not self.has(version):
+        if not self.is_available(version):
             raise BadBundle(f"There is no model {version} in {self.folder}; `fraudstream models` lists them")
-        return self.saved(version)
+        return self.read_bundle(version)
 
-    def saved(self, version: str) -> Bundle:
+    def read_bundle(self, version: str) -> Bundle:
         """A bundle that the caller knows to be whole, though it may have no entry."""
         paths = (self.folder / version / name for name in (MANIFEST_FILE, MODEL_FILE))
         return Bundle.from_files(version, {path.name: path.read_bytes() for path in paths if path.exists()})
 
-    def keep(self, bundle: Bundle) -> None:
+    def save_if_missing(self, bundle: Bundle) -> None:
         """Saves a bundle that came by the control topic, unless it is here already."""
-        if not self.holds(bundle.version):
+        if not self.has_bundle(bundle.version):
             self.save(bundle, [])
 
     def merchant_risk(self, version: str) -> list[ControlRecord]:
@@ -80,17 +84,17 @@ class ModelRegistry:
         except (OSError, msgspec.DecodeError) as error:
             raise BadBundle(f"The merchant risk of bundle {version} is damaged: {error}") from error
 
-    def copy_history(self, history: ReleaseHistory) -> None:
+    def cache_history(self, history: ReleaseHistory) -> None:
         """The copy also keeps the releases that have left the topic, by which old decisions are explained."""
         if not history.live:
             return
         with FileLock(self.folder / f"{_RELEASES_FILE}.lock"):
             on_topic = {release.id for release in history.releases}
-            earlier = [release for release in self.copied_history().releases if release.id not in on_topic]
+            earlier = [release for release in self.cached_history().releases if release.id not in on_topic]
             write_whole(self.folder / _RELEASES_FILE, b"\n".join(encode([*earlier, *history.releases])))
             write_whole(self.folder / _LIVE_FILE, b"\n".join(encode([history.live, Pin(history.pinned)])))
 
-    def copied_history(self) -> ReleaseHistory:
+    def cached_history(self) -> ReleaseHistory:
         releases = tuple(each for each in self._records(_RELEASES_FILE) if isinstance(each, Release))
         return ReleaseHistory(releases, Pin(True) in self._records(_LIVE_FILE) or self.pin_file.exists())
 

@@ -4,10 +4,10 @@ import numpy as np
 from msgspec import structs
 
 from fraudstream_retrainer.drift.monitor import WEEK_MS
-from fraudstream_retrainer.state import Progress
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import History, decided
 from fraudstream_retrainer.training.budget import ScoredTraffic, is_burst
-from fraudstream_retrainer.training.dataset import draw_traffic
+from fraudstream_retrainer.training.dataset import sample_traffic
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.control import Thresholds
@@ -23,8 +23,8 @@ _MIN_SLACK, _MAX_SLACK = 0.08, 0.5
 _OVERRUN_TIMES = 1.25
 
 
-def budgeted(
-    trainer: Trainer, progress: Progress, now_ms: int, model: Model, thresholds: Thresholds
+def adjust_thresholds(
+    trainer: Trainer, progress: RetrainerState, now_ms: int, model: Model, thresholds: Thresholds
 ) -> tuple[Thresholds, str]:
     """The thresholds that the latest sound and ordinary days call for, and why if they differ."""
     budget = trainer.budget
@@ -36,7 +36,7 @@ def budgeted(
     # Earlier rows were trained on, so they score lower than new ones will.
     unseen_from_ms = min(to_ms(model.bundle.manifest.training.as_of), now_ms) - WEEK_MS
     start_ms = max(now_ms - days * DAY_MS, unseen_from_ms, progress.repaired_at_ms)
-    if (rows := draw_traffic(trainer.history, start_ms, now_ms, _SAMPLE_ROWS)) is None:
+    if (rows := sample_traffic(trainer.history, start_ms, now_ms, _SAMPLE_ROWS)) is None:
         return thresholds, ""
     traffic = ScoredTraffic(model.scores(model.matrix(rows)), times_ms(rows), now_ms, rows_a_day)
     scores, rows_a_day = traffic.without_bursts(budget, thresholds.review)
@@ -68,7 +68,7 @@ def budget_overrun(trainer: Trainer, now_ms: int) -> str:
 
 def _model_alerts(history: History, day: int) -> tuple[int, int]:
     """The alerts that no rule or list decided, and the day's transactions."""
-    table, places = history.transactions.read(day), history.ledger(day).rows
+    table, places = history.transactions.read(day), history.day_index(day).rows
     alerted = decided(table, "review", "decline")
     if "decided_by" in table.schema.names:
         alerted = alerted & to_numpy(table["decided_by"].is_null())

@@ -5,7 +5,7 @@ import numpy as np
 from fraudstream_core.hashing import ABSENT, fingerprints
 from fraudstream_retrainer.drift.monitor import WEEK_MS
 from fraudstream_retrainer.store.history import History, card_hashes
-from fraudstream_retrainer.training.dataset import draw_traffic
+from fraudstream_retrainer.training.dataset import sample_traffic
 from fraudstream_schemas.time import to_ms
 from fraudstream_scorer.model.model import Model
 
@@ -16,14 +16,14 @@ _DIFFERENT_AUC = 0.6
 _NAMED, _MIN_GAIN_SHARE = 5, 0.05
 
 
-def moved_inputs(history: History, model: Model, now_ms: int) -> tuple[float | None, list[str]]:
+def adversarial_validation(history: History, model: Model, now_ms: int) -> tuple[float | None, list[str]]:
     """The classifier's ROC AUC on cards and merchants new to it, and the inputs that it leant on most."""
     import xgboost
     from sklearn.metrics import roc_auc_score
 
     manifest, trained_ms = model.bundle.manifest, to_ms(model.bundle.manifest.training.as_of)
     watched = [row for row, name in enumerate(model.inputs.names) if name in manifest.reference]
-    old, new = (draw_traffic(history, end - WEEK_MS, end, _ROWS) for end in (trained_ms, now_ms))
+    old, new = (sample_traffic(history, end - WEEK_MS, end, _ROWS) for end in (trained_ms, now_ms))
     if not (watched and old and new) or now_ms - trained_ms < WEEK_MS or min(len(old), len(new)) < _ROWS / 20:
         return None, []
     matrix = np.hstack([model.matrix(old), model.matrix(new)])[watched].T

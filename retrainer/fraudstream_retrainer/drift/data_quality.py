@@ -40,7 +40,7 @@ class _Blocks:
         return cls(counts / _BLOCK_ROWS, size * enough, varies * enough, values if name in SHARES.values() else None)
 
 
-class FieldWatch:
+class DataQualityMonitor:
     def __init__(self, history: History) -> None:
         self._history = history
         self._profiles: dict[tuple[int, int, tuple[str, ...]], dict[str, _Blocks]] = {}
@@ -58,7 +58,7 @@ class FieldWatch:
         return {name: fault for name, fault in faults.items() if fault}
 
     def _profile(self, day: int, attributes: tuple[str, ...]) -> dict[str, _Blocks]:
-        length = len(self._history.ledger(day).ids)
+        length = len(self._history.day_index(day).ids)
         if not (blocks := min(_MAX_BLOCKS, length // _BLOCK_ROWS)):
             return {}
         rows = self._history.rows(day, np.linspace(0, length - 1, blocks * _BLOCK_ROWS).astype(int))

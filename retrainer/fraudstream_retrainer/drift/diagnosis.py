@@ -2,11 +2,11 @@
 
 from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, WindowedFeature
 from fraudstream_retrainer.drift import concept
-from fraudstream_retrainer.drift.adversarial import moved_inputs
-from fraudstream_retrainer.drift.data_quality import FieldWatch
-from fraudstream_retrainer.drift.monitor import WEEK_MS, DriftMonitor, DriftPolicy
+from fraudstream_retrainer.drift.adversarial import adversarial_validation
+from fraudstream_retrainer.drift.data_quality import DataQualityMonitor
+from fraudstream_retrainer.drift.monitor import WEEK_MS, DriftPolicy, PsiMonitor
 from fraudstream_retrainer.drift.psi import SCORE
-from fraudstream_retrainer.state import ExcludedRange, Progress
+from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS
@@ -17,16 +17,16 @@ from fraudstream_scorer.model.model import Model
 ANSWER_DAYS = (0, 1, 3, 6, 12)
 
 
-class Diagnostician:
-    def __init__(self, policy: DriftPolicy, history: History, progress: Progress) -> None:
+class DriftMonitor:
+    def __init__(self, policy: DriftPolicy, history: History, progress: RetrainerState) -> None:
         self._policy, self._history, self._progress = policy, history, progress
-        self._monitor, self._fields = DriftMonitor(policy, history), FieldWatch(history)
+        self._monitor, self._fields = PsiMonitor(policy, history), DataQualityMonitor(history)
 
     def report(self, model: Model, since_ms: int, now_ms: int) -> DriftReport:
         """Notes what it finds in the progress. `since_ms` is the time of the report before."""
         report = self._monitor.report(model, now_ms)
         if report.drifted or (now_ms // DAY_MS % 7 == 0 and report.status == "stable"):
-            report.adversarial_auc, report.moved = moved_inputs(self._history, model, now_ms)
+            report.adversarial_auc, report.moved = adversarial_validation(self._history, model, now_ms)
         broken = self._broken_fields(model, max(since_ms, now_ms - WEEK_MS), now_ms)
         report.broken_fields = list(broken)
         findings: dict[Kind, str | None] = {

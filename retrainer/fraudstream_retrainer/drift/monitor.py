@@ -25,7 +25,7 @@ class DriftPolicy(Policy):
     misses_alarm: float = Field(default=3.5, gt=0)
 
 
-class DriftMonitor:
+class PsiMonitor:
     def __init__(self, policy: DriftPolicy, history: History) -> None:
         self._policy, self._history = policy, history
         self._counts: dict[tuple[str, int, int], dict[str, Array]] = {}
@@ -35,7 +35,7 @@ class DriftMonitor:
         days = self._history.days(now_ms - WEEK_MS, now_ms)
         keys = [(model.version, day, self._history.transactions.changes(day)) for day in days]
         self._counts = {key: self._counts.get(key) or self._count(model, key[1]) for key in keys}
-        rows = sum(len(self._history.ledger(day).ids) for day in days)
+        rows = sum(len(self._history.day_index(day).ids) for day in days)
         window = to_datetime(now_ms - WEEK_MS), to_datetime(now_ms)
         started_this_week = not self._history.days(0, now_ms - WEEK_MS + DAY_MS)
         if rows < self._policy.min_rows or started_this_week:
@@ -52,7 +52,7 @@ class DriftMonitor:
         )
 
     def _count(self, model: Model, day: int) -> dict[str, Array]:
-        ids = self._history.ledger(day).ids
+        ids = self._history.day_index(day).ids
         share = min(1.0, _ROWS_A_DAY / len(ids))
         matrix = model.matrix(self._history.rows(day, in_sample(ids, share)))
         values = dict(zip(model.inputs.names, matrix, strict=True)) | {SCORE: model.scores(matrix)}

@@ -38,7 +38,7 @@ class Archive:
         self._waiting: dict[int, list[pa.Table]] = defaultdict(list)
         self._cache: OrderedDict[int, pa.Table] = OrderedDict()
         self._changes: dict[int, int] = defaultdict(int)
-        self._cached_bytes = self.waiting_bytes = 0
+        self._cached_bytes = self.buffered_bytes = 0
         self._rows_a_day: int | None = None
         self._unmergeable: set[int] = set()
         found = {day: list(day.glob("[0-9]*.parquet")) for day in folder.glob("????-??-??")}
@@ -58,12 +58,12 @@ class Archive:
         for day in distinct:
             self._waiting[day].append(table if len(distinct) == 1 else table.filter(days == day))
             self._changes[day] += 1
-        self.waiting_bytes += table.nbytes
+        self.buffered_bytes += table.nbytes
 
     def days(self) -> list[int]:
         return sorted(self._parts.keys() | self._waiting.keys())
 
-    def narrow(self, days: Iterable[int], rows_a_day: int) -> None:
+    def restrict(self, days: Iterable[int], rows_a_day: int) -> None:
         """For a reader that is short of time: only these days, and of each so many rows from its latest files."""
         self._parts, self._rows_a_day = {day: self._parts[day] for day in days}, rows_a_day
 
@@ -87,7 +87,7 @@ class Archive:
         for day, tables in list(self._waiting.items()):
             self._write(day, concatenated(tables), number, number)
             del self._waiting[day]
-        self.waiting_bytes = 0
+        self.buffered_bytes = 0
 
     def tidy(self) -> None:
         """Merges each day's small files into one. Call it only when every flush has been recorded."""
@@ -127,7 +127,7 @@ class Archive:
     def forget_waiting(self, before_ms: int) -> None:
         """For a run that needs only recent days and keeps nothing."""
         for day in [day for day in self._waiting if day < before_ms]:
-            self.waiting_bytes -= sum(table.nbytes for table in self._waiting.pop(day))
+            self.buffered_bytes -= sum(table.nbytes for table in self._waiting.pop(day))
 
     def _write(self, day: int, table: pa.Table, first: int, last: int) -> None:
         path = self._folder / to_date(day) / f"{first:010}-{last:010}.parquet"

@@ -27,7 +27,7 @@ class DataDir:
             draft.unlink()
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
+    def staging_folder(self) -> Iterator[Path]:
         """A folder for a history, which is deleted unless it becomes a seed."""
         folder = self.folder / "seeds" / f".{secrets.token_hex(6)}"
         folder.mkdir(parents=True)
@@ -36,7 +36,7 @@ class DataDir:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def leave_seed(self, scratch: Path) -> None:
+    def submit_import(self, scratch: Path) -> None:
         scratch.rename(scratch.with_name(scratch.name.lstrip(".")))
 
     def adopt_seeds(self, history: History) -> list[Path]:

@@ -53,9 +53,9 @@ def set_aside_stored_payments(history: History, now_ms: int, folder: Path) -> No
 
 def demote_future_models(registry: ModelRegistry, now_ms: int) -> None:
     """Their releases have been withdrawn from the control topic."""
-    for entry in registry.entries():
+    for entry in registry.list_models():
         if entry.promoted and to_ms(entry.trained_at) > now_ms + CLOCK_SKEW_MS:
-            registry.record(structs.replace(entry, promoted=False, why="trained on a day in the future"))
+            registry.register(structs.replace(entry, promoted=False, why="trained on a day in the future"))
 
 
 def _replayed(labels: pa.RecordBatch | pa.Table) -> pa.Array:

@@ -64,7 +64,7 @@ class History:
         self.transactions.flush(number)
         self.labels.flush(number)
 
-    def forget(self, before_ms: int) -> None:
+    def drop_before(self, before_ms: int) -> None:
         """For a run that needs only recent days and keeps nothing."""
         self.transactions.forget_waiting(before_ms)
         self._ledgers = {day: cached for day, cached in self._ledgers.items() if day >= before_ms}
@@ -72,7 +72,7 @@ class History:
     def days(self, start_ms: int, end_ms: int) -> list[int]:
         return [day for day in self.transactions.days() if day_start(start_ms) <= day < end_ms]
 
-    def ledger(self, day: int) -> DayIndex:
+    def day_index(self, day: int) -> DayIndex:
         changes = self.transactions.changes(day)
         if day not in self._ledgers or self._ledgers[day][0] != changes:
             while sum(len(ledger.ids) for _, ledger in self._ledgers.values()) > _CACHED_ROWS:
@@ -82,15 +82,15 @@ class History:
 
     def rows(self, day: int, chosen: Array | None = None) -> pa.RecordBatch:
         """The day's rows in its ledger's order, or those of them that `chosen` picks."""
-        places = self.ledger(day).rows
+        places = self.day_index(day).rows
         return one_batch(self.transactions.read(day).take(places if chosen is None else places[chosen]))
 
     def outcomes(self, start_ms: int, as_of_ms: int) -> dict[int, Array]:
         """For each day from `start_ms`, what was known of each row of its ledger at `as_of_ms`."""
         days = self.days(start_ms, as_of_ms)
         labels = self._labels(days[0] - DAY_MS if days else as_of_ms, as_of_ms)
-        matches = {day: _matches(day, self.ledger(day), labels) for day in days}
-        outcomes = {day: _labelled(self.ledger(day), labels, *matches[day]) for day in days}
+        matches = {day: _matches(day, self.day_index(day), labels) for day in days}
+        outcomes = {day: _labelled(self.day_index(day), labels, *matches[day]) for day in days}
         matured_until = as_of_ms - self.label_delay_ms
         # Verdicts must not hide a silent feed, unless they are all the labels that there have ever been.
         from_feed = ~labels.from_analyst | (labels.from_analyst.all() and not len(self.feed_days(0, as_of_ms)))
@@ -98,7 +98,7 @@ class History:
         counts = np.array([len(np.unique(rows[from_feed[places]])) for rows, places in map(matches.__getitem__, due)])
         silent = _silent_days(due, counts, np.array([len(outcomes[day]) for day in due]))
         for day, known in outcomes.items():
-            ledger = self.ledger(day)
+            ledger = self.day_index(day)
             if day not in silent:
                 old = (known == UNKNOWN) & (ledger.times < matured_until)
                 # A declined payment brings no chargeback, so its silence says nothing.
@@ -110,7 +110,7 @@ class History:
         """For each day from `start_ms`: its ledger, the rows known to be frauds, and when each was first reported."""
         labels = self._labels(start_ms - DAY_MS, as_of_ms)
         for day in self.days(start_ms, as_of_ms):
-            ledger = self.ledger(day)
+            ledger = self.day_index(day)
             rows, places = _matches(day, ledger, labels)
             standing = labels.is_fraud[places] & (_labelled(ledger, labels, rows, places)[rows] == FRAUD)
             frauds, first = np.unique(rows[standing], return_index=True)

@@ -9,7 +9,8 @@ from msgspec import Struct, field, structs
 
 from fraudstream_core.atomic import write_whole
 from fraudstream_core.control.release_history import ReleaseHistory
-from fraudstream_retrainer.stage import DayClose, Progress
+from fraudstream_retrainer.stage import DayClose
+from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.archive import ARCHIVE_FORMAT
 from fraudstream_schemas.control import Chunk, Release
 from fraudstream_schemas.errors import BadFile, require_format
@@ -26,7 +27,7 @@ def closed_until_ms(receipt: str) -> int:
 class Journal(Struct):
     format: int = ARCHIVE_FORMAT
     flushed: int = 0
-    progress: Progress = field(default_factory=Progress)
+    progress: RetrainerState = field(default_factory=RetrainerState)
     # How far the features and labels topics are archived, and which offsets of transactions that covers.
     topic_id: str = ""
     offsets: dict[str, dict[int, int]] = {}
@@ -94,8 +95,8 @@ class Journal(Struct):
         why = "the live model was changed or pinned by hand meanwhile"
         log.warning("The release of %s is withdrawn: %s.", release.model, why)
         self.progress.probation = None
-        close.entries = [
-            structs.replace(each, promoted=False, why=why) if each.promoted else each for each in close.entries
+        close.models = [
+            structs.replace(each, promoted=False, why=why) if each.promoted else each for each in close.models
         ]
         for report in close.drift:
             report.rolled_back, report.response = False, f"none: {why}"
@@ -107,5 +108,5 @@ class Journal(Struct):
             return self.close.replaces != live.id
         # A stored journal may not name the release that it replaces, which leaves the models to go by.
         probation = self.progress.probation
-        replaced = probation.predecessor if probation and any(each.promoted for each in self.close.entries) else None
+        replaced = probation.predecessor if probation and any(each.promoted for each in self.close.models) else None
         return live.effective_from is None and live.model != (replaced or release.model)

@@ -45,13 +45,13 @@ def in_sample(ids: Array, share: float) -> Array:
     return (ids & 0xFFFFFF) < share * 0x1000000
 
 
-def draw_examples(history: History, start_ms: int, as_of_ms: int, max_genuine: int) -> Examples:
+def sample_examples(history: History, start_ms: int, as_of_ms: int, max_genuine: int) -> Examples:
     outcomes = history.outcomes(start_ms, as_of_ms)
     genuine = sum(int(np.count_nonzero(known == GENUINE)) for known in outcomes.values())
     share = min(1.0, max_genuine / max(1, genuine))
     tables, kinds = [], []
     for day, known in outcomes.items():
-        ledger = history.ledger(day)
+        ledger = history.day_index(day)
         chosen = (known >= FRAUD) | ((known == GENUINE) & in_sample(ledger.ids, share))
         if (chosen := chosen & (ledger.times >= start_ms)).any():
             tables.append(pa.table(history.rows(day, chosen)))
@@ -65,9 +65,9 @@ def draw_examples(history: History, start_ms: int, as_of_ms: int, max_genuine: i
     return Examples(rows, kind >= FRAUD, weight, presumed)
 
 
-def draw_traffic(history: History, start_ms: int, end_ms: int, max_rows: int) -> pa.RecordBatch | None:
+def sample_traffic(history: History, start_ms: int, end_ms: int, max_rows: int) -> pa.RecordBatch | None:
     """An even sample of all transactions, labelled or not."""
-    ledgers = {day: history.ledger(day) for day in history.days(start_ms, end_ms)}
+    ledgers = {day: history.day_index(day) for day in history.days(start_ms, end_ms)}
     share = min(1.0, max_rows / max(1, sum(len(ledger.ids) for ledger in ledgers.values())))
     tables = [
         pa.table(history.rows(day, chosen))
@@ -75,3 +75,21 @@ def draw_traffic(history: History, start_ms: int, end_ms: int, max_rows: int) ->
         if (chosen := in_sample(ledger.ids, share) & (ledger.times >= start_ms) & (ledger.times < end_ms)).any()
     ]
     return one_batch(concatenated(tables)) if tables else None
+
+
+@dataclass(frozen=True)
+class LabelledMatrix:
+    """Examples as arrays, in time order, with a column of `matrix` for each."""
+
+    names: list[str]
+    matrix: Array
+    is_fraud: Array
+    weight: Array
+    times: Array
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, chosen: Array) -> "LabelledMatrix":
+        matrix = self.matrix.compress(chosen, axis=1)
+        return LabelledMatrix(self.names, matrix, self.is_fraud[chosen], self.weight[chosen], self.times[chosen])

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from fraudstream_retrainer.deployment.promotion import held_out
+from fraudstream_retrainer.deployment.promotion import is_holdout
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_retrainer.training.choices import CASE_BASED
 from fraudstream_retrainer.training.dataset import in_sample
-from fraudstream_retrainer.training.trainer import plain_values
+from fraudstream_retrainer.training.trainer import nan_to_none
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, day_start, to_ms
 from fraudstream_scorer.model.bundle import Bundle, Case, Correction
-from fraudstream_scorer.model.model import Model, bins_of
+from fraudstream_scorer.model.model import Model, bin_indices
 
 _GENUINE_A_DAY = 1_000
 _LEARNING_RATE, _L2 = 0.03, 1e-3
@@ -65,8 +65,8 @@ class OnlineLearner:
 
     def _learn(self, day: int, news: Array) -> None:
         """The held-out cards are left for judging it."""
-        ledger = self._history.ledger(day)
-        recipe = self.base.bundle.manifest.training.recipe
+        ledger = self._history.day_index(day)
+        recipe = self.base.bundle.manifest.training.params
         share = recipe["genuine_share"] if self._keeps_cases else min(1.0, _GENUINE_A_DAY / len(news))
         chosen = ((news == FRAUD) | ((news == GENUINE) & in_sample(ledger.ids, share))) & (
             ledger.times >= self._start_ms
@@ -75,14 +75,14 @@ class OnlineLearner:
             return
         rows = self._history.rows(day, chosen)
         matrix = self.base.matrix(rows)
-        is_fraud, learnt = news[chosen] == FRAUD, np.flatnonzero(~held_out(rows, 0)).tolist()
+        is_fraud, learnt = news[chosen] == FRAUD, np.flatnonzero(~is_holdout(rows, 0)).tolist()
         if self._keeps_cases:
             # By id, so that a later label takes the place of an earlier one.
             ids = ledger.ids[chosen].tolist()
-            self._cases |= {ids[row]: Case(plain_values(matrix[:, row]), bool(is_fraud[row])) for row in learnt}
+            self._cases |= {ids[row]: Case(nan_to_none(matrix[:, row]), bool(is_fraud[row])) for row in learnt}
             return
         values = dict(zip(self.base.inputs.names, matrix, strict=True))
-        bins = {name: bins_of(values[name], edges).tolist() for name, edges in self._edges.items()}
+        bins = {name: bin_indices(values[name], edges).tolist() for name, edges in self._edges.items()}
         offsets = self.base.log_odds(matrix) - np.log(share)
         for row in learnt:
             # The trees' opinion stands in for the intercept, so that only what they get wrong is learnt.

@@ -12,9 +12,14 @@ from fraudstream_retrainer.drift.psi import SCORE, reference_histogram
 from fraudstream_retrainer.store.history import FRAUD, History
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE, Budget, ScoredTraffic
 from fraudstream_retrainer.training.choices import ModelChoice
-from fraudstream_retrainer.training.dataset import CannotTrain, Examples, draw_examples, draw_traffic
+from fraudstream_retrainer.training.dataset import (
+    CannotTrain,
+    Examples,
+    LabelledMatrix,
+    sample_examples,
+    sample_traffic,
+)
 from fraudstream_retrainer.training.feature_selection import choose_inputs
-from fraudstream_retrainer.training.fits import Rows
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
 from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, Duration, to_datetime
@@ -74,7 +79,7 @@ class Trainer:
         while newest - span_ms > days[0] and self._frauds(newest - span_ms, as_of_ms) < 50 * MIN_FRAUDS:
             span_ms *= 2
         start_ms = max(start_ms or 0, newest - span_ms)
-        examples = draw_examples(self.history, start_ms, as_of_ms, self.policy.max_genuine_rows)
+        examples = sample_examples(self.history, start_ms, as_of_ms, self.policy.max_genuine_rows)
         whole = ~to_numpy(examples.rows["partial_history"])
         return examples[whole] if examples.is_fraud[whole].sum() >= 0.5 * examples.is_fraud.sum() else examples
 
@@ -97,18 +102,18 @@ class Trainer:
         inputs, left_out = choose_inputs(examples, self.features)
         reader = InputReader(inputs)
         matrix = reader.matrix(examples.rows)
-        rows = Rows(inputs.names, matrix, examples.is_fraud, examples.weight, examples.times)
+        rows = LabelledMatrix(inputs.names, matrix, examples.is_fraud, examples.weight, examples.times)
         as_of_ms = min(as_of_ms, self._last_event_ms(as_of_ms) + 1)
         rows_a_day, validation = self.rows_a_day(as_of_ms), None
         if recipe:
-            final = refit(recipe.training.recipe, recipe.calibration, rows)
+            final = refit(recipe.training.params, recipe.calibration, rows)
         else:
             alert_share = self.budget.alert_share(rows_a_day) or DEFAULT_SHARE
             fitted = tune(self.policy, rows[~later], unseen := rows[later], alert_share, search)
             validation = Validation(examples[later], fitted.scores(unseen.matrix))
-            final = refit(fitted.recipe, fitted.calibration, rows)
+            final = refit(fitted.params, fitted.calibration, rows)
 
-        traffic = draw_traffic(self.history, as_of_ms - WEEK_MS, as_of_ms, traffic_rows)
+        traffic = sample_traffic(self.history, as_of_ms - WEEK_MS, as_of_ms, traffic_rows)
         assert traffic is not None
         recent = reader.matrix(traffic)
         recent_scores = final.scores(recent)
@@ -134,9 +139,9 @@ class Trainer:
             Thresholds(review, max(decline, review) if decline else None),
             _references(dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores}, self._filling(traffic)),
             _check_rows(inputs.names, checked, final.library_scores(checked)),
-            Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.recipe, quality),
+            Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.params, quality),
         )
-        return Trained(Bundle(manifest, final.stored), left_out, validation)
+        return Trained(Bundle(manifest, final.serialized), left_out, validation)
 
     def _filling(self, traffic: pa.RecordBatch) -> tuple[str, ...]:
         """How the names begin of the inputs whose windows had not filled by the time of this traffic."""
@@ -147,12 +152,12 @@ class Trainer:
         return ("merchant_",) if known_ms < MAX_MERCHANT_WINDOW.ms else ()
 
     def _last_event_ms(self, as_of_ms: int) -> int:
-        return int(self.history.ledger(self.history.days(0, as_of_ms)[-1]).times[-1])
+        return int(self.history.day_index(self.history.days(0, as_of_ms)[-1]).times[-1])
 
     def rows_a_day(self, as_of_ms: int) -> float:
         """Over the last week, and 0 if it had no transactions."""
         days = self.history.days(as_of_ms - WEEK_MS, as_of_ms)
-        times = np.concatenate([np.empty(0, np.int64), *(self.history.ledger(day).times for day in days)])
+        times = np.concatenate([np.empty(0, np.int64), *(self.history.day_index(day).times for day in days)])
         times = times[times < as_of_ms]
         return len(times) / max((as_of_ms - times[0]) / DAY_MS, 1 / 24) if len(times) else 0
 
@@ -190,9 +195,9 @@ def _check_positions(is_fraud: Array) -> Array:
 
 
 def _check_rows(names: list[str], matrix: Array, scores: Array) -> list[CheckRow]:
-    rows = (dict(zip(names, plain_values(row), strict=True)) for row in matrix.T)
+    rows = (dict(zip(names, nan_to_none(row), strict=True)) for row in matrix.T)
     return [CheckRow(row, score) for row, score in zip(rows, scores.tolist(), strict=True)]
 
 
-def plain_values(values: Array) -> list[float | None]:
+def nan_to_none(values: Array) -> list[float | None]:
     return [None if np.isnan(value) else value for value in values.tolist()]

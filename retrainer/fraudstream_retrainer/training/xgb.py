@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 import xgboost
 
-from fraudstream_retrainer.training.fits import Fitted, Rows, platt
+from fraudstream_retrainer.training.dataset import LabelledMatrix
+from fraudstream_retrainer.training.fitted import FittedModel, platt
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.model.bundle import Calibration
@@ -56,19 +57,19 @@ _ALTERNATIVES: tuple[dict[str, Any], ...] = (
 @dataclass(frozen=True)
 class Fit:
     booster: xgboost.Booster
-    recipe: Hyperparameters
+    params: Hyperparameters
     calibration: Calibration
     # Each validation row's weighted log loss.
     losses: Array
 
-    def fitted(self, names: list[str]) -> Fitted:
+    def fitted(self, names: list[str]) -> FittedModel:
         """The names go straight into the saved model, since XGBoost refuses to train on one like `a[0]`."""
         margins, key = partial(margins_of, self.booster), b'"feature_names":'
         saved = bytes(self.booster.save_raw("json")).replace(key + b"[]", key + msgspec.json.encode(names), 1)
-        return Fitted(saved, asdict(self.recipe), self.calibration, margins, margins)
+        return FittedModel(saved, asdict(self.params), self.calibration, margins, margins)
 
 
-def search(train: Rows, validation: Rows) -> Fit:
+def search(train: LabelledMatrix, validation: LabelledMatrix) -> Fit:
     """Tries one change at a time, and then all that helped together. Luck on a few frauds is not help."""
     span_days = (train.times[-1] - train.times[0]) / DAY_MS
     changes = [
@@ -88,7 +89,7 @@ def search(train: Rows, validation: Rows) -> Fit:
     return min(candidates, key=lambda candidate: candidate.losses.sum())
 
 
-def _attempt(recipe: Hyperparameters, train: Rows, validation: Rows) -> Fit | None:
+def _attempt(recipe: Hyperparameters, train: LabelledMatrix, validation: LabelledMatrix) -> Fit | None:
     """None where the recipe would leave no fraud to learn from."""
     return fit(recipe, train, validation) if train.is_fraud[_used(recipe, train)].any() else None
 
@@ -99,7 +100,7 @@ def _beats(challenger: Fit, base: Fit) -> bool:
     return bool(gains.sum() > 2 * gains.std() * np.sqrt(len(gains)))
 
 
-def fit(recipe: Hyperparameters, train: Rows, validation: Rows) -> Fit:
+def fit(recipe: Hyperparameters, train: LabelledMatrix, validation: LabelledMatrix) -> Fit:
     """Stops early on the validation rows, and calibrates on them."""
     data = _data(recipe, train)
     weight = validation.weight * np.where(validation.is_fraud, recipe.fraud_weight, 1)
@@ -129,7 +130,7 @@ def fit(recipe: Hyperparameters, train: Rows, validation: Rows) -> Fit:
     return Fit(booster, replace(recipe, rounds=rounds), calibration, losses * validation.weight)
 
 
-def refit(recipe: Hyperparameters, calibration: Calibration, rows: Rows) -> Fitted:
+def refit(recipe: Hyperparameters, calibration: Calibration, rows: LabelledMatrix) -> FittedModel:
     """A settled recipe on all the rows, since the newest are worth most."""
     booster = xgboost.train(_parameters(recipe), _data(recipe, rows), recipe.rounds)
     return Fit(booster, recipe, calibration, np.empty(0)).fitted(rows.names)
@@ -139,16 +140,16 @@ def _parameters(recipe: Hyperparameters) -> dict[str, Any]:
     return FIXED | {"max_depth": recipe.depth}
 
 
-def _age_days(rows: Rows) -> Array:
+def _age_days(rows: LabelledMatrix) -> Array:
     return (rows.times[-1] - rows.times) / DAY_MS
 
 
-def _used(recipe: Hyperparameters, rows: Rows) -> Array:
+def _used(recipe: Hyperparameters, rows: LabelledMatrix) -> Array:
     sampled = np.random.default_rng(0).random(len(rows.times)) < recipe.genuine_share
     return (rows.is_fraud | sampled) & (_age_days(rows) <= (recipe.span_days or np.inf))
 
 
-def _data(recipe: Hyperparameters, rows: Rows) -> xgboost.DMatrix:
+def _data(recipe: Hyperparameters, rows: LabelledMatrix) -> xgboost.DMatrix:
     weight = rows.weight * np.where(rows.is_fraud, recipe.fraud_weight, 1 / recipe.genuine_share)
     if recipe.half_life_days:
         weight *= 0.5 ** (_age_days(rows) / recipe.half_life_days)
@@ -166,7 +167,7 @@ def margins_of(booster: xgboost.Booster, matrix: Array) -> Array:
     return booster.inplace_predict(np.ascontiguousarray(matrix.T), predict_type="margin")
 
 
-def calibrate(margins: Array, validation: Rows, recipe: Hyperparameters) -> Calibration:
+def calibrate(margins: Array, validation: LabelledMatrix, recipe: Hyperparameters) -> Calibration:
     """Platt scaling. A model that has learnt nothing only has its fraud weight taken out."""
     calibration = platt(margins, validation.is_fraud, validation.weight)
     return calibration if calibration.slope > 0.1 else Calibration(1.0, -float(np.log(recipe.fraud_weight)))

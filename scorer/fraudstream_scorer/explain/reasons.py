@@ -153,13 +153,13 @@ def top_reasons(model: Model, batch: pa.RecordBatch, matrix: Array) -> list[list
         for position, push, value in zip(*columns, strict=True):
             if push > 0 or not reasons[-1]:
                 name = names[position]
-                text = f"{SHARES[name]} {texts[name][row] or 'not given'}" if name in texts else words(name)(value)
+                text = f"{SHARES[name]} {texts[name][row] or 'not given'}" if name in texts else describer(name)(value)
                 reasons[-1].append(Reason(name, None if math.isnan(value) else value, push, text + caveat))
     return reasons
 
 
 @cache
-def words(name: str) -> Callable[[float], str]:
+def describer(name: str) -> Callable[[float], str]:
     """The function that puts a value of this input into words."""
     if name.startswith(ATTRIBUTE_PREFIX):
         signal = name.removeprefix(ATTRIBUTE_PREFIX)

@@ -7,13 +7,13 @@ import numpy as np
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array
 
-NONE = -1
+NO_CASE = -1
 # The distances to this many cases stay in the processor's nearest cache.
 _BLOCK = 1024
 
 
 class Neighbours(NamedTuple):
-    """A row for each query, nearest first. Where there are too few cases, the rest is `NONE` at infinite distance."""
+    """A row for each query, nearest first. If there are too few cases, the rest is `NO_CASE` at infinite distance."""
 
     cases: Array
     distances: Array
@@ -61,7 +61,7 @@ class CaseBase:
     def votes(self, queries: Array, count: int, radius: float = np.inf) -> tuple[Array, Array]:
         """How many of each query's `count` nearest cases, within `radius`, were fraud and how many genuine."""
         cases, distances = self.nearest(queries, count)
-        close = (cases != NONE) & (distances <= radius)
+        close = (cases != NO_CASE) & (distances <= radius)
         frauds = np.sum(close & np.append(self.is_fraud, False)[cases], axis=1)
         return frauds, close.sum(axis=1) - frauds
 
@@ -73,7 +73,7 @@ class CaseBase:
 
 @kernel
 def _nearest(columns: Array, queries: Array, count: int, searched: int) -> tuple[Array, Array]:
-    cases = np.full((len(queries), count), NONE)
+    cases = np.full((len(queries), count), NO_CASE)
     best = np.full((len(queries), count), np.inf, np.float32)
     block = np.empty(_BLOCK, np.float32)
     for end in range(searched, 0, -_BLOCK):

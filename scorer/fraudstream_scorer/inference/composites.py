@@ -98,28 +98,28 @@ class Cascade(Predictor):
 
     screen: Predictor
     gate: float
-    dear: Predictor
+    second_stage: Predictor
 
     def check(self, inputs: int) -> None:
         self.screen.check(inputs)
-        self.dear.check(inputs)
+        self.second_stage.check(inputs)
 
     def margins(self, matrix: Array) -> Array:
         margins = self.screen.margins(matrix)
         if (passed := margins >= self.gate).any():
-            margins[passed] = raised_above(self.dear.margins(matrix.compress(passed, axis=1)), self.gate)
+            margins[passed] = raised_above(self.second_stage.margins(matrix.compress(passed, axis=1)), self.gate)
         return margins
 
     def contributions(self, matrix: Array) -> Array:
         """Those of the part that scored the row, so their sums are the two parts' margins and not the cascade's."""
         contributions, passed = np.empty_like(matrix), self.screen.margins(matrix) >= self.gate
-        for part, rows in ((self.screen, ~passed), (self.dear, passed)):
+        for part, rows in ((self.screen, ~passed), (self.second_stage, passed)):
             if rows.any():
                 contributions[:, rows] = part.contributions(matrix.compress(rows, axis=1))
         return contributions
 
     def joined(self, matrix: Array, is_fraud: Array) -> Self:
-        return replace(self, dear=self.dear.joined(matrix, is_fraud))
+        return replace(self, second_stage=self.second_stage.joined(matrix, is_fraud))
 
 
 @kernel

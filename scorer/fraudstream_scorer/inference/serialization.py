@@ -14,7 +14,7 @@ from fraudstream_scorer.inference.predictor import Predictor
 from fraudstream_scorer.inference.trees import Trees
 
 # All that a file can make. A name in it is looked up here, and is never imported.
-LISTED: dict[str, type[Predictor]] = {
+PREDICTOR_TYPES: dict[str, type[Predictor]] = {
     kind.__name__: kind
     for kind in (Boosted, Cascade, Forest, Linear, Neighbours, Network, Prepared, Reviewed, Stack, SupportVectors)
 }
@@ -26,11 +26,11 @@ class _StoredArray(msgspec.Struct):
     data: bytes
 
 
-def stored(part: Predictor, names: list[str]) -> bytes:
+def serialize(part: Predictor, names: list[str]) -> bytes:
     return msgspec.json.encode({"feature_names": names, "model": _plain(part)})
 
 
-def loaded(model: bytes) -> tuple[Predictor, list[str]]:
+def deserialize(model: bytes) -> tuple[Predictor, list[str]]:
     """The checked part, and the names of its inputs."""
     document = msgspec.json.decode(model)
     if "learner" in document:
@@ -48,7 +48,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if is_dataclass(value):
-        return {"type": type(value).__name__} | {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
+        return {"type": type(value).__name__} | {
+            each.name.replace("second_stage", "dear"): _plain(getattr(value, each.name)) for each in fields(value)
+        }
     return value
 
 
@@ -56,6 +58,7 @@ def _revived(wanted: Any, value: Any) -> Any:
     if wanted is not Predictor:
         array = msgspec.convert(value, _StoredArray)
         return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
-    if value["type"] not in LISTED:
+    if value["type"] not in PREDICTOR_TYPES:
         raise ValueError(f"it has a part of the type {value['type']!r:.60}, which is not listed")
-    return msgspec.convert(value, LISTED[value["type"]], dec_hook=_revived)
+    value = {key.replace("dear", "second_stage"): each for key, each in value.items()}
+    return msgspec.convert(value, PREDICTOR_TYPES[value["type"]], dec_hook=_revived)

@@ -61,13 +61,13 @@ class Training(Struct, frozen=True):
     last_event: datetime
     rows: int
     frauds: int
-    recipe: dict[str, Any]
+    params: dict[str, Any] = msgspec.field(name="recipe")
     validation: dict[str, float]
 
     @property
     def method(self) -> str:
         """The model's name, as `train --model` takes it."""
-        return self.recipe.get("model", "xgboost")
+        return self.params.get("model", "xgboost")
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):

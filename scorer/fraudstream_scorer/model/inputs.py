@@ -43,7 +43,7 @@ class Inputs(Struct, frozen=True):
         return any(name.startswith("card_") for name in self.names)
 
 
-def fields_of(name: str) -> tuple[str, ...]:
+def required_fields(name: str) -> tuple[str, ...]:
     """What a transaction needs for this input, beyond its time, amount and card."""
     if name.startswith(ATTRIBUTE_PREFIX):
         return (name,)

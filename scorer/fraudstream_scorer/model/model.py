@@ -7,7 +7,7 @@ from msgspec import DecodeError
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_scorer.inference.ensembles import Boosted
-from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.inputs import InputReader
@@ -16,7 +16,7 @@ from fraudstream_scorer.model.inputs import InputReader
 _TREE_TOLERANCE, _TOLERANCE = 1e-5, 1e-3
 
 
-def bins_of(values: Array, edges: list[float]) -> Array:
+def bin_indices(values: Array, edges: list[float]) -> Array:
     """Missing values have the last bin."""
     return np.where(np.isnan(values), len(edges) + 1, np.searchsorted(edges, values))
 
@@ -25,7 +25,7 @@ class Model:
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.version, self.inputs = bundle, bundle.version, bundle.manifest.inputs
         try:
-            self._part, names = loaded(bundle.model)
+            self._part, names = deserialize(bundle.model)
             if names != self.inputs.names:
                 raise ValueError("its manifest and its model name different inputs, or in a different order")
             self._reader = InputReader(self.inputs)
@@ -59,7 +59,7 @@ class Model:
         """In the score's log-odds. With `base_log_odds`, each column adds up to them, except in a cascade."""
         contributions = self._part.contributions(matrix)
         for row, edges, margins in self._corrections:
-            contributions[row] += margins[bins_of(matrix[row], edges)]
+            contributions[row] += margins[bin_indices(matrix[row], edges)]
         return contributions * self.bundle.manifest.calibration.slope
 
     @property
@@ -79,7 +79,7 @@ class Model:
     def _margins(self, matrix: Array) -> Array:
         margins = self._part.margins(matrix)
         for row, edges, added in self._corrections:
-            margins += added[bins_of(matrix[row], edges)]
+            margins += added[bin_indices(matrix[row], edges)]
         return margins
 
     def _load_corrections(self) -> None:

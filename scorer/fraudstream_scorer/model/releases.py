@@ -27,7 +27,7 @@ def new_release(
 
 
 @dataclass(frozen=True)
-class InForce:
+class LoadedRelease:
     release: Release
     model: Model
     pinned: bool = False
@@ -58,10 +58,10 @@ class Releases:
     def zipped_bundle(self, release: Release) -> bytes:
         return self._bundles.get(release.own_blob) or self._bundles.get(release.blob, b"")
 
-    def latest(self) -> InForce | None:
+    def latest(self) -> LoadedRelease | None:
         return next(filter(None, map(self._loaded, reversed(self._releases))), None)
 
-    def in_force(self, times: Array) -> Iterator[tuple[InForce, Array]]:
+    def in_force(self, times: Array) -> Iterator[tuple[LoadedRelease, Array]]:
         """Each release that applies, with its rows. The first release also covers all times before it."""
         releases, remaining = self._releases, np.arange(len(times))
         for release in reversed(releases):
@@ -75,9 +75,9 @@ class Releases:
         if len(remaining):
             yield next(filter(None, map(self._loaded, releases))), remaining
 
-    def _loaded(self, release: Release) -> InForce | None:
+    def _loaded(self, release: Release) -> LoadedRelease | None:
         model = self._load(release.model, self.zipped_bundle(release))
-        return InForce(release, model, self.pinned) if model else None
+        return LoadedRelease(release, model, self.pinned) if model else None
 
     def _model(self, version: str, zipped_bundle: bytes) -> Model | None:
         try:

@@ -14,7 +14,7 @@ from fraudstream_scorer.rules.syntax import BadRule, parse
 Stored = Callable[[str, str], str]
 
 
-def stored_condition(condition: str, stored: Stored) -> str:
+def tokenised_condition(condition: str, stored: Stored) -> str:
     """Refuses a test of something that no payment carries, since the rule would only put it on record."""
     if fault := next(filter(None, (_fault(leaves, stored) for leaves in _tests(condition))), None):
         raise BadRule(fault)

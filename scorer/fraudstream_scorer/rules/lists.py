@@ -22,7 +22,7 @@ ENTRIES = pa.schema(
 )
 
 
-class Listed:
+class ValueList:
     """The entries of one list for one field."""
 
     def __init__(self, entries: pa.RecordBatch, name: str, field: str) -> None:
@@ -34,7 +34,7 @@ class Listed:
         self._entries = _fill(self._table, fingerprints(self._values))
         self._blocks_tokens = (name, field) == ("block", "card_id") and pc.starts_with(self._values, "tok_").true_count
 
-    def holds(self, batch: pa.RecordBatch) -> Array:
+    def matches(self, batch: pa.RecordBatch) -> Array:
         """To block a card's number is to block each card that bears it, whatever else its id holds."""
         texts = batch[self.field]
         held = self._holds(batch, texts)

@@ -13,7 +13,7 @@ from fraudstream_schemas.columns import TEXT_FIELDS, Array
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.events import ACTIONS, Action, Reason
 from fraudstream_scorer.rules.conditions import Conditions
-from fraudstream_scorer.rules.lists import LIST_NAMES, Listed
+from fraudstream_scorer.rules.lists import LIST_NAMES, ValueList
 from fraudstream_scorer.rules.syntax import BadRule
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Rulebook:
         self._features, self._conditions = features, Conditions(features)
         self._live: list[Rule] = []
         self._shadows: list[str] = []
-        self._lists: list[Listed] = []
+        self._lists: list[ValueList] = []
 
     def with_rules(self, version: int, rules: Sequence[Rule]) -> "Rulebook":
         book, usable = copy(self), []
@@ -68,7 +68,7 @@ class Rulebook:
         book = copy(self)
         book._stamp = pa.scalar(version, pa.int32())
         book._lists = [
-            Listed(entries, name, field)
+            ValueList(entries, name, field)
             for name in LIST_NAMES
             for field in TEXT_FIELDS
             if {"list": name, "field": field} in used
@@ -87,7 +87,7 @@ class Rulebook:
             rows, patterns, pattern_of = _patterns(shadows)
             names = [" ".join(compress(self._shadows, pattern)) for pattern in patterns]
             columns["shadow"] = _spread(names, rows, pattern_of, len(batch))
-        deciding = np.vstack([*(listed.holds(batch) for listed in self._lists), live])
+        deciding = np.vstack([*(listed.matches(batch) for listed in self._lists), live])
         if not deciding.any():
             return Ruling(actions, columns)
 

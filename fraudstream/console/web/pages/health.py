@@ -29,7 +29,7 @@ def health_page(ctx: Analyst) -> Response:
     try:
         history = release_history(console.kafka, registry)
     except (Unreachable, KafkaException):
-        history = registry.copied_history()
+        history = registry.cached_history()
     return render(
         ctx.request,
         "health",
@@ -49,7 +49,7 @@ def health_page(ctx: Analyst) -> Response:
         live=history.live,
         predecessor=history.predecessor,
         pinned=history.pinned,
-        models=registry.entries()[::-1][:_LISTED_MODELS],
+        models=registry.list_models()[::-1][:_LISTED_MODELS],
     )
 
 
@@ -66,7 +66,7 @@ def roll_back_model(ctx: Admin) -> Response:
 @router.post("/models/promote")
 def promote_model(ctx: Admin) -> Response:
     registry, version = _registry(ctx), ctx.field("version")
-    if version not in (entry.version for entry in registry.entries()):
+    if version not in (entry.version for entry in registry.list_models()):
         raise NotFound(f"There is no model {version}")
     promote(ctx.console.kafka, registry, version, f"promoted {_by(ctx)}")
     return _done(ctx, "promoted a model", version)

@@ -1,8 +1,8 @@
 """Each single model, with its settings and its grid. Where a paper gives them, they are the paper's."""
 
-from fraudstream_retrainer.training.baselines.case_models import knn, mars_ann_cbr
-from fraudstream_retrainer.training.baselines.contract import Method
 from fraudstream_retrainer.training.baselines.dense_models import lda, logistic, mlp, pca_svm, svm
+from fraudstream_retrainer.training.baselines.estimator import Method
+from fraudstream_retrainer.training.baselines.knn_models import knn, mars_ann_cbr
 from fraudstream_retrainer.training.baselines.tree_models import cart, extreme_boosting, forest, gradient_boosting
 
 STACK = "stack"

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
-from fraudstream_retrainer.training.baselines.contract import Data, Learnt
+from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.dense import Linear, Network, SupportVectors
 
@@ -23,31 +23,31 @@ _BATCH_ROWS, _STEPS, _EPOCHS = 256, 2_000, (10, 60)
 _L1_SOLVER = "liblinear" if sklearn.__version__.startswith(("1.8.", "1.9.")) else "newton-cd-gram"
 
 
-def logistic(data: Data, c: float, penalty: str) -> Learnt:
+def logistic(data: PreparedData, c: float, penalty: str) -> FittedEstimator:
     solving = {"l1_ratio": 1, "solver": _L1_SOLVER, "tol": 1e-3} if penalty == "l1" else {"solver": "newton-cholesky"}
     model = LogisticRegression(C=c, random_state=0, **solving)
     return _linear(model.fit(data.x.astype(np.float64), data.y, sample_weight=data.weight))
 
 
-def lda(data: Data, shrinkage: float) -> Learnt:
+def lda(data: PreparedData, shrinkage: float) -> FittedEstimator:
     """A class weight would only move its intercept. Shrinkage lets it take inputs that repeat each other."""
     model = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)
     return _linear(model.fit(data.x.astype(np.float64), data.y))
 
 
-def svm(data: Data, c: float, gamma: float) -> Learnt:
+def svm(data: PreparedData, c: float, gamma: float) -> FittedEstimator:
     part, model = _support_vectors(data, c, gamma)
-    return Learnt(part, lambda matrix: model.decision_function(matrix.T))
+    return FittedEstimator(part, lambda matrix: model.decision_function(matrix.T))
 
 
-def pca_svm(data: Data, variance: float, c: float, gamma: float) -> Learnt:
+def pca_svm(data: PreparedData, variance: float, c: float, gamma: float) -> FittedEstimator:
     pca = PCA(variance, svd_solver="covariance_eigh").fit(data.x.astype(np.float64))
     part, model = _support_vectors(replace(data, x=pca.transform(data.x)), c, gamma)
     part = replace(part, components=_floats(pca.components_.T), offsets=_floats(-pca.components_ @ pca.mean_))
-    return Learnt(part, lambda matrix: model.decision_function(pca.transform(matrix.T)))
+    return FittedEstimator(part, lambda matrix: model.decision_function(pca.transform(matrix.T)))
 
 
-def mlp(data: Data, layers: Sequence[int], rate: float) -> Learnt:
+def mlp(data: PreparedData, layers: Sequence[int], rate: float) -> FittedEstimator:
     model = MLPClassifier(
         tuple(layers),
         alpha=_WEIGHT_PENALTY,
@@ -61,15 +61,15 @@ def mlp(data: Data, layers: Sequence[int], rate: float) -> Learnt:
     # So that its output is the margin, which a probability would round away.
     model.out_activation_ = "identity"
     part = Network(list(map(_floats, model.coefs_)), list(map(_floats, model.intercepts_)))
-    return Learnt(part, lambda matrix: model.predict_proba(matrix.T)[:, 1].copy())
+    return FittedEstimator(part, lambda matrix: model.predict_proba(matrix.T)[:, 1].copy())
 
 
-def _linear(model: Any) -> Learnt:
+def _linear(model: Any) -> FittedEstimator:
     part = Linear(_floats(model.coef_[0]), float(model.intercept_[0]))
-    return Learnt(part, lambda matrix: model.decision_function(matrix.T))
+    return FittedEstimator(part, lambda matrix: model.decision_function(matrix.T))
 
 
-def _support_vectors(data: Data, c: float, gamma: float) -> tuple[SupportVectors, Any]:
+def _support_vectors(data: PreparedData, c: float, gamma: float) -> tuple[SupportVectors, Any]:
     model = SVC(C=c, gamma=gamma).fit(data.x, data.y, sample_weight=data.weight)
     vectors, weights = _floats(model.support_vectors_.T), model.dual_coef_[0].copy()
     return SupportVectors(vectors, weights, float(model.intercept_[0]), gamma), model

@@ -15,17 +15,17 @@ from fraudstream_retrainer.training.baselines.catalogue import METHODS
 from fraudstream_retrainer.training.baselines.pipelines import Pipeline
 from fraudstream_retrainer.training.baselines.preparation import has_room_to_resample
 from fraudstream_retrainer.training.choices import CASE_BASED, ModelChoice
-from fraudstream_retrainer.training.dataset import CannotTrain
-from fraudstream_retrainer.training.fits import Fitted, Rows, platt
+from fraudstream_retrainer.training.dataset import CannotTrain, LabelledMatrix
+from fraudstream_retrainer.training.fitted import FittedModel, platt
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_scorer.inference.serialization import stored
+from fraudstream_scorer.inference.serialization import serialize
 from fraudstream_scorer.model.bundle import Calibration
 
 # In log-odds for a standard deviation of the margins. A model that has learnt nothing still keeps its order.
 _LEAST_SLOPE = 0.01
 
 
-def fit(choice: ModelChoice, train: Rows, validation: Rows) -> Fitted:
+def fit(choice: ModelChoice, train: LabelledMatrix, validation: LabelledMatrix) -> FittedModel:
     pipeline = Pipeline.usual(choice.model, choice.imbalance or "none", choice.rfecv)
     with _fitting(choice.model):
         pipeline = pipeline.tuned(train) if choice.grids else pipeline
@@ -38,18 +38,20 @@ def fit(choice: ModelChoice, train: Rows, validation: Rows) -> Fitted:
     return replace(fitted, calibration=calibration)
 
 
-def refit(recipe: dict[str, Any], calibration: Calibration, rows: Rows) -> Fitted:
+def refit(recipe: dict[str, Any], calibration: Calibration, rows: LabelledMatrix) -> FittedModel:
     with _fitting(recipe["model"]):
         return _fitted(msgspec.convert(recipe, Pipeline), calibration, rows, 1.0)
 
 
-def _fitted(pipeline: Pipeline, calibration: Calibration, rows: Rows, share: float) -> Fitted:
+def _fitted(pipeline: Pipeline, calibration: Calibration, rows: LabelledMatrix, share: float) -> FittedModel:
     learnt = pipeline.fit(rows, share)
     recipe = asdict(pipeline) | _sampling(pipeline, rows)
-    return Fitted(stored(learnt.part, rows.names), recipe, calibration, learnt.part.margins, learnt.library_margins)
+    return FittedModel(
+        serialize(learnt.part, rows.names), recipe, calibration, learnt.part.margins, learnt.library_margins
+    )
 
 
-def _sampling(pipeline: Pipeline, rows: Rows) -> dict[str, Any]:
+def _sampling(pipeline: Pipeline, rows: LabelledMatrix) -> dict[str, Any]:
     """The models that took only some genuine rows and frauds, and those that had too many frauds to make more."""
     sizes = {name: METHODS[name].sample_sizes(rows.is_fraud) for name in pipeline.settings}
     facts: dict[str, Any] = {"sampled": {name: list(size) for name, size in sizes.items() if sum(size) < len(rows)}}

@@ -10,9 +10,9 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
-from fraudstream_retrainer.training.baselines.contract import Data
+from fraudstream_retrainer.training.baselines.estimator import PreparedData
 from fraudstream_retrainer.training.choices import Imbalance
-from fraudstream_retrainer.training.fits import Rows
+from fraudstream_retrainer.training.dataset import LabelledMatrix
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import importing_extra
 from fraudstream_scorer.inference.composites import Columns
@@ -23,7 +23,7 @@ _FRAUDS_TO_GENUINE, _SMOTE_NEIGHBOURS = 0.1, 5
 _MEDIAN_ROWS = _SELECTION_ROWS = 10_000
 
 
-def sampled(is_fraud: Array, max_genuine: int, max_frauds: int | None = None) -> Array:
+def sample_mask(is_fraud: Array, max_genuine: int, max_frauds: int | None = None) -> Array:
     """Which rows to keep: so many genuine ones, and so many frauds or all of them."""
     kept, rng = np.zeros(len(is_fraud), bool), np.random.default_rng(0)
     for kind, limit in ((~is_fraud, max_genuine), (is_fraud, max_frauds)):
@@ -31,16 +31,16 @@ def sampled(is_fraud: Array, max_genuine: int, max_frauds: int | None = None) ->
     return kept
 
 
-def folds(is_fraud: Array, count: int = FOLDS) -> list[Array]:
+def fold_masks(is_fraud: Array, count: int = FOLDS) -> list[Array]:
     """The rows that each fold holds out. They are not shuffled, so that the frauds of one theft stay together."""
     splitter = StratifiedKFold(min(count, is_fraud.sum(), (~is_fraud).sum()))
     return [np.bincount(held, minlength=len(is_fraud)) > 0 for _, held in splitter.split(is_fraud, is_fraud)]
 
 
-def scaled_columns(rows: Rows) -> Columns:
+def fit_preprocessor(rows: LabelledMatrix) -> Columns:
     """The median fills a gap, and an input that has gaps gets a flag for them."""
     imputer = SimpleImputer(strategy="median", keep_empty_features=True)
-    medians = imputer.fit(rows.matrix.T[sampled(rows.is_fraud, _MEDIAN_ROWS)]).statistics_.astype(np.float64)
+    medians = imputer.fit(rows.matrix.T[sample_mask(rows.is_fraud, _MEDIAN_ROWS)]).statistics_.astype(np.float64)
     gaps = np.isnan(rows.matrix)
     flagged = np.flatnonzero(gaps.any(axis=1))
     scaler = StandardScaler().fit(np.vstack([np.where(gaps, medians[:, None], rows.matrix), gaps[flagged]]).T)
@@ -48,32 +48,32 @@ def scaled_columns(rows: Rows) -> Columns:
     return Columns(sources, np.arange(len(sources)) >= len(gaps), medians[sources], scaler.mean_, scaler.scale_)
 
 
-def selected(columns: Columns, rows: Rows) -> Columns:
+def select_by_rfecv(columns: Columns, rows: LabelledMatrix) -> Columns:
     """Recursive elimination by a logistic regression, for as long as cross-validated F1 does not suffer."""
     if len(columns) <= _FEWEST_SELECTED:
         return columns
-    rows = rows[sampled(rows.is_fraud, _SELECTION_ROWS)]
-    splits = [(np.flatnonzero(~held), np.flatnonzero(held)) for held in folds(rows.is_fraud)]
+    rows = rows[sample_mask(rows.is_fraud, _SELECTION_ROWS)]
+    splits = [(np.flatnonzero(~held), np.flatnonzero(held)) for held in fold_masks(rows.is_fraud)]
     ranker = LogisticRegression(solver="newton-cholesky")
     elimination = RFECV(ranker, step=0.05, min_features_to_select=_FEWEST_SELECTED, cv=splits, scoring="f1")
     return columns[elimination.fit(columns.of(rows.matrix).T.astype(np.float64), rows.is_fraud).support_]
 
 
-def treated(columns: Columns, rows: Rows, imbalance: Imbalance) -> Data:
+def rebalance(columns: Columns, rows: LabelledMatrix, imbalance: Imbalance) -> PreparedData:
     """Few models take weights, so a fraud is repeated as often as its weight says. Calibration sees to the rest."""
-    untreated = Data(np.ascontiguousarray(columns.of(rows.matrix).T), rows.is_fraud)
+    untreated = PreparedData(np.ascontiguousarray(columns.of(rows.matrix).T), rows.is_fraud)
     weights, copies = rows.weight[rows.is_fraud], np.ones(len(rows), int)
     copies[rows.is_fraud] = np.diff(np.rint(np.cumsum(weights / np.median(weights))), prepend=0)
     x, y = untreated.x.repeat(copies, axis=0), rows.is_fraud.repeat(copies)
     frauds, genuine = y.sum(), (~y).sum()
     if imbalance == "weight":
-        return Data(x, y, np.where(y, genuine / frauds, 1.0), untreated)
+        return PreparedData(x, y, np.where(y, genuine / frauds, 1.0), untreated)
     if imbalance != "none" and has_room_to_resample(imbalance, frauds, genuine):
         x, y = _sampler(imbalance, min(_SMOTE_NEIGHBOURS, int(frauds) - 1)).fit_resample(x, y)
     if imbalance == "smote-tomek":
         linked = tomek_links(x, y)
         x, y = x[~linked], y[~linked]
-    return Data(x, y, None, untreated)
+    return PreparedData(x, y, None, untreated)
 
 
 def has_room_to_resample(imbalance: Imbalance, frauds: int, genuine: int) -> bool:

@@ -9,22 +9,24 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 from sklearn.tree import DecisionTreeClassifier
 
 from fraudstream_retrainer.training import xgb
-from fraudstream_retrainer.training.baselines.contract import Data, Learnt
+from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.ensembles import Boosted, Forest, log_odds_of
-from fraudstream_scorer.inference.serialization import loaded
+from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.inference.trees import LEAF, Trees
 
 
-def extreme_boosting(data: Data, trees: int, rate: float, depth: int) -> Learnt:
+def extreme_boosting(data: PreparedData, trees: int, rate: float, depth: int) -> FittedEstimator:
     names = [f"x{place}" for place in range(data.x.shape[1])]
     parameters = xgb.FIXED | {"learning_rate": rate, "max_depth": depth}
     rows = xgboost.QuantileDMatrix(data.x, data.y, weight=data.weight, feature_names=names, max_bin=xgb.BINS, nthread=1)
     booster = xgboost.train(parameters, rows, trees)
-    return Learnt(loaded(bytes(booster.save_raw("json")))[0], lambda matrix: xgb.margins_of(booster, matrix))
+    return FittedEstimator(
+        deserialize(bytes(booster.save_raw("json")))[0], lambda matrix: xgb.margins_of(booster, matrix)
+    )
 
 
-def gradient_boosting(data: Data, trees: int, rate: float, depth: int) -> Learnt:
+def gradient_boosting(data: PreparedData, trees: int, rate: float, depth: int) -> FittedEstimator:
     """By histograms, since exact splits take a hundred times as long. With no penalty, rare frauds make it diverge."""
     model = HistGradientBoostingClassifier(
         learning_rate=rate,
@@ -41,24 +43,26 @@ def gradient_boosting(data: Data, trees: int, rate: float, depth: int) -> Learnt
     fields = ("left", "right", "feature_idx", "num_threshold", "value", "count")
     roots, left, feature, value, cover = _flat(_Tree(each["is_leaf"] > 0, *(each[f] for f in fields)) for each in grown)
     flat = Trees(roots, left, feature, value, np.zeros(len(left), np.uint8), cover, model._baseline_prediction.item())
-    return Learnt(Boosted(flat, data.x.shape[1]), lambda matrix: model.decision_function(matrix.T))
+    return FittedEstimator(Boosted(flat, data.x.shape[1]), lambda matrix: model.decision_function(matrix.T))
 
 
-def forest(data: Data, trees: int, depth: int | None, split: int) -> Learnt:
+def forest(data: PreparedData, trees: int, depth: int | None, split: int) -> FittedEstimator:
     model = RandomForestClassifier(trees, max_depth=depth, min_samples_split=split, random_state=0, n_jobs=-1)
     model.fit(data.x, data.y, sample_weight=data.weight)
     # Threads would add the trees' votes in any order.
     model.set_params(n_jobs=1)
     part = Forest(*_flat(_grown(member.tree_, member.tree_.value[:, 0, 1]) for member in model.estimators_)[:4])
-    return Learnt(part, lambda matrix: log_odds_of(model.predict_proba(matrix.T)[:, 1].copy()))
+    return FittedEstimator(part, lambda matrix: log_odds_of(model.predict_proba(matrix.T)[:, 1].copy()))
 
 
-def cart(data: Data, depth: int, leaf: int) -> Learnt:
+def cart(data: PreparedData, depth: int, leaf: int) -> FittedEstimator:
     """Each leaf gets one more row of the overall mix. Else the pure ones tie, and no threshold fits a budget."""
     model = DecisionTreeClassifier(criterion="entropy", max_depth=depth, min_samples_leaf=leaf, random_state=0)
     tree = model.fit(data.x, data.y, sample_weight=data.weight).tree_
     shares = (tree.value[:, 0, 1] * tree.n_node_samples + tree.value[0, 0, 1]) / (tree.n_node_samples + 1)
-    return Learnt(Forest(*_flat([_grown(tree, shares)])[:4]), lambda matrix: log_odds_of(shares[model.apply(matrix.T)]))
+    return FittedEstimator(
+        Forest(*_flat([_grown(tree, shares)])[:4]), lambda matrix: log_odds_of(shares[model.apply(matrix.T)])
+    )
 
 
 class _Tree(NamedTuple):

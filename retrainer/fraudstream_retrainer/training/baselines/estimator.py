@@ -1,4 +1,4 @@
-"""The contract of every estimator: a function from `Data` and its settings to what it has `Learnt`."""
+"""The contract of every estimator: a function from `PreparedData` and its settings to what it has `FittedEstimator`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Data:
+class PreparedData:
     """Imputed, scaled and selected, with a row of `x` for each example as scikit-learn has it."""
 
     x: Array
     y: Array
     weight: Array | None = None
     # The same before its imbalance was treated, for a model that must hold no invented case.
-    untreated: "Data | None" = None
+    untreated: "PreparedData | None" = None
 
 
 @dataclass(frozen=True)
-class Learnt:
+class FittedEstimator:
     """The part that serves, and the training library's own margins for a matrix, which that part must reproduce."""
 
     part: Predictor
@@ -31,7 +31,7 @@ class Learnt:
 
 @dataclass(frozen=True)
 class Method:
-    learn: Callable[..., Learnt]
+    learn: Callable[..., FittedEstimator]
     settings: Settings
     grid: Mapping[str, Sequence[Any]]
     # A slow model learns from at most so many genuine rows, and half as many frauds.

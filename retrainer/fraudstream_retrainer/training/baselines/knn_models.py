@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fraudstream_retrainer.training.baselines.contract import Data, Learnt
 from fraudstream_retrainer.training.baselines.dense_models import mlp
+from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
 from fraudstream_retrainer.training.baselines.mars import Mars
-from fraudstream_retrainer.training.baselines.preparation import sampled
+from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.composites import Columns, Prepared
 from fraudstream_scorer.inference.knn import Neighbours, Reviewed
@@ -13,20 +13,20 @@ from fraudstream_scorer.inference.knn import Neighbours, Reviewed
 _MARS_ROWS = 10_000
 
 
-def knn(data: Data, neighbours: int) -> Learnt:
+def knn(data: PreparedData, neighbours: int) -> FittedEstimator:
     """A class weight would not change the order of its scores. No library is involved, so it checks itself."""
     part = Neighbours(data.x, data.y, min(neighbours, len(data.y)))
-    return Learnt(part, part.margins)
+    return FittedEstimator(part, part.margins)
 
 
-def mars_ann_cbr(data: Data, units: int, neighbours: int) -> Learnt:
+def mars_ann_cbr(data: PreparedData, units: int, neighbours: int) -> FittedEstimator:
     """MARS picks the variables, a network classifies on them, and past cases review what the network passes."""
     real = data.untreated or data
-    rows = sampled(real.y, _MARS_ROWS)
+    rows = sample_mask(real.y, _MARS_ROWS)
     variables = Mars().fit(real.x[rows], real.y[rows].astype(float)).variables_
     # Where nothing is significant, there is nothing to choose by.
     chosen = np.array(variables or range(real.x.shape[1]), np.int32)
-    network = mlp(Data(data.x[:, chosen], data.y, data.weight), [units], rate=0.003)
+    network = mlp(PreparedData(data.x[:, chosen], data.y, data.weight), [units], rate=0.003)
     precedents = Neighbours(real.x[:, chosen], real.y, min(neighbours, len(real.y)))
     zeros = np.zeros(len(chosen))
     columns = Columns(chosen, zeros.astype(bool), zeros, zeros, zeros + 1)
@@ -35,4 +35,4 @@ def mars_ann_cbr(data: Data, units: int, neighbours: int) -> Learnt:
         margins = network.library_margins(matrix[chosen])
         return np.where(precedents.cases.says_fraud(matrix[chosen].T, precedents.count), margins.clip(0), margins)
 
-    return Learnt(Prepared(columns, Reviewed(network.part, precedents)), library_margins)
+    return FittedEstimator(Prepared(columns, Reviewed(network.part, precedents)), library_margins)

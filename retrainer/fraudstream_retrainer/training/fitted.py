@@ -12,29 +12,11 @@ from fraudstream_scorer.model.bundle import Calibration
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Examples as arrays, in time order, with a column of `matrix` for each."""
-
-    names: list[str]
-    matrix: Array
-    is_fraud: Array
-    weight: Array
-    times: Array
-
-    def __len__(self) -> int:
-        return len(self.times)
-
-    def __getitem__(self, chosen: Array) -> "Rows":
-        matrix = self.matrix.compress(chosen, axis=1)
-        return Rows(self.names, matrix, self.is_fraud[chosen], self.weight[chosen], self.times[chosen])
-
-
-@dataclass(frozen=True)
-class Fitted:
+class FittedModel:
     """A model's file, and all that it takes to fit the same model to other rows."""
 
-    stored: bytes
-    recipe: dict[str, Any]
+    serialized: bytes
+    params: dict[str, Any]
     calibration: Calibration
     margins: Callable[[Array], Array]
     # By the library that trained it, for the check rows.
