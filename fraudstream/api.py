@@ -116,8 +116,13 @@ def backtest(
     """The live loop over labelled transactions. A moment is a date, a time, or a share of the rows such as `"80%"`."""
     chosen = _settings(settings, columns, method, retrain)
     frame = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=True)
-    until_ms, train_from_ms = (frame.stream.moment(str(each)) if each else None for each in (test_until, train_from))
-    period, decided = lab.Period(frame.stream.moment(str(test_from)), until_ms, train_from_ms), list[pa.RecordBatch]()
+    until_ms, train_from_ms = (
+        frame.stream.parse_time(str(each)) if each else None for each in (test_until, train_from)
+    )
+    period, decided = (
+        lab.Period(frame.stream.parse_time(str(test_from)), until_ms, train_from_ms),
+        list[pa.RecordBatch](),
+    )
     lab.require_frauds(frame.stream, period)
     run = lab.backtest(frame.stream, chosen, period, on_scored=lambda scored, _: decided.append(decision_rows(scored)))
     return Backtest(frame.beside_rows(decided).dropna(subset="score"), msgspec.to_builtins(figures(run, top_cards)))

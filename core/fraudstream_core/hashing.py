@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import KEYWORD_FIELDS, Array
 
 ABSENT = 0
@@ -41,7 +41,7 @@ def read_only(array: Array) -> Array:
     return view
 
 
-@step
+@inlined
 def mix(value: int | np.uint64) -> int:
     """The SplitMix64 finaliser: every bit of the input reaches every bit of the output."""
     bits = np.uint64(value)
@@ -62,7 +62,7 @@ def _fingerprint(ends: Array, data: Array, spelling: Array) -> Array:
     return result
 
 
-@step
+@inlined
 def index_in(table: Array, fingerprint: int) -> int:
     """Where a fingerprint is, or belongs, in an open-addressed table whose size is a power of two."""
     mask = len(table) - 1

@@ -12,6 +12,6 @@ def kernel(function: Function) -> Function:
     return njit(cache=True, nogil=True, error_model="numpy")(function)
 
 
-def step(function: Function) -> Function:
+def inlined(function: Function) -> Function:
     """A part of a kernel that allocates nothing, so its arrays need no reference counts, which are slow."""
     return njit(cache=True, error_model="numpy", forceinline=True, _nrt=False)(function)

@@ -83,10 +83,10 @@ def read_stream(path: Path, use_labels: bool = True) -> "Stream":
 
     settings = load_settings(files=_flags.get({}))
     stream = read_file(path, now_ms(), use_labels, settings.files, CardTokens(settings.cards, settings.home))
-    for line in (*stream.notes, *(f"Set aside {path.name}, {row}" for row in stream.set_aside[:])):
+    for line in (*stream.notes, *(f"Set aside {path.name}, {row}" for row in stream.skipped.reasons)):
         stderr.print(line, soft_wrap=True)
-    if len(stream.set_aside) > len(stream.set_aside[:]):
-        stderr.print(f"Set aside {len(stream.set_aside):,} rows in all.")
+    if stream.skipped.count > len(stream.skipped.reasons):
+        stderr.print(f"Set aside {stream.skipped.count:,} rows in all.")
     if not len(stream):
         raise BadFile(f"{path} has no usable rows")
     return stream

@@ -67,7 +67,7 @@ def checked_condition(condition: str, tokens: CardTokens, not_card_numbers: bool
 def redacted_lines(lines: list[str], field: str, tokens: CardTokens) -> str:
     """Refused lines for their box, with tokens where those will do. A line that is not mended is refused again."""
     given = pa.array(lines, pa.string())
-    stored = tokens.looked_up(field, given)
+    stored = tokens.lookup_values(field, given)
     return redacted("\n".join(pc.if_else(_holds_more(field, stored), given, stored).to_pylist()), tokens, field)
 
 

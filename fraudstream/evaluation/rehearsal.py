@@ -14,7 +14,7 @@ from fraudstream.evaluation.policy_metrics import PolicyResult
 from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
 from fraudstream.offline.files import is_before, train_on, with_progress
 from fraudstream.settings import Settings
-from fraudstream_producer.simulator.scenarios import Scenario, lay_over, simulate
+from fraudstream_producer.simulator.scenarios import Scenario, apply_scenario, simulate
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import timeline
 from fraudstream_retrainer.schedule import Schedule
@@ -37,10 +37,10 @@ class RehearsalData:
     def of(cls, scenario: Scenario, own: Stream | None = None) -> "RehearsalData":
         """The scenario on the simulator, or laid over a stream of the user's own."""
         sound = scenario.without_faults()
-        truth = lay_over(sound, own) if own else simulate(sound)
+        truth = apply_scenario(sound, own) if own else simulate(sound)
         if not len(truth):
             raise BadSetting(f"The scenario {scenario.name} has no payments")
-        stream = truth if sound == scenario else lay_over(scenario, own) if own else simulate(scenario)
+        stream = truth if sound == scenario else apply_scenario(scenario, own) if own else simulate(scenario)
         first_ms, onset_day = day_start((own or truth).times[0]), scenario.onset_day
         onset_ms = None if onset_day is None else first_ms + int(onset_day * DAY_MS)
         name = f"{scenario.name} over {own.name}" if own else scenario.name

@@ -9,11 +9,10 @@ import pyarrow as pa
 
 from fraudstream.offline.output import DECISIONS
 from fraudstream.settings import Settings
-from fraudstream_core.mapping.layouts import NESTED
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.reader import read_table
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_attributes
 from fraudstream_schemas.errors import BadFile
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ class FrameInput:
         self._index, self._table = frame.index, _as_table(frame)
         self._tokens = CardTokens(settings.cards, settings.home)
         self.stream = self._read(self._table)
-        for line in (*self.stream.notes, *(f"Set aside {name}, {row}" for row in self.stream.set_aside[:])):
+        for line in (*self.stream.notes, *(f"Set aside {name}, {row}" for row in self.stream.skipped.reasons)):
             log.warning("%s", line)
         if not len(self.stream):
             raise BadFile(f"{name} has no usable rows")
@@ -48,7 +47,9 @@ class FrameInput:
     def _places(self) -> pd.Index:
         """Where each row of the stream is in the frame. The reader sorts, so it is given the rows again, numbered."""
         empty = np.all([column.is_null().to_numpy(zero_copy_only=False) for column in self._table.columns], axis=0)
-        numbered = self._read(self._table.append_column(NESTED + _PLACE, pa.array(np.arange(len(empty)), mask=empty)))
+        numbered = self._read(
+            self._table.append_column(ATTRIBUTE_PREFIX + _PLACE, pa.array(np.arange(len(empty)), mask=empty))
+        )
         places = [unpack_attributes(rows["attributes"], [_PLACE])[0] for rows in numbered.batches()]
         return pd.Index(np.concatenate(places).astype(np.int64))
 

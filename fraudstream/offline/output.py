@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from fraudstream_core.atomic import replacing
+from fraudstream_core.atomic import atomic_path
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.stage import Scored
@@ -73,5 +73,5 @@ def open_writer(path: Path, schema: pa.Schema) -> Iterator[Any]:
         raise BadFile(f"Cannot write {path}: its name must end in .csv or .parquet")
     if path.is_dir():
         raise BadFile(f"Cannot write {path}: it is a folder")
-    with replacing(path) as draft, closing(writers[path.suffix.lower()](str(draft), schema)) as writer:
+    with atomic_path(path) as draft, closing(writers[path.suffix.lower()](str(draft), schema)) as writer:
         yield writer

@@ -25,7 +25,7 @@ class Stream:
     batches: Callable[[], Iterator[pa.RecordBatch]]
     labelled: bool
     left_out: dict[str, str] = field(default_factory=dict)
-    set_aside: SetAside = field(default_factory=SetAside)
+    skipped: SetAside = field(default_factory=SetAside)
     # What the user should know about how the file was read.
     notes: list[str] = field(default_factory=list)
     # The refusal for a command that needs labels, if there are none.
@@ -58,7 +58,7 @@ class Stream:
         row = int(len(self) * share)
         return int(self.times[row] if row < len(self) else self.times[-1] + 1)
 
-    def moment(self, given: str) -> int:
+    def parse_time(self, given: str) -> int:
         """A date, a date and time, or a share of the rows."""
         with suppress(ValueError):
             if not given.endswith("%"):

@@ -106,3 +106,6 @@ def unpack_attributes(attributes: pa.Array, names: Sequence[str]) -> Array:
 
 def _folded(names: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(pc.utf8_lower(names), r"[^\pL\pN]", "")
+
+
+ATTRIBUTE_PREFIX = "attributes."

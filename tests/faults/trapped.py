@@ -64,7 +64,7 @@ def set_traps(trap):
     wrap(redis_store.PartitionStore, "_show", after=lambda *_: reach("before-marker"))
     wrap(redis_store.PartitionStore, "_sweep", lambda *_: reach("after-marker"))
     wrap(archive.Archive, "_write", after=lambda *_: reach("archiving"))
-    wrap(registry, "write_whole", after=lambda path, _: path.name == "manifest.json" and reach("saving-bundle"))
+    wrap(registry, "write_atomically", after=lambda path, _: path.name == "manifest.json" and reach("saving-bundle"))
     wrap(journal.Journal, "write", after=lambda written, _: written.close.models and reach("journal-written"))
     if UNGUARDED in os.environ:
         wrap(partitions.Partition, "__init__", after=lambda partition, *_: setattr(partition, "committed", 0))

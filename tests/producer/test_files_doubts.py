@@ -92,7 +92,7 @@ def test_a_row_may_leave_out_its_credit_or_a_number_that_few_rows_have():
 def test_a_footer_of_several_lines_is_one_bad_row():
     content = statement("Amount,Note", "1,a") + '"For information only.\nCall 0800 1234."\n'
     stream = read(content, skip_bad_rows=True)
-    assert (values_of(stream, "amount"), len(stream.set_aside)) == ([1], 1)
+    assert (values_of(stream, "amount"), stream.skipped.count) == ([1], 1)
 
 
 def test_known_names_in_data_or_in_a_summary_make_no_header():

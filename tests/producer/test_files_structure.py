@@ -70,7 +70,7 @@ def test_with_quotes_put_anywhere_no_row_is_lost_or_changed_unnoticed():
         except BadFile as error:
             assert "a quote" in str(error), text
             continue
-        assert len(stream) + len(stream.set_aside) == 5, text
+        assert len(stream) + stream.skipped.count == 5, text
         assert all(row["amount"] == int(row["transaction_id"][1]) + 0.5 for row in rows_of(stream)), text
 
 
@@ -83,7 +83,7 @@ def test_rows_may_leave_out_their_last_cells(monkeypatch):
     rows = [f"{n},2024-03-14,{n}" + ",note" * (n < 300 or n % 2) + ",x" * (n in (5, 400)) for n in range(600)]
     stream = read("id,date,amount,note\n" + "\n".join([*rows[:400], rows[400] + ",x", *rows[401:]]), skip_bad_rows=True)
     assert values_of(stream, "amount") == [n for n in range(600) if n not in (5, 400)]
-    assert [reason.split(":")[0] for reason in stream.set_aside[:]] == ["row 7", "row 402"]
+    assert [reason.split(":")[0] for reason in stream.skipped.reasons] == ["row 7", "row 402"]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_the_first_row_of_a_file_without_a_header_is_never_lost(content):
     with pytest.raises(BadFile, match="has no header"):
         read(content)
     stream = read(content, columns={"event_time": "1", "amount": "2"}, time_unit="s", skip_bad_rows=True)
-    assert (values_of(stream, "amount")[0], len(stream) + len(stream.set_aside)) == (12, 2)
+    assert (values_of(stream, "amount")[0], len(stream) + stream.skipped.count) == (12, 2)
 
 
 def test_a_name_in_the_header_may_have_two_lines():

@@ -74,7 +74,7 @@ def test_an_impossible_value_stops_the_reading_unless_bad_rows_are_skipped(heade
     assert f"row 3: {header} '{bad[:60]}'" in str(raised.value)
     assert "--skip-bad-rows" in str(raised.value)
     stream = read(content, skip_bad_rows=True)
-    assert (values_of(stream, "transaction_id"), len(stream.set_aside)) == (["t0", "t2"], 1)
+    assert (values_of(stream, "transaction_id"), stream.skipped.count) == (["t0", "t2"], 1)
 
 
 @pytest.mark.parametrize("header", ["transaction_id", "event_time", "amount"])
@@ -85,8 +85,8 @@ def test_a_required_cell_cannot_be_empty(header):
 
 def test_times_that_kafka_would_refuse_are_set_aside_and_the_rest_go_on():
     stream = read(with_column("event_time", "2099-01-01", "2024-01-01", "1969-01-01", "9999-01-01"))
-    assert (len(stream), len(stream.set_aside)) == (1, 3)
-    assert "row 2: event_time '2099-01-01' is more than 24 hours in the future" in stream.set_aside[:5]
+    assert (len(stream), stream.skipped.count) == (1, 3)
+    assert "row 2: event_time '2099-01-01' is more than 24 hours in the future" in stream.skipped.reasons
 
 
 def test_time_is_elapsed_seconds_unless_it_is_as_large_as_an_epoch():
@@ -228,7 +228,7 @@ def test_a_folder_or_a_missing_file_gets_one_clear_message(tmp_path):
 def test_any_cell_is_read_or_refused_and_no_row_vanishes(header, cells):
     settled = {"date_order": "dmy", "decimal": "point", "time_unit": "s", "spending": "positive"}
     stream = read(with_column(header, *cells), skip_bad_rows=True, **settled)
-    assert len(stream) + len(stream.set_aside) == len(cells)
+    assert len(stream) + stream.skipped.count == len(cells)
 
 
 def test_flags_add_to_the_settings():

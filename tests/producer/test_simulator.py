@@ -5,7 +5,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from fraudstream_producer.simulator.scenarios import SCENARIOS, Fraud, Scenario, lay_over, scenario_named, simulate
+from fraudstream_producer.simulator.scenarios import (
+    SCENARIOS,
+    Fraud,
+    Scenario,
+    apply_scenario,
+    scenario_named,
+    simulate,
+)
 from fraudstream_producer.simulator.script import BrokenField, LabelFault
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import labels_of
@@ -40,14 +47,14 @@ def test_every_scenario_is_seeded_in_order_and_has_unique_ids(name):
 def test_every_scenario_can_be_laid_over_a_stream_with_only_the_required_fields(name):
     rows = simulate(small()).whole()
     bare = Stream.of("bare", batch_with_nulls(ROWS, {field: rows[field] for field in (*ROWS.names[:3], "is_fraud")}))
-    laid = lay_over(scenario_named(name).fitted_to(60), bare)
+    laid = apply_scenario(scenario_named(name).fitted_to(60), bare)
     assert set(rows["transaction_id"].to_pylist()) <= set(laid.whole()["transaction_id"].to_pylist())
     assert (len(planted(laid)) > 0) == any(not fraud.usual for fraud in SCENARIOS[name].fraud)
 
 
 def test_planted_fraud_uses_the_streams_cards_and_leaves_its_rows_alone():
     own = simulate(small())
-    laid = lay_over(small(fraud=[Fraud(pattern="night-shift", incidents=300, from_day=30)]), own)
+    laid = apply_scenario(small(fraud=[Fraud(pattern="night-shift", incidents=300, from_day=30)]), own)
     new = planted(laid)
     assert laid.whole().filter(pc.starts_with(laid.whole()["transaction_id"], "t")) == own.whole()
     assert set(new["card_id"].to_pylist()) <= set(own.whole()["card_id"].to_pylist())

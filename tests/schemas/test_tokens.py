@@ -274,7 +274,7 @@ def test_a_file_gives_tokens_and_no_number_in_its_ids_attributes_or_messages():
     stream = read("\n".join(["event_time,amount,pan,Karte", *lines, f"{VISA},{VISA},,"]), skip_bad_rows=True)
     rows = rows_of(stream)
     assert rows[0]["card_id"] == rows[1]["card_id"] and rows[0]["card_id"].endswith("_1881")
-    assert stream.set_aside[:] and not found_in(repr((rows, stream.set_aside[:], stream.notes)).encode(), [VISA])
+    assert stream.skipped.reasons and not found_in(repr((rows, stream.skipped.reasons, stream.notes)).encode(), [VISA])
     with pytest.raises(BadFile, match="no header") as refusal:
         read("\n".join(lines))
     assert not found_in(str(refusal.value).encode(), [VISA])

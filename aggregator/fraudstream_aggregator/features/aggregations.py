@@ -6,7 +6,7 @@ import numpy as np
 
 from fraudstream_aggregator.state.layout import AMOUNT, DEGREE_SCALE, LAT, LON, MERCHANT, NOWHERE, TIME
 from fraudstream_core.hashing import ABSENT, index_in
-from fraudstream_core.kernels import step
+from fraudstream_core.kernels import inlined
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import HOUR_MS, MINUTE_MS
 
@@ -17,7 +17,7 @@ LARGEST = 2**62
 unsigned = np.uint64
 
 
-@step
+@inlined
 def first_after(wide: Array, start: int, end: int, time: int) -> int:
     if start == end or wide[TIME, end - 1] <= time:
         return end
@@ -30,7 +30,7 @@ def first_after(wide: Array, start: int, end: int, time: int) -> int:
     return start
 
 
-@step
+@inlined
 def count_and_sum(wide: Array, start: int, end: int) -> tuple[int, int]:
     count = total = 0
     for event in range(unsigned(start), unsigned(end)):
@@ -39,7 +39,7 @@ def count_and_sum(wide: Array, start: int, end: int) -> tuple[int, int]:
     return count, total
 
 
-@step
+@inlined
 def count_equal(events: Array, field: int, start: int, end: int, value: int) -> int:
     count = 0
     for event in range(unsigned(start), unsigned(end)):
@@ -47,7 +47,7 @@ def count_equal(events: Array, field: int, start: int, end: int, value: int) -> 
     return count
 
 
-@step
+@inlined
 def count_between(wide: Array, start: int, end: int, low: int, high: int) -> int:
     """Payments from `low` up to and including `high`."""
     count = 0
@@ -56,7 +56,7 @@ def count_between(wide: Array, start: int, end: int, low: int, high: int) -> int
     return count
 
 
-@step
+@inlined
 def largest(wide: Array, start: int, end: int) -> int:
     peak = 0
     for event in range(unsigned(start), unsigned(end)):
@@ -64,7 +64,7 @@ def largest(wide: Array, start: int, end: int) -> int:
     return peak
 
 
-@step
+@inlined
 def standard_deviation(wide: Array, start: int, end: int, count: int, total: int) -> float:
     if count < 2:
         return math.nan
@@ -74,7 +74,7 @@ def standard_deviation(wide: Array, start: int, end: int, count: int, total: int
     return math.sqrt(squares / (count - 1))
 
 
-@step
+@inlined
 def median(wide: Array, start: int, end: int, count: int, total: int) -> float:
     """Closes in on the middle by counting, which needs no copy and no unpredictable branch."""
     if count == 0:
@@ -103,7 +103,7 @@ def median(wide: Array, start: int, end: int, count: int, total: int) -> float:
         pivot, interpolate = low + max(0, min(int((high - low) * share), high - low - 1)), not interpolate
 
 
-@step
+@inlined
 def distinct_merchants(narrow: Array, start: int, end: int, scratch: Array) -> int:
     size = 4
     while size < 2 * (end - start):
@@ -120,7 +120,7 @@ def distinct_merchants(narrow: Array, start: int, end: int, scratch: Array) -> i
     return count
 
 
-@step
+@inlined
 def last_payment(wide: Array, start: int, end: int) -> int:
     for event in range(end - 1, start - 1, -1):
         if wide[AMOUNT, event] >= 0:
@@ -128,7 +128,7 @@ def last_payment(wide: Array, start: int, end: int) -> int:
     return -1
 
 
-@step
+@inlined
 def travel_speed(wide: Array, narrow: Array, start: int, end: int, time: int, lat: int, lon: int) -> float:
     """Kilometres an hour from the last payment that had a place, allowing a minute at least."""
     if lat == NOWHERE:

@@ -34,7 +34,7 @@ from fraudstream_aggregator.state.layout import (
 )
 from fraudstream_aggregator.state.watermark import NOW, STARTED_AT, advance
 from fraudstream_core.hashing import ABSENT
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
 
@@ -142,12 +142,12 @@ def apply(
     return last_row, top
 
 
-@step
+@inlined
 def _ratio(amount: float, base: float) -> float:
     return amount / base if base > 0 else math.nan
 
 
-@step
+@inlined
 def _measure(
     plan: Plan,
     wide: Array,

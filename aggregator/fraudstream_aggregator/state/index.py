@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_core.hashing import ABSENT, fingerprints, text_buffers
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 
 NO_CARD = -1
@@ -74,7 +74,7 @@ def _number(
     return numbers, count
 
 
-@step
+@inlined
 def _same(ends: Array, text: Array, number: int, new_text: Array, start: int, length: int) -> bool:
     at = 0
     if ends[number + 1] - ends[number] != length:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 
 # Rows of `wide`. Amounts are in thousandths.
@@ -37,10 +37,10 @@ def room(count: Any) -> Any:
     return count + count // 4 + 3
 
 
-room_for = step(room)
+room_for = inlined(room)
 
 
-@step
+@inlined
 def copy_events(wide: Array, narrow: Array, start: int, count: int, to_wide: Array, to_narrow: Array, to: int) -> None:
     """Copies from the last event back, so a stretch can shift right over itself."""
     for field in range(WIDE_FIELDS):

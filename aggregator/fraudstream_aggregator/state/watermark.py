@@ -7,7 +7,7 @@ that median as a payment may be dated ahead, so it never passes the present, and
 import numpy as np
 
 from fraudstream_aggregator.state.layout import NEVER
-from fraudstream_core.kernels import step
+from fraudstream_core.kernels import inlined
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.limits import MAX_AHEAD_MS
 from fraudstream_schemas.time import DAY_MS
@@ -25,7 +25,7 @@ def new_clock() -> Array:
     return clock
 
 
-@step
+@inlined
 def advance(clock: Array, time: int) -> None:
     if clock[STARTED_AT] == NEVER:
         # The next midnight, so that all partitions of a new installation agree.

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_core.mapping.cells import Cells, matches, present
-from fraudstream_core.mapping.layouts import GIVES_AWAY
+from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
 from fraudstream_core.mapping.numerals import Numerals
 from fraudstream_core.mapping.source import Block
 from fraudstream_schemas.columns import ATTRIBUTES, Array, attribute_entries, to_numpy
@@ -71,7 +71,7 @@ class Attributes:
     def left_out(self) -> dict[str, str]:
         empty = {name: tally for name, tally in self._tallies.items() if not tally.numbers}
         whys = {name: "not a number" if tally.strays else "empty" for name, tally in empty.items()}
-        return whys | dict.fromkeys(self.give_aways(), GIVES_AWAY)
+        return whys | dict.fromkeys(self.give_aways(), LABEL_LEAKAGE)
 
     def notes(self) -> list[str]:
         return [

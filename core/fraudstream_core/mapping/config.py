@@ -9,7 +9,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator
 
-from fraudstream_core.mapping.layouts import NAMES, NESTED
+from fraudstream_core.mapping.layouts import NAMES
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.config import Policy
 
 LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
@@ -37,7 +38,7 @@ class FieldMapping(Policy):
     @field_validator("columns")
     @classmethod
     def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
-        _among(NAMES, {field: name for field, name in columns.items() if not field.startswith(NESTED)})
+        _among(NAMES, {field: name for field, name in columns.items() if not field.startswith(ATTRIBUTE_PREFIX)})
         return columns
 
     @field_validator("label_columns")

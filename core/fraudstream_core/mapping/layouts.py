@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from fraudstream_core.pan.card_secrets import is_card_secret
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_TEXT_LENGTH
 
@@ -44,17 +45,16 @@ NAMES = {
 }
 REQUIRED = ("event_time", "amount")
 TIME_FIELDS = ("event_time", "time_of_day", "reported_at")
-NESTED = "attributes."
-GIVES_AWAY = "it gives the label away"
+LABEL_LEAKAGE = "it gives the label away"
 
 _FIELDS_LEFT_OUT = {
-    "is_fraud": GIVES_AWAY,
-    "reported_at": GIVES_AWAY,
+    "is_fraud": LABEL_LEAKAGE,
+    "reported_at": LABEL_LEAKAGE,
     "event_time": "a copy of the time",
     **dict.fromkeys(("transaction_id", "card_id", "merchant_id", "device_id"), "an id"),
 }
 _WORDS_LEFT_OUT = {
-    GIVES_AWAY: r"^(tx_?|is_?)?(fraud|chargeback|label)_?(scenario|type|kind|flag|reason|amount|date)?$",
+    LABEL_LEAKAGE: r"^(tx_?|is_?)?(fraud|chargeback|label)_?(scenario|type|kind|flag|reason|amount|date)?$",
     "an id": r"^(unnamed.*|index.*|level_0|row|no)?$|(?<!pa)(?<!val)(?<!vo)(?<!br)(?<!rap)id$|_(num|no)$|number$"
     r"|(^|_)(zip|zip_?code|post_?code|postal_?code|ssn|phone|iban|acct|account|pan)$",
     "a second place": r"(^|_)(lat|lon|long|latitude|longitude)$",
@@ -129,7 +129,7 @@ def said_absent(columns: Mapping[str, str], ignore: Iterable[str]) -> frozenset[
     """The fields, and attributes as `attributes.NAME`, that the user has said to do without."""
     absent = {field for field, name in columns.items() if not name}
     for name in ignore:
-        absent |= {NESTED + name.removeprefix(NESTED), NESTED + attribute_name(name)}
+        absent |= {ATTRIBUTE_PREFIX + name.removeprefix(ATTRIBUTE_PREFIX), ATTRIBUTE_PREFIX + attribute_name(name)}
         absent |= {field for field, names in NAMES.items() if key(name) in _keys(names)}
     return frozenset(absent)
 
@@ -152,7 +152,7 @@ def lay_out(
     positions = {int(name) - 1 for name in chosen if name.isdecimal() and len(name) < 7}
     places: dict[str, int] = {}
     for place, header in enumerate(headers):
-        if (header.startswith(NESTED) and key(header) not in chosen) or header in left_out or not key(header):
+        if (header.startswith(ATTRIBUTE_PREFIX) and key(header) not in chosen) or header in left_out or not key(header):
             continue
         if (first := places.setdefault(key(header), place)) != place and positions.isdisjoint((first, place)):
             raise BadFile(
@@ -161,7 +161,11 @@ def lay_out(
                 f"or leave both out with --ignore {header!r}."
             )
     found = _match_fields(file, headers, places, columns, required)
-    renamed = {field.removeprefix(NESTED): found.pop(field)[0] for field in list(found) if field.startswith(NESTED)}
+    renamed = {
+        field.removeprefix(ATTRIBUTE_PREFIX): found.pop(field)[0]
+        for field in list(found)
+        if field.startswith(ATTRIBUTE_PREFIX)
+    }
     # A numeric zone is also a signal.
     taken = {place for field, parts in found.items() if field != "time_zone" for place in parts}
     attributes: dict[str, int] = {}
@@ -170,13 +174,13 @@ def lay_out(
             left_out[header] = "a card's secret"
         if place in taken or place in renamed.values() or header in left_out:
             continue
-        nested = header.startswith(NESTED)
-        why = _unfit(header.removeprefix(NESTED)) if any(headers) else "it has no name"
+        nested = header.startswith(ATTRIBUTE_PREFIX)
+        why = _unfit(header.removeprefix(ATTRIBUTE_PREFIX)) if any(headers) else "it has no name"
         # What a record calls an attribute is one, under its own name, as it would be on Kafka.
-        if why and (why == GIVES_AWAY or not nested):
+        if why and (why == LABEL_LEAKAGE or not nested):
             left_out[header or f"column {place + 1}"] = why
         else:
-            attributes[header.removeprefix(NESTED) if nested else attribute_name(header)] = place
+            attributes[header.removeprefix(ATTRIBUTE_PREFIX) if nested else attribute_name(header)] = place
     attributes |= {name: place for name, place in renamed.items() if not is_card_secret(headers[place])}
     if len(attributes) > MAX_ATTRIBUTES:
         raise BadFile(f"{file} has {len(attributes):,} other columns, and the limit is {MAX_ATTRIBUTES:,} attributes")

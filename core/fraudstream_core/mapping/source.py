@@ -81,14 +81,8 @@ class SetAside:
     """How many rows of a file are not in its stream, and why for the first few."""
 
     count: int = 0
-    _first: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
 
     def add(self, count: int, reasons: Iterable[str]) -> None:
         self.count += count
-        self._first += islice(map(masked, reasons), _NAMED_ROWS - len(self._first))
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, part: slice) -> list[str]:
-        return self._first[part]
+        self.reasons += islice(map(masked, reasons), _NAMED_ROWS - len(self.reasons))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_core.hashing import text_buffers
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_core.pan.card_schemes import LENGTHS, USUAL_LENGTH, scheme_table
 from fraudstream_schemas.columns import Array
 
@@ -70,18 +70,18 @@ def _bytes_of(texts: pa.Array) -> tuple[Array, Array]:
     return text_buffers(texts.fill_null("") if texts.null_count else texts)
 
 
-@step
+@inlined
 def _is_letter(byte: int) -> bool:
     return 97 <= (byte | 32) <= 122
 
 
-@step
+@inlined
 def _luhn(total: int, pending: int, digit: int) -> tuple[int, int]:
     """Luhn's sum if this digit is the last, and if one more follows."""
     return pending + digit, total + 2 * digit - 9 * (digit > 4)
 
 
-@step
+@inlined
 def _gap(data: Array, at: int) -> int:
     """The bytes of the space or dash that begins here, or 0. A spreadsheet's apostrophe counts as one."""
     byte = data[at]
@@ -93,7 +93,7 @@ def _gap(data: Array, at: int) -> int:
     return 3 if byte == 0xE2 and data[at + 1] == 0x80 and (data[at + 2] <= 0x95 or data[at + 2] == 0xAF) else 0
 
 
-@step
+@inlined
 def _number(data: Array, at: int, end: int) -> tuple[np.uint64, int]:
     value, length, total, pending = np.uint64(0), 0, 0, 0
     while at < end and length <= LONGEST:
@@ -135,12 +135,12 @@ def _search(ends: Array, data: Array, values: Array, lengths: Array) -> Array:
     return found
 
 
-@step
+@inlined
 def _is_digit(byte: int) -> bool:
     return 48 <= byte <= 57
 
 
-@step
+@inlined
 def _grouped_at(schemes: Array, data: Array, at: int, end: int, begins_run: bool) -> int:
     """Where the number that begins here ends, or 0. Unless it is in a card's groups, it must be all of its run."""
     length, prefix, total, pending, stop, last, gaps, tidy = 0, 0, 0, 0, 0, 0, 0, True
@@ -161,12 +161,12 @@ def _grouped_at(schemes: Array, data: Array, at: int, end: int, begins_run: bool
     return last + 1 if begins_run and not stop and _fits(schemes, prefix, length, total) else stop
 
 
-@step
+@inlined
 def _fits(schemes: Array, prefix: int, length: int, total: int) -> bool:
     return total % 10 == 0 and (schemes[LENGTHS, prefix] >> length) & 1 == 1
 
 
-@step
+@inlined
 def _unbroken_at(schemes: Array, data: Array, at: int, end: int) -> int:
     """Where a number of its scheme's usual length ends that begins here, among digits that go on to `end`. Or 0."""
     prefix, total, pending = 0, 0, 0
@@ -180,7 +180,7 @@ def _unbroken_at(schemes: Array, data: Array, at: int, end: int) -> int:
     return stop if total % 10 == 0 else 0
 
 
-@step
+@inlined
 def _in_digest(data: Array, start: int, end: int, at: int) -> bool:
     """Whether this place is in a UUID or a hash, where one in many thousands has such digits by chance."""
     for first in range(max(start, at - 63), at + 1):
@@ -194,12 +194,12 @@ def _in_digest(data: Array, start: int, end: int, at: int) -> bool:
     return False
 
 
-@step
+@inlined
 def _is_word(byte: int) -> bool:
     return _is_digit(byte) or _is_letter(byte)
 
 
-@step
+@inlined
 def _is_timestamp(digits: Array) -> bool:
     """A date and time from the year 2000 on, to the second, and then at most nine digits."""
     if not 14 <= len(digits) <= 23:
@@ -210,7 +210,7 @@ def _is_timestamp(digits: Array) -> bool:
     return fitting
 
 
-@step
+@inlined
 def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[int, int]:
     at, begins_run = start, True
     while at <= end - SHORTEST:
@@ -237,7 +237,7 @@ def _first_issued(schemes: Array, data: Array, start: int, end: int) -> tuple[in
     return 0, 0
 
 
-@step
+@inlined
 def _may_hold(schemes: Array, data: Array, start: int, end: int) -> bool:
     """A quick look that passes over most ids. Its loops have no branches, which a random id would defeat."""
     text, digits, run, longest = data[start:end], np.int64(0), np.int64(0), np.int64(0)
@@ -253,12 +253,12 @@ def _may_hold(schemes: Array, data: Array, start: int, end: int) -> bool:
     return bool(longest >= SHORTEST)
 
 
-@step
+@inlined
 def _is_uuid(text: Array) -> bool:
     return text[8] == text[13] == text[18] == text[23] == 45 and _is_hexadecimal(text, 4)
 
 
-@step
+@inlined
 def _is_hexadecimal(text: Array, dashes: int) -> bool:
     """Not if its only letters are D and F, with which track data is written."""
     fitting, letters = np.int64(0), np.int64(0)

@@ -92,14 +92,14 @@ class CardTokens:
     def card(self, card_id: str) -> str:
         return self.text("card_id", card_id)
 
-    def looked_up(self, field: str, values: pa.Array) -> pa.Array:
+    def lookup_values(self, field: str, values: pa.Array) -> pa.Array:
         """As `texts`, for values that are only looked for, which is no reason to make a key."""
         return self.texts(field, values) if self.fingerprint() else values
 
     def sought(self, words: str, field: str = "card_id") -> str:
         """Words, or one id a line, as they would be stored."""
         lines = pa.array(words.encode(errors="replace").split(b"\n"), pa.string())
-        return self.masked("\n".join(self.looked_up(field, lines).to_pylist()))
+        return self.masked("\n".join(self.lookup_values(field, lines).to_pylist()))
 
     def masked(self, text: str) -> str:
         return masked(text) if self.enabled else text
@@ -130,7 +130,7 @@ class CardTokens:
         chosen = to_numpy(pc.match_substring_regex(ids, _LONG_RUN.pattern).fill_null(False))
         return _rewritten(ids, chosen, self._disguised) if self.enabled and chosen.any() else ids
 
-    def payees(self, merchant_ids: pa.Array, card_ids: pa.Array) -> pa.Array:
+    def resolve_payees(self, merchant_ids: pa.Array, card_ids: pa.Array) -> pa.Array:
         """The merchants, with the token in place of each that is one of these cards, as in a transfer."""
         merchant_ids = self.texts("merchant_id", merchant_ids)
         if not pc.starts_with(merchant_ids, _REFERENCE).true_count:
@@ -284,7 +284,7 @@ class CardTokens:
         return pa.MapArray.from_arrays(ends, names, items, ATTRIBUTES, mask=attributes.is_null())
 
 
-def in_brief(card_id: str | None) -> str | None:
+def abbreviate_token(card_id: str | None) -> str | None:
     """For a narrow column, where a token would lose its last four digits."""
     return f"{card_id[:10]}…{card_id[-4:]}" if card_id and _TOKEN.fullmatch(card_id) else card_id
 

@@ -43,7 +43,7 @@ def compare(
     from fraudstream.evaluation.reports.comparison import figures, write_report
     from fraudstream.offline.driver import settings_for_stream
     from fraudstream.settings import load_settings
-    from fraudstream_core.mapping.layouts import GIVES_AWAY
+    from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
     from fraudstream_retrainer.store.data_dir import DataDir
     from fraudstream_retrainer.training.choices import IMBALANCES, MODELS
 
@@ -67,7 +67,7 @@ def compare(
             folder = settings.home / "comparisons"
             comparison = ranking.compare(featured.trainer, splits, entrants, folder, resume, advance)
     result: dict[str, Any] = figures(comparison, stream.left_out) | {"report": str(report)}
-    leaks = [f"Left out {name}: {why}." for name, why in result["left_out"].items() if why.startswith(GIVES_AWAY)]
+    leaks = [f"Left out {name}: {why}." for name, why in result["left_out"].items() if why.startswith(LABEL_LEAKAGE)]
     for line in (*leaks, *result["warnings"]):
         stderr.print(text(line), soft_wrap=True)
     write_report(report, file.name, comparison, result)

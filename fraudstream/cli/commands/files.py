@@ -90,7 +90,7 @@ def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJs
             writer.write_batch(batch.set_column(0, batch.field(0), tokens.as_sent(batch[0])) if as_sent else batch)
             rows += len(batch)
     show(
-        {"transactions": rows, "set_aside": len(stream) + len(stream.set_aside) - rows, "out": str(out)},
+        {"transactions": rows, "set_aside": len(stream) + stream.skipped.count - rows, "out": str(out)},
         as_json,
     )
 
@@ -123,7 +123,7 @@ def score(
         for scored in score_stream(stream, path, advance, earlier):
             writer.write_batch(decision_rows(scored, tokens))
             rows, alerts = rows + len(scored.rows.batch), alerts + len(scored.reasons)
-    set_aside = len(stream) + len(stream.set_aside) - rows
+    set_aside = len(stream) + stream.skipped.count - rows
     show(
         {
             "model": chosen.version,

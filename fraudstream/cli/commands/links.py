@@ -46,7 +46,7 @@ def links(
     merchants = common_points(payments)
     result = {
         "transactions": len(payments),
-        "set_aside": len(stream) + len(stream.set_aside) - len(payments),
+        "set_aside": len(stream) + stream.skipped.count - len(payments),
         "cards": payments.card_count,
         "groups": len(members["group"].unique()),
         "grouped_cards": len(members),

@@ -43,7 +43,7 @@ def rehearse(
         script = script.fitted_to(own.span_ms // DAY_MS + 1)
     staging = rehearsal.RehearsalData.of(script if seed is None else script.model_copy(update={"seed": seed}), own)
     if live_from:
-        staging = replace(staging, start_ms=staging.stream.moment(live_from))
+        staging = replace(staging, start_ms=staging.stream.parse_time(live_from))
 
     rows, shared = len(staging.stream), staging.stream.rows_before(staging.start_ms)
     with progress("Rehearsal", shared + len(names) * (rows - shared)) as advance:

@@ -104,4 +104,4 @@ def replay(
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
         sent = Replay(kafka, Pace(rate, speed), 0, decide_from_ms, advance).run(stream, settings.label_delay.ms)
-    show(asdict(sent) | {"set_aside": len(stream.set_aside)}, as_json)
+    show(asdict(sent) | {"set_aside": stream.skipped.count}, as_json)

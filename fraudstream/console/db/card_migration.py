@@ -15,7 +15,7 @@ from fraudstream.console.db import tables
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import alerts, answers, cases, labels
 from fraudstream.console.redaction import redacted, redacted_alerts, redacted_reason, redacted_report
-from fraudstream_core.atomic import replacing
+from fraudstream_core.atomic import atomic_path
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.columns import TRANSACTIONS, batch_with_nulls, one_batch
 from fraudstream_schemas.drift import DriftReport
@@ -146,5 +146,5 @@ def _migrate_result(path: Path, tokens: CardTokens) -> None:
         table = pq.read_table(path)
         for name, column in changed.items():
             table = table.set_column(table.schema.get_field_index(name), name, column)
-        with replacing(path) as draft:
+        with atomic_path(path) as draft:
             pq.write_table(table, draft)

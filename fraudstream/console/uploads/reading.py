@@ -47,12 +47,12 @@ def read_upload(name: str, content: BinaryIO, form: FileFormat, tokens: CardToke
             shutil.copyfileobj(content, copy)
         try:
             _require_small(path, form)
-            stream = read_file(path, now_ms(), form=form, tokens=tokens)
+            stream = read_file(path, now_ms(), config=form, tokens=tokens)
         except BadFile as error:
             raise BadFile(tokens.masked(str(error).replace(str(path), path.name).replace(path.name, name))) from None
     stream.notes[:] = [note.replace(path.name, name) for note in stream.notes]
     if not len(stream):
-        raise BadFile(f"{name} has no usable rows. {' '.join(stream.set_aside[:1])}")
+        raise BadFile(f"{name} has no usable rows. {' '.join(stream.skipped.reasons[:1])}")
     return replace(stream, name=name)
 
 

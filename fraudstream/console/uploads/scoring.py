@@ -111,8 +111,8 @@ class Uploads:
             model.version,
             len(rows),
             len(rows.filter(pc.field("decision") != "allow")),
-            len(stream) + len(stream.set_aside) - len(rows),
-            [*stream.set_aside[:5], *(f"{count:,} with {cause}" for cause, count in path.set_aside.items())],
+            len(stream) + stream.skipped.count - len(rows),
+            [*stream.skipped.reasons, *(f"{count:,} with {cause}" for cause, count in path.set_aside.items())],
             stream.notes,
             detection(Outcomes.of(stream, rows)) if stream.labelled and len(rows) else None,
         )

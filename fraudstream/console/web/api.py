@@ -88,7 +88,7 @@ def list_alerts(
     card_id: str | None = None,
 ) -> Response:
     """A page of alerts, newest first."""
-    stored = card_id and ctx.console.tokens.looked_up("card_id", pa.array([card_id]))[0].as_py()
+    stored = card_id and ctx.console.tokens.lookup_values("card_id", pa.array([card_id]))[0].as_py()
     with ctx.console.database.reading() as connection:
         found = queries.newest_alerts(connection, limit + 1, cursor, stored)
     page = [FiledAlert(*msgspec.structs.astuple(each.alert), each.case_id, each.is_fraud) for each in found[:limit]]  # type: ignore[call-arg]

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from fraudstream.console.cases.context import Group
 from fraudstream.evaluation.reports.charts import COLOURS
 from fraudstream.investigation.links.groups import KINDS
-from fraudstream_core.pan.tokens import in_brief
+from fraudstream_core.pan.tokens import abbreviate_token
 
 DRAWN_CARDS = 24
 _WIDTH, _HEIGHT, _ACROSS, _UP = 760, 330, 210, 118
@@ -41,7 +41,7 @@ def group_plot(group: Group, standing: dict[str, str]) -> Markup:
             ends = x1 + lane * aside_x, y1 + lane * aside_y, x2 + lane * aside_x, y2 + lane * aside_y
             parts.append(_LINE.format(*ends, colour, opacity))
     for card, angle in angles.items():
-        name, (x, y) = in_brief(card) or "", _place(angle, 15)
+        name, (x, y) = abbreviate_token(card) or "", _place(angle, 15)
         name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
         anchor = "middle" if abs(math.cos(angle)) < 0.1 else "start" if math.cos(angle) > 0 else "end"
         classes, radius = (f"{standing.get(card, '')} own", 9) if card == cards[0] else (standing.get(card, ""), 6)

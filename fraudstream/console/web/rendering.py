@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fraudstream.console.auth.access import SESSION_COOKIE, csrf_token
-from fraudstream_core.pan.tokens import in_brief
+from fraudstream_core.pan.tokens import abbreviate_token
 from fraudstream_schemas.time import to_datetime
 
 _NOTHING = "\N{EN DASH}"
@@ -75,7 +75,7 @@ def _templates() -> Environment:
         "percent": lambda share: _formatted(share, ".2%" if 0 < (share or 0) < 0.1 else ".0%"),
         "score": lambda score: _formatted(score, ".3f"),
         "when": _when,
-        "card": in_brief,
+        "card": abbreviate_token,
         "counted": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
         "relative": lambda url: f"{url.path}?{url.query}",
     }

@@ -13,7 +13,7 @@ import numpy as np
 from fraudstream.evaluation.bootstrap import evaluate, precision_recall
 from fraudstream.evaluation.comparison.splits import Split
 from fraudstream.evaluation.inspection import importance, latency_ms, training_notes
-from fraudstream_core.atomic import write_whole
+from fraudstream_core.atomic import write_atomically
 from fraudstream_retrainer.training.baselines.pipelines import best_f1
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.columns import Array
@@ -70,7 +70,7 @@ class TrialCache:
             return None
 
     def write(self, trainer: Trainer, figures: Metrics) -> None:
-        write_whole(self._path(trainer), msgspec.json.encode(figures, enc_hook=float))
+        write_atomically(self._path(trainer), msgspec.json.encode(figures, enc_hook=float))
 
     def _path(self, trainer: Trainer) -> Path:
         digest = self._digest.copy()

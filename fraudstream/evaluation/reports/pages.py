@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fraudstream.evaluation.reports import charts
-from fraudstream_core.atomic import write_whole
+from fraudstream_core.atomic import write_atomically
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -16,4 +16,4 @@ def write_page(path: Path, template: str, **values: Any) -> None:
     )
     environment.filters["number"] = lambda value: "-" if value is None else charts.number(value)
     environment.filters["percent"] = lambda value: "-" if value is None else charts.percent(value)
-    write_whole(path, environment.get_template(template).render(values).encode())
+    write_atomically(path, environment.get_template(template).render(values).encode())

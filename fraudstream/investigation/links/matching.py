@@ -8,7 +8,7 @@ import numpy as np
 from fraudstream.investigation.links.chance import Links, best_run
 from fraudstream.investigation.links.habits import Habits, likeness, same_merchant_chance
 from fraudstream.investigation.links.payments import MISSING, Payments
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
 
@@ -167,7 +167,7 @@ def _occasions(
     return np.array(others), np.column_stack((np.array(anywhere), np.array(same_shop)))
 
 
-@step
+@inlined
 def _crowd(points: _Points, row: int, near: int) -> float:
     """How many payments of all traffic would by chance match `row` as well as `near` does."""
     hour, alike = points.within_hour[row], points.share_alike[row]

@@ -52,7 +52,7 @@ class Payments:
         cards, merchants, devices = (Names.of(rows[name]) for name in ("card_id", "merchant_id", "device_id"))
         if tokens and tokens.fingerprint():
             # A transfer names the card that it goes to by its number.
-            merchants = Names(merchants.codes, tokens.payees(merchants.texts, cards.texts))
+            merchants = Names(merchants.codes, tokens.resolve_payees(merchants.texts, cards.texts))
         cents = np.round(to_numpy(rows["amount"]) * 100).astype(np.int64)
         return cls(times_ms(rows), cents, cards, merchants, devices, to_numpy(rows["is_fraud"].fill_null(False)))
 

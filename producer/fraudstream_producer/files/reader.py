@@ -28,19 +28,19 @@ from fraudstream_schemas.errors import BadFile
 
 
 def read_file(
-    path: Path, now_ms: int, use_labels: bool = True, form: FileFormat | None = None, tokens: CardTokens | None = None
+    path: Path, now_ms: int, use_labels: bool = True, config: FileFormat | None = None, tokens: CardTokens | None = None
 ) -> Stream:
     """Checks every row before it returns, so that a command never stops halfway through a file.
 
     Card numbers become `tokens`, or without them tokens that hold for this process alone.
     """
-    form = form or FileFormat()
+    config = config or FileFormat()
     try:
         with _masking_faults():
-            return _read(open_source(path, form), now_ms, use_labels, form, tokens)
+            return _read(open_source(path, config), now_ms, use_labels, config, tokens)
     except UnicodeError as error:
         raise BadFile(
-            f"{path.name} is neither a table in {form.encoding} nor Parquet or a workbook. "
+            f"{path.name} is neither a table in {config.encoding} nor Parquet or a workbook. "
             "If it is text, name its encoding, such as --encoding cp1252 or --encoding utf-16."
         ) from error
     except (OSError, pa.ArrowException, csv.Error) as error:
@@ -52,12 +52,12 @@ def read_table(
     table: pa.Table,
     now_ms: int,
     use_labels: bool = True,
-    form: FileFormat | None = None,
+    config: FileFormat | None = None,
     tokens: CardTokens | None = None,
 ) -> Stream:
     with _masking_faults():
         source = table_source(name, table.schema, table.to_batches)
-        return _read(source, now_ms, use_labels, form or FileFormat(), tokens)
+        return _read(source, now_ms, use_labels, config or FileFormat(), tokens)
 
 
 @contextmanager
@@ -74,8 +74,8 @@ def _passing_tokens() -> CardTokens:
     return CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path())
 
 
-def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, tokens: CardTokens | None) -> Stream:
-    reader, spool = RowReader(source, form, now_ms, use_labels), Spool()
+def _read(source: Source, now_ms: int, use_labels: bool, config: FileFormat, tokens: CardTokens | None) -> Stream:
+    reader, spool = RowReader(source, config, now_ms, use_labels), Spool()
     needs_ids = "transaction_id" not in reader.layout.fields
     time_parts, content_parts, labelled = [np.empty(0, np.int64)], [np.empty(0, np.int64)], False
     for rows in map((tokens or _passing_tokens()).rows, reader.batches()):
@@ -85,7 +85,7 @@ def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, token
         if needs_ids:
             content_parts.append(ids.contents(rows))
     times = np.concatenate(time_parts)
-    if not len(times) and not reader.set_aside:
+    if not len(times) and not reader.set_aside.count:
         raise BadFile(f"{source.name} has no rows")
     arrived = ids.naming(spool.batches, np.concatenate(content_parts)) if needs_ids else spool.batches
     del time_parts, content_parts
@@ -99,7 +99,7 @@ def _read(source: Source, now_ms: int, use_labels: bool, form: FileFormat, token
 
     left_out = {masked(name): why for name, why in (reader.layout.left_out | reader.attributes.left_out()).items()}
     notes, why_unlabelled = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
-    absent = said_absent(form.columns, form.ignore)
+    absent = said_absent(config.columns, config.ignore)
     fields = frozenset(reader.layout.fields)
     return Stream(
         source.name, times, batches, labelled, left_out, reader.set_aside, notes, why_unlabelled, absent, fields

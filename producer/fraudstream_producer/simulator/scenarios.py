@@ -19,7 +19,7 @@ from fraudstream_schemas.columns import ROWS, TIME, Array, batch_with_nulls
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.time import DAY_MS, Duration, day_start
 
-__all__ = ["SCENARIOS", "Fraud", "Scenario", "lay_over", "scenario_named", "simulate"]
+__all__ = ["SCENARIOS", "Fraud", "Scenario", "apply_scenario", "scenario_named", "simulate"]
 
 
 def _new_fraud(name: str, fraud: Fraud, days: int = 130) -> Scenario:
@@ -82,10 +82,12 @@ def simulate(scenario: Scenario) -> Stream:
     payments = Payments.joined(parts)
     order = np.argsort(payments.time_ms, kind="stable")
     order = order[payments.time_ms[order] < START_MS + scenario.days * DAY_MS]
-    return lay_over(scenario, Stream.of(scenario.name, _rows(scenario, world, payments[order], order >= len(genuine))))
+    return apply_scenario(
+        scenario, Stream.of(scenario.name, _rows(scenario, world, payments[order], order >= len(genuine)))
+    )
 
 
-def lay_over(scenario: Scenario, stream: Stream) -> Stream:
+def apply_scenario(scenario: Scenario, stream: Stream) -> Stream:
     """The stream with the scenario's events. It has usual fraud of its own, and its first day is day 0."""
     if scenario.onset_day is None:
         return stream
@@ -100,7 +102,7 @@ def lay_over(scenario: Scenario, stream: Stream) -> Stream:
         rows = faults.with_broken_field(rows, broken, first_ms)
     for fault in scenario.labels:
         rows = faults.with_label_fault(rows, fault, first_ms)
-    return replace(Stream.of(stream.name, rows), left_out=stream.left_out, set_aside=stream.set_aside)
+    return replace(Stream.of(stream.name, rows), left_out=stream.left_out, skipped=stream.skipped)
 
 
 def _rows(scenario: Scenario, world: World, payments: Payments, is_fraud: Array) -> pa.RecordBatch:

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from fraudstream_core.atomic import write_whole
+from fraudstream_core.atomic import write_atomically
 from fraudstream_core.control.release_history import ReleaseHistory
 from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.control import ControlRecord, Pin, Release, decode_control
@@ -40,10 +40,10 @@ class ModelRegistry:
     def save(self, bundle: Bundle, merchant_risk: list[ControlRecord]) -> None:
         files = bundle.files() | {_MERCHANTS_FILE: b"\n".join(encode(merchant_risk))}
         for name, data in files.items():
-            write_whole(self.folder / bundle.version / name, data)
+            write_atomically(self.folder / bundle.version / name, data)
 
     def register(self, entry: ModelRecord) -> None:
-        write_whole(self.folder / entry.version / _ENTRY_FILE, msgspec.json.encode(entry))
+        write_atomically(self.folder / entry.version / _ENTRY_FILE, msgspec.json.encode(entry))
 
     def list_models(self) -> list[ModelRecord]:
         """Oldest first, by when they were recorded."""
@@ -91,8 +91,8 @@ class ModelRegistry:
         with FileLock(self.folder / f"{_RELEASES_FILE}.lock"):
             on_topic = {release.id for release in history.releases}
             earlier = [release for release in self.cached_history().releases if release.id not in on_topic]
-            write_whole(self.folder / _RELEASES_FILE, b"\n".join(encode([*earlier, *history.releases])))
-            write_whole(self.folder / _LIVE_FILE, b"\n".join(encode([history.live, Pin(history.pinned)])))
+            write_atomically(self.folder / _RELEASES_FILE, b"\n".join(encode([*earlier, *history.releases])))
+            write_atomically(self.folder / _LIVE_FILE, b"\n".join(encode([history.live, Pin(history.pinned)])))
 
     def cached_history(self) -> ReleaseHistory:
         releases = tuple(each for each in self._records(_RELEASES_FILE) if isinstance(each, Release))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fraudstream_core.atomic import replacing
+from fraudstream_core.atomic import atomic_path
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.errors import BadFile, require_format
 from fraudstream_schemas.time import DAY_MS, to_date
@@ -131,7 +131,7 @@ class Archive:
 
     def _write(self, day: int, table: pa.Table, first: int, last: int) -> None:
         path = self._folder / to_date(day) / f"{first:010}-{last:010}.parquet"
-        with replacing(path) as draft:
+        with atomic_path(path) as draft:
             stamped = table.replace_schema_metadata({_FORMAT_KEY: str(ARCHIVE_FORMAT)})
             pq.write_table(stamped, draft, use_dictionary=False, compression="lz4")
         self._parts.setdefault(day, []).append(path)

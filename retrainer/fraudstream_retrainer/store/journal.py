@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field, structs
 
-from fraudstream_core.atomic import write_whole
+from fraudstream_core.atomic import write_atomically
 from fraudstream_core.control.release_history import ReleaseHistory
 from fraudstream_retrainer.stage import DayClose
 from fraudstream_retrainer.state import RetrainerState
@@ -48,7 +48,7 @@ class Journal(Struct):
             raise BadFile(f"The journal {path} is damaged: {error}") from error
 
     def write(self, path: Path) -> None:
-        write_whole(path, msgspec.json.encode(self))
+        write_atomically(path, msgspec.json.encode(self))
 
     def on_cluster(self, topic_id: str) -> "Journal":
         """On new topics the archive stays, but the offsets and the clock of the old ones mean nothing."""

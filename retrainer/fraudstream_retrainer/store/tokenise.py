@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fraudstream_core.atomic import replacing, write_whole
+from fraudstream_core.atomic import atomic_path, write_atomically
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_retrainer.store.history import LABEL_ID
 from fraudstream_schemas.columns import one_batch, with_columns
@@ -49,7 +49,7 @@ class ArchiveTokeniser:
             self.fingerprint = made
             _rewrite(folder, "transactions", self.transactions)
         _rewrite(folder, "labels", self.labels)
-        write_whole(stamp, f"{_VERSION} {self.fingerprint}".encode())
+        write_atomically(stamp, f"{_VERSION} {self.fingerprint}".encode())
 
 
 def _rewrite(folder: Path, kind: str, sealed: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
@@ -64,6 +64,6 @@ def _rewrite(folder: Path, kind: str, sealed: Callable[[pa.RecordBatch], pa.Reco
         texts = [field.name for field in before.schema if not pa.types.is_floating(field.type)]
         # Without the features, since a missing one is NaN and so never equal.
         if after.num_columns != before.num_columns or not after.select(texts).equals(before.select(texts)):
-            with replacing(part) as draft:
+            with atomic_path(part) as draft:
                 rewritten = pa.table(after).replace_schema_metadata(table.schema.metadata)
                 pq.write_table(rewritten, draft, use_dictionary=False, compression="lz4")

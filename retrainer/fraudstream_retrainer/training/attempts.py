@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fraudstream_core.atomic import write_whole
+from fraudstream_core.atomic import write_atomically
 from fraudstream_retrainer.training.dataset import CannotTrain
 
 # More than one, since a deployment or a lost machine may end a sound training too.
@@ -21,7 +21,7 @@ def counted_attempt(count_file: Path) -> Iterator[None]:
                 f"The retrainer ended {unfinished} times in a row while it trained, perhaps for lack of memory. "
                 "Give it more, or lower training.max_genuine_rows."
             )
-        write_whole(count_file, b"%d" % (unfinished + 1))
+        write_atomically(count_file, b"%d" % (unfinished + 1))
         yield
     finally:
         count_file.unlink(missing_ok=True)

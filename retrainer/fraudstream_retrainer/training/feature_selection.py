@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.mapping.layouts import GIVES_AWAY
+from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
 from fraudstream_schemas.columns import Array, attribute_entries, to_numpy
 from fraudstream_schemas.limits import MAX_ATTRIBUTES
@@ -57,7 +57,7 @@ def _gives_away(name: str, values: Array, is_fraud: Array) -> str | None:
     frauds, genuine = frauds[~np.isnan(frauds)], genuine[~np.isnan(genuine)]
     overlap = len(frauds) and len(genuine) and frauds.min() <= genuine.max() and frauds.max() >= genuine.min()
     if not overlap and (covers_a_class or _enough_to_judge(frauds, genuine)):
-        return f"{GIVES_AWAY}: one threshold on it parts all frauds from all genuine rows"
+        return f"{LABEL_LEAKAGE}: one threshold on it parts all frauds from all genuine rows"
     return None
 
 

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.trees import LEAF, Trees
 
@@ -64,7 +64,7 @@ def _tabulate(trees: Trees) -> tuple[Array, Array, Array, Array, float]:
     return bits, paths, starts, tables, base_margin
 
 
-@step
+@inlined
 def _fill(table: Array, shares: Array, value: float, worth: Array, factorials: Array) -> None:
     """A set bit in a pattern is an input whose condition the row fails."""
     width = len(shares)
