@@ -12,7 +12,6 @@ import pytest
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import NoServers, redis_server
 from tests.support.detector import cli
-from tests.support.programs import installed
 
 
 @pytest.fixture
@@ -98,9 +97,9 @@ def test_a_fault_gets_one_clear_message_and_leaves_no_output(tmp_path, arguments
     assert not list(tmp_path.glob("*out.*"))
 
 
+@pytest.mark.servers
 def test_the_sandbox_takes_no_other_server_for_its_own(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        with installed():
-            server = redis_server(tmp_path, taken.getsockname()[1])
+        server = redis_server(tmp_path, taken.getsockname()[1])
         with pytest.raises(NoServers, match="in use"):
             server.start()

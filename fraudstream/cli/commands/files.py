@@ -41,8 +41,7 @@ def train(
     kafka, home = Kafka(settings), DataDir(settings.home)
     if promote:
         kafka.create_topics()
-        if checked_tokens(kafka).agree():
-            stream = read_stream(file)
+        checked_tokens(kafka).agree()
     with home.staging_folder() as scratch, progress("Training", len(stream)) as advance:
         first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
         version, manifest = first.bundle.version, first.bundle.manifest

@@ -81,9 +81,8 @@ def warm(
     kafka, stream = _kafka(), read_stream(file, use_labels=False) if file else None
     batches = stream.batches() if stream else warm.archived_days(kafka.settings)
     kafka.create_topics()
-    if file and checked_tokens(kafka).agree():
-        batches = read_stream(file, use_labels=False).batches()
     if stream:
+        checked_tokens(kafka).agree()
         require_live_inputs(kafka, stream, windows_only=True)
     with progress("Warming", len(stream or ())) as advance:
         result = warm.warm(kafka, batches, advance)

@@ -98,8 +98,7 @@ def replay(
     kafka = Kafka(settings)
     kafka.create_topics()
     if file:
-        if checked_tokens(kafka).agree():
-            stream = read_stream(file)
+        checked_tokens(kafka).agree()
         require_live_inputs(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
