@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from time import time_ns
 from typing import Any, Self
 
 from pydantic_core import core_schema
@@ -41,6 +42,10 @@ class Duration(str):
     @classmethod
     def __get_pydantic_core_schema__(cls, _source: Any, _handler: Any) -> core_schema.CoreSchema:
         return core_schema.no_info_after_validator_function(cls, core_schema.str_schema())
+
+
+def now_ms() -> int:
+    return time_ns() // 1_000_000
 
 
 def to_ms(moment: datetime) -> int:
