@@ -10,7 +10,7 @@ from fraudstream_core.kafka import headers
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_schemas.codecs.arrow import BATCH_FORMAT_KEY, to_arrow
 from tests.live.test_schema_registry import STRAY, rule_set
-from tests.schemas.test_change_events import CENTS, ROW, base64_of, change, wrapped
+from tests.serde.test_change_events import CENTS, ROW, base64_of, change, wrapped
 from tests.support.detector import eventually, wait_for_log
 from tests.support.registry import stand_in_server
 from tests.support.rows import payment

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.mapping.records import MappedRecords
-from tests.producer.test_mapped import mapped
+from tests.mapping.test_records import mapped
 from tests.support.rows import NOON_MS
 
 NOON = datetime(2026, 3, 2, 12, tzinfo=UTC)

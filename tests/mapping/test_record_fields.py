@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.producer.test_mapped import mapped
+from tests.mapping.test_records import mapped
 
 
 def payment(**fields):
