@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fraudstream.cli.choices import Cascade, ModelName, training_flags
+from fraudstream.cli.file_options import ReadsFiles, read_stream
+from fraudstream.cli.model_options import Cascade, ModelName, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show, text
 
 app = typer.Typer()

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fraudstream.cli.choices import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, Rfecv, training_flags
+from fraudstream.cli.file_options import ReadsFiles, read_stream
+from fraudstream.cli.model_options import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, Rfecv, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, progress, show, stderr, stdout, table, text
 from fraudstream_schemas.errors import BadSetting
 

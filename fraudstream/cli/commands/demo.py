@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fraudstream.cli.reading import ReadsFiles, read_stream
+from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, show, stderr, stop_on_signal
 from fraudstream_schemas.errors import Unreachable
 
@@ -25,8 +25,8 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Run the whole system on local servers: train, warm the windows, and replay."""
-    from fraudstream.cli.live_view import live_view
-    from fraudstream.operations.demo import Demo
+    from fraudstream.cli.demo_view import live_view
+    from fraudstream.operations.demo.runner import Demo
     from fraudstream.settings import load_settings
     from fraudstream_producer.simulator.scenarios import scenario_named, simulate
     from fraudstream_schemas.time import day_start
@@ -34,7 +34,7 @@ def demo(
     settings, scenario = load_settings(), scenario_named("new-fraud")
     pages = None
     if console:
-        from fraudstream.operations.demo_console import DemoConsole
+        from fraudstream.operations.demo.console import DemoConsole
 
         pages = DemoConsole(settings)
     stream = read_stream(file) if file else simulate(scenario)

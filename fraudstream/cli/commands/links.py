@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, File, Out, show
 from fraudstream_schemas.errors import BadFile
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fraudstream.cli.reading import ReadsFiles, read_stream
+from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, now_ms, progress, show
 from fraudstream.operations.printable import printable
 

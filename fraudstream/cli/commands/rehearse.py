@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show
 
 app = typer.Typer()

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.logs import log_as_json
-from fraudstream.cli.reading import ReadsFiles, read_stream
 from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show, stderr, stop_on_signal
 
 app = typer.Typer()

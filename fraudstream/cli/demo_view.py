@@ -14,7 +14,7 @@ from rich.text import Text
 
 from fraudstream.cli.terminal import stderr
 from fraudstream.evaluation.policy_metrics import first_alarms
-from fraudstream.operations.demo import DemoState
+from fraudstream.operations.demo.runner import DemoState
 from fraudstream_schemas.drift import DriftReport
 
 _STATUS_STYLES = {"stable": "green", "watching": "yellow", "alarm": "bold red"}
