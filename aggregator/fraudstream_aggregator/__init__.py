@@ -1,1 +1,1 @@
-"""Features of each transaction: its own, its card's rolling windows, and its merchant's risk."""
+"""Computes each transaction's features: from its own fields, its card's rolling windows and its merchant's risk."""

@@ -1,4 +1,4 @@
-"""The aggregator: transactions in, the same rows with their features out."""
+"""The aggregator stage: it takes a batch of transactions, and returns the same rows with their features."""
 
 from collections.abc import Callable, Collection, Iterable
 
@@ -19,7 +19,7 @@ _SINES, _COSINES = np.sin(_ANGLES), np.cos(_ANGLES)
 
 
 class Aggregator:
-    """Models take float32, so features travel in it. Money keeps every digit, since rules compare it exactly."""
+    """Adds features to transactions. They are float32, as models take them, except money or if `precise` is set."""
 
     def __init__(self, policy: FeaturePolicy, merchants: MerchantRisk, precise: bool = False) -> None:
         self.policy, self.plan = policy, windows.Plan.of(policy)
@@ -35,30 +35,33 @@ class Aggregator:
         silent: Array | None = None,
         split_cards: Callable[[], Collection[str]] = frozenset,
     ) -> ValidatedBatch:
-        """Applies each range of rows to its partition's cards. `silent` rows only fill the windows."""
+        """Returns the rows with their features, after applying each range of them to its partition's cards.
+
+        Repeats are dropped, and a reused id is rejected. `silent` rows only fill the windows. The cards that
+        `split_cards` returns have history on another partition, so their rows are flagged `partial_history`.
+        """
         batch, policy = rows.batch, self.policy
         events, card_ids = Events.of(batch), batch["card_id"]
         features = np.full((len(policy.names), len(batch)), np.nan)
-        own, of_cards, of_merchants = np.split(features, np.cumsum([len(policy.own), len(policy.card_features)]))
+        bounds = np.cumsum([len(policy.transaction_features), len(policy.card_features)])
+        transaction_values, card_values, merchant_values = np.split(features, bounds)
         slots, outcomes = np.empty(len(batch), np.int64), np.empty(len(batch), np.int8)
         for cards, span in partitions:
             slots[span.start : span.stop] = cards.slots(card_ids[span.start : span.stop])
-            cards.apply(events, slots, offsets, span, of_cards, outcomes)
+            cards.apply(events, slots, offsets, span, card_values, outcomes)
         if silent is not None:
             outcomes[silent] = windows.ALREADY_APPLIED
 
         times = events.wide[layout.TIME]
-        if policy.own:
-            computed = _own_features(times, to_numpy(batch["amount"]))
-            own[:] = [computed[name] for name in policy.own]
-        versions = self._merchants.look_up(events.merchants, times, of_merchants)
+        if policy.transaction_features:
+            computed = _transaction_features(times, to_numpy(batch["amount"]))
+            transaction_values[:] = [computed[name] for name in policy.transaction_features]
+        versions = self._merchants.look_up(events.merchants, times, merchant_values)
         partial = outcomes == windows.PARTIAL
         if split := split_cards():
             partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
         columns = dict(zip(policy.names, features.astype(self._dtype, copy=False), strict=True))
-        columns |= {
-            each.name: values for each, values in zip(policy.card_features, of_cards, strict=True) if each.is_money
-        }
+        columns |= {each.name: card_values[row] for row, each in enumerate(policy.card_features) if each.is_money}
         rows = rows.with_batch(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
 
         self.repeats += int(np.count_nonzero(outcomes == windows.REPEAT))
@@ -67,7 +70,7 @@ class Aggregator:
         return rows.dropping(outcomes[~conflicts] > windows.PARTIAL)
 
 
-def _own_features(times: Array, amounts: Array) -> dict[str, Array]:
+def _transaction_features(times: Array, amounts: Array) -> dict[str, Array]:
     days, time_of_day = np.divmod(times, DAY_MS)
     minutes = time_of_day // MINUTE_MS
     return {

@@ -15,7 +15,7 @@ def _agrees_with_a_dict(batches):
     cards, seen = CardIndex(), {}
     for batch in batches:
         expected = [seen.setdefault(card, len(seen)) if card else NO_CARD for card in batch]
-        assert cards.numbers(pa.array(["before", *batch], pa.string())[1:]).tolist() == expected
+        assert cards.slots(pa.array(["before", *batch], pa.string())[1:]).tolist() == expected
         cards = deepcopy(cards)
     assert cards.ids(np.arange(len(cards))).to_pylist() == list(seen)
 

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,9 +14,10 @@ from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state import histories, watermark
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_aggregator.state.partition_map import CardPartitionMap
-from fraudstream_aggregator.state.redis_store import STATE_FORMAT, PartitionStore
+from fraudstream_aggregator.state.redis_store import STATE_FORMAT, PartitionStore, delete_state, read_card_history
+from fraudstream_core.hashing import fingerprints
 from fraudstream_schemas.validation import ValidatedBatch
-from tests.support.rows import NOW_MS, batch_of, features_by_id, payment
+from tests.support.rows import NOON_MS, NOW_MS, batch_of, features_by_id, payment
 
 HOUR, DAY = 3_600, 86_400
 
@@ -96,21 +98,21 @@ def test_a_burst_far_ahead_of_all_other_traffic_makes_no_card_idle(count):
 
 
 def test_the_second_partition_to_decide_a_card_knows_of_the_first_until_that_is_stored(detector):
-    homes = CardPartitionMap(detector.redis, detector.settings.bus.namespace)
-    assert homes.note_decided({"a": 7, "b": 8}, 0, [0, 0]) == []
-    assert homes.note_decided({"b": 9}, 0, [0, 0]) == []
+    partition_map = CardPartitionMap(detector.redis, detector.settings.bus.namespace)
+    assert partition_map.note_decided({"a": 7, "b": 8}, 0, [0, 0]) == []
+    assert partition_map.note_decided({"b": 9}, 0, [0, 0]) == []
     for offset in (3, 4):
-        assert homes.note_decided({"a": offset, "b": offset, "c": offset}, 1, [9, 0]) == ["b"]
-    assert homes.note_decided({"b": 5}, 1, [10, 0]) == []
-    assert homes.note_decided({"a": 10, "b": 11}, 0, [10, 5]) == ["b"]
+        assert partition_map.note_decided({"a": offset, "b": offset, "c": offset}, 1, [9, 0]) == ["b"]
+    assert partition_map.note_decided({"b": 5}, 1, [10, 0]) == []
+    assert partition_map.note_decided({"a": 10, "b": 11}, 0, [10, 5]) == ["b"]
 
 
 def test_no_command_has_3999_arguments(detector):
     """Redis's own log of commands has the calls that scripts make, too."""
-    redis, cards, homes = (
+    redis, cards, partition_map = (
         detector.redis,
         [f"c-{n}" for n in range(9_000)],
-        CardPartitionMap(detector.redis, "homes-test"),
+        CardPartitionMap(detector.redis, "map-test"),
     )
     with detector.redis.monitor() as monitor:
         partition = Partition(_store(detector, client=redis))
@@ -119,16 +121,16 @@ def test_no_command_has_3999_arguments(detector):
         assert all(_store(detector, client=redis).peek(cards)[1])
         partition.handle(_traffic(range(80)))
         idle = partition.store(shared=True)
-        homes.claim(cards, 0, 0)
-        homes.mark_split(homes.claim(cards, 1, 0))
-        homes.forget(idle, 0)
-        homes.note_decided(dict.fromkeys(cards, 0), 0, [0])
+        partition_map.claim(cards, 0, 0)
+        partition_map.mark_split(partition_map.claim(cards, 1, 0))
+        partition_map.forget(idle, 0)
+        partition_map.note_decided(dict.fromkeys(cards, 0), 0, [0])
         redis.echo("the end")
         lines = iter(lambda: monitor.connection.read_response(disable_decoding=True), None)
         counts = []
         while not (line := next(lines)).endswith(b'"the end"'):
             counts.append(line.count(b'" "') + 1)
-    assert len(idle) > 4_000 and homes.split == set(cards)
+    assert len(idle) > 4_000 and partition_map.split == set(cards)
     assert 3_000 < max(counts) < 3_999
 
 
@@ -143,14 +145,39 @@ def test_state_of_an_older_format_is_never_taken_for_todays(detector):
 
 
 def test_the_partition_that_a_card_has_left_neither_outdates_nor_deletes_its_figures(detector):
-    left, home = Partition(_store(detector, 0)), Partition(_store(detector, 1))
-    home.handle([payment("later", 79 * DAY, 7)])
-    home.store(shared=True)
+    left, current = Partition(_store(detector, 0)), Partition(_store(detector, 1))
+    current.handle([payment("later", 79 * DAY, 7)])
+    current.store(shared=True)
     left.handle([payment("earlier")])
     left.store(shared=True)
     left.handle(_traffic(range(80)))
     assert left.store(shared=True) == ["c-1"]
     assert json.loads(detector.redis.get(f"{detector.settings.bus.namespace}:card:c-1"))["amount_sum_1h"] == 7
+
+
+def test_a_cards_history_is_read_from_every_partition_in_time_order_and_without_copies(detector):
+    copied = payment("copied", 5, 2.5, merchant_id="shop")
+    for number, payments in enumerate(([copied, payment("last", 9, -1)], [payment("first", 1, 7), copied])):
+        partition = Partition(_store(detector, number))
+        partition.handle([*payments, payment("other", card="c-2")])
+        partition.store()
+    history = read_card_history(detector.redis, detector.settings.bus.namespace, 3, "c-1")
+    assert (history.times_ms - NOON_MS).tolist() == [1_000, 5_000, 9_000]
+    assert history.amounts.tolist() == [7, 2.5, -1]
+    assert history.transaction_ids.tolist() == fingerprints(pa.array(["first", "copied", "last"])).tolist()
+    assert (history.merchants != 0).tolist() == [False, True, False]
+    assert not len(read_card_history(detector.redis, detector.settings.bus.namespace, 3, "unknown").times_ms)
+
+
+def test_deleting_the_state_leaves_another_installations_keys(detector):
+    redis, namespace = detector.redis, detector.settings.bus.namespace
+    for each in (namespace, f"{namespace}-other"):
+        partition = Partition(PartitionStore(redis, each, 0, ""))
+        partition.handle([payment("a")])
+        partition.store()
+        CardPartitionMap(redis, each).claim(["c-1"], 0, 0)
+    delete_state(redis, namespace)
+    assert (len(redis.keys(f"*{namespace}:*")), len(redis.keys(f"*{namespace}-other:*"))) == (0, 4)
 
 
 @given(
@@ -160,11 +187,11 @@ def test_the_partition_that_a_card_has_left_neither_outdates_nor_deletes_its_fig
 def test_a_card_that_merges_the_other_partitions_states_has_the_features_of_one_partition(script, limit):
     partitions, whole = [Partition(max_card_events=limit) for _ in range(3)], Partition(max_card_events=limit)
     names, seconds, last = [each.name for each in FeaturePolicy().card_features], 0, {}
-    for number, (step, card, place, repeats) in enumerate(script):
+    for number, (step, card, partition, repeats) in enumerate(script):
         seconds += step
         if not (repeats and card in last):
-            last[card] = payment(number, seconds, 1 + number, card, merchant_id=f"m-{place}")
-        here, key = partitions[place], np.zeros(1, np.int64)
+            last[card] = payment(number, seconds, 1 + number, card, merchant_id=f"m-{partition}")
+        here, key = partitions[partition], np.zeros(1, np.int64)
         slots = here.cards.slots(batch_of([last[card]])["card_id"])
         for other in (each.checkpoint() for each in partitions if each is not here):
             states = dict(zip(other.card_ids.to_pylist(), other.states(0, len(other.card_ids)), strict=True))

@@ -39,7 +39,7 @@ def naive(seconds, row, earlier, length):
     amounts, usual = [each["amount"] for _, each in window], statistics.median(month) if month else None
     mean, median = (statistics.fmean(amounts), statistics.median(amounts)) if amounts else (None, None)
     std = statistics.stdev(amounts) if len(amounts) > 1 else None
-    placed = [(at, each) for at, each in window if each.get("lat") is not None]
+    located = [(at, each) for at, each in window if each.get("lat") is not None]
     merchants = {each.get("merchant_id") for _, each in window} - {None}
     expected = {
         "count": len(amounts),
@@ -59,11 +59,12 @@ def naive(seconds, row, earlier, length):
         "peak_ratio": ratio(max(amounts, default=None), usual),
         "mean_ratio": ratio(mean, usual),
     }
-    if placed and row.get("lat") is not None:
-        expected["travel_speed"] = distance_km(row, placed[-1][1]) / (max(seconds - placed[-1][0], 60) / HOUR)
+    if located and row.get("lat") is not None:
+        expected["travel_speed"] = distance_km(row, located[-1][1]) / (max(seconds - located[-1][0], 60) / HOUR)
     for name, field in TEXTS.items():
         same = sum(each.get(field) == row.get(field) for _, each in window)
         expected[f"same_{name}_count"] = same if row.get(field) else None
+    assert expected.keys() == {measure.name.lower() for measure in CardMeasure}, "every measure needs a naive value"
     return expected
 
 
@@ -74,7 +75,7 @@ details = st.fixed_dictionaries(
     {
         "amount": st.sampled_from([0, 0.25, 1, 10, 10, 30, 30.25, 999.5, -10]),
         "card": st.sampled_from(["a", "a", "b"]),
-        "place": st.sampled_from([(None, None), (48.8, 2.3), (40.4, -3.7), (-33.9, 151.2)]),
+        "location": st.sampled_from([(None, None), (48.8, 2.3), (40.4, -3.7), (-33.9, 151.2)]),
         **dict.fromkeys(TEXTS.values(), st.sampled_from([None, "x", "y"])),
     }
 )
@@ -85,8 +86,8 @@ def test_windows_equal_a_naive_computation_at_any_batch_size(script, batch_rows)
     log, distinct, clock = [], [], 0
     for number, (step, late, detail, repeated) in enumerate(script):
         clock += step
-        fields = {name: value for name, value in detail.items() if name != "place"}
-        row = payment(number, clock - late, lat=detail["place"][0], lon=detail["place"][1], **fields)
+        fields = {name: value for name, value in detail.items() if name != "location"}
+        row = payment(number, clock - late, lat=detail["location"][0], lon=detail["location"][1], **fields)
         distinct.append((clock - late, row))
         log += [row, row] if repeated else [row]
 

@@ -1,4 +1,8 @@
-"""Every feature is declared here by its name, `ENTITY_MEASURE_WINDOW`."""
+"""Names every feature, and holds the `[features]` settings. A windowed feature is named `ENTITY_MEASURE_WINDOW`.
+
+To add a measure, add it to `CardMeasure` here, compute it in `windows._measure`, and give it words in the scorer's
+`explain/reasons.py`. A `MerchantMeasure` is computed in `merchants._build_table` instead.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +16,8 @@ from fraudstream_schemas.time import DAY_MS, Duration
 
 
 class CardMeasure(IntEnum):
+    """What can be measured over a window of a card's payments. `windows._measure` computes each."""
+
     COUNT = auto()
     AMOUNT_SUM = auto()
     AMOUNT_MEAN = auto()
@@ -21,6 +27,7 @@ class CardMeasure(IntEnum):
     AMOUNT_ZSCORE = auto()
     AMOUNT_MEDIAN = auto()
     AMOUNT_RATIO = auto()
+    # These five stay together, in the order of their fields in `state.layout`.
     SAME_MERCHANT_COUNT = auto()
     SAME_CATEGORY_COUNT = auto()
     SAME_CHANNEL_COUNT = auto()
@@ -29,13 +36,13 @@ class CardMeasure(IntEnum):
     DISTINCT_MERCHANTS = auto()
     SECONDS_SINCE_LAST = auto()
     TRAVEL_SPEED = auto()
-    # From here on, a window is set against the card's usual amount.
     OUTSIZED_COUNT = auto()
     TINY_COUNT = auto()
     PEAK_RATIO = auto()
     MEAN_RATIO = auto()
 
 
+# The measures that are sums of money. They travel as float64, so that rules compare them exactly.
 _MONEY = (
     CardMeasure.AMOUNT_SUM,
     CardMeasure.AMOUNT_MEAN,
@@ -44,9 +51,13 @@ _MONEY = (
     CardMeasure.AMOUNT_DEVIATION,
     CardMeasure.AMOUNT_MEDIAN,
 )
+# The measures that compare a window with the card's usual amount, which is its median over `USUAL_WINDOW`.
+_NEEDS_USUAL = (CardMeasure.OUTSIZED_COUNT, CardMeasure.TINY_COUNT, CardMeasure.PEAK_RATIO, CardMeasure.MEAN_RATIO)
 
 
 class MerchantMeasure(IntEnum):
+    """What can be measured over a window of a merchant's labelled payments."""
+
     COUNT = auto()
     FRAUD_COUNT = auto()
     FRAUD_RATE = auto()
@@ -61,12 +72,11 @@ _MEASURES: dict[str, Mapping[str, CardMeasure | MerchantMeasure]] = {
     "merchant": MerchantMeasure.__members__,
 }
 
-# A card's usual amount is its median over this window.
 USUAL_WINDOW = Duration("30d")
-OUTSIZED_TIMES = 3
-TINY_FRACTION = 10
+# A payment is outsized above the usual amount times the first, and tiny below it divided by the second.
+OUTSIZED_TIMES, TINY_DIVISOR = 3, 10
 MAX_MERCHANT_WINDOW = Duration("30d")
-MOST_CARD_EVENTS = 50_000
+CARD_EVENTS_LIMIT = 50_000
 
 TRANSACTION_FEATURES = ("amount_log", "hour_sin", "hour_cos", "is_night", "is_weekend")
 
@@ -135,7 +145,7 @@ class WindowedFeature:
 
     @property
     def needs_usual(self) -> bool:
-        return isinstance(self.measure, CardMeasure) and self.measure >= CardMeasure.OUTSIZED_COUNT
+        return isinstance(self.measure, CardMeasure) and self.measure in _NEEDS_USUAL
 
     @property
     def is_money(self) -> bool:
@@ -143,15 +153,17 @@ class WindowedFeature:
 
     @property
     def reach_ms(self) -> int:
-        """How far back the feature looks."""
+        """Returns how far back the feature looks."""
         return max(self.window.ms, USUAL_WINDOW.ms if self.needs_usual else 0)
 
 
 class FeaturePolicy(Policy):
+    """The `[features]` settings: which features are computed, and how much history a card keeps."""
+
     base: tuple[str, ...] = DEFAULT_FEATURES
     extra: tuple[str, ...] = ()
     lateness: Duration = Duration("2d")
-    max_card_events: int = Field(default=5_000, ge=1, le=MOST_CARD_EVENTS)
+    max_card_events: int = Field(default=5_000, ge=1, le=CARD_EVENTS_LIMIT)
 
     @field_validator("base", "extra")
     @classmethod
@@ -162,33 +174,35 @@ class FeaturePolicy(Policy):
         return names
 
     @cached_property
-    def own(self) -> list[str]:
+    def transaction_features(self) -> list[str]:
         return [name for name in TRANSACTION_FEATURES if name in self.base + self.extra]
 
     @cached_property
     def card_features(self) -> list[WindowedFeature]:
-        return self._of("card_")
+        return self._parsed("card_")
 
     @cached_property
     def of_merchants(self) -> list[WindowedFeature]:
-        return self._of("merchant_")
+        return self._parsed("merchant_")
 
     @cached_property
     def names(self) -> list[str]:
-        return self.own + [feature.name for feature in self.card_features + self.of_merchants]
+        return self.transaction_features + [feature.name for feature in self.card_features + self.of_merchants]
 
     @cached_property
     def horizon_ms(self) -> int:
-        """The longest card window. A day at least, for the figures that Redis shows."""
+        """Returns the longest card window, and at least the day that the card figures in Redis cover."""
         return max([DAY_MS, *(feature.reach_ms for feature in self.card_features)])
 
     @property
     def retention_ms(self) -> int:
+        """Returns how long a card's events are kept."""
         return self.horizon_ms + self.lateness.ms
 
     def with_features(self, names: list[str]) -> "FeaturePolicy":
+        """Returns a copy of these settings that computes only the named features."""
         return FeaturePolicy.model_validate(self.model_dump() | {"base": tuple(names), "extra": ()})
 
-    def _of(self, prefix: str) -> list[WindowedFeature]:
+    def _parsed(self, prefix: str) -> list[WindowedFeature]:
         names = dict.fromkeys(self.base + self.extra)
         return [WindowedFeature.parse(name) for name in names if name.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""A batch of transactions as the integers that the window kernel takes."""
+"""Encodes a batch of transactions as the integers that the window kernel takes."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,13 @@ from fraudstream_core.hashing import ABSENT, field_fingerprints, fingerprints, m
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array, attribute_entries, times_ms, to_numpy
 
-_TEXTS = ("merchant_id", "category", "channel", "country", "device_id", "currency")
+# The first five are in the order of their rows in `narrow`. The currency only goes into the record's fingerprint.
+_TEXT_FIELDS = ("merchant_id", "category", "channel", "country", "device_id", "currency")
 
 
 class Events(NamedTuple):
+    """A batch's `wide` and `narrow` arrays, as `layout` defines them, and its merchants' 64-bit fingerprints."""
+
     wide: Array
     narrow: Array
     merchants: Array
@@ -24,9 +27,9 @@ class Events(NamedTuple):
         wide[layout.TIME] = times_ms(batch)
         wide[layout.AMOUNT] = np.rint(to_numpy(batch["amount"]) * layout.AMOUNT_SCALE)
         wide[layout.ID] = fingerprints(batch["transaction_id"])
-        texts = np.stack([field_fingerprints(batch, name) for name in _TEXTS])
-        places = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
-        return cls(wide, _narrow(wide, texts, places, _attribute_fingerprints(batch)), texts[0])
+        texts = np.stack([field_fingerprints(batch, name) for name in _TEXT_FIELDS])
+        coordinates = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
+        return cls(wide, _narrow(wide, texts, coordinates, _attribute_fingerprints(batch)), texts[0])
 
 
 def _attribute_fingerprints(batch: pa.RecordBatch) -> Array:
@@ -38,7 +41,7 @@ def _attribute_fingerprints(batch: pa.RecordBatch) -> Array:
 
 @kernel
 def _sum_entries(rows: Array, names: Array, values: Array, length: int) -> Array:
-    """A sum, so that the order of a record's attributes does not matter."""
+    """Returns each row's sum of its attributes' hashes, in which their order does not matter."""
     sums, bits = np.zeros(length, np.int64), values.view(np.int64)
     for entry, row in enumerate(rows):
         if not np.isnan(values[entry]):
@@ -47,12 +50,12 @@ def _sum_entries(rows: Array, names: Array, values: Array, length: int) -> Array
 
 
 @kernel
-def _narrow(wide: Array, texts: Array, places: Array, attributes: Array) -> Array:
+def _narrow(wide: Array, texts: Array, coordinates: Array, attributes: Array) -> Array:
     narrow = np.empty((layout.NARROW_FIELDS, wide.shape[1]), np.int32)
     for row in range(wide.shape[1]):
-        located = not (np.isnan(places[0, row]) or np.isnan(places[1, row]))
+        located = not (np.isnan(coordinates[0, row]) or np.isnan(coordinates[1, row]))
         for axis in range(2):
-            degrees = round(places[axis, row] * layout.DEGREE_SCALE) if located else layout.NOWHERE
+            degrees = round(coordinates[axis, row] * layout.DEGREE_SCALE) if located else layout.NO_COORDINATE
             narrow[layout.LAT + axis, row] = degrees
         for field in range(layout.MERCHANT, layout.LAT):
             text = texts[field - layout.MERCHANT, row]

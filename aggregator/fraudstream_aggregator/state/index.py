@@ -1,4 +1,4 @@
-"""Numbers cards by their ids, a column at a time. A dict would need a Python string for every row."""
+"""Maps card ids to slots, a column at a time. A dict would need a Python string for every row."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,14 +9,14 @@ from fraudstream_schemas.columns import Array
 
 NO_CARD = -1
 
-# An entry of the table is the top half of an id's fingerprint over the card's number plus one, or else 0.
-_NUMBER = 2**32 - 1
-# A card's entries in the table, which is a quarter to a half full, and the end of its id.
+# A table entry has the top 32 bits of an id's fingerprint, then the card's slot plus one. An empty entry is 0.
+_SLOT_MASK = 2**32 - 1
+# What a card costs besides its id: its share of the table, which is a quarter to a half full, and one of `_ends`.
 _CARD_BYTES = 32
 
 
 class CardIndex:
-    """Cards are numbered from 0, in the order in which they are first seen."""
+    """Gives cards slots from 0, in the order in which they are first seen."""
 
     def __init__(self) -> None:
         self._count, self._table = 0, np.zeros(1, np.int64)
@@ -29,16 +29,17 @@ class CardIndex:
     def bytes_used(self) -> int:
         return self._count * _CARD_BYTES + int(self._ends[self._count])
 
-    def numbers(self, card_ids: pa.Array) -> Array:
+    def slots(self, card_ids: pa.Array) -> Array:
+        """Returns each card's slot, adding the new cards. A missing id gets `NO_CARD`."""
         ends, text = text_buffers(card_ids)
         self._reserve(self._count + len(card_ids), int(self._ends[self._count] + ends[-1] - ends[0]))
         known = self._table, self._ends, self._text, self._count
-        numbers, self._count = _number(*known, fingerprints(card_ids), ends, text)
-        return numbers
+        slots, self._count = _find_or_add(*known, fingerprints(card_ids), ends, text)
+        return slots
 
-    def ids(self, numbers: Array) -> pa.Array:
+    def ids(self, slots: Array) -> pa.Array:
         buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._text)]
-        return pa.Array.from_buffers(pa.large_string(), self._count, buffers).take(numbers).cast(pa.string())
+        return pa.Array.from_buffers(pa.large_string(), self._count, buffers).take(slots).cast(pa.string())
 
     def _reserve(self, cards: int, text_bytes: int) -> None:
         if cards >= len(self._ends):
@@ -46,51 +47,53 @@ class CardIndex:
         if text_bytes > len(self._text):
             self._text = np.pad(self._text, (0, text_bytes))
         if 2 * cards > len(self._table):
-            self._table = _spread(self._table, 1 << (2 * cards).bit_length())
+            self._table = _rehash(self._table, 1 << (2 * cards).bit_length())
 
 
 @kernel
-def _number(
-    table: Array, ends: Array, text: Array, count: int, prints: Array, new_ends: Array, new_text: Array
+def _find_or_add(
+    table: Array, ends: Array, text: Array, count: int, hashes: Array, new_ends: Array, new_text: Array
 ) -> tuple[Array, int]:
-    numbers, mask = np.full(len(prints), NO_CARD), len(table) - 1
-    for row, fingerprint in enumerate(prints):
+    slots, mask = np.full(len(hashes), NO_CARD), len(table) - 1
+    for row, fingerprint in enumerate(hashes):
         if fingerprint == ABSENT:
             continue
-        start, length, place = new_ends[row], new_ends[row + 1] - new_ends[row], (fingerprint >> 32) & mask
-        entry = table[place]
+        start, length, bucket = new_ends[row], new_ends[row + 1] - new_ends[row], (fingerprint >> 32) & mask
+        entry = table[bucket]
         while entry != 0:
-            if (entry ^ fingerprint) >> 32 == 0 and _same(ends, text, (entry & _NUMBER) - 1, new_text, start, length):
+            if (entry ^ fingerprint) >> 32 == 0 and _same_id(
+                ends, text, (entry & _SLOT_MASK) - 1, new_text, start, length
+            ):
                 break
-            place = (place + 1) & mask
-            entry = table[place]
+            bucket = (bucket + 1) & mask
+            entry = table[bucket]
         if entry == 0:
             for at in range(length):
                 text[ends[count] + at] = new_text[start + at]
             ends[count + 1] = ends[count] + length
             count += 1
-            entry = table[place] = (fingerprint & ~_NUMBER) | count
-        numbers[row] = (entry & _NUMBER) - 1
-    return numbers, count
+            entry = table[bucket] = (fingerprint & ~_SLOT_MASK) | count
+        slots[row] = (entry & _SLOT_MASK) - 1
+    return slots, count
 
 
-@inlined
-def _same(ends: Array, text: Array, number: int, new_text: Array, start: int, length: int) -> bool:
+@step
+def _same_id(ends: Array, text: Array, slot: int, new_text: Array, start: int, length: int) -> bool:
     at = 0
-    if ends[number + 1] - ends[number] != length:
+    if ends[slot + 1] - ends[slot] != length:
         return False
-    while at < length and text[ends[number] + at] == new_text[start + at]:
+    while at < length and text[ends[slot] + at] == new_text[start + at]:
         at += 1
     return at == length
 
 
 @kernel
-def _spread(table: Array, size: int) -> Array:
+def _rehash(table: Array, size: int) -> Array:
     larger = np.zeros(size, np.int64)
     for entry in table:
         if entry != 0:
-            place = (entry >> 32) & (size - 1)
-            while larger[place] != 0:
-                place = (place + 1) & (size - 1)
-            larger[place] = entry
+            bucket = (entry >> 32) & (size - 1)
+            while larger[bucket] != 0:
+                bucket = (bucket + 1) & (size - 1)
+            larger[bucket] = entry
     return larger

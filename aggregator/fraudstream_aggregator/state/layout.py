@@ -1,9 +1,11 @@
-"""How cards' events lie in memory, and in the bytes that Redis stores.
+"""Defines how cards' events are laid out in memory, and in the bytes that Redis stores.
 
-Events are columns of two arrays, `wide` (int64) and `narrow` (int32). Each card owns one stretch of
-them, ordered by time, so that a measure is a scan which the compiler turns into vector instructions.
+In memory, an event is one column of each of two arrays: `wide` (int64) and `narrow` (int32). Each card has a row of
+`cards`, called its slot, and one segment of those columns in time order, so that a measure is a vectorised scan.
+A card's stored state is a header with the first fields of its row, followed by its events.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,49 +13,65 @@ import numpy as np
 from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 
-# Rows of `wide`. Amounts are in thousandths.
+# Rows of `wide`: event time, the amount in thousandths, and the fingerprint of the transaction id.
 TIME, AMOUNT, ID = range(3)
 WIDE_FIELDS = 3
 AMOUNT_SCALE = 1_000
 
-# Rows of `narrow`: fingerprints, then coordinates in ten-millionths of a degree.
+# Rows of `narrow`: fingerprints of the whole record and of five fields, then coordinates in 10^-7 degrees.
 CONTENT, MERCHANT, CATEGORY, CHANNEL, COUNTRY, DEVICE, LAT, LON = range(8)
 NARROW_FIELDS = 8
 DEGREE_SCALE = 10_000_000
-NOWHERE = -(2**31)
+NO_COORDINATE = -(2**31)
 
-# Columns of `cards`. The first three are stored, and the rest place the card's stretch.
+# Columns of `cards`. Stored: when the card was last active, the offset of its last record, and the time after which
+# none of its events is missing. Not stored: its segment holds events from START to END, and has space up to LIMIT.
 SEEN_AT, OFFSET, COMPLETE_FROM, START, END, LIMIT = range(6)
 CARD_FIELDS = 6
 STORED_FIELDS = 3
 NEVER = -(2**62)
 
 EVENT_WORDS = WIDE_FIELDS + NARROW_FIELDS // 2
-EVENT_BYTES = 8 * EVENT_WORDS
+HEADER_BYTES, EVENT_BYTES = 8 * STORED_FIELDS, 8 * EVENT_WORDS
+_STORED_EVENT = np.dtype([("wide", np.int64, WIDE_FIELDS), ("narrow", np.int32, NARROW_FIELDS)])
 
 
-def room(count: Any) -> Any:
-    """How long a stretch is made for so many events, or for an array of such counts."""
+def decode_events(states: Iterable[bytes | None]) -> Array:
+    """Returns the events of stored states, one after another, as records with the fields `wide` and `narrow`."""
+    return np.frombuffer(bytearray().join(state[HEADER_BYTES:] for state in states if state), _STORED_EVENT)
+
+
+def decode_words(states: Sequence[bytes | None]) -> tuple[Array, Array, Array]:
+    """Returns the indices of the states that exist, their bytes as 64-bit words, and the number of events in each."""
+    stored = list(filter(None, states))
+    counts = (np.fromiter(map(len, stored), np.int64) - HEADER_BYTES) // EVENT_BYTES
+    return np.flatnonzero(np.fromiter(map(bool, states), bool)), np.frombuffer(b"".join(stored), np.int64), counts
+
+
+def capacity(count: Any) -> Any:
+    """Returns the length of a segment for so many events, with space to grow. `count` may be an array."""
     return count + count // 4 + 3
 
 
-room_for = inlined(room)
+capacity_step = step(capacity)
 
 
-@inlined
-def copy_events(wide: Array, narrow: Array, start: int, count: int, to_wide: Array, to_narrow: Array, to: int) -> None:
-    """Copies from the last event back, so a stretch can shift right over itself."""
+@step
+def copy_events(
+    wide: Array, narrow: Array, start: int, count: int, to_wide: Array, to_narrow: Array, to_start: int
+) -> None:
+    """Copies `count` events, the last one first, so that a segment can shift right over itself."""
     for field in range(WIDE_FIELDS):
         for back in range(count - 1, -1, -1):
-            to_wide[field, to + back] = wide[field, start + back]
+            to_wide[field, to_start + back] = wide[field, start + back]
     for field in range(NARROW_FIELDS):
         for back in range(count - 1, -1, -1):
-            to_narrow[field, to + back] = narrow[field, start + back]
+            to_narrow[field, to_start + back] = narrow[field, start + back]
 
 
 @kernel
-def move_stretches(events: Array, starts: Array, counts: Array, to_events: Array, to_starts: Array) -> None:
-    """For `wide` or `narrow`."""
+def move_segments(events: Array, starts: Array, counts: Array, to_events: Array, to_starts: Array) -> None:
+    """Copies each card's segment of `wide` or `narrow` to its new start in another array."""
     for field in range(len(events)):
         for slot, count in enumerate(counts):
             for event in range(count):
@@ -62,37 +80,37 @@ def move_stretches(events: Array, starts: Array, counts: Array, to_events: Array
 
 @kernel
 def pack(cards: Array, slots: Array, wide: Array, narrow: Array, words: Array) -> None:
-    """Writes each card's stored fields and then its events, one card after another."""
+    """Writes each card's stored state into `words`, one card after another."""
     halves = words.view(np.int32)
-    at = 0
+    position = 0
     for slot in slots:
         for field in range(STORED_FIELDS):
-            words[at + field] = cards[slot, field]
-        at += STORED_FIELDS
+            words[position + field] = cards[slot, field]
+        position += STORED_FIELDS
         for event in range(cards[slot, START], cards[slot, END]):
             for field in range(WIDE_FIELDS):
-                words[at + field] = wide[field, event]
+                words[position + field] = wide[field, event]
             for field in range(NARROW_FIELDS):
-                halves[2 * (at + WIDE_FIELDS) + field] = narrow[field, event]
-            at += EVENT_WORDS
+                halves[2 * (position + WIDE_FIELDS) + field] = narrow[field, event]
+            position += EVENT_WORDS
 
 
 @kernel
-def unpack(words: Array, counts: Array, slots: Array, cards: Array, wide: Array, narrow: Array, top: int) -> int:
-    """The reverse of `pack`, into the free room from `top`. Returns the new top."""
+def unpack(words: Array, counts: Array, slots: Array, cards: Array, wide: Array, narrow: Array, used: int) -> int:
+    """Loads what `pack` wrote into new segments after the `used` columns, and returns how many are used now."""
     halves = words.view(np.int32)
-    at = 0
+    position = 0
     for index, slot in enumerate(slots):
         for field in range(STORED_FIELDS):
-            cards[slot, field] = words[at + field]
-        at += STORED_FIELDS
-        cards[slot, START], cards[slot, END] = top, top + counts[index]
-        for event in range(top, top + counts[index]):
+            cards[slot, field] = words[position + field]
+        position += STORED_FIELDS
+        cards[slot, START], cards[slot, END] = used, used + counts[index]
+        for event in range(used, used + counts[index]):
             for field in range(WIDE_FIELDS):
-                wide[field, event] = words[at + field]
+                wide[field, event] = words[position + field]
             for field in range(NARROW_FIELDS):
-                narrow[field, event] = halves[2 * (at + WIDE_FIELDS) + field]
-            at += EVENT_WORDS
-        top += room_for(counts[index])
-        cards[slot, LIMIT] = top
-    return top
+                narrow[field, event] = halves[2 * (position + WIDE_FIELDS) + field]
+            position += EVENT_WORDS
+        used += capacity_step(counts[index])
+        cards[slot, LIMIT] = used
+    return used

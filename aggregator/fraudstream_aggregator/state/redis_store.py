@@ -1,16 +1,16 @@
-"""Card state in Redis: the checkpoint of each partition, and the figures that any client can read.
+"""Stores card state in Redis: each partition's checkpoint, and each card's figures, which any client may read.
 
-A partition's cards are one hash, and its marker is another in the same cluster slot. The marker names
-its owner and counts its writes and its cards. Every read and write checks all three, so a worker
-notices a Redis that was emptied or rolled back, and one that was replaced as owner can write nothing.
+`Keys` names every key, and `layout` defines the bytes of a card's state. A partition's cards are one hash, and its
+marker is another. The marker names the owner and counts its writes and its cards. Every read and write checks all
+three, so a worker notices a Redis that was emptied or rolled back, and one that was replaced can write nothing.
 """
 
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from operator import le
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ import pyarrow as pa
 from redis import Redis, RedisCluster
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.cache import Checkpoint
 from fraudstream_aggregator.state.layout import AMOUNT_SCALE, NEVER
 from fraudstream_aggregator.state.watermark import STARTED_AT
@@ -32,9 +33,10 @@ _Item = TypeVar("_Item")
 # At two arguments a card, a command stays below the 3,999 that ElastiCache Serverless takes.
 CARDS_PER_COMMAND = 1_900
 _WORDS_PER_COMMAND = 500_000
-# All cards are looked over this many times while one grows idle, so it stays that much longer at most.
-_SWEEPS_A_RETENTION, _CARDS_PER_PAGE = 4, 500
+# All cards are scanned this many times per retention period, which bounds how long an idle one stays stored.
+_SWEEPS_PER_RETENTION, _CARDS_PER_PAGE = 4, 500
 
+# Lua scripts. KEYS are the marker and the cards. After `_GUARD`, ARGV[1] is the owner and ARGV[2] its count of writes.
 _GUARD = """
 local marker = redis.call('HMGET', KEYS[1], 'owner', 'writes', 'cards')
 if marker[1] ~= ARGV[1] or tonumber(marker[2]) < tonumber(ARGV[2])
@@ -42,7 +44,7 @@ if marker[1] ~= ARGV[1] or tonumber(marker[2]) < tonumber(ARGV[2])
 """
 _COUNT = "redis.call('HSET', KEYS[1], 'writes', ARGV[2] + 1, 'cards', redis.call('HLEN', KEYS[2]))\n"
 _MARKER = "redis.call('HMGET', KEYS[1], 'format', 'offset', 'reach', 'clock', 'topic', 'cards', 'retention')"
-# Only an empty state is given a format. One of an older format goes, and the log builds it again in this one.
+# State of an older format is deleted, to be rebuilt from the log. State of a newer format is left as it is.
 _CLAIM = f"""
 local format = tonumber(redis.call('HGET', KEYS[1], 'format') or 0)
 if format <= {STATE_FORMAT} then
@@ -61,11 +63,11 @@ if tonumber(marker[1]) ~= {STATE_FORMAT} or tonumber(marker[6]) ~= redis.call('H
 return {{marker, #ARGV > 0 and redis.call('HMGET', KEYS[2], unpack(ARGV)) or {{}}}}
 """
 _CHECK = _GUARD + "return 1"
-_WRITE = f"""{_GUARD}
+_WRITE_CARDS = f"""{_GUARD}
 redis.call('HSET', KEYS[1], 'reach', ARGV[3])
 redis.call('HSET', KEYS[2], unpack(ARGV, 4))
 {_COUNT}return 1"""
-_MARK = f"""{_GUARD}
+_WRITE_MARKER = f"""{_GUARD}
 redis.call('HSET', KEYS[1], unpack(ARGV, 3))
 {_COUNT}return redis.call('HLEN', KEYS[2])"""
 _SWEEP = f"""{_GUARD}
@@ -79,8 +81,30 @@ end
 {_COUNT}return {{page[1], idle}}"""
 
 
+class Keys:
+    """The name of every Redis key of an installation. Keys with the same text in braces share a cluster slot."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self.figures_prefix = f"{namespace}:card:"
+        self.partition_map = f"{{{namespace}:homes}}"
+        self.split_cards, self.decided_offsets = f"{self.partition_map}:split", f"{self.partition_map}:decided"
+        self.tokenised = f"{namespace}:tokenised"
+        # Together they match all keys but `tokenised`.
+        self.state_patterns = f"{{{namespace}:*", f"{self.figures_prefix}*"
+
+    def marker(self, partition: int) -> str:
+        return f"{{{self._namespace}:{partition}}}:marker"
+
+    def cards(self, partition: int) -> str:
+        return f"{{{self._namespace}:{partition}}}:cards"
+
+    def figures(self, card_ids: list[str]) -> list[str]:
+        return list(map(self.figures_prefix.__add__, card_ids))
+
+
 def chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
-    """As many cards at a time as one command may name."""
+    """Yields the items in pieces that are small enough for one Redis command."""
     return (items[start : start + CARDS_PER_COMMAND] for start in range(0, len(items), CARDS_PER_COMMAND))
 
 
@@ -90,18 +114,17 @@ class StateLost(Exception):
 
 @dataclass(frozen=True)
 class Marker:
-    """All records before `offset` are in the stored cards, and none from `reach` on."""
+    """Says how far a partition is stored: its cards include all records before `offset`, and none from `reach` on."""
 
     offset: int | None
     reach: int
     clock: Array | None
     topic_id: str | None
     cards: int
-    # How long its cards were kept.
     retention_ms: int
 
     @classmethod
-    def of(cls, fields: list[Any]) -> "Marker":
+    def decode(cls, fields: list[Any]) -> "Marker":
         _, offset, reach, clock, topic_id, cards, retention_ms = fields
         return cls(
             offset and int(offset),
@@ -109,13 +132,13 @@ class Marker:
             clock and np.frombuffer(clock, np.int64).copy(),
             topic_id and topic_id.decode(),
             int(cards),
-            # The first release did not store it.
+            # Older state has no retention, and was kept for the default.
             int(retention_ms or FeaturePolicy().retention_ms),
         )
 
 
 class CardFigures(msgspec.Struct, gc=False):
-    """A card's payments up to and including its latest one."""
+    """The JSON that is published for each card: its spending in the hour and the day up to its latest payment."""
 
     as_of: str
     count_1h: int
@@ -130,48 +153,52 @@ _FIGURES = msgspec.json.Decoder(CardFigures)
 
 
 class PartitionStore:
-    """One thread may write a checkpoint while another reads."""
+    """Reads and writes one partition's checkpoint. One thread may write while another reads."""
 
-    def __init__(self, client: Client, prefix: str, partition: int, topic_id: str) -> None:
-        self._client, self._prefix, self._topic_id = client, prefix, topic_id
+    def __init__(self, client: Client, namespace: str, partition: int, topic_id: str) -> None:
+        self._client, self._keys, self._topic_id = client, Keys(namespace), topic_id
         self._name = f"partition {partition}"
-        self._keys = [f"{{{prefix}:{partition}}}:marker", f"{{{prefix}:{partition}}}:cards"]
+        self._script_keys = self._keys.marker(partition), self._keys.cards(partition)
         self._owner, self._writes, self._reach = secrets.token_hex(8), 0, 0
         self._sweep_cursor, self._swept_ms = b"0", NEVER
 
     def claim(self, discard: bool = False) -> Marker:
-        """Takes the partition over. Its state is dropped if cards are missing from it, or on request."""
-        found: Any = self._client.eval(_CLAIM, 2, *self._keys, self._owner, int(discard))
+        """Becomes the partition's owner and returns its marker. Deletes the state if it lacks cards, or on request."""
+        found: Any = self._client.eval(_CLAIM, 2, *self._script_keys, self._owner, int(discard))
         require_format(f"The Redis state of {self._name}", int(found[0]), STATE_FORMAT)
-        marker = Marker.of(found)
+        marker = Marker.decode(found)
         self._writes, self._reach = 0, marker.reach
         return marker
 
     def peek(self, card_ids: Sequence[str]) -> tuple[Marker, list[bytes | None]] | None:
-        """Reads without taking over. No card is older than the marker. None if the state is not whole."""
+        """Returns the marker and these cards' states without becoming the owner, or None if the state is incomplete.
+
+        No card's state is older than the marker.
+        """
         markers, states = [], []
         for chunk in list(chunks(card_ids)) or [[]]:
-            found: Any = self._client.eval(_PEEK, 2, *self._keys, *chunk)
+            found: Any = self._client.eval(_PEEK, 2, *self._script_keys, *chunk)
             if not found:
                 return None
-            markers.append(Marker.of(found[0]))
+            markers.append(Marker.decode(found[0]))
             states += found[1]
         return min(markers, key=lambda marker: NEVER if marker.offset is None else marker.offset), states
 
     def check(self) -> None:
+        """Raises `StateLost` unless Redis still holds what this owner wrote."""
         self._guarded(_CHECK)
 
     def read(self, card_ids: list[str]) -> list[bytes | None]:
         writes = self._writes
-        replies: list[Any] = [self._client.hmget(self._keys[1], list(chunk)) for chunk in chunks(card_ids)]
+        replies: list[Any] = [self._client.hmget(self._script_keys[1], list(chunk)) for chunk in chunks(card_ids)]
         # Checked after the read: a card that Redis lost would look like a new one.
         self._guarded(_CHECK, writes=writes)
         return list(chain.from_iterable(replies))
 
     def write(self, checkpoint: Checkpoint, shared: bool = False, sweep: bool = True) -> list[str]:
-        """Stores the cards and then the marker, and returns the idle cards that it dropped.
+        """Stores the cards and then the marker, and returns the idle cards that it deleted.
 
-        Where cards are `shared` with other partitions, a rebuild leaves alone the later figures that those have shown.
+        If cards may be `shared` with other partitions, later figures that those have written are left as they are.
         """
         self._reach = max(self._reach, checkpoint.offset)
         start = 0
@@ -180,7 +207,7 @@ class PartitionStore:
             stop = min(int(fitting), start + CARDS_PER_COMMAND, len(checkpoint.card_ids))
             card_ids = checkpoint.card_ids[start:stop].to_pylist()
             pairs = chain.from_iterable(zip(card_ids, checkpoint.states(start, stop), strict=True))
-            self._change(_WRITE, self._reach, *pairs)
+            self._change(_WRITE_CARDS, self._reach, *pairs)
             self._show(card_ids, checkpoint.figures[:, start:stop], shared)
             start = stop
         marker = {
@@ -190,7 +217,7 @@ class PartitionStore:
             "topic": self._topic_id,
             "retention": checkpoint.retention_ms,
         }
-        cards = self._change(_MARK, *chain.from_iterable(marker.items()))
+        cards = self._change(_WRITE_MARKER, *chain.from_iterable(marker.items()))
         return self._sweep(checkpoint, cards) if sweep else []
 
     def _show(self, card_ids: list[str], figures: Array, shared: bool) -> None:
@@ -198,28 +225,26 @@ class PartitionStore:
         for counts, totals in (figures[1:3], figures[3:5]):
             means = np.divide(totals, counts * AMOUNT_SCALE, out=np.full(len(counts), np.nan), where=counts > 0)
             columns += [counts.tolist(), (totals / AMOUNT_SCALE).tolist(), means.round(3).tolist()]
-        keys = self._view_keys(card_ids)
-        views = dict(zip(keys, encode(map(CardFigures, *columns)), strict=True))
+        keys = self._keys.figures(card_ids)
+        encoded = dict(zip(keys, encode(map(CardFigures, *columns)), strict=True))
         if shared:
-            views = {key: views[key] for key in compress(keys, map(le, self._shown_times(keys), columns[0]))}
+            encoded = {key: encoded[key] for key in compress(keys, map(le, self._figure_times(keys), columns[0]))}
         if isinstance(self._client, RedisCluster):
-            self._client.mset_nonatomic(views)
-        elif views:
-            self._client.execute_command("MSET", *chain.from_iterable(views.items()))
+            self._client.mset_nonatomic(encoded)
+        elif encoded:
+            self._client.execute_command("MSET", *chain.from_iterable(encoded.items()))
 
-    def _shown_times(self, keys: Sequence[str]) -> list[str]:
-        """As text, which sorts as the times do. It is empty where nothing is shown."""
-        views: Any = (self._client.mget_nonatomic if isinstance(self._client, RedisCluster) else self._client.mget)(
-            keys
-        )
-        return [_FIGURES.decode(view).as_of if view else "" for view in views]
+    def _figure_times(self, keys: Sequence[str]) -> list[str]:
+        """Returns the `as_of` of the figures at each key, or "" where there are none. The texts sort as times do."""
+        mget: Any = self._client.mget_nonatomic if isinstance(self._client, RedisCluster) else self._client.mget
+        return [_FIGURES.decode(value).as_of if value else "" for value in mget(keys)]
 
     def _sweep(self, checkpoint: Checkpoint, cards: int) -> list[str]:
-        """Keeps pace with event time, by which cards grow idle."""
+        """Deletes and returns idle cards, scanning a share of all cards that grows with the event time passed."""
         forgotten_before, started_at = checkpoint.forgotten_before, int(checkpoint.clock[STARTED_AT])
-        # Nothing is idle until the installation is as old as its cards' memory.
+        # No card is idle until the partition is older than the retention period.
         passed_ms = max(0, forgotten_before - max(self._swept_ms, started_at)) if self._swept_ms > NEVER else 0
-        due = cards * min(1, _SWEEPS_A_RETENTION * passed_ms / checkpoint.retention_ms)
+        due = cards * min(1, _SWEEPS_PER_RETENTION * passed_ms / checkpoint.retention_ms)
         self._swept_ms = forgotten_before
         idle: list[str] = []
         for _ in range(1 + int(due / _CARDS_PER_PAGE)):
@@ -227,15 +252,12 @@ class PartitionStore:
             idle += map(bytes.decode, dropped)
             if self._sweep_cursor == b"0":
                 break
-        for keys in chunks(self._view_keys(idle)):
-            # A card that has moved is idle here and in use elsewhere.
+        for keys in chunks(self._keys.figures(idle)):
+            # A card that has moved may be idle here and active elsewhere, and then its figures stay.
             limit = iso_times(pa.array([forgotten_before], TIME))[0].as_py()
-            if unused := list(compress(keys, map(limit.__ge__, self._shown_times(keys)))):
+            if unused := list(compress(keys, map(limit.__ge__, self._figure_times(keys)))):
                 self._client.unlink(*unused)
         return idle
-
-    def _view_keys(self, card_ids: list[str]) -> list[str]:
-        return list(map(f"{self._prefix}:card:".__add__, card_ids))
 
     def _change(self, script: str, *arguments: Any) -> Any:
         result = self._guarded(script, *arguments)
@@ -244,7 +266,39 @@ class PartitionStore:
 
     def _guarded(self, script: str, *arguments: Any, writes: int | None = None) -> Any:
         seen = self._writes if writes is None else writes
-        result = self._client.eval(script, 2, *self._keys, self._owner, seen, *arguments)
+        result = self._client.eval(script, 2, *self._script_keys, self._owner, seen, *arguments)
         if result is None:
             raise StateLost(f"Redis has lost state of {self._name}, or another worker has taken it over")
         return result
+
+
+class CardHistory(NamedTuple):
+    """A card's stored events in time order, as columns. Texts are stored only as fingerprints, with 0 for none."""
+
+    times_ms: Array
+    amounts: Array
+    transaction_ids: Array
+    merchants: Array
+    countries: Array
+    devices: Array
+
+
+def read_card_history(client: Client, namespace: str, partitions: int, card_id: str) -> CardHistory:
+    """Reads a card's events from every partition, since the bank's producer decides which one has the card."""
+    pipeline: Any = client.pipeline(transaction=False)
+    for partition in range(partitions):
+        pipeline.hget(Keys(namespace).cards(partition), card_id)
+    events = layout.decode_events(pipeline.execute())
+    # A card that has moved has copies of its events on two partitions.
+    events = events[np.sort(np.unique(events["wide"][:, layout.ID], return_index=True)[1])]
+    events = events[np.argsort(events["wide"][:, layout.TIME], kind="stable")]
+    wide, texts = events["wide"].T, events["narrow"].T[[layout.MERCHANT, layout.COUNTRY, layout.DEVICE]]
+    return CardHistory(wide[layout.TIME], wide[layout.AMOUNT] / AMOUNT_SCALE, wide[layout.ID], *texts)
+
+
+def delete_state(client: Client, namespace: str) -> None:
+    """Deletes all card state, so that the workers rebuild it from the log."""
+    for pattern in Keys(namespace).state_patterns:
+        keys = client.scan_iter(pattern, count=CARDS_PER_COMMAND)
+        while page := list(islice(keys, CARDS_PER_COMMAND)):
+            client.unlink(*page)

@@ -1,4 +1,4 @@
-"""A partition's clock, by which its cards grow idle and are forgotten.
+"""A partition's event-time watermark, by which its cards become idle and are forgotten. `clock` is its stored state.
 
 It follows the median time of each block of records, so a few wrong dates cannot move it. It stays as far behind
 that median as a payment may be dated ahead, so it never passes the present, and it depends on the log alone.
@@ -12,7 +12,8 @@ from fraudstream_schemas.columns import Array
 from fraudstream_schemas.limits import MAX_AHEAD_MS
 from fraudstream_schemas.time import DAY_MS
 
-# The partition has every payment from STARTED_AT on, but for those of the cards that it has forgotten.
+# The fields of a clock. The partition has seen every payment from STARTED_AT on. NOW is the watermark. From BLOCK on
+# are the FILLED event times of the current block, sorted.
 STARTED_AT, NOW, FILLED, BLOCK = range(4)
 BLOCK_RECORDS = 255
 # So that a burst which is far ahead of all other traffic does not make every card idle at once.
@@ -27,14 +28,15 @@ def new_clock() -> Array:
 
 @inlined
 def advance(clock: Array, time: int) -> None:
+    """Adds one record's event time to the block, and moves the watermark if that fills it."""
     if clock[STARTED_AT] == NEVER:
         # The next midnight, so that all partitions of a new installation agree.
         clock[STARTED_AT] = (time // DAY_MS + 1) * DAY_MS
-    place = BLOCK + clock[FILLED]
-    while place > BLOCK and clock[place - 1] > time:
-        clock[place] = clock[place - 1]
-        place -= 1
-    clock[place] = time
+    position = BLOCK + clock[FILLED]
+    while position > BLOCK and clock[position - 1] > time:
+        clock[position] = clock[position - 1]
+        position -= 1
+    clock[position] = time
     clock[FILLED] += 1
     if clock[FILLED] == BLOCK_RECORDS:
         furthest = max(clock[NOW], clock[STARTED_AT]) + _LONGEST_STEP_MS
@@ -43,17 +45,17 @@ def advance(clock: Array, time: int) -> None:
 
 
 def complete_from(clock: Array, retention_ms: int) -> int:
-    """A card that the partition does not hold has made no payment there since this time."""
+    """Returns the time since which a card that the partition does not hold has made no payment there."""
     return max(int(clock[STARTED_AT]), int(clock[NOW]) - retention_ms)
 
 
 def in_the_future(clock: Array, present_ms: int) -> bool:
-    """Whether payments that would now be refused have set it, as the first release let them."""
+    """Returns whether the clock is further ahead than a payment may be dated, as it can be in older stored state."""
     return bool(max(clock[NOW], clock[STARTED_AT] - DAY_MS) > present_ms + MAX_AHEAD_MS)
 
 
 def resumed(stored: Array, stored_retention_ms: int, retention_ms: int, present_ms: int) -> Array:
-    """The clock to go on with. What the stored state has forgotten stays missing from a window that is now longer."""
+    """Returns a stored clock to go on with. If retention is now longer, what was forgotten counts as never seen."""
     clock = stored.copy()
     clock[NOW] = min(clock[NOW], present_ms)
     clock[BLOCK:] = clock[BLOCK:].clip(max=present_ms + MAX_AHEAD_MS)
