@@ -76,17 +76,25 @@ def require_labels(stream: Stream) -> None:
         raise CannotTrain(stream.why_unlabelled)
 
 
-def train_on(driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None) -> FirstModel:
+def train_on(
+    driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None, search: bool = True
+) -> FirstModel:
     """Trains on what the driver has seen, with the labels reported by `as_of_ms`."""
     require_labels(stream)
-    trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms)
+    trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms, search)
     closed_until_ms = driver.retrainer.state.closed_until_ms
     left_out = stream.left_out | {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}
     return FirstModel(trained.bundle, merchant_snapshot(driver.trainer, closed_until_ms), left_out)
 
 
 def train_file(
-    stream: Stream, settings: Settings, folder: Path, as_of_ms: int, on_rows: OnRows, keep: bool = False
+    stream: Stream,
+    settings: Settings,
+    folder: Path,
+    as_of_ms: int,
+    on_rows: OnRows,
+    keep: bool = False,
+    search: bool = True,
 ) -> FirstModel:
     """With `keep`, the history stays in `folder`."""
     require_labels(stream)
@@ -94,7 +102,7 @@ def train_file(
     driver = Driver(settings, folder)
     steps = takewhile(lambda step: is_before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
     deque(driver.run(with_progress(steps, on_rows)), maxlen=0)
-    model = train_on(driver, stream, as_of_ms)
+    model = train_on(driver, stream, as_of_ms, search=search)
     if keep:
         driver.flush()
     return model
