@@ -15,7 +15,7 @@ from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.layout import AMOUNT, AMOUNT_SCALE, COMPLETE_FROM, END, ID, MERCHANT, START, TIME
 from fraudstream_aggregator.state.watermark import NOW, STARTED_AT, advance
 from fraudstream_core.hashing import ABSENT, index_in
-from fraudstream_core.kernels import kernel, step
+from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -81,7 +81,7 @@ def apply(
     """
     for row in range(first_row, end_row):
         slot, time = slots[row], new_wide[TIME, row]
-        if slot >= 0 and used + layout.capacity_step(cards[slot, END] - cards[slot, START]) > wide.shape[1]:
+        if slot >= 0 and used + layout.inlined_capacity(cards[slot, END] - cards[slot, START]) > wide.shape[1]:
             return row, used
         advance(clock, time)
         if slot < 0:
@@ -113,7 +113,7 @@ def apply(
         if end == cards[slot, layout.LIMIT]:
             layout.copy_events(wide, narrow, start, end - start, wide, narrow, used)
             start, position, end = used, used + position - start, used + end - start
-            used += layout.capacity_step(end - start)
+            used += layout.inlined_capacity(end - start)
             cards[slot, layout.LIMIT] = used
         layout.copy_events(wide, narrow, position, end - position, wide, narrow, position + 1)
         layout.copy_events(new_wide, new_narrow, row, 1, wide, narrow, position)
@@ -217,12 +217,12 @@ def latest_figures(cards: Array, slots: Array, wide: Array) -> Array:
     return figures
 
 
-@step
+@inlined
 def _ratio(amount: float, base: float) -> float:
     return amount / base if base > 0 else math.nan
 
 
-@step
+@inlined
 def _first_after(wide: Array, start: int, end: int, time: int) -> int:
     """Returns the index of the first event later than `time`, or `end` if there is none."""
     if start == end or wide[TIME, end - 1] <= time:
@@ -236,7 +236,7 @@ def _first_after(wide: Array, start: int, end: int, time: int) -> int:
     return start
 
 
-@step
+@inlined
 def _count_and_sum(wide: Array, start: int, end: int) -> tuple[int, int]:
     """Returns the number and the total of the payments. Refunds, which are negative, are left out."""
     count = total = 0
@@ -246,7 +246,7 @@ def _count_and_sum(wide: Array, start: int, end: int) -> tuple[int, int]:
     return count, total
 
 
-@step
+@inlined
 def _count_equal(events: Array, field: int, start: int, end: int, value: int) -> int:
     count = 0
     for event in range(_unsigned(start), _unsigned(end)):
@@ -254,7 +254,7 @@ def _count_equal(events: Array, field: int, start: int, end: int, value: int) ->
     return count
 
 
-@step
+@inlined
 def _count_between(wide: Array, start: int, end: int, low: int, high: int) -> int:
     """Returns the number of amounts from `low` to `high`, both included."""
     count = 0
@@ -263,7 +263,7 @@ def _count_between(wide: Array, start: int, end: int, low: int, high: int) -> in
     return count
 
 
-@step
+@inlined
 def _largest(wide: Array, start: int, end: int) -> int:
     peak = 0
     for event in range(_unsigned(start), _unsigned(end)):
@@ -271,7 +271,7 @@ def _largest(wide: Array, start: int, end: int) -> int:
     return peak
 
 
-@step
+@inlined
 def _standard_deviation(wide: Array, start: int, end: int, count: int, total: int) -> float:
     if count < 2:
         return math.nan
@@ -281,7 +281,7 @@ def _standard_deviation(wide: Array, start: int, end: int, count: int, total: in
     return math.sqrt(squares / (count - 1))
 
 
-@step
+@inlined
 def _median(wide: Array, start: int, end: int, count: int, total: int) -> float:
     """Returns the median payment. It narrows a range by counting, which needs no copy and no unpredictable branch."""
     if count == 0:
@@ -310,7 +310,7 @@ def _median(wide: Array, start: int, end: int, count: int, total: int) -> float:
         pivot, interpolate = low + max(0, min(int((high - low) * share), high - low - 1)), not interpolate
 
 
-@step
+@inlined
 def _distinct_merchants(narrow: Array, start: int, end: int, scratch: Array) -> int:
     size = 4
     while size < 2 * (end - start):
@@ -327,7 +327,7 @@ def _distinct_merchants(narrow: Array, start: int, end: int, scratch: Array) -> 
     return count
 
 
-@step
+@inlined
 def _last_payment(wide: Array, start: int, end: int) -> int:
     for event in range(end - 1, start - 1, -1):
         if wide[AMOUNT, event] >= 0:
@@ -335,7 +335,7 @@ def _last_payment(wide: Array, start: int, end: int) -> int:
     return -1
 
 
-@step
+@inlined
 def _travel_speed(wide: Array, narrow: Array, start: int, end: int, time: int, lat: int, lon: int) -> float:
     """Returns the km/h from the last payment that had coordinates, allowing at least a minute for the journey."""
     if lat == layout.NO_COORDINATE:

@@ -77,7 +77,7 @@ def _find_or_add(
     return slots, count
 
 
-@step
+@inlined
 def _same_id(ends: Array, text: Array, slot: int, new_text: Array, start: int, length: int) -> bool:
     at = 0
     if ends[slot + 1] - ends[slot] != length:

@@ -53,10 +53,10 @@ def capacity(count: Any) -> Any:
     return count + count // 4 + 3
 
 
-capacity_step = step(capacity)
+inlined_capacity = inlined(capacity)
 
 
-@step
+@inlined
 def copy_events(
     wide: Array, narrow: Array, start: int, count: int, to_wide: Array, to_narrow: Array, to_start: int
 ) -> None:
@@ -111,6 +111,6 @@ def unpack(words: Array, counts: Array, slots: Array, cards: Array, wide: Array,
             for field in range(NARROW_FIELDS):
                 narrow[field, event] = halves[2 * (position + WIDE_FIELDS) + field]
             position += EVENT_WORDS
-        used += capacity_step(counts[index])
+        used += inlined_capacity(counts[index])
         cards[slot, LIMIT] = used
     return used
