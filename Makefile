@@ -2,12 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SERVERS := javac mvn redis-server
-PARALLEL := --numprocesses 2 --dist loadfile
+PARALLEL := --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 OLDEST_TESTS := tests/scorer tests/producer tests/methods/test_pipelines.py tests/test_commands.py \
 	tests/console/test_api.py tests/live/test_bank_formats.py
 
-.PHONY: install programs demo test test-fast test-long test-oldest lint schemas release-schemas bench
+.PHONY: install programs demo test test-slow test-fast test-long test-oldest lint schemas release-schemas bench
 
 install: $(INSTALLED)
 
@@ -25,10 +25,13 @@ demo: install
 	$(BIN)/fraudstream demo
 
 test: programs
-	$(BIN)/pytest $(PARALLEL)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow and not long'
+
+test-slow: programs
+	$(BIN)/pytest $(PARALLEL) -m 'slow and not long'
 
 test-fast: install
-	$(BIN)/pytest $(PARALLEL) -m 'not long and not servers'
+	$(BIN)/pytest $(PARALLEL) -m 'not servers and not slow and not long'
 
 test-long: programs
 	$(BIN)/pytest -m long

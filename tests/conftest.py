@@ -1,44 +1,46 @@
 import os
-import secrets
-from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings as hypothesis_settings
+from numba.core import event
 
 from fraudstream.offline.files import train_file
-from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
-from fraudstream_schemas.topics import Topics
-from tests.support.detector import Detector
-from tests.support.programs import installed
+from tests.support.detector import isolated_detector
 from tests.support.registry import registry_server, stand_in_server
+from tests.support.servers import start_servers
+from tests.support.sharing import CompileInTurn, shared
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")
 
-KAFKA_IMAGE, REDIS_IMAGE = "confluentinc/cp-kafka:7.9.2", "redis:7.4.5"
-SERVER_FIXTURES = {"servers", "registry", "infra", "standalone", "three_brokers", "broker", "redis", "postgres"}
+SERVER_FIXTURES = {"servers", "registry", "infra", "own_broker", "three_brokers", "broker", "redis", "postgres"}
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """A test that lacks a program fails, since a run of skipped tests would pass for a good one."""
+    """Fails a test that skips, since a run of skipped tests would pass for a good one."""
     report = yield
     if report.skipped:
-        report.outcome, report.longrepr = "failed", f"Run `make programs`, as no test may skip: {report.longrepr}"
+        report.outcome, report.longrepr = "failed", f"No test may skip: {report.longrepr}"
     return report
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Marks the tests that need servers, and keeps on one xdist worker those that share a fixture."""
     for item in items:
         if SERVER_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.servers)
+        item.add_marker(pytest.mark.xdist_group("secured-broker" if "broker" in item.fixturenames else item.path.stem))
+    # These take longest, so the short ones are left to fill the gaps at the end.
+    slow_files = {item.path for item in items if item.get_closest_marker("servers")}
+    items.sort(key=lambda item: item.path not in slow_files)
 
 
 @pytest.fixture(autouse=True)
-def _apart_from_the_users_settings(monkeypatch, tmp_path):
+def _isolated_from_user_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("FRAUDSTREAM_")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
@@ -46,7 +48,9 @@ def _apart_from_the_users_settings(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
+    compile_lock = CompileInTurn(shared(tmp_path_factory, "numba", lambda folder, _: folder / "lock"))
+    with pytest.MonkeyPatch.context() as patch, event.install_listener("numba:compiler_lock", compile_lock):
+        patch.setenv("TESTS_FORK", os.environ.get("TESTS_FORK", "1"))
         # A test's servers do not live long enough to repay Java's optimising compiler.
         patch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
         # Card keys are made there.
@@ -54,43 +58,16 @@ def _environment(tmp_path_factory):
         yield
 
 
-def _docker_answers():
-    import docker
-
-    try:
-        return docker.from_env(timeout=3).ping()
-    except docker.errors.DockerException:
-        return False
-
-
-def _containers(stack):
-    from testcontainers.community.kafka import KafkaContainer
-    from testcontainers.community.redis import RedisContainer
-
-    kafka = KafkaContainer(KAFKA_IMAGE).with_kraft()
-    for setting in ("REPLICATION_FACTOR", "MIN_ISR", "NUM_PARTITIONS"):
-        kafka.with_env(f"KAFKA_TRANSACTION_STATE_LOG_{setting}", "1")
-    kafka, redis = stack.enter_context(kafka), stack.enter_context(RedisContainer(REDIS_IMAGE))
-    return {
-        "kafka": kafka.get_bootstrap_server(),
-        "redis": f"redis://{redis.get_container_host_ip()}:{redis.get_exposed_port(6379)}",
-    }
-
-
 @pytest.fixture(scope="session")
-def servers():
-    """Real Kafka and Redis: containers where a Docker engine answers, else the sandbox."""
-    with ExitStack() as stack:
-        with installed():
-            addresses = _containers(stack) if _docker_answers() else stack.enter_context(sandbox()).addresses
-        yield addresses
+def servers(tmp_path_factory):
+    """The addresses of the real Kafka and Redis that all tests share."""
+    return shared(tmp_path_factory, "servers", start_servers)
 
 
 @pytest.fixture(scope="session")
 def registry(tmp_path_factory):
     """The URL of a real Schema Registry, for Avro and JSON Schema."""
-    with installed(), registry_server(tmp_path_factory.mktemp("registry")) as server:
-        yield server.url
+    return shared(tmp_path_factory, "registry", lambda folder, stack: stack.enter_context(registry_server(folder)).url)
 
 
 @pytest.fixture(scope="session")
@@ -103,10 +80,7 @@ def protobuf_registry():
 @pytest.fixture
 def detector(servers, tmp_path):
     """An installation of its own on the shared servers, with its topics made."""
-    name = f"test-{secrets.token_hex(4)}"
-    topics = {field: f"{name}.{field}" for field in Topics.model_fields}
-    settings = Settings(**servers, home=tmp_path / "home", topics=topics, bus={"namespace": name, "partitions": 3})
-    with Detector(settings, tmp_path) as running:
+    with isolated_detector(servers, tmp_path) as running:
         yield running
 
 

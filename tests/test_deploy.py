@@ -1,7 +1,6 @@
 """What is under deploy/, against the product and against each file's own tool."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import httpx
 import kubernetes_validate
-import pytest
 import yaml
 from typer.main import get_command
 
@@ -64,8 +62,7 @@ TROUBLES = {
 
 
 def run(tool, *arguments):
-    if not shutil.which(tool) and not os.environ.get("CI"):
-        pytest.skip(f"{tool} is not on PATH")
+    assert shutil.which(tool), f"{tool} is not on PATH: run `make programs`"
     done = subprocess.run([tool, *map(str, arguments)], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

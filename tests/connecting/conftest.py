@@ -7,7 +7,6 @@ from fraudstream.sandbox.servers import maven_build
 from fraudstream.settings import Settings
 from fraudstream_core.kafka.acls import grants
 from fraudstream_schemas.topics import Topics
-from tests.support.programs import installed
 from tests.support.secured import Certificates, SecuredBroker, secured_redis
 
 # The least that the manual gives a Redis user.
@@ -21,15 +20,14 @@ def certificates(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def broker(tmp_path_factory, certificates):
-    with installed(), SecuredBroker(tmp_path_factory.mktemp("broker"), certificates) as running:
+    with SecuredBroker(tmp_path_factory.mktemp("broker"), certificates) as running:
         yield running
 
 
 @pytest.fixture(scope="package")
 def bank_jars():
-    with installed():
-        pom = Path(__file__).with_name("bank") / "pom.xml"
-        return maven_build("Bank", pom, "dependency:copy-dependencies", "-DoutputDirectory=target")
+    pom = Path(__file__).with_name("bank") / "pom.xml"
+    return maven_build("Bank", pom, "dependency:copy-dependencies", "-DoutputDirectory=target")
 
 
 @pytest.fixture
@@ -41,9 +39,8 @@ def namespace():
 def redis(tmp_path, certificates, namespace):
     """Its `url` names a user who may touch only the namespace's keys."""
     secret = secrets.token_hex(8)
-    with installed():
-        user = f"user fraud on >{secret} {REDIS_RULES.format(namespace)}"
-        server = secured_redis(tmp_path / "redis", certificates, user)
+    user = f"user fraud on >{secret} {REDIS_RULES.format(namespace)}"
+    server = secured_redis(tmp_path / "redis", certificates, user)
     server.start()
     server.settings = {"redis": server.url.replace("//", "//fraud@"), "redis_password": secret}
     yield server

@@ -6,12 +6,11 @@ from fraudstream.console.db.database import Database
 from fraudstream.settings import Settings
 from tests.console.support import Site, installation
 from tests.support.postgres import postgres_server
-from tests.support.programs import installed
 
 
 @pytest.fixture(scope="session")
 def postgres():
-    with installed(), postgres_server() as server:
+    with postgres_server() as server:
         yield server
 
 

@@ -1,7 +1,6 @@
 """A console on real servers, and alerts to fill one with."""
 
 import re
-import secrets
 from contextlib import closing, contextmanager, suppress
 
 import httpx
@@ -11,13 +10,11 @@ from fraudstream.console.auth.roles import Role
 from fraudstream.console.cases.builder import store_alerts
 from fraudstream.console.db.database import Database
 from fraudstream.sandbox.processes import free_ports
-from fraudstream.settings import Settings
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.events import Alert, Reason, Transaction
 from fraudstream_schemas.time import to_datetime
-from fraudstream_schemas.topics import Topics
-from tests.support.detector import Detector, eventually
+from tests.support.detector import eventually, isolated_detector
 from tests.support.rows import NOON_MS
 
 
@@ -53,19 +50,10 @@ def csrf_of(page):
 @contextmanager
 def installation(servers, model, folder, **console):
     """A detector of its own on the shared servers, with the model live and in its home."""
-    name = f"test-{secrets.token_hex(4)}"
-    settings = Settings(
-        **servers,
-        home=folder / "home",
-        listen=f"127.0.0.1:{free_ports(1)[0]}",
-        topics={field: f"{name}.{field}" for field in Topics.model_fields},
-        bus={"namespace": name, "partitions": 3},
-        console=console,
-    )
-    registry, bundle = DataDir(settings.home).registry, model.bundle
-    registry.save(bundle, model.merchant_risk)
-    registry.register(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
-    with Detector(settings, folder) as detector:
+    with isolated_detector(servers, folder, listen=f"127.0.0.1:{free_ports(1)[0]}", console=console) as detector:
+        registry, bundle = DataDir(detector.settings.home).registry, model.bundle
+        registry.save(bundle, model.merchant_risk)
+        registry.register(ModelRecord(bundle.version, bundle.manifest.training.as_of, "test", True, "first"))
         detector.publish(model.records("first"))
         yield detector
 

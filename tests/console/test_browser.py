@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import os
 import shutil
 from pathlib import Path
 
@@ -35,8 +34,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 @pytest.fixture
 def page(site):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("chromium is not on PATH")
+    assert chromium, "Chromium is not on PATH: run `make programs`"
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page(base_url=site.url)
         expect.set_options(timeout=120_000)

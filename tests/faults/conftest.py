@@ -1,39 +1,38 @@
-import os
-
 import pytest
 
-from fraudstream.sandbox.servers import NoServers
 from tests.faults.infrastructure import Infrastructure
 
 
-def _infra(folder, redis_nodes, replicated=False):
-    try:
-        with Infrastructure(folder, redis_nodes, replicated=replicated) as running:
-            yield running
-    except NoServers as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+@pytest.fixture(scope="session")
+def standalone(servers, tmp_path_factory):
+    """The shared broker, and one Redis server that a test may stop or empty."""
+    with Infrastructure(tmp_path_factory.mktemp("infra"), shared_kafka=servers["kafka"]) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def own_broker(tmp_path_factory):
+    """One broker and one Redis server, both of which a test may stop."""
+    with Infrastructure(tmp_path_factory.mktemp("infra")) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")
-def standalone(tmp_path_factory):
-    yield from _infra(tmp_path_factory.mktemp("infra"), 1)
-
-
-@pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
-    yield from _infra(tmp_path_factory.mktemp("infra"), 3)
+def redis_cluster(tmp_path_factory):
+    """One broker and a Redis Cluster of three, all of which a test may stop."""
+    with Infrastructure(tmp_path_factory.mktemp("infra"), redis_nodes=3) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
 def three_brokers(tmp_path_factory):
-    yield from _infra(tmp_path_factory.mktemp("infra"), 1, replicated=True)
+    with Infrastructure(tmp_path_factory.mktemp("infra"), replicated=True) as running:
+        yield running
 
 
-@pytest.fixture(scope="session", params=["standalone", pytest.param("cluster", marks=pytest.mark.long)])
+@pytest.fixture(params=["standalone", pytest.param("redis_cluster", marks=pytest.mark.long)])
 def infra(request):
-    """Kafka with one Redis server, and in the longer suite with a Redis Cluster of three."""
+    """Kafka with one Redis server, and in the long suite with a Redis Cluster."""
     return request.getfixturevalue(request.param)
 
 

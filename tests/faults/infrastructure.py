@@ -1,9 +1,10 @@
 """Servers of a test's own, which it may stop, empty and roll back."""
 
-import secrets
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import mkdtemp
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import AdminClient
@@ -14,9 +15,7 @@ from redis.retry import Retry
 
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import kafka_cluster, kafka_server, redis_server
-from fraudstream.settings import Settings
-from fraudstream_schemas.topics import Topics
-from tests.support.detector import Detector, eventually
+from tests.support.detector import eventually, isolated_detector
 
 # Shorter than the defaults, so that a hundred faults do not take an hour.
 BROKER_TIMEOUTS = {
@@ -76,22 +75,29 @@ class RedisNodes(ExitStack):
 
 
 class Infrastructure(ExitStack):
-    def __init__(self, folder, redis_nodes=1, short_timeouts=True, replicated=False):
+    """Redis and Kafka. Given the address `shared_kafka`, it starts no broker and has none to stop."""
+
+    def __init__(self, folder, redis_nodes=1, short_timeouts=True, replicated=False, shared_kafka=None):
         super().__init__()
         self.folder, self._client = folder, CLIENT_TIMEOUTS if short_timeouts else {}
-        if replicated:
-            self.brokers = kafka_cluster(folder, CLUSTER_TIMEOUTS if short_timeouts else {})
-        else:
-            self.brokers = [kafka_server(folder, properties=BROKER_TIMEOUTS if short_timeouts else {})]
-        self.broker = self.brokers[0]
-        self.address = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
-        self.start_brokers()
+        self.address, self.brokers = shared_kafka, []
+        if not shared_kafka:
+            if replicated:
+                self.brokers = kafka_cluster(folder, CLUSTER_TIMEOUTS if short_timeouts else {})
+            else:
+                self.brokers = [kafka_server(folder, properties=BROKER_TIMEOUTS if short_timeouts else {})]
+            self.address = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
+            self.start_brokers()
         for broker in self.brokers:
             self.callback(broker.kill)
         self.redis = self.enter_context(RedisNodes(folder, redis_nodes))
 
+    @property
+    def broker(self):
+        return self.brokers[0]
+
     def start_brokers(self):
-        """Together, since none opens its port before most of the controllers are up."""
+        """Starts them together, since none opens its port before most of the controllers are up."""
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda broker: broker.start(), self.brokers))
         eventually(self.in_sync)
@@ -118,9 +124,5 @@ class Infrastructure(ExitStack):
         return self.brokers[eventually(node) - 1]
 
     def detector(self, partitions=6, bus=None, **settings):
-        name = f"test-{secrets.token_hex(4)}"
-        (folder := self.folder / name).mkdir()
-        places = {"kafka": self.address, "redis": self.redis.url, "home": folder / "home"}
-        topics = {field: f"{name}.{field}" for field in Topics.model_fields}
-        bus = {"namespace": name, "partitions": partitions, "client": self._client} | (bus or {})
-        return Detector(Settings(**places, topics=topics, bus=bus, **settings), folder)
+        folder, bus = Path(mkdtemp(dir=self.folder)), {"partitions": partitions, "client": self._client} | (bus or {})
+        return isolated_detector({"kafka": self.address, "redis": self.redis.url}, folder, bus, **settings)

@@ -44,15 +44,15 @@ def test_a_worker_that_hangs_starts_again_by_itself(standalone, first_model):
 
 
 @pytest.mark.long
-def test_over_a_hundred_faults_in_a_million_transactions_change_no_output(standalone, first_model):
-    _check(fault_run(standalone, first_model, [*EVERY_FAULT * 6, *["kill"] * 6], 1_000_000, seed=2))
+def test_over_a_hundred_faults_in_a_million_transactions_change_no_output(own_broker, first_model):
+    _check(fault_run(own_broker, first_model, [*EVERY_FAULT * 6, *["kill"] * 6], 1_000_000, seed=2))
 
 
 @pytest.mark.long
-def test_every_fault_with_the_roles_apart_changes_no_output(standalone, first_model):
-    _check(fault_run(standalone, first_model, EVERY_FAULT, 100_000, seed=3, workers=APART, worker=SMALL_CACHE))
+def test_every_fault_with_the_roles_apart_changes_no_output(own_broker, first_model):
+    _check(fault_run(own_broker, first_model, EVERY_FAULT, 100_000, seed=3, workers=APART, worker=SMALL_CACHE))
 
 
 @pytest.mark.long
-def test_every_fault_on_a_redis_cluster_changes_no_output(cluster, first_model):
-    _check(fault_run(cluster, first_model, EVERY_FAULT, 100_000, seed=4, worker=SMALL_CACHE))
+def test_every_fault_on_a_redis_cluster_changes_no_output(redis_cluster, first_model):
+    _check(fault_run(redis_cluster, first_model, EVERY_FAULT, 100_000, seed=4, worker=SMALL_CACHE))

@@ -22,10 +22,17 @@ def _get(port, path):
         return answer.status, answer.read().decode()
 
 
+@pytest.fixture(params=["own_broker", pytest.param("redis_cluster", marks=pytest.mark.long)])
+def infra(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.mark.parametrize("server", ["Redis", "Kafka"])
 def test_a_worker_waits_out_an_outage_and_never_scores_without_its_history(infra, detector, server):
     (port,) = free_ports(1)
-    worker = detector.start("aggregator", "scorer", "retrainer", "--metrics", f"127.0.0.1:{port}", "--log-json")
+    # In a new interpreter, so that its imports and its shutdown are in the log too.
+    options = "--metrics", f"127.0.0.1:{port}", "--log-json"
+    worker = detector.start("aggregator", "scorer", "retrainer", *options, fork=False)
     detector.send([payment("a")])
     detector.checkpointed()
     eventually(lambda: _get(port, "/health") == (200, '{"aggregator+scorer": "ok", "retrainer": "ok"}'))

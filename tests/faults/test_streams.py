@@ -1,7 +1,6 @@
 """Faults of streams and state that users of similar systems have met."""
 
 import json
-import shutil
 import signal
 import subprocess
 
@@ -206,10 +205,10 @@ def test_a_control_offset_that_does_not_exist_holds_nothing_up(detector):
     assert len(_decided(detector)) == 6
 
 
-@pytest.mark.skipif(not shutil.which("kcat"), reason="Python's client cannot write such a header, and kcat is absent")
 def test_a_header_whose_name_is_not_text_stops_no_role(detector):
     roles = [detector.start("aggregator"), detector.start("scorer", "retrainer")]
     for topic in (detector.topics.transactions, detector.topics.features):
+        # Python's client cannot write such a header.
         command = [b"kcat", b"-P", b"-b", detector.settings.kafka.encode(), b"-t", topic.encode(), b"-H", b"\xff\xfe=1"]
         subprocess.run(command, input=json.dumps(payment("a")).encode(), check=True, timeout=60)
 

@@ -11,6 +11,8 @@ from fraudstream_schemas.topics import Topics
 from tests.faults.fault_run import APART, EVERY_FAULT, LEADER_KILLS, fault_run
 from tests.support.detector import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def _replication(kafka):
     """Each different pair of replicas and `min.insync.replicas` among our topics."""

@@ -1,18 +1,16 @@
 """A detector on real servers, driven as its users drive it."""
 
 import json
-import os
-import subprocess
+import secrets
 import sys
 import time
+from concurrent.futures import wait
 from contextlib import ExitStack
-from pathlib import Path
 
 import pyarrow as pa
 from confluent_kafka import TopicPartition
 
-from fraudstream.run.roles import start_roles
-from fraudstream.sandbox.processes import Child
+from fraudstream.settings import Settings
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.cluster import Kafka
@@ -20,6 +18,8 @@ from fraudstream_core.redis_client import connect_redis
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.service import Replay
 from fraudstream_schemas.codecs.arrow import from_arrow
+from fraudstream_schemas.topics import Topics
+from tests.support.processes import run_module, start_module
 
 
 def eventually(check, seconds=120):
@@ -37,9 +37,25 @@ def wait_for_log(child, words):
     assert words in child.log.read_text()
 
 
-def cli(*arguments, environment=None):
-    command = [sys.executable, "-m", "fraudstream", *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+def cli(*arguments, environment=None, fork=True):
+    """Runs a command to its end, in a new interpreter unless `fork`."""
+    return run_module(["fraudstream", *arguments], environment, fork)
+
+
+def isolated_settings(servers, folder, bus=None, **others):
+    """Settings, as plain values, under which an installation has topics, groups and Redis keys of its own."""
+    name = f"test-{secrets.token_hex(4)}"
+    topics = {field: f"{name}.{field}" for field in Topics.model_fields}
+    bus = {"namespace": name, "partitions": 3} | (bus or {})
+    return servers | {"home": str(folder / "home"), "topics": topics, "bus": bus} | others
+
+
+def isolated_detector(servers, folder, bus=None, **others):
+    """A detector with its own topics. They are deleted at the end, since each one slows every client's start."""
+    detector = Detector(Settings(**isolated_settings(servers, folder, bus, **others)), folder)
+    admin, topics = detector.kafka.admin, [plan.name for plan in detector.kafka.plans.values()]
+    detector.callback(lambda: wait(admin.delete_topics(topics, request_timeout=5).values()))
+    return detector
 
 
 class Detector(ExitStack):
@@ -59,26 +75,25 @@ class Detector(ExitStack):
         self.settings = self.settings.model_copy(update=settings)
         self.kafka = Kafka(self.settings)
 
-    def start(self, *roles):
-        return self._adopt(start_roles(self.settings, self._next_log(roles), *roles))
+    def start(self, *roles, fork=True):
+        """Starts `fraudstream run`, in a new interpreter unless `fork`."""
+        return self._start(["fraudstream", "run", *roles], self._next_log(roles), self.settings.environment(), fork)
 
     def start_trapped(self, *roles, trap="", environment=None):
         """As `start`, but the child has a `trap`: see `tests.faults.trapped`."""
         log = self._next_log(roles)
-        log.with_suffix(".trap").write_text(trap)
-        command = [sys.executable, "-m", "tests.faults.trapped", log.with_suffix(".trap"), *roles]
+        (file := log.with_suffix(".trap")).write_text(trap)
         variables = self.settings.environment() | (environment or {})
-        variables["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), variables.get("PYTHONPATH", "")])
-        child = self._adopt(Child(command, log, variables))
-        child.trap = log.with_suffix(".trap")
+        child = self._start(["tests.faults.trapped", file, *roles], log, variables)
+        child.trap = file
         return child
 
     def _next_log(self, roles):
         return self.folder / f"{len(self.children)}-{roles[0]}.log"
 
-    def _adopt(self, child):
-        self.children.append(child)
-        self.callback(lambda: (child.stop(0), print(child.log.read_text(), file=sys.stderr)))
+    def _start(self, arguments, log, environment, fork=True):
+        self.children.append(child := start_module(arguments, log, environment, fork))
+        self.callback(lambda: (child.stop(0), print(log.read_text(), file=sys.stderr)))
         return child
 
     def cli(self, *arguments):
