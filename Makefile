@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 SERVERS := javac mvn redis-server
 PARALLEL := --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-OLDEST_TESTS := tests/scorer tests/producer tests/methods/test_pipelines.py tests/test_commands.py \
+OLDEST_TESTS := tests/scorer tests/producer tests/mapping tests/methods/test_pipelines.py tests/test_commands.py \
 	tests/console/test_api.py tests/live/test_bank_formats.py
 
 .PHONY: install programs demo test test-slow test-fast test-long test-oldest lint schemas release-schemas bench
