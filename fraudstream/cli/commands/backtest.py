@@ -8,7 +8,8 @@ import typer
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import Cascade, ModelName, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show, text
+from fraudstream.cli.tables import format_value
+from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show
 
 app = typer.Typer()
 
@@ -56,8 +57,8 @@ def backtest(
 
 def _beside_intervals(result: dict[str, Any]) -> dict[str, Any]:
     measures = {
-        name.replace("_", " "): {"value": result[name], "95% interval": f"{text(low)} to {text(high)}"}
-        for name, (low, high) in result["intervals"].items()
+        name.replace("_", " "): {"value": result[name], "95% interval": " to ".join(map(format_value, interval))}
+        for name, interval in result["intervals"].items()
     }
     rest = {name: value for name, value in result.items() if name not in (*result["intervals"], "intervals")}
     return {"measure": measures} | rest | {"importance": dict(list(result["importance"].items())[:5])}

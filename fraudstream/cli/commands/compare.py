@@ -9,7 +9,8 @@ import typer
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, Rfecv, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.terminal import AsJson, File, LabelDelay, progress, show, stderr, stdout, table, text
+from fraudstream.cli.tables import format_value, table
+from fraudstream.cli.terminal import AsJson, File, LabelDelay, progress, show, stderr, stdout
 from fraudstream_schemas.errors import BadSetting
 
 app = typer.Typer()
@@ -69,7 +70,7 @@ def compare(
     result: dict[str, Any] = figures(comparison, stream.left_out) | {"report": str(report)}
     leaks = [f"Left out {name}: {why}." for name, why in result["left_out"].items() if why.startswith(LABEL_LEAKAGE)]
     for line in (*leaks, *result["warnings"]):
-        stderr.print(text(line), soft_wrap=True)
+        stderr.print(format_value(line), soft_wrap=True)
     write_report(report, file.name, comparison, result)
     if as_json:
         show(result, as_json)
@@ -88,7 +89,7 @@ def _print(result: dict[str, Any]) -> None:
             "model": row["model"] + " *" * row["sampled"],
             "imbalance": row["imbalance"],
             "AUC PR": f"{row['average_precision']:.3f}",
-            "95% interval": " to ".join(f"{end:.2f}" for end in row["intervals"]["average_precision"]),
+            "95% interval": "-".join(f"{end:.2f}" for end in row["intervals"]["average_precision"]),
             "AUC ROC": f"{row['auc_roc']:.3f}",
             "F1": f"{row['f1']:.2f}",
             "train s": f"{row['training_seconds']:.0f}",
@@ -97,16 +98,13 @@ def _print(result: dict[str, Any]) -> None:
         }
         for row in result["results"]
     )
-    ranked = table(list(rows))
-    ranked.box, ranked.pad_edge, ranked.collapse_padding = None, False, True
-    ranked.columns[0].no_wrap = ranked.columns[1].no_wrap = ranked.columns[3].no_wrap = True
-    stdout.print(ranked)
+    stdout.print(table(list(rows), stdout.width))
     for row in result["results"]:
         if row["notes"]:
             stdout.print(f"{'* ' * row['sampled']}{row['model']}: {'; '.join(row['notes'])}.", soft_wrap=True)
     stdout.print("\nChosen on the validation rows, and then tested:")
     for name in ("chosen", "failures"):
         if result[name]:
-            stdout.print(table(result[name]))
-    stdout.print(f"The report is {text(result['report'])}.")
+            stdout.print(table(result[name], stdout.width))
+    stdout.print(f"The report is {format_value(result['report'])}.")
     stdout.print("`fraudstream train FILE --model NAME --promote` puts a model live.")
