@@ -1,1 +1,1 @@
-"""The analysts' pages and the HTTP API."""
+"""The console: the analysts' web pages and the HTTP API. `server.py` runs it, and `web/pages` lists the pages."""

@@ -1,4 +1,4 @@
-"""The web application: its routes, and how a fault is put to whoever asked."""
+"""The FastAPI application: its routes, and the handler that turns an exception into a response."""
 
 from typing import Any
 
@@ -12,37 +12,36 @@ from starlette.requests import ClientDisconnect
 from fraudstream.console.context import Console
 from fraudstream.console.errors import RequestError
 from fraudstream.console.web import api
-from fraudstream.console.web.pages import audit, cases, health, lists, rules, sign_in, uploads
+from fraudstream.console.web.pages import PAGES
 from fraudstream.console.web.rendering import redirect, render
 from fraudstream_schemas.errors import FraudstreamError, Unreachable
-
-PAGES = (sign_in, cases, rules, lists, health, uploads, audit)
 
 
 def create_app(console: Console) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.state.console = console
+    app.state.console, app.state.pages = console, PAGES
     app.include_router(api.router)
-    for part in PAGES:
-        app.include_router(part.router)
+    for page in PAGES:
+        app.include_router(page.router)
     for fault in (FraudstreamError, KafkaException, HTTPException, RequestValidationError, ClientDisconnect):
-        app.add_exception_handler(fault, _answer_fault)
+        app.add_exception_handler(fault, _error_response)
     return app
 
 
-def _answer_fault(request: Request, fault: Exception) -> Response:
-    status, words = _explained(fault)
+def _error_response(request: Request, fault: Exception) -> Response:
+    """Answers the API with JSON, and a browser with the sign-in page or an error page."""
+    status, message = _status_and_message(fault)
     masked, path = request.app.state.console.tokens.masked, request.url.path
     if path.startswith(("/v1/", "/openapi.json")):
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-        return JSONResponse({"error": masked(words)}, status, headers)
+        return JSONResponse({"error": masked(message)}, status, headers)
     if status == 401:
-        onward = request.method == "GET" and path != "/" and masked(path) == path
-        return redirect("/sign-in", next=path if onward else "")
-    return render(request, "fault", status, error=words, code=status)
+        can_return = request.method == "GET" and path != "/" and masked(path) == path
+        return redirect("/sign-in", next=path if can_return else "")
+    return render(request, "error", RequestError(message, status))
 
 
-def _explained(fault: Any) -> tuple[int, str]:
+def _status_and_message(fault: Any) -> tuple[int, str]:
     match fault:
         case RequestError():
             return fault.status, str(fault)

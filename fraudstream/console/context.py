@@ -1,4 +1,4 @@
-"""The parts of a running console, which its pages and its API share."""
+"""The objects that a running console's routes share. A route reaches them as `ctx.console`."""
 
 from fraudstream.console.auth.accounts import Accounts
 from fraudstream.console.auth.throttle import SignInThrottle
@@ -18,7 +18,7 @@ class Console:
         self.kafka, self.database, self.settings = kafka, database, kafka.settings
         self.tokens = checked_tokens(kafka)
         self.accounts, self.throttle = Accounts(database), SignInThrottle()
-        self.cards, self.gateway = CardReader(kafka), DecisionGateway(kafka, database)
+        self.card_history, self.gateway = CardReader(kafka), DecisionGateway(kafka, database)
         self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
         self.case_context = CaseContextLoader(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

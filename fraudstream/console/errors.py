@@ -1,10 +1,14 @@
-"""Requests that the console turns down, each with its HTTP status."""
+"""Errors that reject a request, each with its HTTP status."""
 
 from fraudstream_schemas.errors import FraudstreamError
 
 
 class RequestError(FraudstreamError):
     status = 422
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status or self.status
 
 
 class Unauthorized(RequestError):

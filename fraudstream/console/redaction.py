@@ -1,4 +1,4 @@
-"""Takes card numbers and security codes out of text and alerts that the console keeps for good."""
+"""Removes card numbers and security codes from the text and alerts that the console stores."""
 
 import re
 
@@ -25,11 +25,11 @@ _LIKE_A_CARD_ID, _LIKE_A_CARD = (
 _LONG_ID = re.compile("[0-9]{12,}")
 _MANY_DIGITS = re.compile(r"(?:\d\D{0,3}){12}")
 _ATTRIBUTE_REASON = re.compile(r"(.+) is (-?\d+(?:\.\d+)?(?:e[-+]\d+)?)(?: \(approximate\))?")
-_TEXTS = ("transaction_id", *TEXT_FIELDS)
+_TEXT_COLUMNS = ("transaction_id", *TEXT_FIELDS)
 
 
 def card_pattern(field: str) -> str:
-    """Finds what has the shape of a card's number in a value of this field, whatever its check digit."""
+    """Returns a regex for what looks like a card number in a value of this field, whatever its check digit."""
     return _LIKE_A_CARD_ID if field == "card_id" else _LIKE_A_CARD
 
 
@@ -38,9 +38,9 @@ def looks_like_a_card(text: str, field: str) -> bool:
 
 
 def redacted(text: str, tokens: CardTokens, field: str = "") -> str:
-    """As `tokens.masked`, but a long id that is nothing like a card's, such as an IMEI, stays on record.
+    """Masks card numbers as `tokens.masked` does, but keeps long ids that look nothing like one, such as an IMEI.
 
-    In a value of card_id, or in a text that names that field, any number with a valid check digit is a card's.
+    In a value of card_id, or in a text that names that field, any number with a valid check digit is masked.
     """
     if not tokens.enabled:
         return text
@@ -52,42 +52,42 @@ def redacted(text: str, tokens: CardTokens, field: str = "") -> str:
     return _LONG_ID.sub(lambda run: starred(run[0]) if looks_like_a_card(run[0], field) else run[0], rest)
 
 
-def redacted_reason(text: str, tokens: CardTokens) -> str:
-    if (told := _ATTRIBUTE_REASON.fullmatch(text)) and _is_secret(told[1], float(told[2])):
-        return f"{told[1]} is hidden"
+def redacted_reason_text(text: str, tokens: CardTokens) -> str:
+    if (match := _ATTRIBUTE_REASON.fullmatch(text)) and _is_secret(match[1], float(match[2])):
+        return f"{match[1]} is hidden"
     return redacted(text, tokens) if text.startswith("rule ") or _MANY_DIGITS.search(text) else text
 
 
 def redacted_report(report: DriftReport, tokens: CardTokens) -> DriftReport:
-    """A diagnosis may name a merchant."""
+    """Redacts the report's detail, which may name a merchant."""
     return msgspec.structs.replace(report, detail=redacted(report.detail, tokens))
 
 
 def redacted_alerts(alerts: list[Alert], tokens: CardTokens) -> list[Alert]:
-    """As a worker writes them now. An older alert, in the database or still on its topic, may hold more."""
+    """Redacts the alerts as a worker would. Those that an older release wrote may hold card data in clear."""
     payments = [alert.transaction for alert in alerts]
-    columns = {name: pa.array([getattr(each, name) for each in payments], pa.string()) for name in _TEXTS}
-    attributes = pa.array([_entries(each.attributes) if each.attributes else None for each in payments], ATTRIBUTES)
+    columns = {name: pa.array([getattr(each, name) for each in payments], pa.string()) for name in _TEXT_COLUMNS}
+    attributes = pa.array([_map_entries(each.attributes) if each.attributes else None for each in payments], ATTRIBUTES)
     before = batch_with_nulls(TRANSACTIONS, columns | {"attributes": attributes})
     after, safe = tokens.rows(before), []
-    changes = {name: after[name].to_pylist() for name in _TEXTS if not after[name].equals(before[name])}
+    changes = {name: after[name].to_pylist() for name in _TEXT_COLUMNS if not after[name].equals(before[name])}
     if not after["attributes"].equals(before["attributes"]):
         changes["attributes"] = [dict(each) if each else None for each in after["attributes"].to_pylist()]
     for row, alert in enumerate(alerts):
         changed = {name: values[row] for name, values in changes.items()}
         ids = {name: changed[name] for name in ("transaction_id", "card_id") if name in changed}
         payment = msgspec.structs.replace(alert.transaction, **changed)
-        reasons = [_safe_reason(reason, tokens) for reason in alert.reasons]
+        reasons = [_redacted_reason(reason, tokens) for reason in alert.reasons]
         safe.append(msgspec.structs.replace(alert, **ids, transaction=payment, reasons=reasons))
     return safe
 
 
-def _entries(attributes: dict[str, float | bool | None]) -> list[tuple[str, float | None]]:
+def _map_entries(attributes: dict[str, float | bool | None]) -> list[tuple[str, float | None]]:
     return [(name, None if value is None else float(value)) for name, value in attributes.items()]
 
 
-def _safe_reason(reason: Reason, tokens: CardTokens) -> Reason:
-    if (text := redacted_reason(reason.text, tokens)) == reason.text:
+def _redacted_reason(reason: Reason, tokens: CardTokens) -> Reason:
+    if (text := redacted_reason_text(reason.text, tokens)) == reason.text:
         return reason
     value = None if reason.feature.startswith(ATTRIBUTE_PREFIX) else reason.value
     return Reason(redacted(reason.feature, tokens), value, reason.contribution, text)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, stop: Event) -> None:
-    """Until `stop` is set. If any part fails, it sets `stop` and raises that part's error."""
+    """Runs the console until `stop` is set. If a thread fails, this sets `stop` and raises the thread's error."""
     with importing_extra("console"):
         import python_multipart  # noqa: F401  Starlette would miss it only at the first form.
         import uvicorn
@@ -38,22 +38,22 @@ def serve(settings: Settings, stop: Event) -> None:
             lifespan="off",
             log_config=None,
             log_level="warning",
-            # A sign-in link's ticket is in its address.
+            # The URL of a sign-in link holds a secret.
             access_log=False,
             server_header=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=5,
         )
         server = uvicorn.Server(config)
-        gateway, served = console.gateway, Event()
-        chores: list[Callable[[Event], None]] = [gateway.listen, gateway.keep, gateway.look_back]
-        chores += [partial(take_in, kafka, database), partial(send_labels, kafka, database)]
+        gateway, web_stopped = console.gateway, Event()
+        tasks: list[Callable[[Event], None]] = [gateway.listen, gateway.keep, gateway.look_back]
+        tasks += [partial(take_in, kafka, database), partial(send_labels, kafka, database)]
         log.info("The console is at http://%s", settings.listen)
         if not console.accounts.all():
             log.info("It has no users yet. Add one with `fraudstream users add NAME --role admin`.")
-        with ThreadPoolExecutor(len(chores) + 1, "console") as pool:
+        with ThreadPoolExecutor(len(tasks) + 1, "console") as pool:
             web = pool.submit(server.run, [listener])
-            running = [web, *(pool.submit(keep_running, partial(chore, served), served) for chore in chores)]
+            running = [web, *(pool.submit(keep_running, partial(task, web_stopped), web_stopped) for task in tasks)]
             try:
                 while not (stop.is_set() or wait(running, 0.1, FIRST_COMPLETED).done):
                     pass
@@ -62,12 +62,13 @@ def serve(settings: Settings, stop: Event) -> None:
                 # The requests in flight still need the other threads for their answers.
                 server.should_exit = True
                 wait([web])
-                served.set()
-        for part in running:
-            part.result()
+                web_stopped.set()
+        for future in running:
+            future.result()
 
 
 def listening(address: str) -> socket.socket:
+    """Returns a socket that listens on `HOST:PORT`."""
     host, _, port = address.rpartition(":")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may. A request's body is read only once that is settled."""
+"""Authenticates and authorises each request before its body is read, and checks CSRF tokens."""
 
 import asyncio
 import hashlib
@@ -19,13 +19,15 @@ from fraudstream.console.errors import Forbidden, RequestError, TooLarge, Unauth
 SESSION_COOKIE = "fraudstream_session"
 MAX_FORM_BYTES = 256 * 1024
 # Room for a form's other fields beside its file.
-_FORM_OVERHEAD = 4096
+_FORM_OVERHEAD_BYTES = 4096
 
 PathId = Annotated[int, Path(ge=1, lt=2**63)]
 
 
 @dataclass(frozen=True)
 class RequestContext:
+    """What a route is given: the request, the shared objects, the authenticated user and the posted form."""
+
     request: Request
     console: Console
     user: User
@@ -36,10 +38,10 @@ class RequestContext:
 
     @property
     def not_card_numbers(self) -> bool:
-        """Whether the user says that the form's ids are no card numbers, though they look like some."""
+        """Whether the user confirms that the form's ids are not card numbers, though they look like some."""
         return "not_card_numbers" in self.form
 
-    def numbers(self, name: str) -> list[int]:
+    def integers(self, name: str) -> list[int]:
         texts = [str(each) for each in self.form.getlist(name)]
         if not all(text.isdecimal() and len(text) < 19 for text in texts):
             raise RequestError(f"{name} must be a number")
@@ -47,16 +49,20 @@ class RequestContext:
 
 
 class RequireRole:
-    """A route's guard. A browser proves itself by its session and a CSRF token, and a program by its bearer token."""
+    """A FastAPI dependency that admits the given roles and admins, and yields the `RequestContext`.
 
-    def __init__(self, *roles: Role, form_bytes: int | None = MAX_FORM_BYTES) -> None:
-        self.roles, self._form_bytes = (*roles, Role.admin), form_bytes
+    A browser sends a session cookie and a CSRF token, and a program a bearer token. `max_form_bytes=None` leaves the
+    body for the route to read.
+    """
+
+    def __init__(self, *roles: Role, max_form_bytes: int | None = MAX_FORM_BYTES) -> None:
+        self.roles, self._max_form_bytes = (*roles, Role.admin), max_form_bytes
 
     async def __call__(self, request: Request) -> AsyncIterator[RequestContext]:
         console: Console = request.app.state.console
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         session = None if scheme.lower() == "bearer" else request.cookies.get(SESSION_COOKIE, "")
-        # Only quick reads use asyncio's own threads, so no slow page holds up a decision.
+        # Pages run in FastAPI's thread pool. This uses asyncio's, so that slow pages cannot delay a decision.
         if session is None:
             user = await asyncio.to_thread(console.accounts.by_token, token.strip())
         else:
@@ -66,11 +72,11 @@ class RequireRole:
         request.state.user = user
         if user.role not in self.roles:
             raise Forbidden(f"This needs the role {' or '.join(self.roles)}, and {user.name} has the role {user.role}")
-        changing, form = request.method != "GET", FormData()
-        if changing and self._form_bytes:
-            form = await read_form(request, self._form_bytes)
+        is_write, form = request.method != "GET", FormData()
+        if is_write and self._max_form_bytes:
+            form = await read_form(request, self._max_form_bytes)
         try:
-            if changing and session:
+            if is_write and session:
                 require_csrf(form, session)
             yield RequestContext(request, console, user, form)
         finally:
@@ -82,7 +88,7 @@ Admin = Annotated[RequestContext, Depends(RequireRole())]
 
 
 def csrf_token(cookie: str) -> str:
-    """Derived from a secret that only this browser holds, and that no other site can read."""
+    """Derives the CSRF token from a cookie's secret, which no other site can read."""
     return hashlib.sha256(b"csrf " + cookie.encode()).hexdigest()
 
 
@@ -97,15 +103,15 @@ def text_field(form: FormData, name: str) -> str:
 
 
 async def read_form(request: Request, limit: int) -> FormData:
-    return await _limited(request, limit, _FORM_OVERHEAD).form(max_files=1, max_part_size=limit)
+    return await _with_size_limit(request, limit, _FORM_OVERHEAD_BYTES).form(max_files=1, max_part_size=limit)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    return await _limited(request, limit).body()
+    return await _with_size_limit(request, limit).body()
 
 
-def _limited(request: Request, limit: int, slack: int = 0) -> Request:
-    words = f"{limit >> 20} MB" if limit >> 20 else f"{limit >> 10} KB"
+def _with_size_limit(request: Request, limit: int, slack: int = 0) -> Request:
+    size = f"{limit >> 20} MB" if limit >> 20 else f"{limit >> 10} KB"
     received = 0
 
     async def receive() -> Message:
@@ -113,7 +119,7 @@ def _limited(request: Request, limit: int, slack: int = 0) -> Request:
         message = await request.receive()
         received += len(message.get("body", b""))
         if received > limit + slack:
-            raise TooLarge(f"The request is larger than the limit of {words}")
+            raise TooLarge(f"The request is larger than the limit of {size}")
         return message
 
     return Request(request.scope, receive)

@@ -1,4 +1,4 @@
-"""Users, and the secrets by which they prove who they are. Only hashes of those are stored."""
+"""Users with their passwords, API tokens, sessions and sign-in links. Only hashes of the secrets are stored."""
 
 import hashlib
 import re
@@ -36,7 +36,7 @@ class User:
 
 @dataclass(frozen=True)
 class Credentials:
-    """Shown once. A service has no password, and so cannot sign in to the pages."""
+    """A user's new secrets, in clear. A service has no password, and so cannot sign in to the pages."""
 
     name: str
     role: Role
@@ -64,8 +64,8 @@ class Accounts:
         return credentials
 
     def reset(self, name: str, by: str) -> Credentials:
-        """A new token and password. The old ones, and every session, end at once."""
-        credentials, hashes = self._new_secrets(name, self._named(name).role)
+        """Replaces the user's token and password, and ends their sessions."""
+        credentials, hashes = self._new_secrets(name, self._get(name).role)
         with self._database.writing() as connection:
             connection.execute(update(users).where(users.c.name == name).values(hashes))
             connection.execute(delete(sessions).where(sessions.c.name == name))
@@ -73,7 +73,7 @@ class Accounts:
         return credentials
 
     def remove(self, name: str, by: str) -> None:
-        self._named(name)
+        self._get(name)
         with self._database.writing() as connection:
             connection.execute(delete(users).where(users.c.name == name))
             connection.execute(update(cases).where(cases.c.assignee == name).values(assignee=None))
@@ -84,7 +84,7 @@ class Accounts:
             return [User(row.name, Role(row.role)) for row in connection.execute(select(users).order_by("name"))]
 
     def set_password(self, name: str, password: str) -> str:
-        """Ends the user's sessions, and returns a new one."""
+        """Sets the password, ends the user's sessions, and returns the secret of a new session."""
         if len(password) < MIN_PASSWORD_LENGTH:
             raise RequestError(f"A password needs at least {MIN_PASSWORD_LENGTH} characters")
         password_hash = self._hasher.hash(password)
@@ -92,7 +92,7 @@ class Accounts:
             connection.execute(update(users).where(users.c.name == name).values(password_hash=password_hash))
             connection.execute(delete(sessions).where(sessions.c.name == name))
             audit.record(connection, name, "changed their password")
-            return _issue(connection, _SESSION, name, SESSION_MS)
+            return _issue_secret(connection, _SESSION, name, SESSION_MS)
 
     def has_password(self, name: str, password: str) -> bool:
         with self._database.reading() as connection:
@@ -108,43 +108,40 @@ class Accounts:
                 return False
 
     def sign_in(self, name: str, password: str) -> str | None:
-        """A session's secret, if the password is right."""
-        right = self.has_password(name, password)
+        """Starts a session and returns its secret, or returns None if the name or the password is wrong."""
+        is_correct = self.has_password(name, password)
         with self._database.writing() as connection:
-            if right:
+            if is_correct:
                 audit.record(connection, name, "signed in")
-                return _issue(connection, _SESSION, name, SESSION_MS)
+                return _issue_secret(connection, _SESSION, name, SESSION_MS)
             # An unknown name may be a password typed in the wrong box.
             if connection.scalar(select(users.c.name).where(users.c.name == name)):
                 audit.record(connection, name, "failed to sign in")
         return None
 
     def link(self, name: str, address: str, by: str) -> str:
-        """A link that signs in once."""
-        if self._named(name).role == Role.service:
+        """Returns a URL with a ticket that signs the user in once."""
+        if self._get(name).role == Role.service:
             raise RequestError(f"{name} is a service, which uses the HTTP API and not the pages")
         with self._database.writing() as connection:
             audit.record(connection, by, "made a sign-in link", name)
-            return f"http://{address}/sign-in?ticket={_issue(connection, _TICKET, name, TICKET_MS)}"
+            return f"http://{address}/sign-in?ticket={_issue_secret(connection, _TICKET, name, TICKET_MS)}"
 
     def redeem(self, ticket: str) -> str | None:
+        """Exchanges a sign-in link's ticket for a session's secret. Returns None if it is used or expired."""
         valid = sessions.c.secret_hash == _hashed(ticket), sessions.c.kind == _TICKET, sessions.c.expires_ms > now_ms()
         with self._database.writing() as connection:
             if not (name := connection.scalar(delete(sessions).where(*valid).returning(sessions.c.name))):
                 return None
             audit.record(connection, name, "signed in", "by a link")
-            return _issue(connection, _SESSION, name, SESSION_MS)
+            return _issue_secret(connection, _SESSION, name, SESSION_MS)
 
     def sign_out(self, session: str) -> None:
         with self._database.writing() as connection:
             connection.execute(delete(sessions).where(sessions.c.secret_hash == _hashed(session)))
 
-    def by_session(self, session: str) -> User | None:
-        valid = (
-            sessions.c.secret_hash == _hashed(session),
-            sessions.c.kind == _SESSION,
-            sessions.c.expires_ms > now_ms(),
-        )
+    def by_session(self, secret: str) -> User | None:
+        valid = sessions.c.secret_hash == _hashed(secret), sessions.c.kind == _SESSION, sessions.c.expires_ms > now_ms()
         with self._database.reading() as connection:
             row = connection.execute(select(users.c.name, users.c.role).join(sessions).where(*valid)).first()
         return User(row.name, Role(row.role)) if row else None
@@ -154,7 +151,7 @@ class Accounts:
             row = connection.execute(_BY_TOKEN, {"hash": _hashed(token)}).first()
         return User(row.name, Role(row.role)) if row else None
 
-    def _named(self, name: str) -> User:
+    def _get(self, name: str) -> User:
         if user := next((user for user in self.all() if user.name == name), None):
             return user
         raise NotFound(f"There is no user {name}; `fraudstream users list` shows them")
@@ -166,7 +163,7 @@ class Accounts:
         return Credentials(name, role, token, password), hashes
 
 
-def _issue(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
+def _issue_secret(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
     secret = secrets.token_urlsafe(32)
     connection.execute(delete(sessions).where(sessions.c.expires_ms < now_ms()))
     row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": now_ms() + lifetime_ms}
@@ -175,5 +172,5 @@ def _issue(connection: Connection, kind: str, name: str, lifetime_ms: int) -> st
 
 
 def _hashed(secret: str) -> str:
-    """A random secret of 256 bits cannot be guessed, so a fast hash will do."""
+    """Hashes a random secret. With 256 bits it cannot be guessed, so a fast hash will do."""
     return hashlib.sha256(secret.encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The trail of who did what. The console only ever adds to it."""
+"""The append-only audit log of who did what."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,14 @@ from fraudstream.console.db.tables import audit
 
 
 def record(connection: Connection, who: str, action: str, detail: str = "", case_id: int | None = None) -> None:
-    """Called within the transaction of the deed itself, so that neither exists without the other."""
+    """Appends an entry. Call it in the transaction of the action itself, so that both commit or neither does."""
     connection.execute(insert(audit).values(time_ms=now_ms(), who=who, action=action, detail=detail, case_id=case_id))
 
 
 def latest_entries(
     connection: Connection, limit: int, who: str = "", case_id: int | None = None, before: int | None = None
 ) -> Sequence[Row[Any]]:
-    """Newest first."""
+    """Returns the entries that match the filters, newest first. `before` is an entry's id."""
     query = select(audit).order_by(audit.c.id.desc()).limit(limit)
     if who:
         query = query.where(audit.c.who == who)

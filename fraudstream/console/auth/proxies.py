@@ -1,4 +1,4 @@
-"""Finds the client behind a trusted proxy."""
+"""Middleware that finds the client's address behind trusted proxies."""
 
 import os
 
@@ -6,22 +6,22 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
-_CHAIN = "x-forwarded-for"
+_FORWARDED_FOR = "x-forwarded-for"
 
 
 def behind_proxies(app: ASGIApp, hops: int) -> ASGIApp:
-    """Forwarded headers count only from the peers in `FORWARDED_ALLOW_IPS`, and only the last `hops` addresses do.
+    """Wraps the app to trust only the last `hops` forwarded addresses, and only from peers in `FORWARDED_ALLOW_IPS`.
 
-    Uvicorn alone reads the chain back to its first untrusted address. A client within a trusted range, such as an
-    office on 10.0.0.0/8, could then go by any address that it wrote there itself.
+    Uvicorn alone reads the chain back to its first untrusted address, so a client within a trusted range, such as an
+    office on 10.0.0.0/8, could claim any address.
     """
     trusted = os.environ.get("FORWARDED_ALLOW_IPS", "127.0.0.1,::1")
     forwarded: ASGIApp = ProxyHeadersMiddleware(app, trusted)  # type: ignore[arg-type, assignment]
 
     async def with_short_chain(scope: Scope, receive: Receive, send: Send) -> None:
         headers = MutableHeaders(scope=scope)
-        if chain := ",".join(headers.getlist(_CHAIN)):
-            headers[_CHAIN] = ",".join(chain.split(",")[-hops:])
+        if chain := ",".join(headers.getlist(_FORWARDED_FOR)):
+            headers[_FORWARDED_FOR] = ",".join(chain.split(",")[-hops:])
         await forwarded(scope, receive, send)
 
     return with_short_chain

@@ -1,4 +1,4 @@
-"""Who a user is to the console."""
+"""The roles of users. The command line imports this without the console's dependencies."""
 
 from enum import StrEnum
 

@@ -3,20 +3,24 @@
 from collections import OrderedDict
 from threading import Lock
 
-_FREE_FOR_A_NAME, _FREE_FOR_AN_ADDRESS = 3, 20
+_FREE_FAILURES_PER_NAME, _FREE_FAILURES_PER_ADDRESS = 3, 20
 _MAX_WAIT_SECONDS, _FORGOTTEN_AFTER_SECONDS = 60, 900
 
 
 class SignInThrottle:
-    """Past a few failures, each one doubles the wait: for that name, and for that address."""
+    """Counts failed sign-ins by user name and by IP address. After a few, each failure doubles the wait."""
 
     def __init__(self) -> None:
+        # Each key's count of failures and the time of its last, oldest first.
         self._failures: OrderedDict[tuple[str, str], tuple[int, float]] = OrderedDict()
         self._lock = Lock()
 
     def attempt(self, name: str, address: str, now: float) -> float:
-        """Seconds still to wait. With none, it counts as a failure at once, so parallel guesses gain nothing."""
-        free = {("name", name[:64]): _FREE_FOR_A_NAME, ("address", address): _FREE_FOR_AN_ADDRESS}
+        """Returns the seconds left to wait, or 0 if the attempt may go ahead.
+
+        Such an attempt counts as a failure until `succeeded` is called, so parallel guesses gain nothing.
+        """
+        free = {("name", name[:64]): _FREE_FAILURES_PER_NAME, ("address", address): _FREE_FAILURES_PER_ADDRESS}
         with self._lock:
             while self._failures and next(iter(self._failures.values()))[1] < now - _FORGOTTEN_AFTER_SECONDS:
                 self._failures.popitem(last=False)

@@ -1,4 +1,4 @@
-"""What an analyst does to a case: claims, notes and verdicts. Each runs within one transaction."""
+"""An analyst's actions on a case: claims, notes and verdicts. Each runs in the caller's transaction."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +10,7 @@ from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.cases.builder import store_labels
 from fraudstream.console.cases.queries import get_case
-from fraudstream.console.db.database import now_ms
+from fraudstream.console.db.database import now_ms, update_row
 from fraudstream.console.db.tables import alerts, cases, labels, stream_clock, unsent_labels
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_schemas.events import ANALYST_SOURCE, Label
@@ -21,21 +21,21 @@ MAX_NOTE_LENGTH = 4_000
 
 def claim(connection: Connection, case_id: int, user: User) -> None:
     case = get_case(connection, case_id, lock=True)
-    _require_free(case, user)
+    _require_no_other_claim(case, user)
     if not case.is_open:
         raise Conflict("This case has been closed")
     if case.assignee is None:
-        _change(connection, case, assignee=user.name)
+        update_row(connection, cases, case, assignee=user.name)
         audit.record(connection, user.name, "claimed", case_id=case_id)
 
 
 def release(connection: Connection, case_id: int, user: User) -> None:
-    """An admin may release anyone's claim."""
+    """Removes the case's claim. An admin may remove anyone's."""
     case = get_case(connection, case_id, lock=True)
     if not user.is_admin:
-        _require_free(case, user)
+        _require_no_other_claim(case, user)
     if case.assignee:
-        _change(connection, case, assignee=None)
+        update_row(connection, cases, case, assignee=None)
         audit.record(connection, user.name, "released", f"the claim of {case.assignee}", case_id)
 
 
@@ -49,36 +49,36 @@ def add_note(connection: Connection, case_id: int, user: User, note: str) -> Non
 def label_alerts(
     connection: Connection, case_id: int, revision: int, alert_ids: Collection[int], is_fraud: bool, user: User
 ) -> bool:
-    """Labels just the alerts that the analyst chose, of the case as they saw it. Returns whether it stays open."""
+    """Gives a verdict on the chosen alerts if the case is still at `revision`. Returns whether the case stays open."""
     case = get_case(connection, case_id, lock=True)
-    _require_free(case, user)
+    _require_no_other_claim(case, user)
     if case.revision != revision:
         raise Conflict("Someone gave a verdict on this case after you opened it. Look at theirs, then decide again.")
     chosen = connection.execute(select(alerts).where(alerts.c.case_id == case_id, alerts.c.id.in_(alert_ids))).all()
     if not chosen:
         raise RequestError("Choose at least one alert to give the verdict on")
     for alert in chosen:
-        _label(connection, alert, is_fraud, user)
-    return _sum_up(connection, case, assignee=user.name)
+        _store_verdict(connection, alert, is_fraud, user)
+    return _update_case(connection, case, assignee=user.name)
 
 
 def label_transaction(connection: Connection, transaction_id: str, is_fraud: bool, user: User) -> Label:
-    """Needs no claim. The same verdict again changes nothing, so a caller can retry."""
-    named = alerts.c.transaction_id == transaction_id
-    if not (case_id := connection.scalar(select(alerts.c.case_id).where(named))):
+    """Gives a verdict on one transaction, without a claim. Repeating it changes nothing, so retries are safe."""
+    has_id = alerts.c.transaction_id == transaction_id
+    if not (case_id := connection.scalar(select(alerts.c.case_id).where(has_id))):
         raise NotFound(f"There is no alert for the transaction {transaction_id}")
     case = get_case(connection, case_id, lock=True)
-    label = _label(connection, connection.execute(select(alerts).where(named)).one(), is_fraud, user)
-    _sum_up(connection, case, case.assignee)
+    label = _store_verdict(connection, connection.execute(select(alerts).where(has_id)).one(), is_fraud, user)
+    _update_case(connection, case, case.assignee)
     return label
 
 
-def _label(connection: Connection, alert: Row[Any], is_fraud: bool, user: User) -> Label:
+def _store_verdict(connection: Connection, alert: Row[Any], is_fraud: bool, user: User) -> Label:
     transaction_id = msgspec.json.decode(alert.body)["transaction_id"]
     last = connection.execute(select(labels).where(labels.c.transaction_id == transaction_id)).first()
     if last and last.is_fraud == alert.verdict == is_fraud:
         return Label(transaction_id, is_fraud, to_datetime(last.reported_ms), last.source)
-    # Training uses the labels reported by the stream's own time, which in a replay lies far behind the wall clock.
+    # Training selects labels by event time, which in a replay lies far behind the wall clock.
     stream_ms = min(now_ms(), connection.scalar(select(stream_clock.c.time_ms)) or 0)
     reported_ms = max(stream_ms, alert.event_ms, last.reported_ms + 1 if last else 0)
     label = Label(transaction_id, is_fraud, to_datetime(reported_ms), ANALYST_SOURCE)
@@ -86,33 +86,31 @@ def _label(connection: Connection, alert: Row[Any], is_fraud: bool, user: User) 
     connection.execute(insert(unsent_labels).values(body=msgspec.json.encode(label)))
     connection.execute(update(alerts).where(alerts.c.id == alert.id).values(verdict=is_fraud, verdict_by=user.name))
     action = "corrected a verdict" if alert.verdict == (not is_fraud) else "gave a verdict"
-    audit.record(
-        connection, user.name, action, f"{transaction_id} is {'fraud' if is_fraud else 'genuine'}", alert.case_id
-    )
+    detail = f"{transaction_id} is {'fraud' if is_fraud else 'genuine'}"
+    audit.record(connection, user.name, action, detail, alert.case_id)
     return label
 
 
-def _sum_up(connection: Connection, case: Row[Any], assignee: str | None) -> bool:
-    """A case closes once each of its alerts has a verdict, and is fraud if any of them is."""
-    waiting = alerts.c.verdict.is_(None)
-    figures = (
-        func.count().filter(waiting),
-        func.sum(alerts.c.expected_loss).filter(waiting),
+def _update_case(connection: Connection, case: Row[Any], assignee: str | None) -> bool:
+    """Updates the case after a verdict, and returns whether it stays open.
+
+    It closes once each of its alerts has a verdict, and is fraud if any of them is.
+    """
+    is_pending = alerts.c.verdict.is_(None)
+    totals = (
+        func.count().filter(is_pending),
+        func.sum(alerts.c.expected_loss).filter(is_pending),
         func.count().filter(alerts.c.verdict),
     )
-    left, loss, frauds = connection.execute(select(*figures).where(alerts.c.case_id == case.id)).one()
-    if left:
-        _change(connection, case, revision=case.revision + 1, expected_loss=loss, assignee=assignee)
+    pending, loss, frauds = connection.execute(select(*totals).where(alerts.c.case_id == case.id)).one()
+    if pending:
+        update_row(connection, cases, case, revision=case.revision + 1, expected_loss=loss, assignee=assignee)
     else:
         closed = {"is_open": False, "open_subject": None, "assignee": None, "expected_loss": 0}
-        _change(connection, case, revision=case.revision + 1, is_fraud=frauds > 0, **closed)
-    return left > 0
+        update_row(connection, cases, case, revision=case.revision + 1, is_fraud=frauds > 0, **closed)
+    return pending > 0
 
 
-def _require_free(case: Row[Any], user: User) -> None:
+def _require_no_other_claim(case: Row[Any], user: User) -> None:
     if case.assignee not in (None, user.name):
         raise Conflict(f"{case.assignee} has claimed this case")
-
-
-def _change(connection: Connection, case: Row[Any], **values: Any) -> None:
-    connection.execute(update(cases).where(cases.c.id == case.id).values(values))

@@ -1,4 +1,4 @@
-"""Files alerts into cases, one open case for each card."""
+"""Stores alerts and labels, and groups the alerts into cases: one open case for each card."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -30,17 +30,17 @@ _NEW_CASE = {
 }
 
 
-def expected_loss(alert: Alert) -> float:
+def _expected_loss(alert: Alert) -> float:
     return alert.score * max(alert.transaction.amount, 0)
 
 
-def store_alerts(connection: Connection, arrived: Iterable[Alert]) -> None:
-    """An alert that is already on file changes nothing."""
-    fresh = {storable(alert.transaction_id): alert for alert in arrived}
-    for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(fresh))).all():
-        del fresh[known]
+def store_alerts(connection: Connection, incoming: Iterable[Alert]) -> None:
+    """Adds each alert to its card's open case, or opens one. An alert that is already stored is skipped."""
+    new = {storable(alert.transaction_id): alert for alert in incoming}
+    for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(new))).all():
+        del new[known]
     by_subject: dict[str, list[Alert]] = defaultdict(list)
-    for alert in fresh.values():
+    for alert in new.values():
         by_subject[storable(alert.card_id or alert.transaction_id)].append(alert)
     if not by_subject:
         return
@@ -48,10 +48,10 @@ def store_alerts(connection: Connection, arrived: Iterable[Alert]) -> None:
     query = select(cases).where(cases.c.open_subject.in_(by_subject)).with_for_update()
     open_cases = {row["subject"]: row for row in connection.execute(query).mappings()}
     case_ids = {subject: case["id"] for subject, case in open_cases.items()}
-    if grown := [_with(by_subject[subject], case) | {"case": case["id"]} for subject, case in open_cases.items()]:
-        connection.execute(update(cases).where(cases.c.id == bindparam("case")), grown)
+    if updated := [_summary(by_subject[subject], case) | {"case": case["id"]} for subject, case in open_cases.items()]:
+        connection.execute(update(cases).where(cases.c.id == bindparam("case")), updated)
     if opened := [
-        _with(group, _NEW_CASE) | {"subject": subject, "open_subject": subject, "is_open": True, "revision": 0}
+        _summary(group, _NEW_CASE) | {"subject": subject, "open_subject": subject, "is_open": True, "revision": 0}
         for subject, group in by_subject.items()
         if subject not in open_cases
     ]:
@@ -61,17 +61,17 @@ def store_alerts(connection: Connection, arrived: Iterable[Alert]) -> None:
             "transaction_id": transaction_id,
             "case_id": case_ids[storable(alert.card_id or transaction_id)],
             "event_ms": to_ms(alert.event_time),
-            "expected_loss": expected_loss(alert),
+            "expected_loss": _expected_loss(alert),
             "declined": alert.decision == "decline",
             "body": msgspec.json.encode(alert),
         }
-        for transaction_id, alert in fresh.items()
+        for transaction_id, alert in new.items()
     ]
     connection.execute(insert(alerts), rows)
 
 
-def store_labels(connection: Connection, arrived: Iterable[Label]) -> None:
-    """The latest report counts, as it does in training."""
+def store_labels(connection: Connection, incoming: Iterable[Label]) -> None:
+    """Upserts the labels. For each transaction the latest report wins, as it does in training."""
     latest = {
         storable(label.transaction_id): {
             "transaction_id": label.transaction_id,
@@ -79,7 +79,7 @@ def store_labels(connection: Connection, arrived: Iterable[Label]) -> None:
             "reported_ms": to_ms(label.reported_at),
             "source": label.source,
         }
-        for label in sorted(arrived, key=lambda label: to_ms(label.reported_at))
+        for label in sorted(incoming, key=lambda label: to_ms(label.reported_at))
     }
     if latest:
         new = upsert(connection, labels)
@@ -92,55 +92,58 @@ def store_labels(connection: Connection, arrived: Iterable[Label]) -> None:
 
 
 def redacted_labels(
-    connection: Connection, arrived: list[Label], filed: list[Alert], tokens: CardTokens
+    connection: Connection, incoming: list[Label], new_alerts: list[Alert], tokens: CardTokens
 ) -> list[Label]:
-    """A label's id may hold a card number, so it is disguised until an alert shows that it is safe.
+    """Returns the labels as they are safe to store, with the stored labels that belong to `new_alerts`.
 
-    With those that `arrived` come the labels that have waited for an alert that was just `filed`.
+    A label's transaction id may hold a card number, so it is encrypted until an alert with that id shows that it is
+    safe. A label that came before its alert is returned again under the alert's id.
     """
-    # This makes the key, if one of the ids holds the first card number.
-    ids = tokens.texts("transaction_id", pa.array([label.transaction_id for label in arrived], pa.string())).to_pylist()
-    sources = tokens.texts("source", pa.array([label.source for label in arrived], pa.string())).to_pylist()
-    keyed = bool((arrived or filed) and tokens.fingerprint())
+    # This creates the card key if one of the ids holds the first card number seen.
+    ids, sources = (
+        tokens.texts(field, pa.array([getattr(label, field) for label in incoming], pa.string())).to_pylist()
+        for field in ("transaction_id", "source")
+    )
+    has_key = bool((incoming or new_alerts) and tokens.fingerprint())
 
-    def disguises(texts: Iterable[str]) -> dict[str, str]:
-        plain = list(texts) if keyed else []
+    def encrypted_forms(texts: Iterable[str]) -> dict[str, str]:
+        plain = list(texts) if has_key else []
         pairs = zip(plain, tokens.label_ids(pa.array(plain, pa.string())).to_pylist(), strict=True)
-        return {text: disguised for text, disguised in pairs if text != disguised}
+        return {text: encrypted for text, encrypted in pairs if text != encrypted}
 
-    awaited = {disguised: name for name, disguised in disguises(alert.transaction_id for alert in filed).items()}
-    waiting = connection.execute(select(labels).where(labels.c.transaction_id.in_(awaited)))
+    alert_ids = {form: plain for plain, form in encrypted_forms(alert.transaction_id for alert in new_alerts).items()}
+    early = connection.execute(select(labels).where(labels.c.transaction_id.in_(alert_ids)))
     safe = [
-        Label(awaited[row.transaction_id], row.is_fraud, to_datetime(row.reported_ms), row.source) for row in waiting
+        Label(alert_ids[row.transaction_id], row.is_fraud, to_datetime(row.reported_ms), row.source) for row in early
     ]
-    hidden = disguises([*ids, *sources])
-    for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(hidden))):
-        hidden.pop(known, None)
-    for label, name, source in zip(arrived, ids, sources, strict=True):
-        safe.append(Label(hidden.get(name, name), label.is_fraud, label.reported_at, hidden.get(source, source)))
+    unsafe = encrypted_forms([*ids, *sources])
+    for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(unsafe))):
+        unsafe.pop(known, None)
+    for label, name, source in zip(incoming, ids, sources, strict=True):
+        safe.append(Label(unsafe.get(name, name), label.is_fraud, label.reported_at, unsafe.get(source, source)))
     return safe
 
 
-def case_text_columns(filed: Sequence[Alert]) -> dict[str, Any]:
-    """The columns of a case that repeat the words of its alerts."""
-    summary = _with(filed, _NEW_CASE) | {"subject": filed[0].card_id or filed[0].transaction_id}
+def case_text_columns(group: Sequence[Alert]) -> dict[str, Any]:
+    """Returns the case's columns that copy text from its alerts."""
+    summary = _summary(group, _NEW_CASE) | {"subject": group[0].card_id or group[0].transaction_id}
     return {name: summary[name] for name in ("subject", "merchant", "reason", "search")}
 
 
-def _with(group: Sequence[Alert], before: Any) -> dict[str, Any]:
-    """A case's summary once it holds these alerts too. It speaks for the one with the highest score."""
+def _summary(group: Sequence[Alert], before: Any) -> dict[str, Any]:
+    """Returns the case's summary with these alerts added. Its merchant and reason are the top-scoring alert's."""
     case = {name: before[name] for name in _NEW_CASE}
     for alert in group:
         merchant = alert.transaction.merchant_id
         if alert.score >= case["score"]:
             case.update(score=alert.score, merchant=merchant, reason=alert.reasons[0].text if alert.reasons else "")
-        case["expected_loss"] += expected_loss(alert)
+        case["expected_loss"] += _expected_loss(alert)
         case["amount"] += alert.transaction.amount
         case["alerts"] += 1
         case["last_ms"] = max(case["last_ms"], to_ms(alert.event_time))
         case["declined"] |= alert.decision == "decline"
         case["ruled"] |= alert.decided_by is not None
-        for words in map(str.casefold, filter(None, (alert.card_id, merchant, alert.decided_by))):
-            if words not in case["search"]:
-                case["search"] = f"{case['search']}{words}\n"[:_SEARCH_LENGTH]
+        for term in map(str.casefold, filter(None, (alert.card_id, merchant, alert.decided_by))):
+            if term not in case["search"]:
+                case["search"] = f"{case['search']}{term}\n"[:_SEARCH_LENGTH]
     return case

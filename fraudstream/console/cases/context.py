@@ -1,4 +1,4 @@
-"""What the archive knows around an alert: the nearest past cases, and the cards that act together with its own."""
+"""Loads a case's context from the archive: the nearest past cases, and the group of cards linked to its card."""
 
 import time
 from contextlib import suppress
@@ -22,13 +22,13 @@ from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.events import Alert
 from fraudstream_schemas.time import day_start, to_ms
 
-LINKED_DAYS, _LINKED_ROWS = 60, 1_000_000
+_MAX_LINKED_DAYS, _MAX_LINKED_ROWS = 60, 1_000_000
 _FIRST_WAIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Group:
-    """Rows of `MEMBERS`, the card that was asked about first, and of `LINKS`."""
+    """A group of linked cards: its rows of `MEMBERS`, with the case's own card first, and its rows of `LINKS`."""
 
     members: list[dict[str, Any]]
     links: list[dict[str, Any]]
@@ -39,35 +39,35 @@ class CaseContext:
     neighbours: list[PastCase]
     group: Group | None
     # Whether the first search of the archive has ended.
-    neighbours_sought: bool
-    group_sought: bool
+    neighbours_ready: bool
+    group_ready: bool
 
 
 class CaseContextLoader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cases = BackgroundCache("past cases", partial(_latest_cases, settings))
-        self._groups = BackgroundCache("groups of cards", partial(_latest_groups, settings))
-        self._patient_until: float | None = None
+        self._cases = BackgroundCache("past cases", partial(_load_past_cases, settings))
+        self._groups = BackgroundCache("groups of cards", partial(_load_groups, settings))
+        self._wait_until: float | None = None
 
-    def around(self, alert: Alert) -> CaseContext:
-        self._wait_at_first()
-        sought = self._cases.ready.is_set(), self._groups.ready.is_set()
+    def load(self, alert: Alert) -> CaseContext:
+        self._wait_for_first_results()
+        ready = self._cases.ready.is_set(), self._groups.ready.is_set()
         cases, groups = self._cases.latest(), self._groups.latest()
-        row = self._archived(alert) if cases else None
+        row = self._archived_row(alert) if cases else None
         neighbours = cases.nearest(row) if cases and row else []
-        return CaseContext(neighbours, _group_of(groups, alert.card_id) if groups else None, *sought)
+        return CaseContext(neighbours, _group_of(groups, alert.card_id) if groups else None, *ready)
 
-    def _wait_at_first(self) -> None:
-        """A small archive is searched in time for the first page."""
-        self._patient_until = self._patient_until or time.monotonic() + _FIRST_WAIT_SECONDS
-        for search in (self._cases, self._groups):
-            search.latest()
-            search.ready.wait(max(0, self._patient_until - time.monotonic()))
+    def _wait_for_first_results(self) -> None:
+        """Starts both searches. Only the first page waits for them, briefly, which is enough for a small archive."""
+        self._wait_until = self._wait_until or time.monotonic() + _FIRST_WAIT_SECONDS
+        for cache in (self._cases, self._groups):
+            cache.latest()
+            cache.ready.wait(max(0, self._wait_until - time.monotonic()))
 
-    def _archived(self, alert: Alert) -> pa.RecordBatch | None:
+    def _archived_row(self, alert: Alert) -> pa.RecordBatch | None:
         day = day_start(to_ms(alert.event_time))
-        # A case can be worked without its neighbours, and the search for them logs what is wrong.
+        # The page works without neighbours, and the background search logs what is wrong with the archive.
         with suppress(BadFile, OSError):
             for rows in _archive(self._settings).where("transaction_id", alert.transaction_id, [day]):
                 return one_batch(rows[-1:])
@@ -78,19 +78,19 @@ def _archive(settings: Settings) -> Archive:
     return DataDir(settings.home).history(settings.label_delay.ms).transactions
 
 
-def _latest_cases(settings: Settings) -> PastCases | None:
+def _load_past_cases(settings: Settings) -> PastCases | None:
     registry = DataDir(settings.home).registry
     versions = [live.model] if (live := registry.live()) else [entry.version for entry in registry.list_models()]
     return past_cases(settings, registry.read_bundle(versions[-1]).manifest.inputs) if versions else None
 
 
-def _latest_groups(settings: Settings) -> Groups | None:
-    archive, parts, room = _archive(settings), list[pa.Table](), _LINKED_ROWS
-    for day in reversed(days := archive.days()[-LINKED_DAYS:]):
-        if room > 0:
-            archive.restrict(days, room)
+def _load_groups(settings: Settings) -> Groups | None:
+    archive, parts, rows_left = _archive(settings), list[pa.Table](), _MAX_LINKED_ROWS
+    for day in reversed(days := archive.days()[-_MAX_LINKED_DAYS:]):
+        if rows_left > 0:
+            archive.restrict(days, rows_left)
             parts.append(archive.read(day))
-            room -= len(parts[-1])
+            rows_left -= len(parts[-1])
     return find_groups(Payments.of(parts, CardTokens(settings.cards, settings.home))) if parts else None
 
 

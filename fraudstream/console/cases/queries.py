@@ -1,6 +1,6 @@
-"""Reads the queue, a case, and the alerts on file."""
+"""Read-only queries for the case queue, cases and stored alerts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,11 +15,16 @@ from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.events import Alert
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 
-PAGE_CASES = 50
-MAX_SHOWN_ALERTS = 100
+_PAGE_SIZE = 50
+_MAX_CASE_ALERTS = 100
+_ALERTS_WITH_LABELS = select(alerts, labels.c.is_fraud, labels.c.source).outerjoin_from(
+    alerts, labels, labels.c.transaction_id == alerts.c.transaction_id
+)
 
 
 class QueueFilters(BaseModel):
+    """The queue's query parameters. `least` is the minimum amount, and `ruled` means decided by a rule or list."""
+
     view: Literal["open", "unclaimed", "mine", "closed"] = "open"
     q: str = Field(default="", max_length=MAX_TEXT_LENGTH)
     kind: Literal["any", "declined", "ruled"] = "any"
@@ -41,46 +46,45 @@ class StoredAlert:
     source: str | None
 
 
-def search_text(connection: Connection, words: str, tokens: CardTokens) -> str:
-    """A search for a number is one for what stands in its place: as a transaction, a card or a merchant."""
+def search_text(connection: Connection, typed: str, tokens: CardTokens) -> str:
+    """Returns a search as it is stored: a card number in it becomes the id of its transaction, card or merchant."""
 
-    def on_file(text: str) -> bool:
-        return bool(connection.scalar(select(cases.c.id).where(_mentions(text)).limit(1)))
+    def is_stored(text: str) -> bool:
+        return bool(connection.scalar(select(cases.c.id).where(_matches_search(text)).limit(1)))
 
-    return words and (
-        stored_transaction_id(connection, words.strip(), tokens) or safe_search_text(words.strip(), tokens, on_file)
-    )
+    text = typed.strip()
+    return typed and (stored_transaction_id(connection, text, tokens) or safe_search_text(text, tokens, is_stored))
 
 
 def stored_transaction_id(connection: Connection, transaction_id: str, tokens: CardTokens) -> str | None:
-    """The id under which the alert of this transaction is on file."""
-    named = alerts.c.transaction_id.in_(tokens.stored_ids(transaction_id))
-    return connection.scalar(select(alerts.c.transaction_id).where(named))
+    """Returns the id, possibly encrypted, under which this transaction's alert is stored."""
+    has_id = alerts.c.transaction_id.in_(tokens.stored_ids(transaction_id))
+    return connection.scalar(select(alerts.c.transaction_id).where(has_id))
 
 
-def list_cases(connection: Connection, filters: QueueFilters, name: str) -> tuple[list[Row[Any]], bool]:
-    """A page of cases, and whether more follow. The case of a transaction that the search names comes first."""
-    closed, words = filters.view == "closed", filters.q.strip()
+def list_cases(connection: Connection, filters: QueueFilters, user_name: str) -> tuple[list[Row[Any]], bool]:
+    """Returns a page of cases and whether more follow. A search for a transaction's id puts its case first."""
+    closed, search = filters.view == "closed", filters.q.strip()
     rank = cases.c.last_ms if closed or filters.order == "newest" else cases.c.expected_loss
     query = select(cases.c.id).where(cases.c.is_open == (not closed)).order_by(rank.desc(), cases.c.id.desc())
     if filters.view in ("mine", "unclaimed"):
-        query = query.where(cases.c.assignee == (name if filters.view == "mine" else None))
+        query = query.where(cases.c.assignee == (user_name if filters.view == "mine" else None))
     if filters.kind != "any":
         query = query.where(cases.c[filters.kind])
     if filters.least:
         query = query.where(cases.c.amount >= filters.least)
-    if words:
-        query = query.where(_mentions(words))
-    found = list(connection.scalars(query.offset((filters.page - 1) * PAGE_CASES).limit(PAGE_CASES + 1)))
-    shown = found[:PAGE_CASES]
-    if words and filters.page == 1:
-        shown[:0] = connection.scalars(select(alerts.c.case_id).where(alerts.c.transaction_id == words))
+    if search:
+        query = query.where(_matches_search(search))
+    found = list(connection.scalars(query.offset((filters.page - 1) * _PAGE_SIZE).limit(_PAGE_SIZE + 1)))
+    shown = found[:_PAGE_SIZE]
+    if search and filters.page == 1:
+        shown[:0] = connection.scalars(select(alerts.c.case_id).where(alerts.c.transaction_id == search))
     rows = {row.id: row for row in connection.execute(select(cases).where(cases.c.id.in_(shown)))}
-    return [rows[case_id] for case_id in dict.fromkeys(shown)], len(found) > PAGE_CASES
+    return [rows[case_id] for case_id in dict.fromkeys(shown)], len(found) > _PAGE_SIZE
 
 
 def count_open_cases(connection: Connection, at_most: int) -> int:
-    """Counting stops at `at_most`, so that a long queue opens as fast as a short one."""
+    """Counts the open cases up to `at_most`, so that a long queue opens as fast as a short one."""
     counted = select(cases.c.id).where(cases.c.is_open == True).limit(at_most)  # noqa: E712
     return connection.scalar(select(func.count()).select_from(counted.subquery())) or 0
 
@@ -93,37 +97,42 @@ def get_case(connection: Connection, case_id: int, lock: bool = False) -> Row[An
 
 
 def other_cases(connection: Connection, case: Row[Any]) -> Sequence[Row[Any]]:
+    """Returns the latest other cases of the same card."""
     query = select(cases).where(cases.c.subject == case.subject, cases.c.id != case.id)
     return connection.execute(query.order_by(cases.c.id.desc()).limit(10)).all()
 
 
+def latest_case_by_card(connection: Connection, card_ids: Iterable[str]) -> dict[str, Row[Any]]:
+    query = select(cases).where(cases.c.subject.in_(card_ids)).order_by(cases.c.id)
+    return {case.subject: case for case in connection.execute(query)}
+
+
+def alerts_by_transaction(connection: Connection, transaction_ids: Iterable[str]) -> dict[str, StoredAlert]:
+    query = _ALERTS_WITH_LABELS.where(alerts.c.transaction_id.in_(transaction_ids))
+    return {each.alert.transaction_id: each for each in _stored_alerts(connection, query)}
+
+
 def case_alerts(connection: Connection, case_id: int) -> list[StoredAlert]:
-    """Those that wait for a verdict first, then the newest."""
+    """Returns the case's alerts: those without a verdict first, then the newest."""
     order = alerts.c.verdict.is_not(None), alerts.c.event_ms.desc()
-    return _filed(
-        connection, _with_labels().where(alerts.c.case_id == case_id).order_by(*order).limit(MAX_SHOWN_ALERTS)
-    )
+    query = _ALERTS_WITH_LABELS.where(alerts.c.case_id == case_id).order_by(*order).limit(_MAX_CASE_ALERTS)
+    return _stored_alerts(connection, query)
 
 
 def newest_alerts(connection: Connection, limit: int, before: int | None, card_id: str | None) -> list[StoredAlert]:
-    query = _with_labels().order_by(alerts.c.id.desc()).limit(limit)
+    query = _ALERTS_WITH_LABELS.order_by(alerts.c.id.desc()).limit(limit)
     if before:
         query = query.where(alerts.c.id < before)
     if card_id:
         query = query.where(alerts.c.case_id.in_(select(cases.c.id).where(cases.c.subject == card_id)))
-    return _filed(connection, query)
+    return _stored_alerts(connection, query)
 
 
-def _mentions(words: str) -> ColumnElement[bool]:
-    return cases.c.search.contains(words.casefold(), autoescape=True)
+def _matches_search(search: str) -> ColumnElement[bool]:
+    return cases.c.search.contains(search.casefold(), autoescape=True)
 
 
-def _with_labels() -> Select[Any]:
-    same = labels.c.transaction_id == alerts.c.transaction_id
-    return select(alerts, labels.c.is_fraud, labels.c.source).outerjoin_from(alerts, labels, same)
-
-
-def _filed(connection: Connection, query: Select[Any]) -> list[StoredAlert]:
+def _stored_alerts(connection: Connection, query: Select[Any]) -> list[StoredAlert]:
     decode = msgspec.json.Decoder(Alert).decode
     return [
         StoredAlert(row.id, row.case_id, decode(row.body), row.verdict, row.verdict_by, row.is_fraud, row.source)

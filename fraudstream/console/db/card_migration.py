@@ -1,20 +1,21 @@
-"""Takes card numbers and security codes out of what a console stored in clear."""
+"""Removes card numbers and security codes from rows and upload results that were stored in clear."""
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from sqlalchemy import Connection, Row, Table, delete, select, update
+from sqlalchemy import Connection, Row, Table, delete, select
 
 from fraudstream.console.cases.builder import case_text_columns, redacted_labels, store_labels
 from fraudstream.console.db import tables
-from fraudstream.console.db.database import Database, upsert
+from fraudstream.console.db.database import Database, update_row, upsert
 from fraudstream.console.db.tables import alerts, answers, cases, labels
-from fraudstream.console.redaction import redacted, redacted_alerts, redacted_reason, redacted_report
+from fraudstream.console.redaction import redacted, redacted_alerts, redacted_reason_text, redacted_report
 from fraudstream_core.atomic import atomic_path
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.columns import TRANSACTIONS, batch_with_nulls, one_batch
@@ -28,8 +29,8 @@ _PAGE_ROWS = 2_000
 
 
 def migrate(database: Database, uploads: Path, tokens: CardTokens) -> None:
-    """The database is marked as done last, so a start that is cut short is repeated whole."""
-    # Consoles on one database may each have a folder of their own, so the mark does not cover these.
+    """Redacts the upload results and, once, the database. An interrupted run is repeated at the next start."""
+    # Consoles on one database may each have a folder of their own, so these are checked at every start.
     for path in uploads.glob("[0-9a-f]*.parquet"):
         try:
             _migrate_result(path, tokens)
@@ -59,11 +60,6 @@ def _pages(connection: Connection, table: Table) -> Iterator[Sequence[Row[Any]]]
         page = query.where(key > getattr(rows[-1], key.name))
 
 
-def _change(connection: Connection, table: Table, row: Row[Any], **values: Any) -> None:
-    if any(getattr(row, name) != value for name, value in values.items()):
-        connection.execute(update(table).where(table.c.id == row.id).values(values))
-
-
 def _migrate_alerts(connection: Connection, tokens: CardTokens) -> None:
     decode, changed_cases = msgspec.json.Decoder(Alert).decode, set()
     for rows in _pages(connection, alerts):
@@ -73,22 +69,22 @@ def _migrate_alerts(connection: Connection, tokens: CardTokens) -> None:
                 continue
             same_id = alerts.c.transaction_id == new.transaction_id, alerts.c.id != row.id
             if new.transaction_id != old.transaction_id and connection.scalar(select(alerts.c.id).where(*same_id)):
-                # The two ids differed only in what has now gone.
+                # The two ids differed only in the digits that were removed.
                 new.transaction_id = new.transaction.transaction_id = f"{new.transaction_id}-{row.id}"
-            _change(connection, alerts, row, transaction_id=new.transaction_id, body=msgspec.json.encode(new))
+            update_row(connection, alerts, row, transaction_id=new.transaction_id, body=msgspec.json.encode(new))
             changed_cases.add(row.case_id)
     for case_id in sorted(changed_cases):
         case = connection.execute(select(cases).where(cases.c.id == case_id)).one()
         bodies = connection.scalars(select(alerts.c.body).where(alerts.c.case_id == case_id).order_by(alerts.c.id))
         texts = case_text_columns(list(map(decode, bodies)))
         # Where another spelling of the card has an open case too, that one takes the new alerts.
-        taken = connection.scalar(select(cases.c.id).where(cases.c.open_subject == texts["subject"])) or case_id
-        open_subject = texts["subject"] if case.is_open and taken == case_id else None
-        _change(connection, cases, case, **texts, open_subject=open_subject)
+        open_case_id = connection.scalar(select(cases.c.id).where(cases.c.open_subject == texts["subject"])) or case_id
+        open_subject = texts["subject"] if case.is_open and open_case_id == case_id else None
+        update_row(connection, cases, case, **texts, open_subject=open_subject)
 
 
 def _migrate_labels(connection: Connection, tokens: CardTokens) -> None:
-    """After the alerts, since a label takes the id of its alert."""
+    """Redacts the labels. It must run after the alerts, since a label takes the id of its alert."""
     for rows in _pages(connection, labels):
         before = [Label(row.transaction_id, row.is_fraud, to_datetime(row.reported_ms), row.source) for row in rows]
         pairs = zip(before, redacted_labels(connection, before, [], tokens), strict=True)
@@ -98,7 +94,7 @@ def _migrate_labels(connection: Connection, tokens: CardTokens) -> None:
     for rows in _pages(connection, tables.unsent_labels):
         before = [msgspec.json.decode(row.body, type=Label) for row in rows]
         for row, label in zip(rows, redacted_labels(connection, before, [], tokens), strict=True):
-            _change(connection, tables.unsent_labels, row, body=msgspec.json.encode(label))
+            update_row(connection, tables.unsent_labels, row, body=msgspec.json.encode(label))
 
 
 def _migrate_answers(connection: Connection, tokens: CardTokens) -> None:
@@ -116,20 +112,17 @@ def _migrate_answers(connection: Connection, tokens: CardTokens) -> None:
 
 
 def _migrate_texts(connection: Connection, tokens: CardTokens) -> None:
-    for rows in _pages(connection, tables.audit):
-        for row in rows:
-            _change(connection, tables.audit, row, detail=redacted(row.detail, tokens))
-    for rows in _pages(connection, tables.drift_reports):
-        for row in rows:
-            report = msgspec.json.decode(row.body, type=DriftReport)
-            if (safe := redacted_report(report, tokens)) != report:
-                _change(connection, tables.drift_reports, row, body=msgspec.json.encode(safe))
-    for rows in _pages(connection, tables.uploads):
-        for row in rows:
-            summary = msgspec.json.decode(row.summary)
-            summary["name"] = redacted(summary["name"], tokens)
-            summary |= {key: [redacted(each, tokens) for each in summary[key]] for key in ("why_set_aside", "notes")}
-            _change(connection, tables.uploads, row, summary=msgspec.json.encode(summary))
+    for row in chain.from_iterable(_pages(connection, tables.audit)):
+        update_row(connection, tables.audit, row, detail=redacted(row.detail, tokens))
+    for row in chain.from_iterable(_pages(connection, tables.drift_reports)):
+        report = msgspec.json.decode(row.body, type=DriftReport)
+        if (safe := redacted_report(report, tokens)) != report:
+            update_row(connection, tables.drift_reports, row, body=msgspec.json.encode(safe))
+    for row in chain.from_iterable(_pages(connection, tables.uploads)):
+        summary = msgspec.json.decode(row.summary)
+        summary["name"] = redacted(summary["name"], tokens)
+        summary |= {key: [redacted(each, tokens) for each in summary[key]] for key in ("why_set_aside", "notes")}
+        update_row(connection, tables.uploads, row, summary=msgspec.json.encode(summary))
 
 
 def _migrate_result(path: Path, tokens: CardTokens) -> None:
@@ -138,7 +131,7 @@ def _migrate_result(path: Path, tokens: CardTokens) -> None:
     after = tokens.rows(batch_with_nulls(TRANSACTIONS, {name: before[name] for name in names}))
     reasons = before["reasons"].dictionary_encode()
     safe = [
-        "; ".join(redacted_reason(reason, tokens) for reason in text.split("; "))
+        "; ".join(redacted_reason_text(reason, tokens) for reason in text.split("; "))
         for text in reasons.dictionary.to_pylist()
     ]
     columns = {name: after[name] for name in names} | {"reasons": pa.array(safe, pa.string()).take(reasons.indices)}

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Table, create_engine, event, exc, func, make_url, select
+from sqlalchemy import URL, Connection, Row, Table, create_engine, event, exc, func, make_url, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from fraudstream.console.db.tables import metadata
@@ -25,12 +25,12 @@ def now_ms() -> int:
 class Database:
     def __init__(self, settings: Settings) -> None:
         url = _url(settings)
-        self._sqlite = url.get_backend_name() == "sqlite"
+        self._is_sqlite = url.get_backend_name() == "sqlite"
         with importing_extra("postgres"):
             self._engine = create_engine(url, pool_size=10, max_overflow=40, hide_parameters=True)
         # SQLite has one writer, and makes the others poll. A lock serves this process's threads in turn.
-        self._turn: AbstractContextManager[Any] = threading.Lock() if self._sqlite else nullcontext()
-        if self._sqlite:
+        self._write_lock: AbstractContextManager[Any] = threading.Lock() if self._is_sqlite else nullcontext()
+        if self._is_sqlite:
             event.listen(self._engine, "connect", _configure_sqlite)
         self._migrate()
 
@@ -45,9 +45,9 @@ class Database:
 
     @contextmanager
     def writing(self, alone: bool = False) -> Iterator[Connection]:
-        """One transaction. Those that are `alone` take turns, among all the consoles on this database."""
-        with self._turn, self.reading() as connection:
-            if self._sqlite:
+        """Opens a write transaction. `alone` ones run one at a time across all consoles on the database."""
+        with self._write_lock, self.reading() as connection:
+            if self._is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             elif alone:
                 connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
@@ -55,10 +55,10 @@ class Database:
             connection.commit()
 
     def erase_old_rows(self) -> bool:
-        """Rewrites the files, which keep what was changed or deleted. False if a reader still holds SQLite's log."""
-        with self._turn, self.reading() as connection:
+        """Vacuums the files to erase changed and deleted rows. Returns False if a reader holds SQLite's log open."""
+        with self._write_lock, self.reading() as connection:
             run = connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql
-            if self._sqlite:
+            if self._is_sqlite:
                 run("VACUUM")
                 return not run("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
             run(f"VACUUM (FULL, ANALYZE) {', '.join(metadata.tables)}")
@@ -90,12 +90,18 @@ class Database:
 
 
 def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
-    """An insert that takes an ON CONFLICT clause."""
+    """Returns the dialect's own INSERT, which takes an ON CONFLICT clause."""
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
+def update_row(connection: Connection, table: Table, row: Row[Any], **values: Any) -> None:
+    """Updates the row by its id, unless it has these values already."""
+    if any(getattr(row, name) != value for name, value in values.items()):
+        connection.execute(update(table).where(table.c.id == row.id).values(values))
+
+
 def console_folder(settings: Settings) -> Path:
-    """It holds payments and password hashes, so only its owner may look in."""
+    """Creates the console's folder. It holds payments and password hashes, so only its owner may read it."""
     folder = settings.home / "console"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder

@@ -19,7 +19,7 @@ from sqlalchemy import (
 
 
 def storable(text: str) -> str:
-    """PostgreSQL cannot store NUL, and one merchant's name must not stop the queue."""
+    """Replaces NUL, which PostgreSQL cannot store, so that one odd merchant name cannot stop the ingest."""
     return text.replace("\0", "\N{SYMBOL FOR NULL}")
 
 
@@ -66,7 +66,7 @@ cases = Table(
     Column("id", _ID, primary_key=True),
     # The card, or for data without cards the transaction.
     _required("subject", Text, index=True),
-    # The same while the case is open, so that a card has one open case at most.
+    # The subject while the case is open, and then NULL, so that a card has one open case at most.
     Column("open_subject", Text, unique=True),
     _required("is_open", Boolean),
     _required("expected_loss", Double),
@@ -81,7 +81,7 @@ cases = Table(
     _required("search", Text),
     Column("assignee", Text),
     Column("is_fraud", Boolean),
-    # Grows with each verdict, so that one made on an old page is refused.
+    # An optimistic lock: each verdict raises it, so that one from a stale page is rejected.
     _required("revision", Integer),
     Index("ix_cases_by_loss", "is_open", "expected_loss", *_FILTERED),
     Index("ix_cases_by_time", "is_open", "last_ms", *_FILTERED),
@@ -119,7 +119,7 @@ audit = Table(
     _required("detail", Text),
     Column("case_id", _ID, index=True),
 )
-# How far each partition has been taken in.
+# The next Kafka offset to ingest from each partition.
 positions = Table(
     "positions",
     metadata,
@@ -127,6 +127,7 @@ positions = Table(
     Column("partition", Integer, primary_key=True),
     _required("next_offset", BigInteger),
 )
+# Totals by name and time bucket; see `sync/counters.py`.
 counters = Table(
     "tallies",
     metadata,
@@ -139,7 +140,7 @@ stream_clock = Table(
     "stream_clock", metadata, Column("id", Integer, primary_key=True), _required("time_ms", BigInteger)
 )
 drift_reports = Table("drift_reports", metadata, Column("id", _ID, primary_key=True), _required("body", LargeBinary))
-# Decisions given over HTTP, kept for retries.
+# The gateway's decisions, kept for retries.
 answers = Table(
     "answers",
     metadata,

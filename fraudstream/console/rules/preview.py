@@ -1,4 +1,4 @@
-"""What a rule would have caught and cost, on the archive's last days."""
+"""Backtests a rule's condition on the archive's last days, to show what it would have caught and cost."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +17,11 @@ from fraudstream_schemas.time import to_date
 from fraudstream_scorer.rules.card_numbers import tokenised_condition
 from fraudstream_scorer.rules.conditions import Conditions
 
-PREVIEW_DAYS = 30
+_MAX_DAYS = 30
 # Days are taken from the newest, until they hold this many transactions.
 _MAX_ROWS = 10_000_000
-_EXAMPLES = 6
-_SHOWN = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
+_MAX_EXAMPLES = 6
+_EXAMPLE_COLUMNS = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
 
 
 @dataclass
@@ -36,10 +36,10 @@ class Total:
 
 @dataclass
 class Preview:
-    """`fraud`, `genuine` and `unknown` divide the matches. `missed_fraud` is the fraud among them that was allowed."""
+    """A condition's matches, split into `fraud`, `genuine` and `unknown`. `missed_fraud` is fraud that was allowed."""
 
     transactions: int = 0
-    # Rows that seeded the archive were never scored, so they meet no test of the score.
+    # Rows that were imported into the archive have no score, so a condition on the score never matches them.
     unscored: int = 0
     matches: Total = field(default_factory=Total)
     fraud: Total = field(default_factory=Total)
@@ -52,8 +52,8 @@ class Preview:
 
     @property
     def precision(self) -> float | None:
-        known = self.fraud.payments + self.genuine.payments
-        return self.fraud.payments / known if known else None
+        labelled = self.fraud.payments + self.genuine.payments
+        return self.fraud.payments / labelled if labelled else None
 
     @property
     def period(self) -> str:
@@ -61,7 +61,7 @@ class Preview:
 
 
 def preview(settings: Settings, condition: str) -> Preview | None:
-    """None where there is no archive, as when no retrainer runs."""
+    """Backtests the condition. Returns None if there is no archive, as when no retrainer runs."""
     conditions, tokens = Conditions(settings.features.names), CardTokens(settings.cards, settings.home)
     # Without a key the archive has no token to match, and a preview must not make one.
     conditions.add(tokenised_condition(condition, tokens.text) if tokens.fingerprint() else condition)
@@ -75,7 +75,7 @@ def preview(settings: Settings, condition: str) -> Preview | None:
 
 def _preview(history: History, conditions: Conditions) -> Preview | None:
     days, result = [], Preview()
-    for day in reversed(history.transactions.days()[-PREVIEW_DAYS:]):
+    for day in reversed(history.transactions.days()[-_MAX_DAYS:]):
         if result.transactions < _MAX_ROWS:
             days.append(day)
             result.transactions += len(history.day_index(day).ids)
@@ -83,24 +83,24 @@ def _preview(history: History, conditions: Conditions) -> Preview | None:
         return None
     outcomes = history.outcomes(days[-1], int(history.day_index(days[0]).times[-1]) + 1)
     for day in days:
-        rows, known = history.rows(day), outcomes[day]
+        rows, outcome = history.rows(day), outcomes[day]
         scores = to_numpy(_column(rows, "score", pa.float64()))
         alerted = to_numpy(pc.not_equal(_column(rows, "decision", pa.string()), "allow").fill_null(False))
         (matched,), amounts = conditions.matches(rows, scores), to_numpy(rows["amount"]).clip(0)
-        for share, chosen in (
+        for total, chosen in (
             (result.matches, True),
-            (result.fraud, known == FRAUD),
-            (result.genuine, known == GENUINE),
-            (result.unknown, (known != FRAUD) & (known != GENUINE)),
-            (result.missed_fraud, (known == FRAUD) & ~alerted & ~np.isnan(scores)),
+            (result.fraud, outcome == FRAUD),
+            (result.genuine, outcome == GENUINE),
+            (result.unknown, (outcome != FRAUD) & (outcome != GENUINE)),
+            (result.missed_fraud, (outcome == FRAUD) & ~alerted & ~np.isnan(scores)),
             (result.already_alerted, alerted),
         ):
-            share.add(matched & chosen, amounts)
+            total.add(matched & chosen, amounts)
         result.unscored += int(np.isnan(scores).sum())
         result.by_day[day] = int(matched.sum())
-        latest = np.flatnonzero(matched)[::-1][: _EXAMPLES - len(result.examples)]
-        for row, outcome in zip(rows.select(_SHOWN).take(latest).to_pylist(), known[latest].tolist(), strict=True):
-            result.examples.append(row | {"is_fraud": {FRAUD: True, GENUINE: False}.get(outcome)})
+        latest = np.flatnonzero(matched)[::-1][: _MAX_EXAMPLES - len(result.examples)]
+        for row, code in zip(rows.select(_EXAMPLE_COLUMNS).take(latest).to_pylist(), outcome[latest], strict=True):
+            result.examples.append(row | {"is_fraud": {FRAUD: True, GENUINE: False}.get(int(code))})
     return result
 
 

@@ -1,4 +1,4 @@
-"""Reads and changes the rules and lists. The control topic is their one home."""
+"""Validates, publishes and audits changes to the rules and lists, which are stored only on the control topic."""
 
 import re
 from collections.abc import Callable, Collection
@@ -33,8 +33,10 @@ _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PR
 
 
 class PublishedRules(RuleSet):
-    def __init__(self, tokens: CardTokens, **edition: Any) -> None:
-        super().__init__(**edition)
+    """The current rules and lists, with look-ups for the pages and the command line."""
+
+    def __init__(self, tokens: CardTokens, **fields: Any) -> None:
+        super().__init__(**fields)
         self._tokens = tokens
 
     def rule(self, name: str) -> Rule:
@@ -42,17 +44,19 @@ class PublishedRules(RuleSet):
             raise NotFound(f"There is no rule {name}")
         return self.rules[name]
 
-    def sought(self, words: str) -> str:
-        return safe_search_text(words, self._tokens, lambda text: len(self._holding(text)) > 0)
+    def search_text(self, typed: str) -> str:
+        return safe_search_text(typed, self._tokens, lambda text: len(self._entries_containing(text)) > 0)
 
-    def search(self, words: str) -> pa.Table:
-        return self._holding(self.sought(words))
+    def search(self, typed: str) -> pa.Table:
+        return self._entries_containing(self.search_text(typed))
 
-    def _holding(self, text: str) -> pa.Table:
+    def _entries_containing(self, text: str) -> pa.Table:
         return self.entries.filter(pc.match_substring(self.entries["value"], text, ignore_case=True))
 
 
 class RuleStore:
+    """Each method that changes the rules or lists returns the new version."""
+
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._lock = kafka, database, Lock()
         self._tokens = checked_tokens(kafka)
@@ -61,15 +65,13 @@ class RuleStore:
         return PublishedRules(self._tokens, **vars(RuleSet.read(self._kafka)))
 
     def put_rule(self, rule: Rule, replace: bool = False, not_card_numbers: bool = False) -> int:
-        """Each change returns the version that it made."""
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
             raise RequestError("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
         if self._tokens.masked(rule.name) != rule.name:
             raise RequestError("A rule's name is on every decision that it makes, so it cannot hold a card number")
-        rule = msgspec.structs.replace(
-            rule, condition=checked_condition(rule.condition, self._tokens, not_card_numbers)
-        )
-        _require_among("action", rule.action, ACTIONS)
+        condition = checked_condition(rule.condition, self._tokens, not_card_numbers)
+        rule = msgspec.structs.replace(rule, condition=condition)
+        _require_one_of("action", rule.action, ACTIONS)
         Conditions(self._kafka.settings.features.names).add(rule.condition)
 
         def change(before: PublishedRules) -> list[ControlRecord]:
@@ -94,21 +96,19 @@ class RuleStore:
         name: str,
         field: str,
         values: Collection[str],
-        lasting: str,
+        ttl: str,
         note: str,
         by: str,
         not_card_numbers: bool = False,
     ) -> int:
-        """A value is on one list at most, so this replaces any entry that it has. Expired entries go too."""
-        _require_among("list", name, LIST_NAMES)
+        """Puts the values on the list `name`, replacing their entries on any list, and drops expired entries."""
+        _require_one_of("list", name, LIST_NAMES)
         listed = _distinct(stored_values(field, _lines(field, values), self._tokens, not_card_numbers, "Line {}"))
         if len(note) > MAX_TEXT_LENGTH:
             raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
-        expiry = pa.scalar(now_ms() + _lifetime_ms(lasting) if lasting else None, TIME)
-        name_, field_, *others = (
-            pa.repeat(each, len(listed)) for each in (name, field, expiry, self._tokens.masked(note), by)
-        )
-        new = pa.table([name_, field_, listed, *others], schema=ENTRIES)
+        expiry = pa.scalar(now_ms() + _ttl_ms(ttl) if ttl else None, TIME)
+        same = {"list": name, "field": field, "expires_at": expiry, "note": self._tokens.masked(note), "author": by}
+        new = pa.table({key: pa.repeat(each, len(listed)) for key, each in same.items()} | {"value": listed}, ENTRIES)
 
         def change(before: PublishedRules) -> list[ControlRecord]:
             kept = _without(before.entries, field, listed)
@@ -117,7 +117,7 @@ class RuleStore:
                 raise TooLarge(f"The lists would hold {len(new) + len(kept):,} entries; the limit is {MAX_ENTRIES:,}")
             return list_records(before.version + 1, pa.concat_tables([new, kept]))
 
-        detail = f"{_in_brief(field, listed)}, {f'for {lasting}' if lasting else 'for good'}"
+        detail = f"{_describe(field, listed)}, {f'for {ttl}' if ttl else 'for good'}"
         return self._publish(change, by, f"added to the {name} list", detail)
 
     def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
@@ -125,10 +125,10 @@ class RuleStore:
 
         def change(before: PublishedRules) -> list[ControlRecord]:
             if len(kept := _without(before.entries, field, listed)) == len(before.entries):
-                raise NotFound(f"No list holds {_in_brief(field, listed)}")
+                raise NotFound(f"No list holds {_describe(field, listed)}")
             return list_records(before.version + 1, kept)
 
-        return self._publish(change, by, "removed from the lists", _in_brief(field, listed))
+        return self._publish(change, by, "removed from the lists", _describe(field, listed))
 
     def _publish(
         self, change: Callable[[PublishedRules], list[ControlRecord]], by: str, action: str, detail: str
@@ -146,8 +146,8 @@ class RuleStore:
 
 
 def _lines(field: str, values: Collection[str]) -> pa.Array:
-    """Blank ones stay, so that a refusal counts lines as their author does."""
-    _require_among("field", field, TEXT_FIELDS)
+    """Checks the field and each value's length. Blank values stay, so that an error gives the right line number."""
+    _require_one_of("field", field, TEXT_FIELDS)
     lines = pa.array(values, pa.string())
     if (too_long := pc.greater(pc.utf8_length(lines), MAX_TEXT_LENGTH)).true_count:
         raise TooLarge(f"Line {pc.index(too_long, True).as_py() + 1} is longer than {MAX_TEXT_LENGTH} characters")
@@ -161,9 +161,9 @@ def _distinct(values: pa.Array) -> pa.Array:
     return distinct
 
 
-def _lifetime_ms(lasting: str) -> int:
+def _ttl_ms(ttl: str) -> int:
     try:
-        return Duration(lasting).ms
+        return Duration(ttl).ms
     except ValueError as error:
         raise RequestError(str(error)) from error
 
@@ -172,11 +172,11 @@ def _without(entries: pa.Table, field: str, values: pa.Array) -> pa.Table:
     return entries.filter(pc.invert(pc.and_(pc.equal(entries["field"], field), pc.is_in(entries["value"], values))))
 
 
-def _in_brief(field: str, values: pa.Array) -> str:
+def _describe(field: str, values: pa.Array) -> str:
     rest = f" and {len(values) - 20:,} more" if len(values) > 20 else ""
     return f"{field} {', '.join(values[:20].to_pylist())}{rest}"
 
 
-def _require_among(what: str, choice: str, choices: Collection[str]) -> None:
+def _require_one_of(what: str, choice: str, choices: Collection[str]) -> None:
     if choice not in choices:
         raise RequestError(f"The {what} must be one of {', '.join(choices)}")

@@ -1,4 +1,4 @@
-"""Counts of decisions, alerts and the hits of each rule, kept from the scored batches of the features topic."""
+"""Counters of decisions, alerts and each rule's hits, taken from the scored batches of the features topic."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,15 +12,14 @@ from fraudstream.console.db.tables import counters, stream_clock
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
 
-# By day of event time, as are a rule's hits. The rate alone follows the wall clock.
+# Counters are bucketed by day of event time, except for RATE, which follows the wall clock.
 DECISIONS, ALERTS, RATE = "decisions", "alerts", "rate"
-SHADOW_PREFIX = "shadow:"
 RATE_STEP_MS = 5 * SECOND_MS
 COLUMNS = ["event_time", "decision", "decided_by", "shadow"]
 
 
 def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]]) -> None:
-    """Each batch of `COLUMNS` comes with the time at which it was decided."""
+    """Adds scored batches to the counters, and sets the stream clock. Each comes with its decision time in ms."""
     totals: Counter[tuple[str, int]] = Counter()
     for decided_ms, batch in batches:
         totals[RATE, decided_ms // RATE_STEP_MS * RATE_STEP_MS] += len(batch)
@@ -28,7 +27,7 @@ def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]])
     times = times_ms(rows)
     groups = rows.append_column("day", [times // DAY_MS * DAY_MS]).group_by(["day", *COLUMNS[1:]], use_threads=False)
     for group in groups.aggregate([([], "count_all")]).to_pylist():
-        shadows = [SHADOW_PREFIX + name for name in (group["shadow"] or "").split()]
+        shadows = [f"shadow:{name}" for name in (group["shadow"] or "").split()]
         for name in filter(None, (DECISIONS, group["decision"] != "allow" and ALERTS, group["decided_by"], *shadows)):
             totals[name, group["day"]] += group["count_all"]
 
@@ -46,10 +45,10 @@ def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]])
 
 
 def series(connection: Connection, name: str, start_ms: int, end_ms: int) -> dict[int, int]:
-    query = select(counters.c.start_ms, counters.c.total).where(counters.c.name == name)
-    return dict(
-        connection.execute(query.where(counters.c.start_ms.between(start_ms, end_ms)).order_by("start_ms")).all()
-    )
+    """Returns one counter's totals by the start of their time bucket."""
+    in_range = counters.c.name == name, counters.c.start_ms.between(start_ms, end_ms)
+    query = select(counters.c.start_ms, counters.c.total).where(*in_range).order_by("start_ms")
+    return dict(connection.execute(query).all())
 
 
 def totals(connection: Connection) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Reads an uploaded file, once it is known to be within the limits."""
+"""Checks an uploaded file against the size limits, and reads it."""
 
 import csv
 import shutil
@@ -26,28 +26,29 @@ MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS = 50 * 2**20, 500_000
 _MAX_UNPACKED_BYTES = 10 * MAX_UPLOAD_BYTES
 
 
-def file_format_with(form: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
+def file_format_with(defaults: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
+    """Returns the configured file format, overridden by the options chosen in the upload form."""
     given: dict[str, object] = {name: value for name, value in chosen.items() if value}
     if "columns" in given:
         pairs = (pair.partition("=") for pair in chosen["columns"].split(","))
-        given["columns"] = form.columns | {field.strip(): name.strip() for field, _, name in pairs}
+        given["columns"] = defaults.columns | {field.strip(): name.strip() for field, _, name in pairs}
     if "credit_marks" in given:
         given["credit_marks"] = [mark.strip() for mark in chosen["credit_marks"].split(",")]
     try:
-        return FileFormat.model_validate(form.model_dump() | given)
+        return FileFormat.model_validate(defaults.model_dump() | given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise RequestError(f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}") from error
+        first = error.errors()[0]
+        raise RequestError(f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}") from error
 
 
-def read_upload(name: str, content: BinaryIO, form: FileFormat, tokens: CardTokens) -> Stream:
-    """The user's name for the file appears in messages, and never in a path."""
+def read_upload(name: str, content: BinaryIO, file_format: FileFormat, tokens: CardTokens) -> Stream:
+    """Reads the upload from a temporary copy. Its `name` is used in messages, and never in a path."""
     with TemporaryDirectory() as folder:
         with (path := Path(folder, "uploaded-file")).open("wb") as copy:
             shutil.copyfileobj(content, copy)
         try:
-            _require_small(path, form)
-            stream = read_file(path, now_ms(), config=form, tokens=tokens)
+            _require_small(path, file_format)
+            stream = read_file(path, now_ms(), config=file_format, tokens=tokens)
         except BadFile as error:
             raise BadFile(tokens.masked(str(error).replace(str(path), path.name).replace(path.name, name))) from None
     stream.notes[:] = [note.replace(path.name, name) for note in stream.notes]
@@ -56,15 +57,15 @@ def read_upload(name: str, content: BinaryIO, form: FileFormat, tokens: CardToke
     return replace(stream, name=name)
 
 
-def _require_small(path: Path, form: FileFormat) -> None:
-    """A small file can unpack into more than the disk holds, so this stops at the first block past a limit."""
+def _require_small(path: Path, file_format: FileFormat) -> None:
+    """Raises `TooLarge` at the first block past a limit, since a small file can unpack to more than the disk holds."""
     rows = size = 0
-    # `read_file` has the words for a file that cannot be read.
+    # `read_file` reports an unreadable file with a better message.
     with suppress(UnicodeError, OSError, EOFError, pa.ArrowException, csv.Error, zipfile.BadZipFile):
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as workbook:
                 _require_within(0, sum(part.file_size for part in workbook.infolist()))
-        for block in open_source(path, form).blocks():
+        for block in open_source(path, file_format).blocks():
             rows, size = rows + len(block.rows) + len(block.torn), size + sum(each.nbytes for each in block.columns)
             _require_within(rows, size)
 

@@ -1,4 +1,4 @@
-"""Scores an uploaded file as `fraudstream score` would, on windows of its own. Live state is untouched."""
+"""Scores an uploaded file as `fraudstream score` would, without touching the live state, and keeps the result."""
 
 import secrets
 from pathlib import Path
@@ -30,11 +30,13 @@ from fraudstream_schemas.columns import TRANSACTIONS
 from fraudstream_schemas.time import DAY_MS
 
 KEPT_DAYS = 7
-_SHOWN = ("event_time", "card_id", "merchant_id", "amount")
-_RESULT = pa.schema([*DECISIONS, *map(TRANSACTIONS.field, _SHOWN)])
+_PAYMENT_COLUMNS = ("event_time", "card_id", "merchant_id", "amount")
+_RESULT_SCHEMA = pa.schema([*DECISIONS, *map(TRANSACTIONS.field, _PAYMENT_COLUMNS)])
 
 
 class Upload(msgspec.Struct):
+    """The stored summary of a scored file. `set_aside` counts the rows that got no decision."""
+
     id: str
     name: str
     who: str
@@ -50,33 +52,33 @@ class Upload(msgspec.Struct):
 
 
 class Uploads:
-    """An upload is seen by its owner and by admins."""
+    """Scores one upload at a time. A result is visible to its owner and to admins."""
 
     def __init__(self, settings: Settings, database: Database, tokens: CardTokens) -> None:
         self._settings, self._database, self._tokens = settings, database, tokens
-        self.folder, self._scoring = console_folder(settings) / "uploads", Lock()
+        self.folder, self._lock = console_folder(settings) / "uploads", Lock()
 
-    def score(self, name: str, content: BinaryIO, form: FileFormat, user: User) -> Upload:
+    def score(self, name: str, content: BinaryIO, file_format: FileFormat, user: User) -> Upload:
         name = self._tokens.masked(name)
-        if not self._scoring.acquire(timeout=30):
+        if not self._lock.acquire(timeout=30):
             raise Unavailable("Another file is being scored. Try again in a moment.")
         try:
-            upload = self._score(read_upload(name, content, form, self._tokens), name, user)
+            upload = self._score(read_upload(name, content, file_format, self._tokens), user)
         finally:
-            self._scoring.release()
+            self._lock.release()
         with self._database.writing() as connection:
             row = {"id": upload.id, "who": user.name, "time_ms": upload.time_ms, "summary": msgspec.json.encode(upload)}
             connection.execute(insert(uploads).values(row))
             audit.record(connection, user.name, "scored a file", f"{name}, {upload.rows:,} rows")
         return upload
 
-    def recent(self, user: User, only: str | None = None) -> list[Upload]:
-        self._forget_old()
+    def recent(self, user: User, upload_id: str | None = None) -> list[Upload]:
+        self._delete_expired()
         query = select(uploads.c.summary).order_by(uploads.c.time_ms.desc()).limit(50)
         if not user.is_admin:
             query = query.where(uploads.c.who == user.name)
         with self._database.reading() as connection:
-            summaries = connection.scalars(query if only is None else query.where(uploads.c.id == only))
+            summaries = connection.scalars(query if upload_id is None else query.where(uploads.c.id == upload_id))
             return [msgspec.json.decode(summary, type=Upload) for summary in summaries]
 
     def result(self, upload_id: str, user: User) -> tuple[Upload, pa.Table]:
@@ -88,36 +90,37 @@ class Uploads:
     def as_csv(self, upload_id: str, user: User) -> bytes:
         upload, rows = self.result(upload_id, user)
         with TemporaryDirectory(dir=self.folder) as folder:
-            with open_writer(path := Path(folder, "result.csv"), _RESULT) as writer:
+            with open_writer(path := Path(folder, "result.csv"), _RESULT_SCHEMA) as writer:
                 for batch in rows.to_batches():
                     writer.write_batch(batch)
             with self._database.writing() as connection:
                 audit.record(connection, user.name, "downloaded a result", upload.name)
             return path.read_bytes()
 
-    def _score(self, stream: Stream, name: str, user: User) -> Upload:
+    def _score(self, stream: Stream, user: User) -> Upload:
         model, records = load_model(DataDir(self._settings.home).registry)
-        upload_id, path = secrets.token_hex(12), scoring_path(self._settings, model, records)
-        with open_writer(self._path(upload_id), _RESULT) as writer:
-            for scored in score_stream(stream, path, lambda rows: None):
-                columns = [*decision_rows(scored).columns, *scored.rows.batch.select(_SHOWN).columns]
-                writer.write_batch(pa.record_batch(columns, schema=_RESULT))
+        upload_id, pipeline = secrets.token_hex(12), scoring_path(self._settings, model, records)
+        with open_writer(self._path(upload_id), _RESULT_SCHEMA) as writer:
+            for scored in score_stream(stream, pipeline, lambda rows: None):
+                columns = [*decision_rows(scored).columns, *scored.rows.batch.select(_PAYMENT_COLUMNS).columns]
+                writer.write_batch(pa.record_batch(columns, schema=_RESULT_SCHEMA))
         rows = pq.read_table(self._path(upload_id), columns=DECISIONS.names)
+        causes = [f"{count:,} with {cause}" for cause, count in pipeline.set_aside.items()]
         return Upload(
-            upload_id,
-            name,
-            user.name,
-            now_ms(),
-            model.version,
-            len(rows),
-            len(rows.filter(pc.field("decision") != "allow")),
-            len(stream) + stream.skipped.count - len(rows),
-            [*stream.skipped.reasons, *(f"{count:,} with {cause}" for cause, count in path.set_aside.items())],
-            stream.notes,
-            detection(Outcomes.of(stream, rows)) if stream.labelled and len(rows) else None,
+            id=upload_id,
+            name=stream.name,
+            who=user.name,
+            time_ms=now_ms(),
+            model=model.version,
+            rows=len(rows),
+            alerts=len(rows.filter(pc.field("decision") != "allow")),
+            set_aside=len(stream) + stream.skipped.count - len(rows),
+            why_set_aside=[*stream.skipped.reasons, *causes],
+            notes=stream.notes,
+            detection=detection(Outcomes.of(stream, rows)) if stream.labelled and len(rows) else None,
         )
 
-    def _forget_old(self) -> None:
+    def _delete_expired(self) -> None:
         old = delete(uploads).where(uploads.c.time_ms < now_ms() - KEPT_DAYS * DAY_MS)
         with self._database.writing() as connection:
             for upload_id in connection.scalars(old.returning(uploads.c.id)):

@@ -1,4 +1,4 @@
-"""The HTTP API. Bodies are read by the same types as the topics' records, which also describe them in OpenAPI."""
+"""The HTTP API. The types of the topics' records also parse its bodies and describe them in OpenAPI."""
 
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -18,9 +18,9 @@ from fraudstream_schemas.limits import MAX_RECORD_BYTES
 
 router = APIRouter()
 
-Service = Annotated[RequestContext, Depends(RequireRole(Role.service, form_bytes=None))]
-Analyst = Annotated[RequestContext, Depends(RequireRole(Role.analyst, form_bytes=None))]
-Anyone = Annotated[RequestContext, Depends(RequireRole(Role.analyst, Role.service))]
+Service = Annotated[RequestContext, Depends(RequireRole(Role.service, max_form_bytes=None))]
+Analyst = Annotated[RequestContext, Depends(RequireRole(Role.analyst, max_form_bytes=None))]
+AnyUser = Annotated[RequestContext, Depends(RequireRole(Role.analyst, Role.service))]
 
 _MAX_VERDICT_BYTES = 1024
 _COMPONENT = "#/components/schemas/{name}"
@@ -48,15 +48,17 @@ class Fault(msgspec.Struct):
     error: str
 
 
-def _described(answer: type, faults: dict[int, str], body: type | None = None) -> dict[str, Any]:
+def _openapi_options(response: type, errors: dict[int, str], body: type | None = None) -> dict[str, Any]:
+    """Returns the route's options that document its response, its errors by status, and its request body."""
+
     def content(kind: type) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": {"$ref": _COMPONENT.format(name=kind.__name__)}}}}
 
-    faults = {401: "No valid token", 403: "Not for this role", 422: "A bad request", **faults}
+    errors = {401: "No valid token", 403: "Not for this role", 422: "A bad request", **errors}
     return {
         "response_class": Response,
-        "responses": {200: content(answer)}
-        | {code: {"description": why} | content(Fault) for code, why in faults.items()},
+        "responses": {200: content(response)}
+        | {code: {"description": why} | content(Fault) for code, why in errors.items()},
         "openapi_extra": {"requestBody": {"required": True} | content(body)} if body else None,
     }
 
@@ -65,7 +67,7 @@ def _json(body: bytes) -> Response:
     return Response(body, media_type="application/json")
 
 
-_DECISION_FAULTS = {
+_DECISION_ERRORS = {
     409: "The id was sent before, with other content",
     413: "The body is too large",
     503: "Kafka or the database is out of reach. Retry.",
@@ -73,14 +75,14 @@ _DECISION_FAULTS = {
 }
 
 
-@router.post("/v1/decisions", operation_id="decide", **_described(Decision, _DECISION_FAULTS, Transaction))
+@router.post("/v1/decisions", operation_id="decide", **_openapi_options(Decision, _DECISION_ERRORS, Transaction))
 async def decide(ctx: Service, deadline_ms: Annotated[int | None, Query(ge=1, le=60_000)] = None) -> Response:
-    """Decides on a transaction while it waits. A retry gets the same answer, and counts once."""
+    """Decides on a transaction while it waits. A retry gets the same response, and counts once."""
     body, console = await read_body(ctx.request, MAX_RECORD_BYTES), ctx.console
     return _json(await console.gateway.decide(body, deadline_ms or console.settings.console.deadline_ms))
 
 
-@router.get("/v1/alerts", operation_id="list_alerts", **_described(AlertPage, {}))
+@router.get("/v1/alerts", operation_id="list_alerts", **_openapi_options(AlertPage, {}))
 def list_alerts(
     ctx: Analyst,
     limit: Annotated[int, Query(ge=1, le=1_000)] = 100,
@@ -98,7 +100,7 @@ def list_alerts(
 @router.post(
     "/v1/alerts/{transaction_id:path}/verdict",
     operation_id="give_verdict",
-    **_described(Label, {404: "No such alert"}, Verdict),
+    **_openapi_options(Label, {404: "No such alert"}, Verdict),
 )
 async def give_verdict(ctx: Analyst, transaction_id: str) -> Response:
     """Labels one transaction, and needs no claim. A later verdict corrects an earlier one."""
@@ -109,14 +111,14 @@ async def give_verdict(ctx: Analyst, transaction_id: str) -> Response:
 
     def store() -> Label:
         with ctx.console.database.writing() as connection:
-            filed = queries.stored_transaction_id(connection, transaction_id, ctx.console.tokens) or transaction_id
-            return actions.label_transaction(connection, filed, verdict.is_fraud, ctx.user)
+            stored_id = queries.stored_transaction_id(connection, transaction_id, ctx.console.tokens) or transaction_id
+            return actions.label_transaction(connection, stored_id, verdict.is_fraud, ctx.user)
 
     return _json(msgspec.json.encode(await run_in_threadpool(store)))
 
 
 @router.get("/openapi.json", include_in_schema=False)
-def openapi(_: Anyone) -> dict[str, Any]:
+def openapi(_: AnyUser) -> dict[str, Any]:
     document = get_openapi(title="fraudstream", version=version("fraudstream"), routes=router.routes)
     kinds = (Transaction, Decision, AlertPage, Verdict, Label, Fault)
     document["security"] = [{"token": []}]
@@ -128,5 +130,5 @@ def openapi(_: Anyone) -> dict[str, Any]:
 
 
 @router.get("/healthz", include_in_schema=False)
-async def alive() -> dict[str, str]:
+async def healthz() -> dict[str, str]:
     return {"status": "ok"}

@@ -1,4 +1,4 @@
-"""The figures of the health page."""
+"""Computes the figures of the health page."""
 
 from dataclasses import dataclass
 
@@ -14,13 +14,13 @@ from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS, day_start
 
-DAYS = 30
+_DAYS = 30
 _RATE_SPAN_MS = 10 * MINUTE_MS
 
 
 @dataclass(frozen=True)
 class Day:
-    """`precision` is final once the day has `matured`. Before that it is the least that it can become."""
+    """One day's figures. `precision` is final once the day's labels have `matured`, and a lower bound until then."""
 
     start_ms: int
     decisions: int
@@ -38,7 +38,7 @@ class Workers:
 
 
 def rates(connection: Connection, now_ms: int) -> dict[int, float]:
-    """Decisions a second in each step of the last minutes, without the one that is still filling."""
+    """Returns decisions per second in each bucket of the last ten minutes, except the one that is still filling."""
     step = counters.RATE_STEP_MS
     end_ms = (now_ms - 1_000) // step * step
     counts = counters.series(connection, counters.RATE, end_ms - _RATE_SPAN_MS, end_ms)
@@ -46,19 +46,19 @@ def rates(connection: Connection, now_ms: int) -> dict[int, float]:
 
 
 def days(connection: Connection, settings: Settings) -> list[Day]:
+    """Returns the figures of the last days of event time, oldest first."""
     clock_ms = connection.scalar(select(stream_clock.c.time_ms)) or 0
-    start_ms = day_start(clock_ms) - (DAYS - 1) * DAY_MS
-    decided, alerted = (
-        counters.series(connection, name, start_ms, clock_ms) for name in (counters.DECISIONS, counters.ALERTS)
-    )
+    start_ms = day_start(clock_ms) - (_DAYS - 1) * DAY_MS
+    decided = counters.series(connection, counters.DECISIONS, start_ms, clock_ms)
+    alerted = counters.series(connection, counters.ALERTS, start_ms, clock_ms)
     # A declined payment brings no chargeback, so without a label it says nothing either way.
-    judged = (
+    labelled = (
         select((alerts.c.event_ms // DAY_MS).label("day"), func.count().filter(labels.c.is_fraud), func.count())
         .outerjoin_from(alerts, labels, labels.c.transaction_id == alerts.c.transaction_id)
         .where(alerts.c.event_ms >= start_ms, ~alerts.c.declined | labels.c.is_fraud.is_not(None))
         .group_by("day")
     )
-    precisions = {day * DAY_MS: frauds / total for day, frauds, total in connection.execute(judged)}
+    precisions = {day * DAY_MS: frauds / total for day, frauds, total in connection.execute(labelled)}
     return [
         Day(
             day,
@@ -72,10 +72,9 @@ def days(connection: Connection, settings: Settings) -> list[Day]:
     ]
 
 
-def drift(connection: Connection) -> list[DriftReport]:
-    """The latest reports, oldest first."""
-    bodies = connection.scalars(select(drift_reports.c.body).order_by(drift_reports.c.id.desc()).limit(DAYS))
-    return [msgspec.json.decode(body, type=DriftReport) for body in bodies][::-1]
+def latest_drift_report(connection: Connection) -> DriftReport | None:
+    body = connection.scalar(select(drift_reports.c.body).order_by(drift_reports.c.id.desc()).limit(1))
+    return msgspec.json.decode(body, type=DriftReport) if body else None
 
 
 def unsent_verdicts(connection: Connection) -> int:
@@ -83,11 +82,9 @@ def unsent_verdicts(connection: Connection) -> int:
 
 
 def workers(kafka: Kafka) -> Workers | None:
-    """None if Kafka does not answer, which is when this page is needed most."""
-    topic = kafka.topics.transactions
+    """Returns the workers' count and consumer lag, or None if Kafka does not answer, so that the page still opens."""
     try:
-        firsts, committed = kafka.offsets(topic, end=False), kafka.committed("aggregator", topic)
-        lag = sum(end - committed.get(number, firsts[number]) for number, end in kafka.offsets(topic).items())
+        lag = kafka.backlog("aggregator", kafka.topics.transactions)
         return Workers(kafka.members("aggregator"), lag, kafka.members("retrainer"))
     except (Unreachable, KafkaException):
         return None

@@ -1,4 +1,4 @@
-"""The console's charts. Each is None where there is nothing to draw."""
+"""The console's SVG charts. A function returns None if there is nothing to draw."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -19,22 +19,20 @@ from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, to_datetime, to
 
 _SIZE, _WIDE = (580, 230), 760
 _DRAWN_PAYMENTS, _DRAWN_FEATURES = 300, 8
-_BANDS = (0, 0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 1)
+_SCORE_BINS = (0, 0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 1)
 
 
 def reasons(given: Sequence[Reason]) -> Markup | None:
-    pushes = {reason.text: reason.contribution for reason in given if reason.contribution}
-    return bar_chart(pushes, label="{:+.2f}".format, width=_WIDE) if pushes else None
+    bars = {reason.text: reason.contribution for reason in given if reason.contribution}
+    return bar_chart(bars, label="{:+.2f}".format, width=_WIDE) if bars else None
 
 
 def timeline(payments: Sequence[Payment], alerts: Sequence[StoredAlert]) -> Markup:
     payments = payments[-_DRAWN_PAYMENTS:]
-    times, amounts = (
-        [to_ms(each.alert.event_time) for each in alerts],
-        [each.alert.transaction.amount for each in alerts],
-    )
+    times = [to_ms(each.alert.event_time) for each in alerts]
+    amounts = [each.alert.transaction.amount for each in alerts]
     others = Series("other payments", [each.time_ms for each in payments], [each.amount for each in payments], "dots")
-    return _in_time([others, Series("alerts", times, amounts, "dots")], "Amount", size=(_WIDE, 220))
+    return _time_chart([others, Series("alerts", times, amounts, "dots")], "Amount", size=(_WIDE, 220))
 
 
 def daily(title: str, counts: Mapping[int, int]) -> Markup:
@@ -73,27 +71,25 @@ def drift(report: DriftReport) -> Markup | None:
     return bar_chart(dict(highest), "Highest PSI by feature", "{:.3f}".format, _SIZE[0]) if highest else None
 
 
-def score_bands(rows: pa.Table) -> Markup:
-    counts, _ = np.histogram(to_numpy(rows["score"]), _BANDS)
-    bands = {
-        f"{low:g} to {high:g}": count for (low, high), count in zip(pairwise(_BANDS), counts.tolist(), strict=True)
-    }
-    return bar_chart(bands, "Rows by score", width=_SIZE[0])
+def score_histogram(rows: pa.Table) -> Markup:
+    counts, _ = np.histogram(to_numpy(rows["score"]), _SCORE_BINS)
+    labels = [f"{low:g} to {high:g}" for low, high in pairwise(_SCORE_BINS)]
+    return bar_chart(dict(zip(labels, counts.tolist(), strict=True)), "Rows by score", width=_SIZE[0])
 
 
-def alerts_in_time(rows: pa.Table) -> Markup:
+def alerts_over_time(rows: pa.Table) -> Markup:
     times = times_ms(rows)
     unit, step = ("a day", DAY_MS) if np.ptp(times) > 3 * DAY_MS else ("an hour", HOUR_MS)
     starts, step_of = np.unique(times // step * step, return_inverse=True)
     alerts = np.bincount(step_of, to_numpy(pc.not_equal(rows["decision"], "allow")))
-    return _in_time([Series("alerts", starts.tolist(), alerts.tolist())], f"Alerts {unit}", size=_SIZE)
+    return _time_chart([Series("alerts", starts.tolist(), alerts.tolist())], f"Alerts {unit}", size=_SIZE)
 
 
-def _in_time(series: Sequence[Series], title: str, size: tuple[int, int]) -> Markup:
-    """By date, or over a short span by the clock."""
+def _time_chart(series: Sequence[Series], title: str, size: tuple[int, int]) -> Markup:
+    """Draws series over time, with dates on the axis, or times of day if they span three days or less."""
     times = [time for each in series for time in each.x]
     if max(times) - min(times) > 3 * DAY_MS:
         return line_chart(series, "", title, date, size=size)
-    unit, layout = (HOUR_MS, "%a %H:%M") if max(times) - min(times) > 6 * HOUR_MS else (MINUTE_MS, "%H:%M:%S")
+    unit, spec = (HOUR_MS, "%a %H:%M") if max(times) - min(times) > 6 * HOUR_MS else (MINUTE_MS, "%H:%M:%S")
     scaled = [Series(each.name, [time / unit for time in each.x], each.y, each.style) for each in series]
-    return line_chart(scaled, "", title, lambda time: to_datetime(round(time * unit)).strftime(layout), size=size)
+    return line_chart(scaled, "", title, lambda time: to_datetime(round(time * unit)).strftime(spec), size=size)

@@ -1,4 +1,4 @@
-"""Pages from templates. Each carries its own style and script, so nothing else has to be served."""
+"""Renders the Jinja templates. Each page has its CSS and script inline, so no static files are served."""
 
 import base64
 import hashlib
@@ -14,35 +14,38 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fraudstream.console.auth.access import SESSION_COOKIE, csrf_token
+from fraudstream.console.errors import RequestError
 from fraudstream_core.pan.tokens import abbreviate_token
 from fraudstream_schemas.time import to_datetime
 
-_NOTHING = "\N{EN DASH}"
+_MISSING = "\N{EN DASH}"
 
 
-def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    shared = {
+def render(request: Request, template: str, error: Exception | None = None, **values: Any) -> HTMLResponse:
+    """Renders `templates/TEMPLATE.html`. An `error` is shown on the page, and sets the HTTP status."""
+    status = getattr(error, "status", RequestError.status) if error else 200
+    common = {
         "user": getattr(request.state, "user", None),
         "csrf": csrf_token(request.cookies.get(SESSION_COOKIE, "")),
         "url": request.url,
+        "pages": request.app.state.pages,
+        "error": request.app.state.console.tokens.masked(str(error or "")),
+        "status": status,
     }
-    error = request.app.state.console.tokens.masked(values.get("error") or "")
-    page = _templates().get_template(f"{template}.html").render(shared | values | {"error": error})
-    return HTMLResponse(page, status, _headers())
+    return HTMLResponse(_templates().get_template(f"{template}.html").render(common | values), status, _headers())
 
 
-def redirect(address: str, **query: str) -> RedirectResponse:
-    given = urlencode({name: value for name, value in query.items() if value})
-    return RedirectResponse(f"{address}?{given}" if given else address, 303)
+def redirect(path: str, **query: str) -> RedirectResponse:
+    """Returns a 303 to the path, with the query parameters that are not empty."""
+    encoded = urlencode({name: value for name, value in query.items() if value})
+    return RedirectResponse(f"{path}?{encoded}" if encoded else path, 303)
 
 
 @cache
 def _headers() -> dict[str, str]:
-    """The browser runs this one script and this one style, and loads nothing from anywhere."""
-    script, style = (
-        base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()
-        for name in ("console.js", "console.css")
-    )
+    """Returns the security headers, which let the browser run only our script and style, and load nothing else."""
+    digests = (hashlib.sha256(_asset(name).encode()).digest() for name in ("console.js", "console.css"))
+    script, style = (base64.b64encode(digest).decode() for digest in digests)
     return {
         "Content-Security-Policy": f"default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; "
         "img-src data:; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -66,27 +69,27 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
-        finalize=lambda value: _NOTHING if value is None else value,
+        finalize=lambda value: _MISSING if value is None else value,
     )
     environment.globals["asset"] = _asset
     environment.filters |= {
         "money": lambda amount: _formatted(amount, ",.2f"),
-        "whole": lambda count: _formatted(count, ",.0f"),
+        "integer": lambda count: _formatted(count, ",.0f"),
         "percent": lambda share: _formatted(share, ".2%" if 0 < (share or 0) < 0.1 else ".0%"),
         "score": lambda score: _formatted(score, ".3f"),
-        "when": _when,
+        "datetime": _formatted_time,
         "card": abbreviate_token,
-        "counted": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
+        "plural": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
         "relative": lambda url: f"{url.path}?{url.query}",
     }
     return environment
 
 
-def _formatted(value: float | None, layout: str) -> str:
-    return _NOTHING if value is None else format(value, layout)
+def _formatted(value: float | None, spec: str) -> str:
+    return _MISSING if value is None else format(value, spec)
 
 
-def _when(moment: int | datetime | None, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
+def _formatted_time(moment: int | datetime | None, spec: str = "%Y-%m-%d %H:%M:%S") -> str:
     if moment is None:
-        return _NOTHING
-    return (to_datetime(moment) if isinstance(moment, int) else moment).strftime(layout)
+        return _MISSING
+    return (to_datetime(moment) if isinstance(moment, int) else moment).strftime(spec)

@@ -1,1 +1,29 @@
-"""The pages, one module for each part of the console."""
+"""The console's pages, in the order of the menu.
+
+To add one, write a module here with a `router` and a template in `web/templates`, and list it in `PAGES`. `audit.py`
+is the shortest example. Each route says who may use it by the type of its `ctx`: `Analyst` or `Admin`.
+"""
+
+from typing import NamedTuple
+
+from fastapi import APIRouter
+
+from fraudstream.console.web.pages import audit, cases, health, lists, rules, sign_in, uploads
+
+
+class Page(NamedTuple):
+    router: APIRouter
+    path: str
+    menu_label: str | None
+    in_analyst_menu: bool = True
+
+
+PAGES = (
+    Page(cases.router, "/", "Queue"),
+    Page(rules.router, "/rules", "Rules"),
+    Page(lists.router, "/lists", "Lists"),
+    Page(health.router, "/health", "Health"),
+    Page(uploads.router, "/uploads", "Score a file"),
+    Page(audit.router, "/audit", "Audit", in_analyst_menu=False),
+    Page(sign_in.router, "/sign-in", menu_label=None),
+)

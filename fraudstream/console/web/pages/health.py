@@ -1,4 +1,4 @@
-"""The detector's health, and its models."""
+"""The health page, with its buttons that promote a model and roll one back."""
 
 from confluent_kafka import KafkaException
 from fastapi import APIRouter, Response
@@ -25,7 +25,7 @@ def health_page(ctx: Analyst) -> Response:
     console, registry = ctx.console, _registry(ctx)
     with console.database.reading() as connection:
         rates, days = health_stats.rates(connection, now_ms()), health_stats.days(connection, console.settings)
-        reports, unsent = health_stats.drift(connection), health_stats.unsent_verdicts(connection)
+        report, unsent = health_stats.latest_drift_report(connection), health_stats.unsent_verdicts(connection)
     try:
         history = release_history(console.kafka, registry)
     except (Unreachable, KafkaException):
@@ -39,16 +39,14 @@ def health_page(ctx: Analyst) -> Response:
         today=days[-1] if days else None,
         matured=next((day for day in reversed(days) if day.matured and day.precision is not None), None),
         label_delay=console.settings.label_delay,
-        report=reports[-1] if reports else None,
+        report=report,
         charts={
             "rate": plots.rate(rates),
             "budget": plots.budget(days),
             "precision": plots.precision(days),
-            "drift": plots.drift(reports[-1]) if reports else None,
+            "drift": report and plots.drift(report),
         },
-        live=history.live,
-        predecessor=history.predecessor,
-        pinned=history.pinned,
+        history=history,
         models=registry.list_models()[::-1][:_LISTED_MODELS],
     )
 
@@ -57,30 +55,31 @@ def health_page(ctx: Analyst) -> Response:
 def roll_back_model(ctx: Admin) -> Response:
     # A second click, or an old page, must not go back one model further.
     try:
-        history = roll_back(ctx.console.kafka, _registry(ctx), _by(ctx), ctx.field("release"))
+        history = roll_back(ctx.console.kafka, _registry(ctx), _by_whom(ctx), ctx.field("release"))
     except LiveModelChanged as error:
         raise Conflict(str(error)) from error
-    return _done(ctx, "rolled back the model", "from " + " to ".join(each.model for each in history.releases[-2:]))
+    models = " to ".join(release.model for release in history.releases[-2:])
+    return _audit_and_redirect(ctx, "rolled back the model", f"from {models}")
 
 
 @router.post("/models/promote")
 def promote_model(ctx: Admin) -> Response:
     registry, version = _registry(ctx), ctx.field("version")
-    if version not in (entry.version for entry in registry.list_models()):
+    if version not in (record.version for record in registry.list_models()):
         raise NotFound(f"There is no model {version}")
-    promote(ctx.console.kafka, registry, version, f"promoted {_by(ctx)}")
-    return _done(ctx, "promoted a model", version)
+    promote(ctx.console.kafka, registry, version, f"promoted {_by_whom(ctx)}")
+    return _audit_and_redirect(ctx, "promoted a model", version)
 
 
 def _registry(ctx: RequestContext) -> ModelRegistry:
     return DataDir(ctx.console.settings.home).registry
 
 
-def _by(ctx: RequestContext) -> str:
+def _by_whom(ctx: RequestContext) -> str:
     return f"by {ctx.user.name} at {to_datetime(now_ms()):%Y-%m-%d %H:%M:%S}"
 
 
-def _done(ctx: RequestContext, action: str, detail: str) -> Response:
+def _audit_and_redirect(ctx: RequestContext, action: str, detail: str) -> Response:
     with ctx.console.database.writing() as connection:
         audit.record(connection, ctx.user.name, action, detail)
     return redirect("/health")

@@ -1,4 +1,4 @@
-"""The block and allow lists."""
+"""The page that shows and edits the block and allow lists."""
 
 from typing import Annotated, Any
 
@@ -18,26 +18,26 @@ from fraudstream_schemas.time import to_datetime
 
 router = APIRouter()
 
-MAX_PASTED_BYTES = 8 * 2**20
-_SHOWN = 100
+_MAX_PASTED_BYTES = 8 * 2**20
+_LISTED_ENTRIES = 100
 
 
 @router.get("/lists")
 def lists_page(ctx: Analyst, q: str = "", card: str = "") -> Response:
-    # A case links here with its card as that is stored, which may look like a number and be none.
+    # A case links here with its stored card id, which may look like a card number without being one.
     with ctx.console.database.reading() as connection:
         stored = queries.search_text(connection, card, ctx.console.tokens)
-    return _page(ctx, q.strip(), {"values": stored}, not_card_numbers=looks_like_a_card(stored, "card_id"))
+    return _page(ctx, q.strip(), {"values": stored, "not_card_numbers": looks_like_a_card(stored, "card_id")})
 
 
 @router.post("/lists/search")
 def search_lists(ctx: Analyst) -> Response:
-    """The form posts, so that a card's number is in no address."""
-    return redirect("/lists", q=ctx.console.rules.read().sought(ctx.field("q").strip()[:MAX_TEXT_LENGTH]))
+    """Redirects to the search with card numbers tokenised, which keeps them out of URLs."""
+    return redirect("/lists", q=ctx.console.rules.read().search_text(ctx.field("q").strip()[:MAX_TEXT_LENGTH]))
 
 
 @router.post("/lists")
-def add_entries(ctx: Annotated[RequestContext, Depends(RequireRole(form_bytes=MAX_PASTED_BYTES))]) -> Response:
+def add_entries(ctx: Annotated[RequestContext, Depends(RequireRole(max_form_bytes=_MAX_PASTED_BYTES))]) -> Response:
     draft = {name: ctx.field(name).strip() for name in ("list", "field", "values", "lasting", "note")}
     values, tokens = [line.strip() for line in ctx.field("values").splitlines()], ctx.console.tokens
     try:
@@ -47,8 +47,7 @@ def add_entries(ctx: Annotated[RequestContext, Depends(RequireRole(form_bytes=MA
     except RequestError as error:
         field = draft["field"] if draft["field"] in TEXT_FIELDS else "card_id"
         draft |= {"values": redacted_lines(values, field, tokens), "note": tokens.masked(draft["note"])}
-        doubted = isinstance(error, SuspectedCardNumber)
-        return _page(ctx, "", draft, ctx.not_card_numbers, doubted, status=error.status, error=str(error))
+        return _page(ctx, "", draft | {"not_card_numbers": ctx.not_card_numbers}, error)
     return redirect("/lists")
 
 
@@ -58,30 +57,22 @@ def remove_entry(ctx: Admin) -> Response:
     return redirect("/lists")
 
 
-def _page(
-    ctx: RequestContext,
-    words: str,
-    draft: dict[str, str],
-    not_card_numbers: bool,
-    doubted: bool = False,
-    **trouble: Any,
-) -> Response:
+def _page(ctx: RequestContext, search: str, draft: dict[str, Any], error: RequestError | None = None) -> Response:
     published = ctx.console.rules.read()
-    found = published.search(words)
+    found = published.search(search)
     with ctx.console.database.reading() as connection:
         hits = counters.totals(connection)
     return render(
         ctx.request,
         "lists",
+        error,
         sizes={each["values"]: each["counts"] for each in published.entries["list"].value_counts().to_pylist()},
         hits=hits,
-        entries=found[:_SHOWN].to_pylist(),
+        entries=found[:_LISTED_ENTRIES].to_pylist(),
         found=len(found),
-        words=published.sought(words),
-        not_card_numbers=not_card_numbers,
-        doubted=doubted,
+        search=published.search_text(search),
+        suspected_number=isinstance(error, SuspectedCardNumber),
         draft=draft,
         fields=TEXT_FIELDS,
         now=to_datetime(now_ms()),
-        **trouble,
     )

@@ -1,4 +1,4 @@
-"""The rules. Anyone who works cases may read and preview them, and only admins change them."""
+"""The page that shows, previews and edits rules. Analysts may read and preview, and only admins may change them."""
 
 from typing import Any, cast
 
@@ -21,12 +21,12 @@ from fraudstream_scorer.rules.syntax import MAX_CONDITION_LENGTH, BadRule
 
 router = APIRouter()
 
-_BLANK = Rule("", "", "review")
+_BLANK_RULE = Rule("", "", "review")
 
 
 @router.get("/rules")
 def rules_page(ctx: Analyst, edit: str = "") -> Response:
-    return _page(ctx, None, editing=edit)
+    return _page(ctx, None, edit)
 
 
 @router.post("/rules/preview")
@@ -39,18 +39,16 @@ def preview_rule(ctx: Analyst) -> Response:
     except (BadRule, RequestError) as error:
         return _page(ctx, draft, ctx.field("editing"), error)
     chart = result and plots.daily("Matches a day", result.by_day)
-    return _page(ctx, draft, ctx.field("editing"), previewed=True, preview=result, chart=chart)
+    return _page(ctx, draft, ctx.field("editing"), preview=result, chart=chart)
 
 
 @router.post("/rules")
 def publish_rule(ctx: Admin) -> Response:
-    draft = _draft(ctx)
+    draft, editing = _draft(ctx), ctx.field("editing")
     try:
-        ctx.console.rules.put_rule(
-            draft, replace=draft.name == ctx.field("editing"), not_card_numbers=ctx.not_card_numbers
-        )
+        ctx.console.rules.put_rule(draft, replace=draft.name == editing, not_card_numbers=ctx.not_card_numbers)
     except (BadRule, RequestError) as error:
-        return _page(ctx, draft, ctx.field("editing"), error)
+        return _page(ctx, draft, editing, error)
     return redirect("/rules")
 
 
@@ -74,32 +72,26 @@ def _draft(ctx: RequestContext) -> Rule:
 
 
 def _page(
-    ctx: RequestContext,
-    draft: Rule | None,
-    editing: str,
-    fault: Exception | None = None,
-    previewed: bool = False,
-    **outcome: Any,
+    ctx: RequestContext, draft: Rule | None, editing: str, error: Exception | None = None, **preview_values: Any
 ) -> Response:
+    """Renders the rules with the form. `editing` names the published rule that the form replaces, if any."""
     published, tokens = ctx.console.rules.read(), ctx.console.tokens
     if draft:
-        condition = redacted(draft.condition, tokens) if fault else draft.condition
+        condition = redacted(draft.condition, tokens) if error else draft.condition
         draft = msgspec.structs.replace(draft, name=tokens.masked(draft.name), condition=condition)
     with ctx.console.database.reading() as connection:
         hits = counters.totals(connection)
     return render(
         ctx.request,
         "rules",
-        getattr(fault, "status", 422) if fault else 200,
+        error,
         published=published,
         hits=hits,
-        draft=draft or (published.rule(editing) if editing else _BLANK),
+        draft=draft or (published.rule(editing) if editing else _BLANK_RULE),
         editing=tokens.masked(editing),
-        fault=tokens.masked(str(fault or "")),
         not_card_numbers=ctx.not_card_numbers,
-        doubted=isinstance(fault, SuspectedCardNumber),
-        previewed=previewed,
+        suspected_number=isinstance(error, SuspectedCardNumber),
         names=[*NUMBER_FIELDS, *TEXT_FIELDS, *ctx.console.settings.features.names],
-        longest=MAX_CONDITION_LENGTH,
-        **outcome,
+        max_condition_length=MAX_CONDITION_LENGTH,
+        **preview_values,
     )

@@ -1,6 +1,6 @@
-"""Scoring a file."""
+"""The pages that score an uploaded file and show its result."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import pyarrow.compute as pc
 from fastapi import APIRouter, Depends, Query, Response
@@ -18,7 +18,7 @@ from fraudstream_schemas.errors import FraudstreamError
 router = APIRouter()
 
 _PAGE_ROWS = 50
-_OPTIONS = (
+_FORMAT_OPTIONS = (
     "columns",
     "date_order",
     "time_unit",
@@ -40,16 +40,16 @@ def uploads_page(ctx: Analyst) -> Response:
 
 @router.post("/uploads")
 def score_file(
-    ctx: Annotated[RequestContext, Depends(RequireRole(Role.analyst, form_bytes=MAX_UPLOAD_BYTES))],
+    ctx: Annotated[RequestContext, Depends(RequireRole(Role.analyst, max_form_bytes=MAX_UPLOAD_BYTES))],
 ) -> Response:
     file = ctx.form.get("file")
     try:
         if not isinstance(file, UploadFile) or not file.filename:
             raise RequestError("Choose a file")
-        form = file_format_with(ctx.console.settings.files, _chosen(ctx))
-        upload = ctx.console.uploads.score(file.filename[-200:], file.file, form, ctx.user)
+        file_format = file_format_with(ctx.console.settings.files, _chosen_options(ctx))
+        upload = ctx.console.uploads.score(file.filename[-200:], file.file, file_format, ctx.user)
     except FraudstreamError as error:
-        return _page(ctx, status=getattr(error, "status", 422), error=str(error))
+        return _page(ctx, error)
     return redirect(f"/uploads/{upload.id}")
 
 
@@ -64,7 +64,7 @@ def result_page(ctx: Analyst, upload_id: str, page: Annotated[int, Query(ge=1, l
         rows=rows.take(ranked[(page - 1) * _PAGE_ROWS :][:_PAGE_ROWS]).to_pylist(),
         page=page,
         more=page * _PAGE_ROWS < len(rows),
-        charts=(plots.score_bands(rows), plots.alerts_in_time(rows)) if len(rows) else (),
+        charts=(plots.score_histogram(rows), plots.alerts_over_time(rows)) if len(rows) else (),
     )
 
 
@@ -74,17 +74,12 @@ def download(ctx: Analyst, upload_id: str) -> Response:
     return Response(ctx.console.uploads.as_csv(upload_id, ctx.user), media_type="text/csv", headers=headers)
 
 
-def _chosen(ctx: RequestContext) -> dict[str, str]:
-    return {name: ctx.field(name).strip() for name in _OPTIONS}
+def _chosen_options(ctx: RequestContext) -> dict[str, str]:
+    return {name: ctx.field(name).strip() for name in _FORMAT_OPTIONS}
 
 
-def _page(ctx: RequestContext, **trouble: Any) -> Response:
+def _page(ctx: RequestContext, error: FraudstreamError | None = None) -> Response:
+    uploads = ctx.console.uploads.recent(ctx.user)
     limits = {"megabytes": MAX_UPLOAD_BYTES >> 20, "rows": MAX_UPLOAD_ROWS, "days": KEPT_DAYS}
-    return render(
-        ctx.request,
-        "uploads",
-        uploads=ctx.console.uploads.recent(ctx.user),
-        limits=limits,
-        chosen={name: ctx.console.tokens.masked(value) for name, value in _chosen(ctx).items()},
-        **trouble,
-    )
+    chosen = {name: ctx.console.tokens.masked(value) for name, value in _chosen_options(ctx).items()}
+    return render(ctx.request, "uploads", error, uploads=uploads, limits=limits, chosen=chosen)

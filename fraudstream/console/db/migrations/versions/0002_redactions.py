@@ -1,4 +1,4 @@
-"""The mark that says what has been taken out of the stored rows."""
+"""Adds the table that records what `card_migration` has removed from the stored rows."""
 
 import sqlalchemy as sa
 from alembic import op
