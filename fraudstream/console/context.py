@@ -2,7 +2,7 @@
 
 from fraudstream.console.auth.accounts import Accounts
 from fraudstream.console.auth.throttle import SignInThrottle
-from fraudstream.console.cases.card_history import CardReader
+from fraudstream.console.cases.card_history import CardHistoryReader
 from fraudstream.console.cases.context import CaseContextLoader
 from fraudstream.console.db.card_migration import migrate
 from fraudstream.console.db.database import Database
@@ -18,7 +18,7 @@ class Console:
         self.kafka, self.database, self.settings = kafka, database, kafka.settings
         self.tokens = checked_tokens(kafka)
         self.accounts, self.throttle = Accounts(database), SignInThrottle()
-        self.card_history, self.gateway = CardReader(kafka), DecisionGateway(kafka, database)
+        self.card_history, self.gateway = CardHistoryReader(kafka), DecisionGateway(kafka, database)
         self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
         self.case_context = CaseContextLoader(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

@@ -27,17 +27,11 @@ _FIRST_WAIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Group:
-    """A group of linked cards: its rows of `MEMBERS`, with the case's own card first, and its rows of `LINKS`."""
-
-    members: list[dict[str, Any]]
-    links: list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
 class CaseContext:
     neighbours: list[PastCase]
-    group: Group | None
+    # The card's group, if it has one: rows of `MEMBERS` with this card first, and rows of `LINKS`.
+    members: list[dict[str, Any]]
+    links: list[dict[str, Any]]
     # Whether the first search of the archive has ended.
     neighbours_ready: bool
     group_ready: bool
@@ -56,7 +50,8 @@ class CaseContextLoader:
         cases, groups = self._cases.latest(), self._groups.latest()
         row = self._archived_row(alert) if cases else None
         neighbours = cases.nearest(row) if cases and row else []
-        return CaseContext(neighbours, _group_of(groups, alert.card_id) if groups else None, *ready)
+        members, links = _group_of(groups, alert.card_id) if groups else ([], [])
+        return CaseContext(neighbours, members, links, *ready)
 
     def _wait_for_first_results(self) -> None:
         """Starts both searches. Only the first page waits for them, briefly, which is enough for a small archive."""
@@ -80,7 +75,7 @@ def _archive(settings: Settings) -> Archive:
 
 def _load_past_cases(settings: Settings) -> PastCases | None:
     registry = DataDir(settings.home).registry
-    versions = [live.model] if (live := registry.live()) else [entry.version for entry in registry.list_models()]
+    versions = [live.model] if (live := registry.live()) else [record.version for record in registry.list_models()]
     return past_cases(settings, registry.read_bundle(versions[-1]).manifest.inputs) if versions else None
 
 
@@ -94,10 +89,10 @@ def _load_groups(settings: Settings) -> Groups | None:
     return find_groups(Payments.of(parts, CardTokens(settings.cards, settings.home))) if parts else None
 
 
-def _group_of(groups: Groups, card_id: str | None) -> Group | None:
+def _group_of(groups: Groups, card_id: str | None) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     for card in groups.members.filter(pc.equal(groups.members["card_id"], pa.scalar(card_id, pa.string()))).to_pylist():
         members, links = (
             rows.filter(pc.equal(rows["group"], card["group"])).to_pylist() for rows in (groups.members, groups.links)
         )
-        return Group(sorted(members, key=lambda member: (member != card, -member["linked_cards"])), links)
-    return None
+        return sorted(members, key=lambda member: (member != card, -member["linked_cards"])), links
+    return [], []

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Collection
 from threading import Lock
-from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -18,7 +17,6 @@ from fraudstream.console.redaction import redacted
 from fraudstream_core.control.records import add_control
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.key_check import checked_tokens
-from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.columns import TEXT_FIELDS, TIME
 from fraudstream_schemas.control import ControlRecord, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
@@ -32,26 +30,10 @@ MAX_RULES, MAX_ENTRIES = 200, 1_000_000
 _FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
 
 
-class PublishedRules(RuleSet):
-    """The current rules and lists, with look-ups for the pages and the command line."""
-
-    def __init__(self, tokens: CardTokens, **fields: Any) -> None:
-        super().__init__(**fields)
-        self._tokens = tokens
-
-    def rule(self, name: str) -> Rule:
-        if name not in self.rules:
-            raise NotFound(f"There is no rule {name}")
-        return self.rules[name]
-
-    def search_text(self, typed: str) -> str:
-        return safe_search_text(typed, self._tokens, lambda text: len(self._entries_containing(text)) > 0)
-
-    def search(self, typed: str) -> pa.Table:
-        return self._entries_containing(self.search_text(typed))
-
-    def _entries_containing(self, text: str) -> pa.Table:
-        return self.entries.filter(pc.match_substring(self.entries["value"], text, ignore_case=True))
+def get_rule(rule_set: RuleSet, name: str) -> Rule:
+    if name not in rule_set.rules:
+        raise NotFound(f"There is no rule {name}")
+    return rule_set.rules[name]
 
 
 class RuleStore:
@@ -61,8 +43,13 @@ class RuleStore:
         self._kafka, self._database, self._lock = kafka, database, Lock()
         self._tokens = checked_tokens(kafka)
 
-    def read(self) -> PublishedRules:
-        return PublishedRules(self._tokens, **vars(RuleSet.read(self._kafka)))
+    def read(self) -> RuleSet:
+        return RuleSet.read(self._kafka)
+
+    def search(self, entries: pa.Table, typed: str) -> tuple[str, pa.Table]:
+        """Returns the search with its card numbers tokenised, and the list entries that contain it."""
+        text = safe_search_text(typed, self._tokens, lambda text: len(_containing(entries, text)) > 0)
+        return text, _containing(entries, text)
 
     def put_rule(self, rule: Rule, replace: bool = False, not_card_numbers: bool = False) -> int:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
@@ -74,7 +61,7 @@ class RuleStore:
         _require_one_of("action", rule.action, ACTIONS)
         Conditions(self._kafka.settings.features.names).add(rule.condition)
 
-        def change(before: PublishedRules) -> list[ControlRecord]:
+        def change(before: RuleSet) -> list[ControlRecord]:
             if rule.name in before.rules and not replace:
                 raise Conflict(f"There is a rule {rule.name} already. Replace that one, or choose another name.")
             if len(rules := before.rules | {rule.name: rule}) > MAX_RULES:
@@ -85,8 +72,8 @@ class RuleStore:
         return self._publish(change, rule.author, action, f"{rule.name}: {rule.action} if {rule.condition}")
 
     def remove_rule(self, name: str, by: str) -> int:
-        def change(before: PublishedRules) -> list[ControlRecord]:
-            removed = before.rule(name)
+        def change(before: RuleSet) -> list[ControlRecord]:
+            removed = get_rule(before, name)
             return [Rules(before.version + 1, tuple(rule for rule in before.rules.values() if rule != removed))]
 
         return self._publish(change, by, "removed a rule", name)
@@ -110,7 +97,7 @@ class RuleStore:
         same = {"list": name, "field": field, "expires_at": expiry, "note": self._tokens.masked(note), "author": by}
         new = pa.table({key: pa.repeat(each, len(listed)) for key, each in same.items()} | {"value": listed}, ENTRIES)
 
-        def change(before: PublishedRules) -> list[ControlRecord]:
+        def change(before: RuleSet) -> list[ControlRecord]:
             kept = _without(before.entries, field, listed)
             kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(now_ms(), TIME)).fill_null(True))
             if len(new) + len(kept) > MAX_ENTRIES:
@@ -123,16 +110,14 @@ class RuleStore:
     def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
         listed = _distinct(self._tokens.texts(field, _lines(field, values)))
 
-        def change(before: PublishedRules) -> list[ControlRecord]:
+        def change(before: RuleSet) -> list[ControlRecord]:
             if len(kept := _without(before.entries, field, listed)) == len(before.entries):
                 raise NotFound(f"No list holds {_describe(field, listed)}")
             return list_records(before.version + 1, kept)
 
         return self._publish(change, by, "removed from the lists", _describe(field, listed))
 
-    def _publish(
-        self, change: Callable[[PublishedRules], list[ControlRecord]], by: str, action: str, detail: str
-    ) -> int:
+    def _publish(self, change: Callable[[RuleSet], list[ControlRecord]], by: str, action: str, detail: str) -> int:
         try:
             with self._lock, rules_transaction(self._kafka) as output:
                 add_control(output, self._kafka, change(before := self.read()))
@@ -166,6 +151,10 @@ def _ttl_ms(ttl: str) -> int:
         return Duration(ttl).ms
     except ValueError as error:
         raise RequestError(str(error)) from error
+
+
+def _containing(entries: pa.Table, text: str) -> pa.Table:
+    return entries.filter(pc.match_substring(entries["value"], text, ignore_case=True))
 
 
 def _without(entries: pa.Table, field: str, values: pa.Array) -> pa.Table:

@@ -4,7 +4,7 @@ import math
 
 from markupsafe import Markup
 
-from fraudstream.console.cases.context import Group
+from fraudstream.console.cases.context import CaseContext
 from fraudstream.evaluation.reports.charts import COLOURS
 from fraudstream.investigation.links.groups import KINDS
 from fraudstream_core.pan.tokens import abbreviate_token
@@ -24,14 +24,14 @@ _SVG = Markup(
 )
 
 
-def group_plot(group: Group, statuses: dict[str, str]) -> Markup:
-    """Draws the group. `statuses` holds `open`, `fraud` or `genuine` for each card that has a case."""
-    cards = [member["card_id"] for member in group.members[:MAX_DRAWN_CARDS]]
+def group_plot(context: CaseContext, statuses: dict[str, str]) -> Markup:
+    """Draws the case's group. `statuses` holds `open`, `fraud` or `genuine` for each card that has a case."""
+    cards = [member["card_id"] for member in context.members[:MAX_DRAWN_CARDS]]
     angles = {card: math.pi * (1 + 2 * index / len(cards)) for index, card in enumerate(cards)}
     colours = dict(zip(KINDS, COLOURS, strict=False))
-    kinds = [kind for kind in colours if any(link[kind] for link in group.links)]
+    kinds = [kind for kind in colours if any(link[kind] for link in context.links)]
     parts = [_LEGEND.format(4 + 170 * index, colours[kind], kind.replace("_", " ")) for index, kind in enumerate(kinds)]
-    for link in (each for each in group.links if each["first"] in angles and each["second"] in angles):
+    for link in (each for each in context.links if each["first"] in angles and each["second"] in angles):
         (x1, y1), (x2, y2) = _point(angles[link["first"]]), _point(angles[link["second"]])
         opacity = 0.95 if cards[0] in (link["first"], link["second"]) else 0.3
         # Several kinds between the same two cards run side by side.

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.access import Analyst, PathId, RequestContext
 from fraudstream.console.cases import actions, queries
-from fraudstream.console.cases.card_history import spent
+from fraudstream.console.cases.card_history import recent_amounts
 from fraudstream.console.cases.queries import QueueFilters
 from fraudstream.console.errors import RequestError
 from fraudstream.console.web import plots
@@ -104,7 +104,7 @@ def _case_page(ctx: RequestContext, case_id: int, alert_id: int | None, error: R
     # The table ends a few payments after the alert, however many have followed since.
     end = bisect_right(payments, shown_ms, key=lambda payment: payment.time_ms) + _LISTED_PAYMENTS // 3
     moments = {"Up to this payment": shown_ms, "Up to its latest": payments[-1].time_ms} if payments else {}
-    spending = {title: spent(payments, time_ms) for title, time_ms in moments.items() if time_ms >= payments[0].time_ms}
+    spending = {title: recent_amounts(payments, ms) for title, ms in moments.items() if ms >= payments[0].time_ms}
     return render(
         ctx.request,
         "case",
@@ -129,10 +129,10 @@ def _case_page(ctx: RequestContext, case_id: int, alert_id: int | None, error: R
 def _related(ctx: RequestContext, alert: Alert) -> dict[str, Any]:
     """Returns the template's values for the nearest past cases and the linked cards."""
     related = ctx.console.case_context.load(alert)
-    members = related.group.members[:MAX_DRAWN_CARDS] if related.group else []
+    members = related.members[:MAX_DRAWN_CARDS]
     with ctx.console.database.reading() as connection:
         cases = queries.latest_case_by_card(connection, [member["card_id"] for member in members])
         past_alerts = queries.alerts_by_transaction(connection, [each.transaction_id for each in related.neighbours])
     statuses = {card: "open" if c.is_open else "fraud" if c.is_fraud else "genuine" for card, c in cases.items()}
-    plot = related.group and group_plot(related.group, statuses)
+    plot = members and group_plot(related, statuses)
     return {"related": related, "members": members, "card_cases": cases, "past_alerts": past_alerts, "group_plot": plot}

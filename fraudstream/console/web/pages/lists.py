@@ -33,7 +33,8 @@ def lists_page(ctx: Analyst, q: str = "", card: str = "") -> Response:
 @router.post("/lists/search")
 def search_lists(ctx: Analyst) -> Response:
     """Redirects to the search with card numbers tokenised, which keeps them out of URLs."""
-    return redirect("/lists", q=ctx.console.rules.read().search_text(ctx.field("q").strip()[:MAX_TEXT_LENGTH]))
+    search, _ = ctx.console.rules.search(ctx.console.rules.read().entries, ctx.field("q").strip()[:MAX_TEXT_LENGTH])
+    return redirect("/lists", q=search)
 
 
 @router.post("/lists")
@@ -58,19 +59,19 @@ def remove_entry(ctx: Admin) -> Response:
 
 
 def _page(ctx: RequestContext, search: str, draft: dict[str, Any], error: RequestError | None = None) -> Response:
-    published = ctx.console.rules.read()
-    found = published.search(search)
+    entries = ctx.console.rules.read().entries
+    search, found = ctx.console.rules.search(entries, search)
     with ctx.console.database.reading() as connection:
         hits = counters.totals(connection)
     return render(
         ctx.request,
         "lists",
         error,
-        sizes={each["values"]: each["counts"] for each in published.entries["list"].value_counts().to_pylist()},
+        sizes={each["values"]: each["counts"] for each in entries["list"].value_counts().to_pylist()},
         hits=hits,
         entries=found[:_LISTED_ENTRIES].to_pylist(),
         found=len(found),
-        search=published.search_text(search),
+        search=search,
         suspected_number=isinstance(error, SuspectedCardNumber),
         draft=draft,
         fields=TEXT_FIELDS,

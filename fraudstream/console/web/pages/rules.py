@@ -10,6 +10,7 @@ from fraudstream.console.card_values import SuspectedCardNumber, checked_conditi
 from fraudstream.console.errors import RequestError
 from fraudstream.console.redaction import redacted
 from fraudstream.console.rules.preview import preview
+from fraudstream.console.rules.store import get_rule
 from fraudstream.console.sync import counters
 from fraudstream.console.web import plots
 from fraudstream.console.web.rendering import redirect, render
@@ -55,7 +56,7 @@ def publish_rule(ctx: Admin) -> Response:
 @router.post("/rules/{name}/mode")
 def change_mode(ctx: Admin, name: str) -> Response:
     store, shadow = ctx.console.rules, ctx.field("mode") != "live"
-    rule = msgspec.structs.replace(store.read().rule(name), shadow=shadow, author=ctx.user.name)
+    rule = msgspec.structs.replace(get_rule(store.read(), name), shadow=shadow, author=ctx.user.name)
     store.put_rule(rule, replace=True, not_card_numbers=True)
     return redirect("/rules")
 
@@ -87,7 +88,7 @@ def _page(
         error,
         published=published,
         hits=hits,
-        draft=draft or (published.rule(editing) if editing else _BLANK_RULE),
+        draft=draft or (get_rule(published, editing) if editing else _BLANK_RULE),
         editing=tokens.masked(editing),
         not_card_numbers=ctx.not_card_numbers,
         suspected_number=isinstance(error, SuspectedCardNumber),
