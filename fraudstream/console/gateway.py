@@ -14,7 +14,7 @@ import msgspec
 from confluent_kafka import OFFSET_END, KafkaError, KafkaException, TopicPartition
 from sqlalchemy import bindparam, delete, select
 
-from fraudstream.console.db.database import Database, now_ms, upsert
+from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import answers
 from fraudstream.console.errors import Conflict, DeadlineExceeded, RequestError, Unavailable
 from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka, at_end
@@ -23,7 +23,7 @@ from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.codecs.json import decode_transactions, to_structs
 from fraudstream_schemas.events import DeadLetter, Transaction
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, now_ms
 
 MAX_WAITING = 20_000
 KEPT_MS = DAY_MS

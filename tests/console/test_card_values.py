@@ -11,13 +11,13 @@ from sqlalchemy import insert
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.card_values import checked_condition, stored_values
 from fraudstream.console.db import tables
-from fraudstream.console.db.database import now_ms
 from fraudstream.console.errors import RequestError
 from fraudstream.console.gateway import _digest
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction
+from fraudstream_schemas.time import now_ms
 from fraudstream_scorer.rules.lists import ENTRIES, ValueList
 from fraudstream_scorer.rules.store import RuleSet
 from tests.console.support import alert, file

@@ -159,7 +159,7 @@ def show_entries(
     """Show the newest entries."""
     with _store() as store:
         published = store.read()
-    found = published.search(search)
+    _, found = store.search(published.entries, search)
     show({"version": published.version, "count": len(found), "entries": found[:limit].to_pylist()}, as_json)
 
 

@@ -10,11 +10,11 @@ from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.cases.builder import store_labels
 from fraudstream.console.cases.queries import get_case
-from fraudstream.console.db.database import now_ms, update_row
+from fraudstream.console.db.database import update_row
 from fraudstream.console.db.tables import alerts, cases, labels, stream_clock, unsent_labels
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_schemas.events import ANALYST_SOURCE, Label
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import now_ms, to_datetime
 
 MAX_NOTE_LENGTH = 4_000
 

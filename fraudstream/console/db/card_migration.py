@@ -37,7 +37,7 @@ def migrate(database: Database, uploads: Path, tokens: CardTokens) -> None:
         except (OSError, KeyError, pa.ArrowException) as error:
             log.warning("The result of an upload, %s, cannot be checked for card numbers: %s", path, error)
     removed = "card numbers and secrets" if tokens.enabled else "card secrets"
-    with database.writing(alone=True) as connection:
+    with database.writing(exclusive=True) as connection:
         if connection.scalar(select(tables.redactions.c.removed)) == removed:
             return
         if connection.scalar(select(alerts.c.id).limit(1)):

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -16,10 +15,6 @@ from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting, NewerFormat, Unreachable, importing_extra
 
 _ADVISORY_LOCK = 0x66726175
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Database:
@@ -44,12 +39,12 @@ class Database:
             raise Unreachable(f"The console cannot use its database: {cause}") from error
 
     @contextmanager
-    def writing(self, alone: bool = False) -> Iterator[Connection]:
-        """Opens a write transaction. `alone` ones run one at a time across all consoles on the database."""
+    def writing(self, exclusive: bool = False) -> Iterator[Connection]:
+        """Opens a write transaction. `exclusive` ones run one at a time across all consoles on the database."""
         with self._write_lock, self.reading() as connection:
             if self._is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-            elif alone:
+            elif exclusive:
                 connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
             yield connection
             connection.commit()
@@ -80,7 +75,7 @@ class Database:
         config = Config()
         config.set_main_option("script_location", "fraudstream.console.db:migrations")
         try:
-            with self.writing(alone=True) as connection:
+            with self.writing(exclusive=True) as connection:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
         except CommandError as error:

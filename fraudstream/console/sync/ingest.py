@@ -51,7 +51,7 @@ class _Intake:
         topics = (self._topics.alerts, self._topics.labels, self._topics.drift, self._topics.features)
         self._ids = {topic: kafka.topic_id(topic) for topic in topics}
         places = [(topic, partition) for topic in topics for partition in kafka.partitions(topic)]
-        with database.writing(alone=True) as connection:
+        with database.writing(exclusive=True) as connection:
             starts = [
                 {"topic_id": self._ids[topic], "partition": partition, "next_offset": OFFSET_BEGINNING}
                 for topic, partition in places
@@ -85,7 +85,7 @@ class _Intake:
         alerts, labels = alerts and redacted_alerts(alerts, tokens), self._labels(by_topic[topics.labels])
         reports = encode([redacted_report(each, tokens) for each in self._decoded(by_topic[topics.drift], DriftReport)])
         # Otherwise a label and its alert, taken in by two consoles at once, would not see each other.
-        with self._database.writing(alone=True) as connection:
+        with self._database.writing(exclusive=True) as connection:
             for place, offset in sorted(reached.items()):
                 self._advance(connection, *place, offset)
             if alerts:

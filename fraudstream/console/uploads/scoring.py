@@ -14,7 +14,7 @@ from sqlalchemy import delete, insert, select
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
-from fraudstream.console.db.database import Database, console_folder, now_ms
+from fraudstream.console.db.database import Database, console_folder
 from fraudstream.console.db.tables import uploads
 from fraudstream.console.errors import NotFound, Unavailable
 from fraudstream.console.uploads.reading import read_upload
@@ -27,7 +27,7 @@ from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import TRANSACTIONS
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, now_ms
 
 KEPT_DAYS = 7
 _PAYMENT_COLUMNS = ("event_time", "card_id", "merchant_id", "amount")

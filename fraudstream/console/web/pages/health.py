@@ -5,7 +5,6 @@ from fastapi import APIRouter, Response
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext
-from fraudstream.console.db.database import now_ms
 from fraudstream.console.errors import Conflict, NotFound
 from fraudstream.console.web import health_stats, plots
 from fraudstream.console.web.rendering import redirect, render
@@ -13,7 +12,7 @@ from fraudstream_retrainer.deployment.manual import LiveModelChanged, promote, r
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import now_ms, to_datetime
 
 router = APIRouter()
 
