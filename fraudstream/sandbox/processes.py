@@ -18,7 +18,7 @@ def free_ports(count: int) -> list[int]:
 
 
 class Child:
-    """It has a session of its own, so Ctrl-C reaches only the parent, which stops its children in order."""
+    """A process that writes to a log file. It has its own session, so Ctrl-C reaches only the parent."""
 
     def __init__(self, command: Sequence[str | Path], log: Path, environment: Mapping[str, str] | None = None) -> None:
         self.log = log
@@ -42,7 +42,7 @@ class Child:
         return " ".join(self.log.read_text(errors="replace").splitlines()[-3:])
 
     def stop(self, patience_seconds: float = 20) -> int:
-        """Asks it to stop, and kills it when patience runs out. Returns its exit code."""
+        """Sends SIGTERM, then SIGKILL after `patience_seconds`, and returns the exit code. With 0 it only kills."""
         if patience_seconds:
             self.process.terminate()
         try:

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _SMALL_HEAP = ("-Xmx1g", "-XX:+UseSerialGC")
 # As in Kafka's own start script. The serial collector would stop the broker for 18 ms about once a second.
 _BROKER_HEAP = ("-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:InitiatingHeapOccupancyPercent=35")
+# Java's optimising compiler costs more than it saves in a process that lives for a minute or two.
+QUICK_START = ("-XX:TieredStopAtLevel=1",)
 _POM = Path(__file__).with_name("pom.xml")
 _START_SECONDS = 90
 HOW_TO_INSTALL = (
@@ -36,7 +38,7 @@ HOW_TO_INSTALL = (
 
 
 class NoServers(FraudstreamError):
-    pass
+    """A server cannot be installed or started on this machine."""
 
 
 def _program(name: str) -> str:
@@ -45,15 +47,15 @@ def _program(name: str) -> str:
     return path
 
 
-def _run(what: str, command: Sequence[str | Path]) -> None:
+def _run(purpose: str, command: Sequence[str | Path]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         output = re.sub(r"\x1b\[[0-9;]*m", "", done.stdout + done.stderr).strip().splitlines()
-        raise NoServers(f"Cannot {what}: {' '.join(output[:2])}. {HOW_TO_INSTALL}.")
+        raise NoServers(f"Cannot {purpose}: {' '.join(output[:2])}. {HOW_TO_INSTALL}.")
 
 
 def maven_build(name: str, pom: Path, *goals: str) -> Path:
-    """What Maven leaves in `target`. It is made on first use, and then kept in the user's cache."""
+    """Runs Maven's goals on first use, and returns the resulting `target` folder, which stays in the user's cache."""
     cache = user_cache_path("fraudstream", ensure_exists=True)
     built = cache / f"{name.lower()}-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
     with FileLock(cache / f"{name.lower()}.lock"):
@@ -75,12 +77,13 @@ def java(heap: Sequence[str] = _SMALL_HEAP) -> list[str]:
 
 
 class Server:
-    """It can be stopped and started again, on the same port and data."""
+    """A server's process, which can be stopped and started again on the same port and data."""
 
     def __init__(self, name: str, folder: Path, port: int, command: Sequence[str | Path]) -> None:
         self.name, self.folder, self.port, self._command = name, folder, port, command
 
     def start(self) -> None:
+        """Starts the process, and waits until it accepts connections."""
         try:
             # Otherwise whatever has the port would be taken for this server.
             socket.create_server(("127.0.0.1", self.port)).close()
@@ -97,25 +100,25 @@ class Server:
         raise NoServers(f"{self.name} did not start: {self.child.last_words()}")
 
     def stop(self) -> None:
-        """Lets it shut down in order."""
+        """Asks the server to shut down cleanly, and waits for it."""
         self.child.stop(_START_SECONDS)
 
     def kill(self) -> None:
-        self.child.stop(patience_seconds=0)
+        self.child.stop(0)
 
 
 def kafka_server(
     folder: Path, port: int | None = None, properties: Mapping[str, object] | None = None, options: Sequence[str] = ()
 ) -> Server:
-    """A cluster of one. `options` are the JVM's."""
+    """Returns a single broker that is its own controller, formatted but not started. `options` go to the JVM."""
     free_port, controller_port = free_ports(2)
-    alone = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}", **(properties or {})}
+    standalone = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}", **(properties or {})}
     jvm = [*java(_BROKER_HEAP), *options]
-    return _broker(folder, (port or free_port, controller_port), alone, jvm, ["-t", _cluster_id(), "--standalone"])
+    return _broker(folder, (port or free_port, controller_port), standalone, jvm, ["-t", _cluster_id(), "--standalone"])
 
 
 def kafka_cluster(folder: Path, properties: Mapping[str, object] | None = None) -> list[Server]:
-    """Three brokers, each also a controller. As in Kafka's defaults, only its own topics have three replicas."""
+    """Returns three brokers, each also a controller. Only Kafka's internal topics default to three replicas."""
     free = free_ports(6)
     ports, cluster_id = list(zip(free[:3], free[3:], strict=True)), _cluster_id()
     shared = {
@@ -127,8 +130,7 @@ def kafka_cluster(folder: Path, properties: Mapping[str, object] | None = None) 
         "transaction.state.log.num.partitions": 3,
         **(properties or {}),
     }
-    # Three optimising compilers would take a small machine's cores.
-    jvm, brokers = [*java(), "-XX:TieredStopAtLevel=1"], []
+    jvm, brokers = [*java(), *QUICK_START], []
     for node, pair in enumerate(ports, 1):
         (home := folder / f"broker-{node}").mkdir()
         brokers.append(_broker(home, pair, {**shared, "node.id": node}, jvm, ["-t", cluster_id]))
@@ -136,9 +138,9 @@ def kafka_cluster(folder: Path, properties: Mapping[str, object] | None = None) 
 
 
 def _broker(
-    folder: Path, ports: tuple[int, int], properties: Mapping[str, object], jvm: list[str], formatting: list[str]
+    folder: Path, ports: tuple[int, int], properties: Mapping[str, object], jvm: list[str], format_options: list[str]
 ) -> Server:
-    """`ports` are those of its clients and of its controller."""
+    """Writes a broker's properties and formats its storage. `ports` are for its clients and its controller."""
     jvm = [*jvm, "-cp", f"{kafka_jars()}/*"]
     listeners = f"PLAINTEXT://127.0.0.1:{ports[0]},CONTROLLER://127.0.0.1:{ports[1]}"
     single_node = {
@@ -159,12 +161,12 @@ def _broker(
     }
     file = folder / "kafka.properties"
     file.write_text("".join(f"{name}={value}\n" for name, value in {**single_node, **properties}.items()))
-    _run("set up Kafka", [*jvm, "kafka.tools.StorageTool", "format", "-c", file, *formatting])
+    _run("set up Kafka", [*jvm, *QUICK_START, "kafka.tools.StorageTool", "format", "-c", file, *format_options])
     return Server("Kafka", folder, ports[0], [*jvm, "kafka.Kafka", file])
 
 
 def _cluster_id() -> str:
-    """It must not begin with a dash."""
+    """Returns a random id whose first byte is zero, since one that began with a dash would pass for an option."""
     return base64.urlsafe_b64encode(b"\0" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
 
 
@@ -172,8 +174,8 @@ def redis_server(
     folder: Path, port: int | None = None, options: Sequence[str] = (), file: Path | None = None
 ) -> Server:
     port = port or free_ports(1)[0]
-    place = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--save", ""]
-    return Server("Redis", folder, port, [_program("redis-server"), *([file] if file else []), *place, *options])
+    location = ["--bind", "127.0.0.1", "--port", str(port), "--dir", str(folder), "--save", ""]
+    return Server("Redis", folder, port, [_program("redis-server"), *([file] if file else []), *location, *options])
 
 
 @dataclass(frozen=True)
@@ -187,12 +189,14 @@ class Sandbox:
 
 
 @contextmanager
-def sandbox(kafka_port: int | None = None, redis_port: int | None = None) -> Iterator[Sandbox]:
-    """Running servers, which go with all their data at the end."""
+def sandbox(
+    kafka_port: int | None = None, redis_port: int | None = None, jvm_options: Sequence[str] = ()
+) -> Iterator[Sandbox]:
+    """Runs Kafka and Redis, and at the end kills them and deletes their data."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-")))
         redis = redis_server(folder, redis_port)
-        kafka = kafka_server(folder, kafka_port)
+        kafka = kafka_server(folder, kafka_port, options=jvm_options)
         for server in (redis, kafka):
             server.start()
             stack.callback(server.kill)
