@@ -51,7 +51,7 @@ def running_console() -> Iterator[tuple[Kafka, str, Stream]]:
             stack.callback(children[-1].stop)
         while not (kafka.members("aggregator") and _answers(kafka.settings.listen)):
             if stopped := [child for child in children if not child.running]:
-                raise SystemExit(stopped[0].last_words())
+                raise SystemExit(stopped[0].log_tail())
             time.sleep(0.2)
         yield kafka, token, Stream.of("rest", rows[cut:])
 

@@ -101,7 +101,7 @@ class Arena:
         try:
             yield Running(contender, kafka, child, [psutil.Process(each.process.pid) for each in counted])
         finally:
-            child.stop(patience_seconds=0)
+            child.stop(grace_seconds=0)
         own = [topic for topic in kafka.admin.list_topics().topics if name in topic]
         for deleted in kafka.admin.delete_topics(own).values():
             deleted.result()

@@ -38,15 +38,15 @@ class Child:
     def running(self) -> bool:
         return self.process.poll() is None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         return " ".join(self.log.read_text(errors="replace").splitlines()[-3:])
 
-    def stop(self, patience_seconds: float = 20) -> int:
-        """Sends SIGTERM, then SIGKILL after `patience_seconds`, and returns the exit code. With 0 it only kills."""
-        if patience_seconds:
+    def stop(self, grace_seconds: float = 20) -> int:
+        """Sends SIGTERM, then SIGKILL after `grace_seconds`, and returns the exit code. With 0 it only kills."""
+        if grace_seconds:
             self.process.terminate()
         try:
-            self.process.wait(patience_seconds)
+            self.process.wait(grace_seconds)
         except subprocess.TimeoutExpired:
             self.process.kill()
         if self._watchdog.returncode is None:

@@ -97,7 +97,7 @@ class Server:
                     return
             time.sleep(0.05)
         self.kill()
-        raise NoServers(f"{self.name} did not start: {self.child.last_words()}")
+        raise NoServers(f"{self.name} did not start: {self.child.log_tail()}")
 
     def stop(self) -> None:
         """Asks the server to shut down cleanly, and waits for it."""

@@ -71,7 +71,7 @@ class Site:
         self.child, visitor = self.detector.start("console"), self.client()
 
         def answers():
-            assert self.child.running, self.child.last_words()
+            assert self.child.running, self.child.log_tail()
             with suppress(httpx.TransportError):
                 return visitor.get("/healthz").is_success
 

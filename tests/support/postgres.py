@@ -62,7 +62,7 @@ def postgres_server():
         child = Child([*as_user, programs / "postgres", "-D", server.data, *options], folder / "log")
         try:
             eventually(lambda: not child.running or server.answers())
-            assert child.running, child.last_words()
+            assert child.running, child.log_tail()
             yield server
         finally:
             # After SIGTERM alone it would wait for every client to leave.

@@ -59,7 +59,7 @@ def _write_settings(folder, servers):
 
 def _wait_for_console(client, child):
     def answers():
-        assert child.running, child.last_words()
+        assert child.running, child.log_tail()
         with suppress(httpx.TransportError):
             return client.get("/healthz").is_success
 

@@ -48,7 +48,7 @@ def sandbox(
         while not stop.wait(0.5):
             for server in (running.kafka, running.redis):
                 if not server.child.running:
-                    raise Unreachable(f"{server.name} has stopped: {server.child.last_words()}")
+                    raise Unreachable(f"{server.name} has stopped: {server.child.log_tail()}")
 
 
 @app.command()

@@ -44,4 +44,4 @@ class DemoConsole:
                     f"The console is open. This link signs you in once:\n\n  {link}\n\n"
                     f"The user {_USER} has the password {admin.password} and the token {admin.token}"
                 )
-        raise FraudstreamError(f"The console has stopped: {child.last_words()}")
+        raise FraudstreamError(f"The console has stopped: {child.log_tail()}")

@@ -207,4 +207,4 @@ class Demo:
 def _require_running(children: list[Child]) -> None:
     for child in children:
         if not child.running:
-            raise FraudstreamError(f"The {child.log.stem} has stopped: {child.last_words()}")
+            raise FraudstreamError(f"The {child.log.stem} has stopped: {child.log_tail()}")
