@@ -1,1 +1,1 @@
-"""Scores, decisions and their reasons, from the model in force."""
+"""The scorer service: it turns features into scores, decisions and alert reasons."""

@@ -1,4 +1,4 @@
-"""The scorer: features in, a decision for each row and reasons for each alert out."""
+"""The scoring stage: it takes a batch of features, and gives each row a decision and each alert its reasons."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,12 +14,10 @@ from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import Controls
 from fraudstream_scorer.explain.reasons import top_reasons
 
-ALLOW, REVIEW, DECLINE = range(3)
-
 
 @dataclass(frozen=True)
 class Scored:
-    """The rows with their decisions, and the reasons of each alert by its row."""
+    """A batch with its decision columns added, and the reasons of each alert by row index."""
 
     rows: ValidatedBatch
     reasons: dict[int, list[Reason]]
@@ -38,43 +36,44 @@ class Scored:
 
 
 def actions(scores: Array, thresholds: Thresholds) -> Array:
-    chosen = (scores >= thresholds.review).astype(np.int8)
+    """Returns the action that the thresholds give each score, as an index into `ACTIONS`."""
+    decided = (scores >= thresholds.review).astype(np.int8)
     if thresholds.decline is not None:
-        chosen[scores >= thresholds.decline] = DECLINE
-    return chosen
+        decided[scores >= thresholds.decline] = ACTIONS.index("decline")
+    return decided
 
 
 def score(rows: ValidatedBatch, controls: Controls, explain: bool = True) -> Scored:
-    """Decides on each row by the release in force at its time, then by the rules. There must be a release."""
+    """Scores each row with the release in force at its event time, then applies the rules. A release must exist."""
     if rows.batch["card_id"].null_count:
         needs_card = np.zeros(len(rows.batch), bool)
-        for in_force, covered in controls.releases.in_force(times_ms(rows.batch)):
-            needs_card[covered] = in_force.model.inputs.needs_card
+        for loaded, indices in controls.releases.in_force(times_ms(rows.batch)):
+            needs_card[indices] = loaded.model.inputs.needs_card
         cardless = needs_card & to_numpy(rows.batch["card_id"].is_null())
         rows = rows.rejecting(cardless, "no_card", "card_id is missing, and the model was trained with cards")
 
     batch, length = rows.batch, len(rows.batch)
-    scores, chosen, version = np.empty(length), np.empty(length, np.int8), np.empty(length, np.int32)
+    scores, decided, release_index = np.empty(length), np.empty(length, np.int8), np.empty(length, np.int32)
     used: list[Release] = []
     reasons: dict[int, list[Reason]] = {}
-    for in_force, covered in controls.releases.in_force(times_ms(batch)):
-        part, model = batch if len(covered) == length else batch.take(covered), in_force.model
-        matrix = model.matrix(part)
-        scores[covered] = part_scores = model.scores(matrix)
-        chosen[covered] = part_actions = actions(part_scores, in_force.release.thresholds)
-        version[covered] = len(used)
-        used.append(in_force.release)
-        if explain and len(alerts := np.flatnonzero(part_actions)):
-            alerted = part.select(TRANSACTIONS.names).take(alerts)
+    for loaded, indices in controls.releases.in_force(times_ms(batch)):
+        release_rows, model = batch if len(indices) == length else batch.take(indices), loaded.model
+        matrix = model.matrix(release_rows)
+        scores[indices] = release_scores = model.scores(matrix)
+        decided[indices] = release_actions = actions(release_scores, loaded.release.thresholds)
+        release_index[indices] = len(used)
+        used.append(loaded.release)
+        if explain and len(alerts := np.flatnonzero(release_actions)):
+            alerted = release_rows.select(TRANSACTIONS.names).take(alerts)
             explained = top_reasons(model, alerted, matrix.take(alerts, axis=1))
-            reasons.update(zip(covered[alerts].tolist(), explained, strict=True))
-    ruling = controls.rulebook.apply(batch, scores, chosen)
+            reasons.update(zip(indices[alerts].tolist(), explained, strict=True))
+    outcome = controls.rulebook.apply(batch, scores, decided)
     if explain:
-        reasons = ruling.among(reasons)
-    columns = ruling.columns | {
+        reasons = outcome.merge_reasons(reasons)
+    columns = outcome.columns | {
         "score": scores,
-        "decision": pa.array(ACTIONS).take(ruling.actions),
-        "model": pa.array([release.model for release in used], pa.string()).take(version),
-        "release": pa.array([release.id for release in used], pa.string()).take(version),
+        "decision": pa.array(ACTIONS).take(outcome.actions),
+        "model": pa.array([release.model for release in used], pa.string()).take(release_index),
+        "release": pa.array([release.id for release in used], pa.string()).take(release_index),
     }
     return Scored(rows.with_batch(with_columns(batch, columns)), reasons)

@@ -17,7 +17,7 @@ from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_retrainer.training.methods import refit, tune
 from fraudstream_retrainer.training.xgb import Hyperparameters
 from fraudstream_scorer.inference.dense import Linear
-from fraudstream_scorer.inference.knn import Neighbours, Reviewed
+from fraudstream_scorer.inference.knn import KnnClassifier, KnnOverride
 from fraudstream_scorer.inference.predictor import Predictor
 from fraudstream_scorer.inference.serialization import deserialize
 from tests.support.methods import drawn
@@ -33,7 +33,7 @@ def floats(*values):
 
 def test_gaps_are_filled_and_flagged_and_every_column_is_scaled():
     columns = fit_preprocessor(ROWS)
-    prepared, gaps = columns.of(ROWS.matrix), np.isnan(ROWS.matrix[2])
+    prepared, gaps = columns.transform(ROWS.matrix), np.isnan(ROWS.matrix[2])
     assert [ROWS.names[source] for source in columns.sources[columns.is_flag]] == ["gappy"]
     np.testing.assert_array_equal(prepared[-1] > 0, gaps)
     np.testing.assert_allclose(prepared[2, gaps], np.median(prepared[2, ~gaps]), atol=1e-6)
@@ -130,23 +130,23 @@ def test_a_librarys_refusal_names_the_model(monkeypatch):
 def test_mars_gives_the_network_the_inputs_that_matter_and_the_cases_are_real():
     rows = drawn(3_000, 0, noise=20)
     picked = Pipeline.usual("mars-ann-cbr", "smote").fit(rows).part.inner
-    assert {0, 1} <= set(picked.columns.sources)
-    assert len(picked.columns) < 15
-    assert len(picked.inner.precedents.cases) == len(rows)
+    assert {0, 1} <= set(picked.preprocessor.sources)
+    assert len(picked.preprocessor) < 15
+    assert len(picked.inner.knn.cases) == len(rows)
 
 
 def test_close_cases_overrule_a_pass_but_not_a_flag_and_a_tie_is_genuine():
     points = floats([-9], [-9.1], [-5], [-5.1], [-1], [-1.1], [3], [3.1])
-    cases = Neighbours(points, np.array([1, 1, 1, 0, 0, 0, 0, 0], bool), 2)
-    part, queries = Reviewed(Linear(floats(1), 0.0), cases), floats([-9, -5, -1, 3])
+    cases = KnnClassifier(points, np.array([1, 1, 1, 0, 0, 0, 0, 0], bool), 2)
+    part, queries = KnnOverride(Linear(floats(1), 0.0), cases), floats([-9, -5, -1, 3])
     assert part.margins(queries).tolist() == [0, -5, -1, 3]
     assert part.contributions(queries).tolist() == [[0, -5, -1, 3]]
-    assert part.joined(floats([-1, -1]), np.array([True, True])).margins(queries).tolist() == [0, -5, 0, 3]
+    assert part.with_cases(floats([-1, -1]), np.array([True, True])).margins(queries).tolist() == [0, -5, 0, 3]
 
 
 def test_approximate_reasons_are_shapley_values_where_inputs_act_in_pairs():
     class Pairs(Predictor):
-        def check(self, inputs):
+        def validate(self, inputs):
             pass
 
         def margins(self, matrix):
@@ -161,7 +161,7 @@ def test_the_cascade_shows_the_dear_model_few_rows_and_keeps_its_alerts():
         tune(ModelChoice(model="svm", cascade=each), ROWS, validation, 0.04, False) for each in (False, True)
     )
     part, _ = deserialize(cascade.serialized)
-    passed, margins = part.screen.margins(test.matrix) >= part.gate, part.margins(test.matrix)
+    passed, margins = part.first_stage.margins(test.matrix) >= part.threshold, part.margins(test.matrix)
     assert passed.mean() == pytest.approx(cascade.params["cascade"]["passed_share"], abs=0.03)
     assert passed.mean() < 0.5
     assert margins[~passed].max() < margins[passed].min()

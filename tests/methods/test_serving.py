@@ -99,9 +99,9 @@ def test_serving_imports_no_training_library(bundle_of, tmp_path):
         (tmp_path / f"{kind}.zip").write_bytes(bundle_of(kind).zipped())
     program = """
 import pathlib, sys
-import fraudstream.operations.roles
-from fraudstream_scorer.bundle import Bundle
-from fraudstream_scorer.model import Model
+import fraudstream.run.roles
+from fraudstream_scorer.model.bundle import Bundle
+from fraudstream_scorer.model.model import Model
 for path in pathlib.Path().glob("*.zip"):
     model = Model(Bundle.unzipped(path.name, path.read_bytes()))
     print(model.contributions(model.check_matrix).any())

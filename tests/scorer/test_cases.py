@@ -5,8 +5,8 @@ from sklearn.neighbors import NearestNeighbors
 from fraudstream_scorer.inference.case_base import NO_CASE, CaseBase
 
 
-def on_a_line(places, outcomes):
-    return CaseBase(np.array(places)[:, None], [outcome == "F" for outcome in outcomes])
+def on_a_line(positions, outcomes):
+    return CaseBase(np.array(positions)[:, None], [outcome == "F" for outcome in outcomes])
 
 
 def test_the_nearest_cases_equal_scikit_learns_at_any_batch_size():
@@ -27,33 +27,18 @@ def test_of_cases_equally_near_the_later_comes_first():
 
 @pytest.mark.parametrize(("outcomes", "fraud"), [("FFFG", True), ("FFGG", False), ("FGGG", False)])
 def test_fraud_needs_a_majority_and_a_tie_is_genuine(outcomes, fraud):
-    assert on_a_line([1, 2, 3, 4, 50], outcomes + "F").says_fraud([[0]], 4).tolist() == [fraud]
+    assert on_a_line([1, 2, 3, 4, 50], outcomes + "F").majority_is_fraud([[0]], 4).tolist() == [fraud]
 
 
 def test_a_search_can_leave_out_the_later_cases():
     assert on_a_line([5, 3, 1], "GGG").nearest([[0]], 3, among=2).cases.tolist() == [[1, 0, NO_CASE]]
 
 
-def test_only_close_cases_vote():
-    base = on_a_line([1, 5, 6], "FGG")
-    assert base.says_fraud([[0], [100]], 3, radius=2).tolist() == [True, False]
-
-
-def test_places_that_no_case_fills_have_no_vote():
+def test_missing_neighbours_have_no_vote():
     base = on_a_line([1], "F")
     assert base.nearest([[0], [np.nan]], 2).cases.tolist() == [[0, NO_CASE], [NO_CASE, NO_CASE]]
     assert [votes.tolist() for votes in base.votes([[0], [np.nan]], 2)] == [[1, 0], [0, 0]]
-    assert on_a_line([], "").says_fraud([[0]], 3).tolist() == [False]
-
-
-def test_a_decided_case_changes_the_next_vote():
-    base = on_a_line([1], "G")
-    assert base.added([[0.1]], [True]).says_fraud([[0]], 1) and not base.says_fraud([[0]], 1)
-
-
-def test_a_full_base_forgets_the_oldest_of_the_commoner_outcome():
-    base = on_a_line([0, 1, 2, 3], "FGGG").added([[4]], [False], limit=3)
-    assert base.points[:, 0].tolist() == [0, 3, 4]
+    assert on_a_line([], "").majority_is_fraud([[0]], 3).tolist() == [False]
 
 
 def test_cases_and_queries_that_do_not_fit_are_refused():

@@ -44,5 +44,5 @@ def test_contributions_match_xgboosts_and_add_up_to_the_margin(depth, rows):
     contributions, expected = explainer.contributions(matrix), booster.predict(data, pred_contribs=True)[:rows]
 
     np.testing.assert_allclose(contributions.T, expected[:, :-1], atol=1e-4)
-    total = contributions.sum(axis=0) + explainer.base_margin
+    total = contributions.sum(axis=0) + expected[:, -1]
     np.testing.assert_allclose(total, TreeScorer(trees, INPUTS).margins(matrix), atol=1e-4)

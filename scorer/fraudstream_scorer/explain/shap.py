@@ -24,17 +24,18 @@ class TreeExplainer:
         if trees.depth > MAX_DEPTH:
             raise ValueError(f"its trees are {trees.depth} deep, and the limit is {MAX_DEPTH}")
         self._trees = trees
-        self._bits, self._paths, self._starts, self._tables, self.base_margin = _tabulate(trees)
+        self._bits, self._paths, self._starts, self._tables = _tabulate(trees)
 
     def contributions(self, matrix: Array) -> Array:
-        """Shaped like the matrix. With `base_margin`, each column adds up to its margin."""
+        """Returns the SHAP values, shaped like the matrix."""
         return _look_up(self._trees, self._bits, self._paths, self._starts, self._tables, matrix)
 
 
 @kernel
-def _tabulate(trees: Trees) -> tuple[Array, Array, Array, Array, float]:
-    """For each node: its path's inputs, and the share of training data that their conditions let through."""
+def _tabulate(trees: Trees) -> tuple[Array, Array, Array, Array]:
+    """Returns each split's bit in a pattern, the inputs on each node's path, the tables' offsets, and the tables."""
     nodes = len(trees.left)
+    # For each node: the distinct inputs on its path, and the share of training rows that pass their conditions.
     paths, widths = np.full((nodes, MAX_DEPTH + 1), LEAF, np.int32), np.zeros(nodes, np.int64)
     passing, bits = np.ones((nodes, MAX_DEPTH)), np.zeros(nodes, np.uint8)
     starts = np.zeros(nodes + 1, np.int64)
@@ -42,47 +43,46 @@ def _tabulate(trees: Trees) -> tuple[Array, Array, Array, Array, float]:
         width = widths[node]
         starts[node + 1] = starts[node] + (width << width if trees.left[node] == LEAF else 0)
         if trees.left[node] != LEAF:
-            place = 0
-            while place < width and paths[node, place] != trees.feature[node]:
-                place += 1
-            bits[node] = 1 << place
+            position = 0
+            while position < width and paths[node, position] != trees.feature[node]:
+                position += 1
+            bits[node] = 1 << position
             for child in (trees.left[node] + 0, trees.left[node] + 1):
                 for earlier in range(width):
                     paths[child, earlier], passing[child, earlier] = paths[node, earlier], passing[node, earlier]
-                paths[child, place], widths[child] = trees.feature[node], max(width, place + 1)
-                passing[child, place] *= trees.cover[child] / trees.cover[node]
+                paths[child, position], widths[child] = trees.feature[node], max(width, position + 1)
+                passing[child, position] *= trees.cover[child] / trees.cover[node]
 
-    tables, base_margin = np.empty(starts[-1], np.float32), trees.base_margin
-    worth, factorials = np.empty(1 << MAX_DEPTH), np.ones(MAX_DEPTH + 1)
+    tables = np.empty(starts[-1], np.float32)
+    reach, factorials = np.empty(1 << MAX_DEPTH), np.ones(MAX_DEPTH + 1)
     for count in range(1, MAX_DEPTH + 1):
         factorials[count] = factorials[count - 1] * count
     for node in range(nodes):
         if trees.left[node] == LEAF:
             shares = passing[node, : widths[node]]
-            base_margin += trees.value[node] * shares.prod()
-            _fill(tables[starts[node] : starts[node + 1]], shares, trees.value[node], worth, factorials)
-    return bits, paths, starts, tables, base_margin
+            _fill_table(tables[starts[node] : starts[node + 1]], shares, trees.value[node], reach, factorials)
+    return bits, paths, starts, tables
 
 
 @inlined
-def _fill(table: Array, shares: Array, value: float, worth: Array, factorials: Array) -> None:
-    """A set bit in a pattern is an input whose condition the row fails."""
+def _fill_table(table: Array, shares: Array, value: float, reach: Array, factorials: Array) -> None:
+    """Fills one leaf's SHAP values for every pattern. A set bit marks an input whose condition the row fails."""
     width = len(shares)
     for pattern in range(1 << width):
         for own in range(width):
-            # worth[k]: over coalitions of k other inputs, the summed chance of reaching the leaf.
-            worth[0], degree = 1.0, 0
+            # reach[k]: over coalitions of k other inputs, the summed chance of reaching the leaf.
+            reach[0], degree = 1.0, 0
             for other in range(width):
                 if other != own:
                     met = 0.0 if pattern >> other & 1 else 1.0
                     degree += 1
-                    worth[degree] = 0.0
+                    reach[degree] = 0.0
                     for size in range(degree, 0, -1):
-                        worth[size] = worth[size] * shares[other] + worth[size - 1] * met
-                    worth[0] *= shares[other]
+                        reach[size] = reach[size] * shares[other] + reach[size - 1] * met
+                    reach[0] *= shares[other]
             total = 0.0
             for size in range(width):
-                total += worth[size] * factorials[size] * factorials[width - 1 - size]
+                total += reach[size] * factorials[size] * factorials[width - 1 - size]
             met = 0.0 if pattern >> own & 1 else 1.0
             table[(own << width) + pattern] = value * (met - shares[own]) * total / factorials[width]
 
@@ -111,8 +111,8 @@ def _look_up(trees: Trees, bits: Array, paths: Array, starts: Array, tables: Arr
                 width = 0
                 while paths[node, width] != LEAF:
                     width += 1
-                for place in range(width):
-                    feature, table = unsigned(paths[node, place]), unsigned(starts[node] + (place << width))
+                for position in range(width):
+                    feature, table = unsigned(paths[node, position]), unsigned(starts[node] + (position << width))
                     for lane in range(lanes):
                         result[feature, offset + lane] += tables[table + unsigned(failed[here, lane])]
     return result

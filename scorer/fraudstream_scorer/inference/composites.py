@@ -1,4 +1,4 @@
-"""Parts that are made of other parts."""
+"""Predictors that wrap or combine others: preprocessing, stacking and cascades."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,15 +9,15 @@ import numpy as np
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.dense import Linear
-from fraudstream_scorer.inference.predictor import Predictor, require, require_places
+from fraudstream_scorer.inference.predictor import Predictor, require_array
 
-# In standard deviations. Without a limit, one absurd value would overflow a sum.
-_FARTHEST = 1_000
+# Without a limit, one absurd value would overflow a sum.
+_MAX_Z_SCORE = 1_000
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Each is an input with its gaps filled, or a flag for whether that input is missing, and then scaled."""
+class Preprocessor:
+    """Imputes and standardises inputs. Column `i` is input `sources[i]`, or that input's missing-value flag."""
 
     sources: Array
     is_flag: Array
@@ -28,47 +28,51 @@ class Columns:
     def __len__(self) -> int:
         return len(self.sources)
 
-    def __getitem__(self, chosen: Array) -> "Columns":
-        return Columns(*(array[chosen] for array in vars(self).values()))
+    def __getitem__(self, chosen: Array) -> "Preprocessor":
+        return Preprocessor(*(array[chosen] for array in vars(self).values()))
 
-    def check(self, inputs: int) -> None:
-        require_places(self.sources, inputs)
-        require(self.is_flag, np.bool_, len(self))
+    def validate(self, inputs: int) -> None:
+        require_array(self.sources, np.int32, None)
+        if self.sources.min() < 0 or self.sources.max() >= inputs:
+            raise ValueError("it refers to an input that it does not have")
+        require_array(self.is_flag, np.bool_, len(self))
         for array in (self.fills, self.means, self.scales):
-            require(array, np.float64, len(self))
+            require_array(array, np.float64, len(self))
         if not self.scales.all():
             raise ValueError("it scales an input by zero")
 
-    def of(self, matrix: Array) -> Array:
-        return _prepared(np.ascontiguousarray(matrix), self.sources, self.is_flag, self.fills, self.means, self.scales)
+    def transform(self, matrix: Array) -> Array:
+        return _transform(np.ascontiguousarray(matrix), self.sources, self.is_flag, self.fills, self.means, self.scales)
 
 
 @dataclass(frozen=True)
-class Prepared(Predictor):
-    """A part that takes imputed, scaled and selected columns."""
+class Preprocessed(Predictor):
+    """A predictor whose inputs pass through a preprocessor first."""
 
-    columns: Columns
+    preprocessor: Preprocessor
     inner: Predictor
 
-    def check(self, inputs: int) -> None:
-        self.columns.check(inputs)
-        self.inner.check(len(self.columns))
+    def validate(self, inputs: int) -> None:
+        self.preprocessor.validate(inputs)
+        self.inner.validate(len(self.preprocessor))
 
     def margins(self, matrix: Array) -> Array:
-        return self.inner.margins(self.columns.of(matrix))
+        return self.inner.margins(self.preprocessor.transform(matrix))
 
     @property
     def exact(self) -> bool:
         return self.inner.exact
 
     def contributions(self, matrix: Array) -> Array:
-        """A flag's share goes to the input that it is about."""
+        """Credits each column's contribution to its input, so a missing-value flag counts for the input too."""
         contributions = np.zeros_like(matrix)
-        np.add.at(contributions, self.columns.sources, self.inner.contributions(self.columns.of(matrix)))
+        np.add.at(
+            contributions, self.preprocessor.sources, self.inner.contributions(self.preprocessor.transform(matrix))
+        )
         return contributions
 
-    def joined(self, matrix: Array, is_fraud: Array) -> Self:
-        return replace(self, inner=self.inner.joined(self.columns.of(matrix), is_fraud))
+    def with_cases(self, matrix: Array, is_fraud: Array) -> Self:
+        return replace(self, inner=self.inner.with_cases(self.preprocessor.transform(matrix), is_fraud))
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,11 @@ class Stack(Predictor):
     members: list[Predictor]
     blend: Linear
 
-    def check(self, inputs: int) -> None:
-        require(self.blend.weights, np.float32, None)
-        self.blend.check(len(self.members))
+    def validate(self, inputs: int) -> None:
+        require_array(self.blend.weights, np.float32, None)
+        self.blend.validate(len(self.members))
         for member in self.members:
-            member.check(inputs)
+            member.validate(inputs)
 
     def margins(self, matrix: Array) -> Array:
         return self.blend.margins(np.stack([member.margins(matrix) for member in self.members]))
@@ -94,37 +98,37 @@ class Stack(Predictor):
 
 @dataclass(frozen=True)
 class Cascade(Predictor):
-    """The screen clears the rows that it puts below the gate. The rest go to the dear part, and rank above them."""
+    """A cheap first stage scores every row. Rows that reach the threshold get the second stage's margin instead."""
 
-    screen: Predictor
-    gate: float
+    first_stage: Predictor
+    threshold: float
     second_stage: Predictor
 
-    def check(self, inputs: int) -> None:
-        self.screen.check(inputs)
-        self.second_stage.check(inputs)
+    def validate(self, inputs: int) -> None:
+        self.first_stage.validate(inputs)
+        self.second_stage.validate(inputs)
 
     def margins(self, matrix: Array) -> Array:
-        margins = self.screen.margins(matrix)
-        if (passed := margins >= self.gate).any():
-            margins[passed] = raised_above(self.second_stage.margins(matrix.compress(passed, axis=1)), self.gate)
+        margins = self.first_stage.margins(matrix)
+        if (passed := margins >= self.threshold).any():
+            margins[passed] = soft_maximum(self.second_stage.margins(matrix.compress(passed, axis=1)), self.threshold)
         return margins
 
     def contributions(self, matrix: Array) -> Array:
-        """Those of the part that scored the row, so their sums are the two parts' margins and not the cascade's."""
-        contributions, passed = np.empty_like(matrix), self.screen.margins(matrix) >= self.gate
-        for part, rows in ((self.screen, ~passed), (self.second_stage, passed)):
+        """Returns the contributions of the stage that scored each row, which sum to that stage's own margin."""
+        contributions, passed = np.empty_like(matrix), self.first_stage.margins(matrix) >= self.threshold
+        for predictor, rows in ((self.first_stage, ~passed), (self.second_stage, passed)):
             if rows.any():
-                contributions[:, rows] = part.contributions(matrix.compress(rows, axis=1))
+                contributions[:, rows] = predictor.contributions(matrix.compress(rows, axis=1))
         return contributions
 
-    def joined(self, matrix: Array, is_fraud: Array) -> Self:
-        return replace(self, second_stage=self.second_stage.joined(matrix, is_fraud))
+    def with_cases(self, matrix: Array, is_fraud: Array) -> Self:
+        return replace(self, second_stage=self.second_stage.with_cases(matrix, is_fraud))
 
 
 @kernel
-def raised_above(margins: Array, floor: float) -> Array:
-    """A soft maximum, which keeps their order, and all but keeps those that are well above the floor."""
+def soft_maximum(margins: Array, floor: float) -> Array:
+    """Returns a smooth `max(margin, floor)`, which keeps the margins' order and puts them all above the floor."""
     raised = np.empty(len(margins), np.float32)
     for row, margin in enumerate(margins):
         raised[row] = max(margin, floor) + math.log1p(math.exp(-abs(margin - floor)))
@@ -132,11 +136,11 @@ def raised_above(margins: Array, floor: float) -> Array:
 
 
 @kernel
-def _prepared(matrix: Array, sources: Array, is_flag: Array, fills: Array, means: Array, scales: Array) -> Array:
-    prepared = np.empty((len(sources), matrix.shape[1]), np.float32)
-    for place, source in enumerate(sources):
-        for row, given in enumerate(matrix[source]):
-            missing = math.isnan(given)
-            value = np.float64(missing) if is_flag[place] else fills[place] if missing else given
-            prepared[place, row] = min(max((value - means[place]) / scales[place], -_FARTHEST), _FARTHEST)
-    return prepared
+def _transform(matrix: Array, sources: Array, is_flag: Array, fills: Array, means: Array, scales: Array) -> Array:
+    columns = np.empty((len(sources), matrix.shape[1]), np.float32)
+    for column, source in enumerate(sources):
+        for row, raw in enumerate(matrix[source]):
+            missing = math.isnan(raw)
+            value = np.float64(missing) if is_flag[column] else fills[column] if missing else raw
+            columns[column, row] = min(max((value - means[column]) / scales[column], -_MAX_Z_SCORE), _MAX_Z_SCORE)
+    return columns

@@ -1,4 +1,4 @@
-"""Models that are sums of products: linear ones, networks, and support vector machines."""
+"""Linear models, neural networks and support vector machines."""
 
 import math
 from dataclasses import dataclass
@@ -8,23 +8,20 @@ import numpy as np
 
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.predictor import Predictor, require
+from fraudstream_scorer.inference.predictor import Predictor, require_array
 
 
 @dataclass(frozen=True)
 class Linear(Predictor):
     weights: Array
     intercept: float
+    exact = True
 
-    def check(self, inputs: int) -> None:
-        require(self.weights, np.float32, inputs)
+    def validate(self, inputs: int) -> None:
+        require_array(self.weights, np.float32, inputs)
 
     def margins(self, matrix: Array) -> Array:
         return _weighted_sums(matrix, self.weights, self.intercept)
-
-    @property
-    def exact(self) -> bool:
-        return True
 
     def contributions(self, matrix: Array) -> Array:
         return matrix * self.weights[:, None]
@@ -37,11 +34,11 @@ class Network(Predictor):
     weights: list[Array]
     biases: list[Array]
 
-    def check(self, inputs: int) -> None:
+    def validate(self, inputs: int) -> None:
         widths = [inputs, *(bias.size for bias in self.biases[:-1]), 1]
         for weights, bias, (before, after) in zip(self.weights, self.biases, pairwise(widths), strict=True):
-            require(weights, np.float32, before, after)
-            require(bias, np.float32, after)
+            require_array(weights, np.float32, before, after)
+            require_array(bias, np.float32, after)
 
     def margins(self, matrix: Array) -> Array:
         rows = np.ascontiguousarray(matrix.T)
@@ -61,14 +58,14 @@ class SupportVectors(Predictor):
     components: Array | None = None
     offsets: Array | None = None
 
-    def check(self, inputs: int) -> None:
+    def validate(self, inputs: int) -> None:
         if self.components is not None:
             if self.offsets is None:
                 raise ValueError("its components have no offsets")
-            require(self.components, np.float32, inputs, self.offsets.size)
-            require(self.offsets, np.float32, inputs := self.offsets.size)
-        require(self.weights, np.float64, None)
-        require(self.vectors, np.float32, inputs, len(self.weights))
+            require_array(self.components, np.float32, inputs, self.offsets.size)
+            require_array(self.offsets, np.float32, inputs := self.offsets.size)
+        require_array(self.weights, np.float64, None)
+        require_array(self.vectors, np.float32, inputs, len(self.weights))
 
     def margins(self, matrix: Array) -> Array:
         rows = np.ascontiguousarray(matrix.T)
@@ -80,24 +77,24 @@ class SupportVectors(Predictor):
 @kernel
 def _weighted_sums(matrix: Array, weights: Array, intercept: float) -> Array:
     sums = np.full(matrix.shape[1], intercept)
-    for place, weight in enumerate(weights):
+    for feature, weight in enumerate(weights):
         for row in range(len(sums)):
-            sums[row] += np.float64(weight) * matrix[place, row]
+            sums[row] += np.float64(weight) * matrix[feature, row]
     return sums.astype(np.float32)
 
 
 @kernel
 def _layer(rows: Array, weights: Array, bias: Array) -> Array:
-    """Not a BLAS product, which adds in an order that depends on the number of rows."""
+    """Returns `rows @ weights + bias`. BLAS is avoided, as its order of addition depends on the number of rows."""
     outputs = np.empty((len(rows), len(bias)), np.float32)
     for row in range(len(rows)):
         for output in range(len(bias)):
             outputs[row, output] = bias[output]
-        for place in range(len(weights)):
-            value = rows[row, place]
+        for feature in range(len(weights)):
+            value = rows[row, feature]
             if value != 0:
                 for output in range(len(bias)):
-                    outputs[row, output] += value * weights[place, output]
+                    outputs[row, output] += value * weights[feature, output]
     return outputs
 
 
@@ -106,10 +103,10 @@ def _gaussian_sums(rows: Array, vectors: Array, weights: Array, intercept: float
     margins, squared = np.empty(len(rows), np.float32), np.empty(len(weights), np.float32)
     for row in range(len(rows)):
         squared[:] = 0
-        for place in range(len(vectors)):
-            value = rows[row, place]
+        for feature in range(len(vectors)):
+            value = rows[row, feature]
             for vector in range(len(squared)):
-                difference = vectors[place, vector] - value
+                difference = vectors[feature, vector] - value
                 squared[vector] += difference * difference
         total = intercept
         for vector in range(len(squared)):

@@ -1,4 +1,4 @@
-"""Trees whose leaves are added, and trees whose leaves are averaged."""
+"""Tree ensembles: gradient-boosted trees, and random forests."""
 
 import math
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import numpy as np
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.explain.shap import TreeExplainer
-from fraudstream_scorer.inference.predictor import Predictor, require
-from fraudstream_scorer.inference.trees import LEAF, Trees, TreeScorer, require_layout
+from fraudstream_scorer.inference.predictor import Predictor, require_array
+from fraudstream_scorer.inference.trees import LEAF, Trees, TreeScorer, require_tree_layout
 
 # Keeps the log-odds of a unanimous vote finite.
-DOUBT = 1e-3
+_SMOOTHING = 1e-3
 
 unsigned = np.uint64
 
@@ -22,23 +22,20 @@ unsigned = np.uint64
 class Boosted(Predictor):
     trees: Trees
     inputs: int
+    exact = True
 
-    def check(self, inputs: int) -> None:
+    def validate(self, inputs: int) -> None:
         if inputs != self.inputs:
             raise ValueError("its trees take another number of inputs")
         trees = self.trees
-        require_layout(trees.roots, trees.left, trees.feature, inputs)
+        require_tree_layout(trees.roots, trees.left, trees.feature, inputs)
         for array, dtype in ((trees.value, np.float32), (trees.missing_left, np.uint8), (trees.cover, np.float64)):
-            require(array, dtype, len(trees.left))
+            require_array(array, dtype, len(trees.left))
         # Built now, so that trees too deep to explain are refused.
         self._explainer  # noqa: B018
 
     def margins(self, matrix: Array) -> Array:
         return self._scorer.margins(matrix)
-
-    @property
-    def exact(self) -> bool:
-        return True
 
     def contributions(self, matrix: Array) -> Array:
         return self._explainer.contributions(matrix)
@@ -54,28 +51,28 @@ class Boosted(Predictor):
 
 @dataclass(frozen=True)
 class Forest(Predictor):
-    """Laid out as `Trees` are, but of any depth, with no missing values, and with a share of fraud in each leaf."""
+    """Trees whose leaves hold fraud rates, which are averaged. Laid out like `Trees`, without missing values."""
 
     roots: Array
     left: Array
     feature: Array
     value: Array
 
-    def check(self, inputs: int) -> None:
-        require_layout(self.roots, self.left, self.feature, inputs)
-        require(self.value, np.float32, len(self.left))
+    def validate(self, inputs: int) -> None:
+        require_tree_layout(self.roots, self.left, self.feature, inputs)
+        require_array(self.value, np.float32, len(self.left))
         if (abs(self.value[self.left == LEAF] - 0.5) > 0.5).any():
             raise ValueError("a leaf holds no share")
 
     def margins(self, matrix: Array) -> Array:
-        return log_odds_of(_mean_leaves(self.roots, self.left, self.feature, self.value, matrix))
+        return smoothed_logit(_mean_leaves(self.roots, self.left, self.feature, self.value, matrix))
 
 
 @kernel
-def log_odds_of(shares: Array) -> Array:
+def smoothed_logit(shares: Array) -> Array:
     margins = np.empty(len(shares), np.float32)
     for row, share in enumerate(shares):
-        margins[row] = math.log((share + DOUBT) / (1 - share + DOUBT))
+        margins[row] = math.log((share + _SMOOTHING) / (1 - share + _SMOOTHING))
     return margins
 
 

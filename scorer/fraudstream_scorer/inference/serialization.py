@@ -1,4 +1,4 @@
-"""A model's file: XGBoost's own JSON, or JSON that names listed parts and holds their arrays."""
+"""Reads and writes model.json: XGBoost's own JSON, or a tree of predictors with their arrays."""
 
 from dataclasses import fields, is_dataclass
 from typing import Any, Literal
@@ -6,17 +6,28 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from fraudstream_scorer.inference.composites import Cascade, Prepared, Stack
+from fraudstream_scorer.inference.composites import Cascade, Preprocessed, Preprocessor, Stack
 from fraudstream_scorer.inference.dense import Linear, Network, SupportVectors
 from fraudstream_scorer.inference.ensembles import Boosted, Forest
-from fraudstream_scorer.inference.knn import Neighbours, Reviewed
+from fraudstream_scorer.inference.knn import KnnClassifier, KnnOverride
 from fraudstream_scorer.inference.predictor import Predictor
 from fraudstream_scorer.inference.trees import Trees
 
-# All that a file can make. A name in it is looked up here, and is never imported.
+# The only classes that a model file can name. Nothing is imported by name, so loading a file runs no code of its own.
 PREDICTOR_TYPES: dict[str, type[Predictor]] = {
-    kind.__name__: kind
-    for kind in (Boosted, Cascade, Forest, Linear, Neighbours, Network, Prepared, Reviewed, Stack, SupportVectors)
+    **{kind.__name__: kind for kind in (Boosted, Cascade, Forest, Linear, Network, Stack, SupportVectors)},
+    "Neighbours": KnnClassifier,
+    "Prepared": Preprocessed,
+    "Reviewed": KnnOverride,
+}
+_STORED_TYPES: dict[Any, str] = {kind: name for name, kind in PREDICTOR_TYPES.items()} | {Preprocessor: "Columns"}
+# The fields that have another name in the file.
+_STORED_FIELDS = {
+    "preprocessor": "columns",
+    "first_stage": "screen",
+    "threshold": "gate",
+    "second_stage": "dear",
+    "knn": "precedents",
 }
 
 
@@ -26,39 +37,38 @@ class _StoredArray(msgspec.Struct):
     data: bytes
 
 
-def serialize(part: Predictor, names: list[str]) -> bytes:
-    return msgspec.json.encode({"feature_names": names, "model": _plain(part)})
+def serialize(predictor: Predictor, names: list[str]) -> bytes:
+    return msgspec.json.encode({"feature_names": names, "model": _encode(predictor)})
 
 
 def deserialize(model: bytes) -> tuple[Predictor, list[str]]:
-    """The checked part, and the names of its inputs."""
+    """Returns the validated predictor and the names of its inputs."""
     document = msgspec.json.decode(model)
     if "learner" in document:
         names = document["learner"]["feature_names"]
-        part: Predictor = Boosted(Trees.parse(document["learner"]), len(names))
+        predictor: Predictor = Boosted(Trees.parse(document["learner"]), len(names))
     else:
-        names, part = document["feature_names"], _revived(Predictor, document["model"])
-    part.check(len(names))
-    return part, names
+        names, predictor = document["feature_names"], _decode(Predictor, document["model"])
+    predictor.validate(len(names))
+    return predictor, names
 
 
-def _plain(value: Any) -> Any:
+def _encode(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return {"dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_encode(item) for item in value]
     if is_dataclass(value):
-        return {"type": type(value).__name__} | {
-            each.name.replace("second_stage", "dear"): _plain(getattr(value, each.name)) for each in fields(value)
-        }
+        members = {_STORED_FIELDS.get(each.name, each.name): getattr(value, each.name) for each in fields(value)}
+        return {"type": _STORED_TYPES[type(value)]} | {name: _encode(member) for name, member in members.items()}
     return value
 
 
-def _revived(wanted: Any, value: Any) -> Any:
+def _decode(wanted: Any, value: Any) -> Any:
     if wanted is not Predictor:
         array = msgspec.convert(value, _StoredArray)
         return np.frombuffer(array.data, array.dtype).reshape(array.shape).copy()
     if value["type"] not in PREDICTOR_TYPES:
         raise ValueError(f"it has a part of the type {value['type']!r:.60}, which is not listed")
-    value = {key.replace("dear", "second_stage"): each for key, each in value.items()}
-    return msgspec.convert(value, PREDICTOR_TYPES[value["type"]], dec_hook=_revived)
+    renamed = {name: value[stored] for name, stored in _STORED_FIELDS.items() if stored in value}
+    return msgspec.convert(value | renamed, PREDICTOR_TYPES[value["type"]], dec_hook=_decode)

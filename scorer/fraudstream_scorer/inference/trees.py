@@ -21,7 +21,7 @@ unsigned = np.uint64
 
 
 class Trees(NamedTuple):
-    """Tree `t` has the nodes from `roots[t]` to `roots[t + 1]`. A right child follows its left sibling."""
+    """Trees as node arrays. Tree `t` has nodes `roots[t]` to `roots[t + 1]`; a right child follows the left one."""
 
     roots: Array
     left: Array
@@ -45,7 +45,7 @@ class Trees(NamedTuple):
 
     @classmethod
     def parse(cls, learner: dict[str, Any]) -> "Trees":
-        """From the `learner` of XGBoost's JSON format."""
+        """Reads the `learner` object of XGBoost's JSON format."""
         trees = learner["gradient_booster"]["model"]["trees"]
         if learner["objective"]["name"] != "binary:logistic" or any(any(t["split_type"]) for t in trees):
             raise ValueError("only binary:logistic trees with numeric splits are supported")
@@ -72,8 +72,8 @@ class Trees(NamedTuple):
         )
 
 
-def require_layout(roots: Array, left: Array, feature: Array, inputs: int) -> None:
-    """Each node but a root has one parent, earlier in its own tree, so that no walk leaves its arrays."""
+def require_tree_layout(roots: Array, left: Array, feature: Array, inputs: int) -> None:
+    """Raises ValueError unless each node but a root has one earlier parent, so that traversal stays in bounds."""
     if not (
         all(array.dtype == np.int32 and array.ndim == 1 for array in (roots, left, feature))
         and len(roots) > 1
@@ -102,7 +102,8 @@ class TreeScorer:
             nodes = splits & (trees.feature == feature)
             self._last_left_bin[nodes] = np.searchsorted(values, trees.value[nodes])
 
-        # For the walk, a leaf leads to itself: nothing is at or above NaN, and a missing value stays too.
+        # For `_margins_by_row`: each node's left child, input, threshold and value. A leaf leads to itself, as its
+        # threshold is NaN. Inputs from `inputs` up are copies whose missing values go right.
         self._steps = np.empty((len(splits), 4), np.uint32)
         self._steps[:, 0] = np.where(splits, trees.left, np.arange(len(splits)))
         self._steps[:, 1] = np.where(splits, trees.feature + inputs * (trees.missing_left == 0), 0)
@@ -112,43 +113,43 @@ class TreeScorer:
     def margins(self, matrix: Array) -> Array:
         trees = self._trees
         if matrix.shape[1] < _FEW_ROWS or not self._fits_bytes:
-            return _walk(self._steps, trees.roots, self._depth, trees.base_margin, matrix)
-        return _sweep(trees, self._cuts, self._cut_starts, self._last_left_bin, matrix)
+            return _margins_by_row(self._steps, trees.roots, self._depth, trees.base_margin, matrix)
+        return _margins_by_block(trees, self._cuts, self._cut_starts, self._last_left_bin, matrix)
 
 
 @kernel
-def _walk(steps: Array, roots: Array, depth: int, base_margin: float, matrix: Array) -> Array:
-    """Takes all trees down one level at a time, so that their memory reads overlap."""
+def _margins_by_row(steps: Array, roots: Array, depth: int, base_margin: float, matrix: Array) -> Array:
+    """Scores a row at a time, taking all trees down one level together so that their memory reads overlap."""
     inputs, rows = matrix.shape
     flat = steps.reshape(-1)
     floats = flat.view(np.float32)
-    margins, at = np.empty(rows, np.float32), np.empty(len(roots) - 1, np.uint32)
+    margins, current = np.empty(rows, np.float32), np.empty(len(roots) - 1, np.uint32)
     values = np.empty(2 * inputs, np.float32)
     for row in range(rows):
         for feature in range(inputs):
             value = matrix[feature, row]
             values[feature] = -np.inf if math.isnan(value) else value
             values[inputs + feature] = np.inf if math.isnan(value) else value
-        for tree in range(len(at)):
-            at[tree] = roots[tree]
+        for tree in range(len(current)):
+            current[tree] = roots[tree]
         for _ in range(depth):
-            for tree in range(len(at)):
-                node = unsigned(4) * at[tree]
-                at[tree] = flat[node] + (values[flat[node + unsigned(1)]] >= floats[node + unsigned(2)])
+            for tree in range(len(current)):
+                node = unsigned(4) * current[tree]
+                current[tree] = flat[node] + (values[flat[node + unsigned(1)]] >= floats[node + unsigned(2)])
         margin = np.float32(base_margin)
-        for node in at:
+        for node in current:
             margin += floats[unsigned(4) * node + unsigned(3)]
         margins[row] = margin
     return margins
 
 
 @kernel
-def _sweep(trees: Trees, cuts: Array, cut_starts: Array, last_left_bin: Array, matrix: Array) -> Array:
-    """Turns the inputs into bytes, and then moves a whole block of rows through each node at once."""
+def _margins_by_block(trees: Trees, cuts: Array, cut_starts: Array, last_left_bin: Array, matrix: Array) -> Array:
+    """Bins the inputs into bytes, then moves a whole block of rows through each node at once."""
     roots, lefts, features, values, missing_left = trees[:5]
     inputs, rows = matrix.shape
     margins = np.full(rows, trees.base_margin, np.float32)
-    bins, at = np.zeros((inputs, _BLOCK_ROWS), np.uint8), np.empty(_BLOCK_ROWS, np.uint8)
+    bins, current = np.zeros((inputs, _BLOCK_ROWS), np.uint8), np.empty(_BLOCK_ROWS, np.uint8)
     counts = np.empty(_BLOCK_ROWS, np.int32)
     for first in range(0, rows, _BLOCK_ROWS):
         block = margins[first : first + _BLOCK_ROWS]
@@ -164,7 +165,7 @@ def _sweep(trees: Trees, cuts: Array, cut_starts: Array, last_left_bin: Array, m
 
         for tree in range(len(roots) - 1):
             root = roots[tree]
-            at[:] = 0
+            current[:] = 0
             for node in range(root, roots[tree + 1]):
                 if lefts[node] == LEAF:
                     continue
@@ -174,10 +175,10 @@ def _sweep(trees: Trees, cuts: Array, cut_starts: Array, last_left_bin: Array, m
                 here, left = np.uint8(node - root), np.uint8(lefts[node] - root)
                 for lane in range(padded):
                     child = np.uint8(left + (np.uint8(bins[split_feature, lane] + shift) > limit))
-                    at[lane] = max(at[lane], np.uint8(child * (at[lane] == here)))
+                    current[lane] = max(current[lane], np.uint8(child * (current[lane] == here)))
             leaves = values[root:]
             for row in range(len(block)):
-                block[row] += leaves[at[row]]
+                block[row] += leaves[current[row]]
     return margins
 
 

@@ -1,4 +1,4 @@
-"""A bundle: a model as plain data, and a manifest with all else that serving it needs."""
+"""The bundle: a model file, and a manifest with everything else that serving the model needs."""
 
 import hashlib
 import io
@@ -19,42 +19,42 @@ MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.json"
 
 
 class Calibration(Struct, frozen=True):
-    """The score is the logistic function of `slope * margin + intercept`."""
+    """Platt scaling: the score is the logistic function of `slope * margin + intercept`."""
 
     slope: float = 1.0
     intercept: float = 0.0
 
 
 class Histogram(Struct, frozen=True):
-    """The share of rows in each bin between the edges, and last the share that was missing."""
+    """A PSI reference: the share of rows in each bin between the edges, then the share of missing values."""
 
     edges: list[float]
     shares: list[float]
 
 
 class Correction(Struct, frozen=True):
-    """Log-odds to add for an input in each bin between the edges, and last for a missing one."""
+    """Log-odds that the online learner adds for each bin of one input, then for a missing value."""
 
     edges: list[float]
     weights: list[float]
 
 
 class Case(Struct, frozen=True):
-    """Inputs in the model's order, and the outcome."""
+    """A labelled example for a k-NN model, with its inputs in the model's order."""
 
     inputs: list[float | None]
     is_fraud: bool
 
 
 class CheckRow(Struct, frozen=True):
-    """Inputs by name, and the score that the training library gave them."""
+    """Inputs and the score that the training library gave them, which the scorer must reproduce on loading."""
 
     inputs: dict[str, float | None]
     score: float
 
 
 class Training(Struct, frozen=True):
-    """What the model learnt from. `as_of` is when, in event time."""
+    """How the model was trained. `as_of` is the event time of training, and `params` is enough to fit it again."""
 
     as_of: datetime
     first_event: datetime
@@ -71,7 +71,7 @@ class Training(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, omit_defaults=True):
-    """Defaults are not written, so a field added later leaves stored bundles their versions."""
+    """The contents of manifest.json. Defaults are not written, so adding a field changes no bundle's version."""
 
     format: int
     inputs: Inputs
@@ -82,7 +82,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     training: Training
     # What the online learner has added to the trees, by input. The check rows are scored without it.
     corrections: dict[str, Correction] = {}
-    # Cases that were decided after training and have joined the model's case base. Likewise.
+    # Cases labelled after training and added to a k-NN model. The check rows are scored without these too.
     cases: list[Case] = []
 
 
@@ -93,7 +93,7 @@ class Bundle:
 
     @property
     def version(self) -> str:
-        """The day of training, and a digest of the whole."""
+        """The training date and a hash of the bundle's contents."""
         digest = hashlib.sha256(msgspec.json.encode(self.manifest) + self.model).hexdigest()
         return f"{self.manifest.training.as_of:%Y%m%d}-{digest[:8]}"
 
@@ -106,8 +106,8 @@ class Bundle:
     @classmethod
     def from_files(cls, name: str, files: dict[str, bytes]) -> "Bundle":
         try:
-            stamped = int(msgspec.json.decode(files[MANIFEST_FILE])["format"])
-            require_format(f"The bundle {name}", stamped, BUNDLE_FORMAT)
+            format_version = int(msgspec.json.decode(files[MANIFEST_FILE])["format"])
+            require_format(f"The bundle {name}", format_version, BUNDLE_FORMAT)
             return cls(msgspec.json.decode(files[MANIFEST_FILE], type=Manifest), files[MODEL_FILE])
         except KeyError as missing:
             raise BadBundle(f"The bundle {name} has no {missing}") from None

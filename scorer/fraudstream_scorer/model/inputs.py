@@ -1,4 +1,4 @@
-"""What a model takes in, and how it is drawn from a batch of features."""
+"""A model's inputs, and how they are read from a batch of features into a matrix."""
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +9,11 @@ from fraudstream_schemas.columns import KEYWORD_FIELDS, Array, to_numpy, unpack_
 
 ATTRIBUTE_PREFIX = "attributes."
 PERCENTILE = "amount_percentile"
-# Inputs that stand for a text field: the share of all traffic that has the row's value.
+# Frequency-encoded text fields, by input name. The input is the share of genuine traffic that has the row's value.
 SHARES = {f"{field}_share": field for field in KEYWORD_FIELDS}
 
-# The optional fields that inputs are made from, by how the inputs' names begin.
-_FIELDS = {
+# The optional transaction fields that an input is computed from, by the prefix of its name.
+_FIELDS_BY_PREFIX = {
     "merchant_": ("merchant_id",),
     "card_same_merchant_": ("merchant_id",),
     "card_distinct_merchants_": ("merchant_id",),
@@ -22,11 +22,11 @@ _FIELDS = {
     **{f"card_same_{field}_": (field,) for field in KEYWORD_FIELDS},
     **{name: (field,) for name, field in SHARES.items()},
 }
-_LARGEST = float(np.finfo(np.float32).max) / 2
+_MAX_ATTRIBUTE_VALUE = float(np.finfo(np.float32).max) / 2
 
 
 class Inputs(Struct, frozen=True):
-    """The inputs in the model's order, with the figures over all traffic that some of them need."""
+    """The input names in the model's order, with the amount quantiles and text frequencies from training."""
 
     names: list[str]
     amount_quantiles: list[float]
@@ -44,10 +44,10 @@ class Inputs(Struct, frozen=True):
 
 
 def required_fields(name: str) -> tuple[str, ...]:
-    """What a transaction needs for this input, beyond its time, amount and card."""
+    """Returns the transaction fields that this input needs besides the time, the amount and the card."""
     if name.startswith(ATTRIBUTE_PREFIX):
         return (name,)
-    return next((fields for start, fields in _FIELDS.items() if name.startswith(start)), ())
+    return next((fields for prefix, fields in _FIELDS_BY_PREFIX.items() if name.startswith(prefix)), ())
 
 
 class InputReader:
@@ -68,7 +68,7 @@ class InputReader:
         }
 
     def matrix(self, batch: pa.RecordBatch) -> Array:
-        """A row of float32 for each input and a column for each transaction, with NaN for missing."""
+        """Returns a float32 matrix with a row for each input and a column for each transaction. NaN is missing."""
         matrix = np.empty((len(self._names), len(batch)), np.float32)
         present = set(batch.schema.names)
         for row, name in enumerate(self._names):
@@ -81,7 +81,7 @@ class InputReader:
                 matrix[row] = to_numpy(batch[name]) if name in present else np.nan
         if self._attributes:
             values = unpack_attributes(batch["attributes"], list(self._attributes))
-            matrix[list(self._attributes.values())] = values.clip(-_LARGEST, _LARGEST)
+            matrix[list(self._attributes.values())] = values.clip(-_MAX_ATTRIBUTE_VALUE, _MAX_ATTRIBUTE_VALUE)
         return matrix
 
     def _share(self, name: str, texts: pa.Array) -> Array:

@@ -1,4 +1,4 @@
-"""A bundle made ready to score, once it has reproduced its own check rows."""
+"""A bundle loaded for scoring."""
 
 import numpy as np
 import pyarrow as pa
@@ -12,20 +12,23 @@ from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.inputs import InputReader
 
-# Boosted trees are added as XGBoost adds them. Other libraries round their sums in their own ways.
+# How far a check row's score may differ. Boosted trees sum in XGBoost's order; other libraries round differently.
 _TREE_TOLERANCE, _TOLERANCE = 1e-5, 1e-3
+_MALFORMED_MODEL_ERRORS = ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, DecodeError
 
 
 def bin_indices(values: Array, edges: list[float]) -> Array:
-    """Missing values have the last bin."""
+    """Returns the histogram bin of each value. Missing values go in an extra, last bin."""
     return np.where(np.isnan(values), len(edges) + 1, np.searchsorted(edges, values))
 
 
 class Model:
+    """Scores and explains with a bundle. It raises `BadBundle` unless the bundle reproduces its check rows."""
+
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.version, self.inputs = bundle, bundle.version, bundle.manifest.inputs
         try:
-            self._part, names = deserialize(bundle.model)
+            self._predictor, names = deserialize(bundle.model)
             if names != self.inputs.names:
                 raise ValueError("its manifest and its model name different inputs, or in a different order")
             self._reader = InputReader(self.inputs)
@@ -33,15 +36,7 @@ class Model:
             self._verify()
             self._load_corrections()
             self._load_cases()
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            OverflowError,
-            RecursionError,
-            DecodeError,
-        ) as error:
+        except _MALFORMED_MODEL_ERRORS as error:
             raise BadBundle(f"The bundle {self.version} is refused: {error}") from error
 
     def matrix(self, batch: pa.RecordBatch) -> Array:
@@ -56,28 +51,23 @@ class Model:
         return self._margins(matrix).astype(np.float64) * calibration.slope + calibration.intercept
 
     def contributions(self, matrix: Array) -> Array:
-        """In the score's log-odds. With `base_log_odds`, each column adds up to them, except in a cascade."""
-        contributions = self._part.contributions(matrix)
+        """Returns each input's contribution to each row's log-odds, shaped like the matrix."""
+        contributions = self._predictor.contributions(matrix)
         for row, edges, margins in self._corrections:
             contributions[row] += margins[bin_indices(matrix[row], edges)]
         return contributions * self.bundle.manifest.calibration.slope
 
     @property
-    def base_log_odds(self) -> float:
-        row = self.check_matrix[:, :1].copy()
-        return float(self.log_odds(row)[0] - self.contributions(row).sum())
-
-    @property
     def explains_exactly(self) -> bool:
-        return self._part.exact
+        return self._predictor.exact
 
     @property
     def check_matrix(self) -> Array:
-        checks = self.bundle.manifest.check_rows
-        return np.array([[check.inputs[name] for check in checks] for name in self.inputs.names], np.float32)
+        check_rows = self.bundle.manifest.check_rows
+        return np.array([[check.inputs[name] for check in check_rows] for name in self.inputs.names], np.float32)
 
     def _margins(self, matrix: Array) -> Array:
-        margins = self._part.margins(matrix)
+        margins = self._predictor.margins(matrix)
         for row, edges, added in self._corrections:
             margins += added[bin_indices(matrix[row], edges)]
         return margins
@@ -93,12 +83,12 @@ class Model:
     def _load_cases(self) -> None:
         if cases := self.bundle.manifest.cases:
             rows = np.array([case.inputs for case in cases], np.float32).reshape(len(cases), len(self.inputs.names))
-            self._part = self._part.joined(rows.T, np.array([case.is_fraud for case in cases]))
+            self._predictor = self._predictor.with_cases(rows.T, np.array([case.is_fraud for case in cases]))
 
     def _verify(self) -> None:
-        checks = self.bundle.manifest.check_rows
-        if not checks:
+        check_rows = self.bundle.manifest.check_rows
+        if not check_rows:
             raise ValueError("it has no check rows")
-        error = np.abs(self.scores(self.check_matrix) - [check.score for check in checks]).max()
-        if not error <= (_TREE_TOLERANCE if isinstance(self._part, Boosted) else _TOLERANCE):
+        error = np.abs(self.scores(self.check_matrix) - [check.score for check in check_rows]).max()
+        if not error <= (_TREE_TOLERANCE if isinstance(self._predictor, Boosted) else _TOLERANCE):
             raise ValueError(f"its check rows score up to {error:.2g} away from what it recorded")

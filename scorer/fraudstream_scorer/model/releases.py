@@ -1,4 +1,4 @@
-"""Which model, with which thresholds, is in force at each event time."""
+"""Tracks which release (a model with its thresholds) is in force at each event time."""
 
 import hashlib
 import logging
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 def new_release(
     model: str, thresholds: Thresholds, effective_from_ms: int | None, why: str, rollback: bool = False
 ) -> Release:
+    """Returns a release whose id is a hash of its contents, so that a repeated run gives the same id."""
     digest = hashlib.sha256(repr((model, thresholds, effective_from_ms, why)).encode()).hexdigest()
     effective_from = None if effective_from_ms is None else to_datetime(effective_from_ms)
     return Release(digest[:8], model, thresholds, effective_from, why, rollback)
@@ -34,14 +35,17 @@ class LoadedRelease:
 
 
 class Releases:
-    """One thread may change them while another reads. A bad release is passed over, so the one before stays."""
+    """The releases and bundles from the control topic. One thread may change them while another reads.
+
+    A release whose bundle cannot be loaded is skipped, so the one before it stays in force.
+    """
 
     def __init__(self, features: Collection[str]) -> None:
         self.pinned = False
         self._features = set(features)
         self._releases: tuple[Release, ...] = ()
         self._bundles: dict[str, bytes] = {}
-        self._load = lru_cache(maxsize=4)(self._model)
+        self._cached_model = lru_cache(maxsize=4)(self._load_model)
 
     def add(self, release: Release) -> None:
         self._releases = (*(each for each in self._releases if each.id != release.id), release)
@@ -59,27 +63,27 @@ class Releases:
         return self._bundles.get(release.own_blob) or self._bundles.get(release.blob, b"")
 
     def latest(self) -> LoadedRelease | None:
-        return next(filter(None, map(self._loaded, reversed(self._releases))), None)
+        return next(filter(None, map(self._with_model, reversed(self._releases))), None)
 
     def in_force(self, times: Array) -> Iterator[tuple[LoadedRelease, Array]]:
-        """Each release that applies, with its rows. The first release also covers all times before it."""
+        """Yields each release in force at these times, with its row indices. The first covers all earlier times."""
         releases, remaining = self._releases, np.arange(len(times))
         for release in reversed(releases):
             start = release.effective_from
             covered = times[remaining] >= to_ms(start) if start else np.ones(len(remaining), bool)
-            if covered.any() and (candidate := self._loaded(release)):
+            if covered.any() and (candidate := self._with_model(release)):
                 yield candidate, remaining[covered]
                 if covered.all():
                     return
                 remaining = remaining[~covered]
         if len(remaining):
-            yield next(filter(None, map(self._loaded, releases))), remaining
+            yield next(filter(None, map(self._with_model, releases))), remaining
 
-    def _loaded(self, release: Release) -> LoadedRelease | None:
-        model = self._load(release.model, self.zipped_bundle(release))
+    def _with_model(self, release: Release) -> LoadedRelease | None:
+        model = self._cached_model(release.model, self.zipped_bundle(release))
         return LoadedRelease(release, model, self.pinned) if model else None
 
-    def _model(self, version: str, zipped_bundle: bytes) -> Model | None:
+    def _load_model(self, version: str, zipped_bundle: bytes) -> Model | None:
         try:
             model = Model(Bundle.unzipped(version, zipped_bundle))
             require_features(model, self._features)

@@ -26,13 +26,13 @@ class Rounded:
 
     @classmethod
     def of(cls, number: Any) -> "Rounded":
-        """A constant or a column, each rounded once to its own type. Whole numbers, such as counts, are exact."""
+        """Wraps a constant or column, with the error of one rounding to its own type. Whole numbers have none."""
         given = np.asarray(number)
         value, rounding = given.astype(np.float64, copy=False), float(np.finfo(given.dtype).eps) / 2
         return cls(value, np.abs(value) * rounding * (value != np.rint(value)))
 
     def __add__(self, other: "Rounded") -> "Rounded":
-        total = _rounded_again(self.value + other.value, self.error + other.error)
+        total = _with_rounding_error(self.value + other.value, self.error + other.error)
         return Rounded(total.value * (np.abs(total.value) >= total.error), total.error)
 
     def __sub__(self, other: "Rounded") -> "Rounded":
@@ -40,24 +40,24 @@ class Rounded:
 
     def __mul__(self, other: "Rounded") -> "Rounded":
         error = np.abs(self.value) * other.error + np.abs(other.value) * self.error
-        return _rounded_again(self.value * other.value, error)
+        return _with_rounding_error(self.value * other.value, error)
 
     def __truediv__(self, other: "Rounded") -> "Rounded":
-        quotient = divided(self.value, other.value)
-        return _rounded_again(quotient, (self.error + np.abs(quotient) * other.error) / np.abs(other.value))
+        quotient = divide_or_nan(self.value, other.value)
+        return _with_rounding_error(quotient, (self.error + np.abs(quotient) * other.error) / np.abs(other.value))
 
 
-def divided(dividend: Any, divisor: Any) -> Any:
-    """Division by zero gives a missing value, or `amount / card_amount_sum_1h > 5` would hold of every quiet card."""
+def divide_or_nan(dividend: Any, divisor: Any) -> Any:
+    """Divides, giving NaN for a zero divisor. Otherwise `amount / card_amount_sum_1h > 5` would match idle cards."""
     quotient = np.divide(dividend, divisor)
     return np.where(np.isinf(quotient), np.nan, quotient)
 
 
-def folded(node: Tree[Any]) -> Tree[Any]:
-    """The formula, with its arithmetic on constants done exactly."""
+def fold_constants(node: Tree[Any]) -> Tree[Any]:
+    """Returns the formula with its arithmetic on constants worked out exactly, as fractions."""
     if node.data != "arithmetic":
         return node
-    left, sign, right = folded(node.children[0]), node.children[1], folded(node.children[2])
+    left, sign, right = fold_constants(node.children[0]), node.children[1], fold_constants(node.children[2])
     if left.data == right.data == "number":
         with suppress(ZeroDivisionError, OverflowError):
             value = OPERATIONS[str(sign)](_fraction(left), _fraction(right))
@@ -71,5 +71,5 @@ def _fraction(number: Tree[Any]) -> Fraction:
     return -Fraction(parts[1]) if parts[0] else Fraction(parts[1])
 
 
-def _rounded_again(value: Any, error: Any) -> Rounded:
+def _with_rounding_error(value: Any, error: Any) -> Rounded:
     return Rounded(value, error + np.abs(value) * _FLOAT64_ROUNDING)

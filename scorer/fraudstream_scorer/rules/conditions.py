@@ -1,4 +1,4 @@
-"""Turns a rule's condition into a function of a batch's columns."""
+"""Compiles a rule's condition into a function of a batch's columns."""
 
 import difflib
 import operator
@@ -15,16 +15,16 @@ from lark import Tree
 from fraudstream_schemas.columns import TEXT_FIELDS, Array, times_ms, to_numpy, unpack_attributes
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
 from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
-from fraudstream_scorer.rules.arithmetic import OPERATIONS, Rounded, divided, folded
+from fraudstream_scorer.rules.arithmetic import OPERATIONS, Rounded, divide_or_nan, fold_constants
 from fraudstream_scorer.rules.syntax import BadRule, parse, position_of
 
 NUMBER_FIELDS = ("amount", "score", "hour", "lat", "lon", "partial_history")
 _FLAGS = ("is_night", "is_weekend", "partial_history")
-# A text's code is its place among those that the rules name, or one of these.
+# A text value is coded as its index among the values that the rules name, or as one of these.
 _OTHER, _MISSING = -1, -2
 
 # Rounding moves no product or quotient by this share of itself, even in float32. A sum can lose far more.
-_CLOSE = 1e-4
+_NEAR_TIE = 1e-4
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -37,7 +37,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Columns(dict[str, Array]):
-    """A batch as rules read it. Each column is converted once, however many rules name it."""
+    """A batch's columns as NumPy arrays, each converted on first use and then shared by all rules."""
 
     def __init__(self, batch: pa.RecordBatch, scores: Array, texts: Callable[[str], pa.Array]) -> None:
         super().__init__(score=scores)
@@ -47,9 +47,9 @@ class Columns(dict[str, Array]):
         batch = self.batch
         if name in TEXT_FIELDS:
             column = batch[name]
-            places = pc.index_in(column, self._texts(name))
-            unnamed = places.null_count == len(places)
-            values = np.full(len(places), _OTHER, np.int32) if unnamed else to_numpy(places.fill_null(_OTHER))
+            codes = pc.index_in(column, self._texts(name))
+            unnamed = codes.null_count == len(codes)
+            values = np.full(len(codes), _OTHER, np.int32) if unnamed else to_numpy(codes.fill_null(_OTHER))
             if column.null_count:
                 values = np.where(to_numpy(column.is_null()), _MISSING, values)
         elif name.startswith(ATTRIBUTE_PREFIX):
@@ -83,7 +83,7 @@ class Conditions:
         self._texts.cache_clear()
 
     def matches(self, batch: pa.RecordBatch, scores: Array) -> Array:
-        """For each condition, whether each transaction meets it."""
+        """Returns a boolean matrix with a row for each condition and a column for each transaction."""
         columns, matches = Columns(batch, scores, self._texts), np.empty((len(self._tests), len(batch)), bool)
         with np.errstate(all="ignore"):
             for row, test in enumerate(self._tests):
@@ -112,18 +112,18 @@ class Conditions:
                 return lambda columns: flag(columns) == (0 if negated else 1)
             case "name" if not _text_field(node):
                 self._number(node)
-        raise self._fault(node, "expected a test, such as amount > 100")
+        raise self._error(node, "expected a test, such as amount > 100")
 
     def _comparison(self, left: Tree[Any], sign: str, right: Tree[Any]) -> Formula:
         for field, text in ((left, right), (right, left)):
             if _text_field(field):
                 if sign not in ("==", "!="):
-                    raise self._fault(field, f"{_text_field(field)} is text, so test it with ==, !=, in or contains")
+                    raise self._error(field, f"{_text_field(field)} is text, so test it with ==, !=, in or contains")
                 return self._membership(field, [text], negated=sign == "!=")
-        return self._numbers_compared(folded(left), _COMPARISONS[sign], folded(right))
+        return self._numeric_comparison(fold_constants(left), _COMPARISONS[sign], fold_constants(right))
 
-    def _numbers_compared(self, left: Tree[Any], compare: Callable[[Any, Any], Any], right: Tree[Any]) -> Formula:
-        """Bounds on rounding take several times as long as plain floats, so they are kept for where they matter."""
+    def _numeric_comparison(self, left: Tree[Any], compare: Callable[[Any, Any], Any], right: Tree[Any]) -> Formula:
+        """Compiles a comparison of numbers. Tracking rounding error is slow, so only sums and near ties use it."""
         first, second = self._number(left), self._number(right)
         if {left.data, right.data} == {"name", "number"}:
             # Both are rounded alike.
@@ -141,10 +141,10 @@ class Conditions:
 
         def test(columns: Columns) -> Any:
             one, other = first(columns), second(columns)
-            held, close = compare(one, other), np.abs(one - other) < _CLOSE * np.abs(other)
+            matched, close = compare(one, other), np.abs(one - other) < _NEAR_TIE * np.abs(other)
             if len(rows := close.nonzero()[0]):
-                held[rows] = exactly({name: columns[name][rows] for name in names})
-            return held
+                matched[rows] = exactly({name: columns[name][rows] for name in names})
+            return matched
 
         return test
 
@@ -153,7 +153,7 @@ class Conditions:
             tests = [self._comparison(subject, "!=" if negated else "==", choice) for choice in choices]
             return partial(_all if negated else _any, tests)
         if other := next((choice for choice in choices if choice.data != "text"), None):
-            raise self._fault(other, f'{field} is text, so put this in quotes, like "FR"')
+            raise self._error(other, f'{field} is text, so put this in quotes, like "FR"')
         known = self._codes[field]
         codes = [known.setdefault(choice.children[0][1:-1], len(known)) for choice in choices]  # type: ignore[index]
 
@@ -171,7 +171,7 @@ class Conditions:
 
     def _search(self, subject: Tree[Any], kind: str, text: str, negated: bool) -> Formula:
         if not (field := _text_field(subject)):
-            raise self._fault(subject, f"expected one of {', '.join(TEXT_FIELDS)}")
+            raise self._error(subject, f"expected one of {', '.join(TEXT_FIELDS)}")
         search = pc.match_substring if kind == "CONTAINS" else pc.starts_with
         return lambda columns: to_numpy(search(columns.batch[field], text).fill_null(negated)) != negated
 
@@ -191,19 +191,19 @@ class Conditions:
             return lambda _: constant
         if node.data == "arithmetic":
             left, right = self._number(parts[0]), self._number(parts[2])
-            compute = divided if parts[1] == "/" else OPERATIONS[parts[1]]
+            compute = divide_or_nan if parts[1] == "/" else OPERATIONS[parts[1]]
             return lambda columns: compute(left(columns), right(columns))
         if node.data != "name" or _text_field(node):
-            raise self._fault(node, "expected a number here")
+            raise self._error(node, "expected a number here")
         name = parts[0].replace("`", "")
         if name not in self._numbers and not name.startswith(ATTRIBUTE_PREFIX):
             close = difflib.get_close_matches(name, [*self._numbers, *TEXT_FIELDS], 1)
             hint = f"; did you mean {close[0]}?" if close else ""
-            raise self._fault(node, f"there is no field or feature {name}{hint}")
+            raise self._error(node, f"there is no field or feature {name}{hint}")
         return operator.itemgetter(name)
 
-    def _fault(self, node: Tree[Any], fault: str) -> BadRule:
-        return BadRule.at(self._condition, position_of(node), fault)
+    def _error(self, node: Tree[Any], message: str) -> BadRule:
+        return BadRule.at(self._condition, position_of(node), message)
 
 
 def _any(tests: list[Formula], columns: Columns) -> Any:
@@ -211,13 +211,13 @@ def _any(tests: list[Formula], columns: Columns) -> Any:
 
 
 def _all(tests: list[Formula], columns: Columns) -> Any:
-    """Most rules match nothing in most batches, and then their later tests are never run."""
-    held = tests[0](columns)
+    """Combines the tests with `and`. It stops once no row matches, as happens for most rules in most batches."""
+    matched = tests[0](columns)
     for test in tests[1:]:
-        if not np.count_nonzero(held):
+        if not np.count_nonzero(matched):
             break
-        held = held & test(columns)
-    return held
+        matched = matched & test(columns)
+    return matched
 
 
 def _text_field(node: Tree[Any]) -> str | None:

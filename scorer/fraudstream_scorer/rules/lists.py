@@ -1,4 +1,4 @@
-"""Block and allow lists: exact values of a text field, each until an event time or for good."""
+"""Block and allow lists: exact values of a text field, each with an optional expiry in event time."""
 
 import numpy as np
 import pyarrow as pa
@@ -35,42 +35,42 @@ class ValueList:
         self._blocks_tokens = (name, field) == ("block", "card_id") and pc.starts_with(self._values, "tok_").true_count
 
     def matches(self, batch: pa.RecordBatch) -> Array:
-        """To block a card's number is to block each card that bears it, whatever else its id holds."""
+        """Returns which rows are on the list. A blocked card token also matches any card id that contains it."""
         texts = batch[self.field]
-        held = self._holds(batch, texts)
+        matched = self._contains(batch, texts)
         if self._blocks_tokens and (pc.max(pc.binary_length(texts)).as_py() or 0) > _TOKEN_LENGTH:
             if pc.starts_with(texts, "tok_").false_count:
                 texts = pc.replace_substring_regex(texts, "(?s)^.*?tok_", "tok_", max_replacements=1)
             tokens = pc.if_else(pc.starts_with(texts, "tok_"), pc.utf8_slice_codeunits(texts, 0, _TOKEN_LENGTH), texts)
-            held |= self._holds(batch, tokens)
-        return held
+            matched |= self._contains(batch, tokens)
+        return matched
 
-    def _holds(self, batch: pa.RecordBatch, texts: pa.Array) -> Array:
+    def _contains(self, batch: pa.RecordBatch, texts: pa.Array) -> Array:
         rows, entries = _find(self._table, self._entries, fingerprints(texts))
-        held = np.zeros(len(batch), bool)
+        matched = np.zeros(len(batch), bool)
         if len(rows):
             # A fingerprint can be forged, and must not get a card onto the allow list.
             same = to_numpy(pc.equal(texts.take(rows), self._values.take(entries)))
-            held[rows] = same & (times_ms(batch)[rows] < self._expiries[entries])
-        return held
+            matched[rows] = same & (times_ms(batch)[rows] < self._expiries[entries])
+        return matched
 
 
 @kernel
 def _fill(table: Array, values: Array) -> Array:
     entries = np.zeros(len(table), np.int32)
     for entry, value in enumerate(values):
-        place = index_in(table, value)
-        table[place], entries[place] = value, entry
+        slot = index_in(table, value)
+        table[slot], entries[slot] = value, entry
     return entries
 
 
 @kernel
 def _find(table: Array, entries: Array, values: Array) -> tuple[Array, Array]:
-    """The rows whose value is in the table, and the entry of each."""
+    """Returns the rows whose value is in the hash table, and the list entry of each."""
     rows, found, count = np.empty(len(values), np.int64), np.empty(len(values), np.int64), 0
     for row, value in enumerate(values):
-        place = index_in(table, value)
-        if table[place] != ABSENT:
-            rows[count], found[count] = row, entries[place]
+        slot = index_in(table, value)
+        if table[slot] != ABSENT:
+            rows[count], found[count] = row, entries[slot]
             count += 1
     return rows[:count], found[:count]

@@ -1,7 +1,7 @@
-"""The rules and lists in force, and what they make of the model's decisions."""
+"""Applies the rules and lists to the model's decisions."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import compress
@@ -23,28 +23,28 @@ _LIST_ACTIONS: dict[str, Action] = {"block": "decline", "allow": "allow"}
 
 
 @dataclass(frozen=True)
-class Ruling:
-    """The final actions and the columns that explain them. `causes` are those of each row that a rule decided."""
+class RuleOutcome:
+    """Each row's final action, the columns that record the rules' effect, and the reasons of rows that matched."""
 
     actions: Array
     columns: dict[str, pa.Array]
-    causes: dict[int, list[Reason]] = field(default_factory=dict)
+    rule_reasons: dict[int, list[Reason]] = field(default_factory=dict)
 
-    def among(self, reasons: dict[int, list[Reason]]) -> dict[int, list[Reason]]:
-        """The reasons of each final alert: rules and lists first, then the model's if it alerted too."""
-        merged = reasons | self.causes
-        for row in reasons.keys() & self.causes.keys():
-            merged[row] = self.causes[row] + reasons[row]
-        for row in compress(self.causes, self.actions[list(self.causes)] == 0):
+    def merge_reasons(self, reasons: dict[int, list[Reason]]) -> dict[int, list[Reason]]:
+        """Returns the reasons of each final alert: rules and lists first, then the model's if it alerted too."""
+        merged = reasons | self.rule_reasons
+        for row in reasons.keys() & self.rule_reasons.keys():
+            merged[row] = self.rule_reasons[row] + reasons[row]
+        for row in compress(self.rule_reasons, self.actions[list(self.rule_reasons)] == 0):
             del merged[row]
         return merged
 
 
 class Rulebook:
-    """The first that matches decides: the block list, the allow list, then rules that decline, review and allow."""
+    """The rules and lists in force. The first match decides: block list, allow list, decline, review, allow."""
 
     def __init__(self, features: Collection[str]) -> None:
-        self._stamp = pa.scalar(None, pa.int32())
+        self._version = pa.scalar(None, pa.int32())
         self._features, self._conditions = features, Conditions(features)
         self._live: list[Rule] = []
         self._shadows: list[str] = []
@@ -52,7 +52,7 @@ class Rulebook:
 
     def with_rules(self, version: int, rules: Sequence[Rule]) -> "Rulebook":
         book, usable = copy(self), []
-        book._stamp, book._conditions = pa.scalar(version, pa.int32()), Conditions(self._features)
+        book._version, book._conditions = pa.scalar(version, pa.int32()), Conditions(self._features)
         for rule in sorted(rules, key=lambda rule: (rule.shadow, -ACTIONS.index(rule.action))):
             try:
                 book._conditions.add(rule.condition)
@@ -66,7 +66,7 @@ class Rulebook:
     def with_entries(self, version: int, entries: pa.RecordBatch) -> "Rulebook":
         used = pa.table(entries).group_by(["list", "field"], use_threads=False).aggregate([]).to_pylist()
         book = copy(self)
-        book._stamp = pa.scalar(version, pa.int32())
+        book._version = pa.scalar(version, pa.int32())
         book._lists = [
             ValueList(entries, name, field)
             for name in LIST_NAMES
@@ -75,47 +75,42 @@ class Rulebook:
         ]
         return book
 
-    def apply(self, batch: pa.RecordBatch, scores: Array, actions: Array) -> Ruling:
+    def apply(self, batch: pa.RecordBatch, scores: Array, actions: Array) -> RuleOutcome:
         nothing = pa.nulls(len(batch), pa.string())
-        version = pa.repeat(self._stamp, len(batch))
+        version = pa.repeat(self._version, len(batch))
         columns = {"rules": version, "decided_by": nothing, "shadow": nothing}
         if not (self._live or self._shadows or self._lists):
-            return Ruling(actions, columns)
+            return RuleOutcome(actions, columns)
         matches = self._conditions.matches(batch, scores)
         live, shadows = matches[: len(self._live)], matches[len(self._live) :]
         if shadows.any():
-            rows, patterns, pattern_of = _patterns(shadows)
+            rows, patterns, pattern_of = _distinct_patterns(shadows)
             names = [" ".join(compress(self._shadows, pattern)) for pattern in patterns]
-            columns["shadow"] = _spread(names, rows, pattern_of, len(batch))
-        deciding = np.vstack([*(listed.matches(batch) for listed in self._lists), live])
+            columns["shadow"] = _sparse_column(names, rows, pattern_of, len(batch))
+        deciding = np.vstack([*(value_list.matches(batch) for value_list in self._lists), live])
         if not deciding.any():
-            return Ruling(actions, columns)
+            return RuleOutcome(actions, columns)
 
-        rows, patterns, pattern_of = _patterns(deciding)
-        deciders = self._deciders()
+        rows, patterns, pattern_of = _distinct_patterns(deciding)
+        deciders = list(self._actions_and_reasons())
         matched = [list(compress(deciders, pattern)) for pattern in patterns]
         actions = actions.copy()
         actions[rows] = np.array([ACTIONS.index(found[0][0]) for found in matched])[pattern_of]
-        columns["decided_by"] = _spread([found[0][1].feature for found in matched], rows, pattern_of, len(batch))
+        columns["decided_by"] = _sparse_column([found[0][1].feature for found in matched], rows, pattern_of, len(batch))
         reasons = [[reason for action, reason in found if action != "allow"] for found in matched]
-        causes = dict(zip(rows.tolist(), map(reasons.__getitem__, pattern_of.tolist()), strict=True))
-        return Ruling(actions, columns, causes)
+        rule_reasons = dict(zip(rows.tolist(), map(reasons.__getitem__, pattern_of.tolist()), strict=True))
+        return RuleOutcome(actions, columns, rule_reasons)
 
-    def _deciders(self) -> list[tuple[Action, Reason]]:
-        return [
-            (
-                _LIST_ACTIONS[each.name],
-                Reason(LIST_PREFIX + each.name, None, 0, f"{each.field} is on the {each.name} list"),
-            )
-            for each in self._lists
-        ] + [
-            (rule.action, Reason(RULE_PREFIX + rule.name, None, 0, f"rule {rule.name}: {rule.condition}"))
-            for rule in self._live
-        ]
+    def _actions_and_reasons(self) -> Iterator[tuple[Action, Reason]]:
+        for each in self._lists:
+            text = f"{each.field} is on the {each.name} list"
+            yield _LIST_ACTIONS[each.name], Reason(LIST_PREFIX + each.name, None, 0, text)
+        for rule in self._live:
+            yield rule.action, Reason(RULE_PREFIX + rule.name, None, 0, f"rule {rule.name}: {rule.condition}")
 
 
-def _patterns(matches: Array) -> tuple[Array, list[list[bool]], Array]:
-    """The rows with any match, the few distinct sets of matches among them, and which set each row has."""
+def _distinct_patterns(matches: Array) -> tuple[Array, list[list[bool]], Array]:
+    """Returns the rows with any match, the distinct sets of matches among them, and the set of each row."""
     rows = np.flatnonzero(matches.any(axis=0))
     matched = np.ascontiguousarray(matches.take(rows, axis=1).T)
     packed = np.packbits(matched, axis=1)
@@ -123,8 +118,8 @@ def _patterns(matches: Array) -> tuple[Array, list[list[bool]], Array]:
     return rows, matched[firsts].tolist(), pattern_of
 
 
-def _spread(texts: list[str], rows: Array, chosen: Array, length: int) -> pa.Array:
-    """A column that is missing except in the rows. Built from its buffers, since `take` would visit every row."""
+def _sparse_column(texts: list[str], rows: Array, chosen: Array, length: int) -> pa.Array:
+    """Returns a text column that is null except at `rows`. It is built from buffers, as `take` visits every row."""
     present, valid = pa.array(texts, pa.string()).take(chosen), np.zeros(length, bool)
     valid[rows] = True
     _, ends, data = present.buffers()

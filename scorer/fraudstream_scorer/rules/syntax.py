@@ -61,11 +61,11 @@ _EXPECTED = {
 
 class BadRule(FraudstreamError):
     @classmethod
-    def at(cls, condition: str, position: int, fault: str) -> "BadRule":
-        """Its last two lines are the condition near the fault, and a mark under it."""
+    def at(cls, condition: str, position: int, message: str) -> "BadRule":
+        """Returns an error whose last two lines show the condition around `position`, with a caret under it."""
         start = max(0, position - 50)
         near = "".join(" " if each.isspace() else each for each in condition[start : position + 30])
-        return cls(f"At character {position + 1}: {fault}\n{near}\n{' ' * (position - start)}^")
+        return cls(f"At character {position + 1}: {message}\n{near}\n{' ' * (position - start)}^")
 
 
 def parse(condition: str) -> Tree[Any]:
@@ -78,10 +78,10 @@ def parse(condition: str) -> Tree[Any]:
         position = len(condition.rstrip()) if ended else error.pos_in_stream or 0
         accepted = error.interactive_parser.accepts()
         *others, last = [words for name, words in _EXPECTED.items() if name in accepted] or ["the end"]
-        fault = f"expected {', '.join(others)} or {last}" if others else f"expected {last}"
+        message = f"expected {', '.join(others)} or {last}" if others else f"expected {last}"
         if not ended and condition[position] in "\"'" and condition.count(condition[position], position) == 1:
-            fault = "this quote is never closed"
-        raise BadRule.at(condition, position, fault) from error
+            message = "this quote is never closed"
+        raise BadRule.at(condition, position, message) from error
     level = [tree]
     for _ in range(MAX_DEPTH):
         level = [child for node in level for child in node.children if isinstance(child, Tree)]

@@ -8,7 +8,7 @@ from fraudstream_retrainer.training import xgb
 from fraudstream_retrainer.training.dataset import LabelledMatrix
 from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.composites import Cascade, raised_above
+from fraudstream_scorer.inference.composites import Cascade, soft_maximum
 from fraudstream_scorer.inference.ensembles import Boosted
 from fraudstream_scorer.inference.serialization import deserialize, serialize
 from fraudstream_scorer.model.bundle import Calibration
@@ -62,7 +62,7 @@ class CascadeParams:
 
         def library_margins(matrix: Array) -> Array:
             cleared = screen.library_margins(matrix) * self.slope + self.intercept
-            return np.where(cheap.margins(matrix) < gate, cleared, raised_above(dear.library_margins(matrix), gate))
+            return np.where(cheap.margins(matrix) < gate, cleared, soft_maximum(dear.library_margins(matrix), gate))
 
         return replace(
             dear, serialized=serialize(part, rows.names), margins=part.margins, library_margins=library_margins

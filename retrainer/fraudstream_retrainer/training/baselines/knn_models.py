@@ -7,15 +7,15 @@ from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, 
 from fraudstream_retrainer.training.baselines.mars import Mars
 from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.composites import Columns, Prepared
-from fraudstream_scorer.inference.knn import Neighbours, Reviewed
+from fraudstream_scorer.inference.composites import Preprocessed, Preprocessor
+from fraudstream_scorer.inference.knn import KnnClassifier, KnnOverride
 
 _MARS_ROWS = 10_000
 
 
 def knn(data: PreparedData, neighbours: int) -> FittedEstimator:
     """A class weight would not change the order of its scores. No library is involved, so it checks itself."""
-    part = Neighbours(data.x, data.y, min(neighbours, len(data.y)))
+    part = KnnClassifier(data.x, data.y, min(neighbours, len(data.y)))
     return FittedEstimator(part, part.margins)
 
 
@@ -27,12 +27,12 @@ def mars_ann_cbr(data: PreparedData, units: int, neighbours: int) -> FittedEstim
     # Where nothing is significant, there is nothing to choose by.
     chosen = np.array(variables or range(real.x.shape[1]), np.int32)
     network = mlp(PreparedData(data.x[:, chosen], data.y, data.weight), [units], rate=0.003)
-    precedents = Neighbours(real.x[:, chosen], real.y, min(neighbours, len(real.y)))
+    knn = KnnClassifier(real.x[:, chosen], real.y, min(neighbours, len(real.y)))
     zeros = np.zeros(len(chosen))
-    columns = Columns(chosen, zeros.astype(bool), zeros, zeros, zeros + 1)
+    selection = Preprocessor(chosen, zeros.astype(bool), zeros, zeros, zeros + 1)
 
     def library_margins(matrix: Array) -> Array:
         margins = network.library_margins(matrix[chosen])
-        return np.where(precedents.cases.says_fraud(matrix[chosen].T, precedents.count), margins.clip(0), margins)
+        return np.where(knn.cases.majority_is_fraud(matrix[chosen].T, knn.count), margins.clip(0), margins)
 
-    return FittedEstimator(Prepared(columns, Reviewed(network.part, precedents)), library_margins)
+    return FittedEstimator(Preprocessed(selection, KnnOverride(network.part, knn)), library_margins)

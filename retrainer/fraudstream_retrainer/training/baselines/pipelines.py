@@ -23,7 +23,7 @@ from fraudstream_retrainer.training.baselines.preparation import (
 from fraudstream_retrainer.training.choices import Imbalance
 from fraudstream_retrainer.training.dataset import LabelledMatrix
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.composites import Prepared, Stack
+from fraudstream_scorer.inference.composites import Preprocessed, Stack
 from fraudstream_scorer.inference.dense import Linear
 
 _STACK_FOLDS = 3
@@ -62,7 +62,9 @@ class Pipeline:
             columns = fit_preprocessor(rows)
             columns = select_by_rfecv(columns, rows) if self.rfecv else columns
             inner = method.learn(rebalance(columns, rows, self.imbalance), **settings or self.settings[name])
-        return FittedEstimator(Prepared(columns, inner.part), lambda matrix: inner.library_margins(columns.of(matrix)))
+        return FittedEstimator(
+            Preprocessed(columns, inner.part), lambda matrix: inner.library_margins(columns.transform(matrix))
+        )
 
     def _held_out_margins(
         self, name: str, rows: LabelledMatrix, held: Array, share: float, settings: Settings
@@ -96,11 +98,11 @@ class Pipeline:
         columns = fit_preprocessor(rows)
 
         def blended(margins: Any, matrix: Array) -> Array:
-            return np.vstack([margins, columns.of(matrix) * _PASSTHROUGH_SCALE], dtype=np.float64).T
+            return np.vstack([margins, columns.transform(matrix) * _PASSTHROUGH_SCALE], dtype=np.float64).T
 
         blend = LogisticRegression(solver="newton-cholesky").fit(blended(unseen, rows.matrix), rows.is_fraud)
         of_members, of_inputs = np.split(blend.coef_[0].astype(np.float32), [len(members)])
-        passthrough = Prepared(columns, Linear(of_inputs, 0.0))
+        passthrough = Preprocessed(columns, Linear(of_inputs, 0.0))
         weights = Linear(np.append(of_members, np.float32(_PASSTHROUGH_SCALE)), float(blend.intercept_[0]))
         return FittedEstimator(
             Stack([*(member.part for member in members), passthrough], weights),

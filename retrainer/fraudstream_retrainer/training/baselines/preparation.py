@@ -15,7 +15,7 @@ from fraudstream_retrainer.training.choices import Imbalance
 from fraudstream_retrainer.training.dataset import LabelledMatrix
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import importing_extra
-from fraudstream_scorer.inference.composites import Columns
+from fraudstream_scorer.inference.composites import Preprocessor
 
 FOLDS = 5
 _FEWEST_SELECTED = 25
@@ -37,7 +37,7 @@ def fold_masks(is_fraud: Array, count: int = FOLDS) -> list[Array]:
     return [np.bincount(held, minlength=len(is_fraud)) > 0 for _, held in splitter.split(is_fraud, is_fraud)]
 
 
-def fit_preprocessor(rows: LabelledMatrix) -> Columns:
+def fit_preprocessor(rows: LabelledMatrix) -> Preprocessor:
     """The median fills a gap, and an input that has gaps gets a flag for them."""
     imputer = SimpleImputer(strategy="median", keep_empty_features=True)
     medians = imputer.fit(rows.matrix.T[sample_mask(rows.is_fraud, _MEDIAN_ROWS)]).statistics_.astype(np.float64)
@@ -45,10 +45,10 @@ def fit_preprocessor(rows: LabelledMatrix) -> Columns:
     flagged = np.flatnonzero(gaps.any(axis=1))
     scaler = StandardScaler().fit(np.vstack([np.where(gaps, medians[:, None], rows.matrix), gaps[flagged]]).T)
     sources = np.r_[np.arange(len(gaps)), flagged].astype(np.int32)
-    return Columns(sources, np.arange(len(sources)) >= len(gaps), medians[sources], scaler.mean_, scaler.scale_)
+    return Preprocessor(sources, np.arange(len(sources)) >= len(gaps), medians[sources], scaler.mean_, scaler.scale_)
 
 
-def select_by_rfecv(columns: Columns, rows: LabelledMatrix) -> Columns:
+def select_by_rfecv(columns: Preprocessor, rows: LabelledMatrix) -> Preprocessor:
     """Recursive elimination by a logistic regression, for as long as cross-validated F1 does not suffer."""
     if len(columns) <= _FEWEST_SELECTED:
         return columns
@@ -56,12 +56,12 @@ def select_by_rfecv(columns: Columns, rows: LabelledMatrix) -> Columns:
     splits = [(np.flatnonzero(~held), np.flatnonzero(held)) for held in fold_masks(rows.is_fraud)]
     ranker = LogisticRegression(solver="newton-cholesky")
     elimination = RFECV(ranker, step=0.05, min_features_to_select=_FEWEST_SELECTED, cv=splits, scoring="f1")
-    return columns[elimination.fit(columns.of(rows.matrix).T.astype(np.float64), rows.is_fraud).support_]
+    return columns[elimination.fit(columns.transform(rows.matrix).T.astype(np.float64), rows.is_fraud).support_]
 
 
-def rebalance(columns: Columns, rows: LabelledMatrix, imbalance: Imbalance) -> PreparedData:
+def rebalance(columns: Preprocessor, rows: LabelledMatrix, imbalance: Imbalance) -> PreparedData:
     """Few models take weights, so a fraud is repeated as often as its weight says. Calibration sees to the rest."""
-    untreated = PreparedData(np.ascontiguousarray(columns.of(rows.matrix).T), rows.is_fraud)
+    untreated = PreparedData(np.ascontiguousarray(columns.transform(rows.matrix).T), rows.is_fraud)
     weights, copies = rows.weight[rows.is_fraud], np.ones(len(rows), int)
     copies[rows.is_fraud] = np.diff(np.rint(np.cumsum(weights / np.median(weights))), prepend=0)
     x, y = untreated.x.repeat(copies, axis=0), rows.is_fraud.repeat(copies)

@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 from fraudstream_retrainer.training import xgb
 from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.ensembles import Boosted, Forest, log_odds_of
+from fraudstream_scorer.inference.ensembles import Boosted, Forest, smoothed_logit
 from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.inference.trees import LEAF, Trees
 
@@ -52,7 +52,7 @@ def forest(data: PreparedData, trees: int, depth: int | None, split: int) -> Fit
     # Threads would add the trees' votes in any order.
     model.set_params(n_jobs=1)
     part = Forest(*_flat(_grown(member.tree_, member.tree_.value[:, 0, 1]) for member in model.estimators_)[:4])
-    return FittedEstimator(part, lambda matrix: log_odds_of(model.predict_proba(matrix.T)[:, 1].copy()))
+    return FittedEstimator(part, lambda matrix: smoothed_logit(model.predict_proba(matrix.T)[:, 1].copy()))
 
 
 def cart(data: PreparedData, depth: int, leaf: int) -> FittedEstimator:
@@ -61,7 +61,7 @@ def cart(data: PreparedData, depth: int, leaf: int) -> FittedEstimator:
     tree = model.fit(data.x, data.y, sample_weight=data.weight).tree_
     shares = (tree.value[:, 0, 1] * tree.n_node_samples + tree.value[0, 0, 1]) / (tree.n_node_samples + 1)
     return FittedEstimator(
-        Forest(*_flat([_grown(tree, shares)])[:4]), lambda matrix: log_odds_of(shares[model.apply(matrix.T)])
+        Forest(*_flat([_grown(tree, shares)])[:4]), lambda matrix: smoothed_logit(shares[model.apply(matrix.T)])
     )
 
 
