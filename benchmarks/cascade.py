@@ -49,7 +49,7 @@ def recalls(model: Model, split: Split) -> dict[str, float | None]:
     rows = LabelledMatrix(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
     cascade = part if isinstance(part, Cascade) else None
     return {
-        "cleared": cascade and float((cascade.screen.margins(matrix) < cascade.gate).mean()),
+        "cleared": cascade and float((cascade.first_stage.margins(matrix) < cascade.threshold).mean()),
         "recall alone": cascade and recall_at(cascade.second_stage.margins(matrix), rows, DEFAULT_SHARE),
         "recall": recall_at(part.margins(matrix), rows, DEFAULT_SHARE),
     }

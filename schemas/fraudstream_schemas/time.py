@@ -11,6 +11,7 @@ SECOND_MS = 1_000
 MINUTE_MS = 60 * SECOND_MS
 HOUR_MS = 60 * MINUTE_MS
 DAY_MS = 24 * HOUR_MS
+WEEK_MS = 7 * DAY_MS
 # Merchant risk follows new labels this often. All else that the slow path does waits for midnight.
 SIX_HOURS_MS = 6 * HOUR_MS
 

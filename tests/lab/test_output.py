@@ -6,7 +6,7 @@ import pytest
 
 from fraudstream.offline.output import open_writer
 from fraudstream_schemas.errors import BadFile
-from fraudstream_scorer.explain.reasons import describer
+from fraudstream_scorer.explain.wording import describer
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\uff1d1"]
 
