@@ -106,7 +106,7 @@ def _measure(committer: Committer) -> None:
 def main() -> None:
     with sandbox() as servers:
         kafka = Kafka(Settings(**servers.addresses))
-        kafka.create_topics()
+        create_topics(kafka)
         with closing(Committer(kafka, "benchmark")) as committer:
             _measure(committer)
 

@@ -39,12 +39,12 @@ def running_console() -> Iterator[tuple[Kafka, str, Stream]]:
         stream, cut_ms, model = small_world(folder / "training", cards=600)
         addresses = stack.enter_context(sandbox()).addresses
         kafka = Kafka(Settings(**addresses, home=folder, listen=f"127.0.0.1:{free_ports(1)[0]}"))
-        kafka.create_topics()
+        create_topics(kafka)
         publish_control(kafka, model.records("first"))
         with closing(Database(kafka.settings)) as database:
             token = Accounts(database).add("admin", Role.admin, "benchmark").token
         rows, cut = stream.whole(), stream.rows_before(cut_ms)
-        Replay(kafka, Pace(), 0, cut_ms).run(Stream.of("history", rows[:cut]), kafka.settings.label_delay.ms)
+        Replay(kafka, Backfill, Pace(), 0, cut_ms).run(Stream.of("history", rows[:cut]), kafka.settings.label_delay.ms)
         children = []
         for roles in (("aggregator", "scorer"), ("console",)):
             children.append(start_roles(kafka.settings, folder / f"{roles[0]}.log", *roles))

@@ -44,39 +44,6 @@ from fraudstream_schemas.topics import Topics
 _PREFIX = "FRAUDSTREAM_"
 FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
 
-_CREDENTIALS = r"(?<=://)([^/]*)@"
-
-
-class BusPolicy(Policy):
-    # Begins the names of consumer groups and Redis keys, so that installations can share servers.
-    namespace: str = Field(default="fraud", pattern=r"^[\w.-]+$")
-    partitions: int = Field(default=6, ge=1)
-    # Of the topics that we create. By default three, or one for each broker of a smaller cluster.
-    replicas: int | None = Field(default=None, ge=1, le=2**15 - 1)
-    # By default two if there are three replicas or more, and otherwise one.
-    min_insync_replicas: int | None = Field(default=None, ge=1)
-    # Renamed topics that we may create all the same, as names or patterns like `acme.fraud.*`.
-    own_topics: tuple[str, ...] = ()
-    # Passed to every Kafka client.
-    client: dict[str, str | int | bool] = Field(default={}, repr=False)
-
-    @field_validator("client")
-    @classmethod
-    def _harmless(cls, client: dict[str, Any]) -> dict[str, Any]:
-        check_client_settings(client)
-        return client
-
-    @model_validator(mode="after")
-    def _enough_replicas(self) -> Self:
-        if (self.min_insync_replicas or 1) > (self.replicas or 3):
-            raise ValueError("min_insync_replicas is more than replicas, so nothing could be written")
-        return self
-
-
-class WorkerPolicy(Policy):
-    batch_records: int = Field(default=20_000, ge=1)
-    cache_megabytes: int = Field(default=320, ge=1)
-
 
 class ConsolePolicy(Policy):
     # A SQLAlchemy URL. Without one, a SQLite file in the home folder.
@@ -93,82 +60,19 @@ class ConsolePolicy(Policy):
         return database.get_secret_value()
 
 
-class Settings(BaseSettings):
+class Settings(RetrainerSettings):
     model_config = SettingsConfigDict(
         env_prefix=_PREFIX, env_nested_delimiter="__", extra="forbid", frozen=True, hide_input_in_errors=True
     )
 
-    kafka: str = "127.0.0.1:9092"
-    redis: SecretStr = SecretStr("redis://127.0.0.1:6379")
-    redis_password: SecretStr | None = None
-    sentinel_password: SecretStr | None = None
-    home: Path = Path(".fraudstream")
     listen: str = "127.0.0.1:8700"
-    label_delay: Duration = Duration("7d")
-    # A topic of transactions that are not keyed by card. Aggregators copy it to `topics.transactions`, keyed.
-    rekey_from: str | None = Field(default=None, pattern=r"^[\w.-]+$")
-    cards: CardPolicy = CardPolicy()
-    mapping: FieldMapping = FieldMapping()
     files: FileFormat = FileFormat()
-    schema_registry: SchemaRegistryPolicy = SchemaRegistryPolicy()
-    topics: Topics = Topics()
-    bus: BusPolicy = BusPolicy()
-    worker: WorkerPolicy = WorkerPolicy()
-    features: FeaturePolicy = FeaturePolicy()
-    training: TrainingPolicy = TrainingPolicy()
-    budget: Budget = Budget()
-    drift: DriftPolicy = DriftPolicy()
-    retrain: RetrainPolicy = RetrainPolicy()
     console: ConsolePolicy = ConsolePolicy()
 
     @field_validator("files")
     @classmethod
     def _over_the_mapping(cls, files: FileFormat, others: ValidationInfo) -> FileFormat:
         return files.over(others.data.get("mapping", FieldMapping()))
-
-    @field_validator("bus", "schema_registry", mode="before")
-    @classmethod
-    def _with_dotted_client_names(cls, group: Any) -> Any:
-        if isinstance(group, dict) and isinstance(group.get("client"), dict):
-            return group | {"client": dict(_dotted(group["client"]))}
-        return group
-
-    @field_validator("kafka")
-    @classmethod
-    def _without_credentials(cls, kafka: str) -> str:
-        if "@" in kafka:
-            raise ValueError("it takes hosts and ports only; give sasl.username and sasl.password in bus.client")
-        return kafka
-
-    @field_validator("redis", "schema_registry")
-    @classmethod
-    def _password_escaped(cls, setting: SecretStr | SchemaRegistryPolicy) -> SecretStr | SchemaRegistryPolicy:
-        """Otherwise a part of the password is taken for the host or the port, which errors name."""
-        url = setting if isinstance(setting, SecretStr) else setting.url
-        if url and re.search(r"://[^/?#]+[/?#]((?!://).)*@", url.get_secret_value()):
-            raise ValueError("percent-encode the password in the URL, or give it as a secret of its own")
-        return setting
-
-    @field_validator("schema_registry")
-    @classmethod
-    def _password_out_of_the_url(cls, registry: SchemaRegistryPolicy) -> SchemaRegistryPolicy:
-        """The HTTP client logs each URL that it asks for."""
-        url = registry.url.get_secret_value() if registry.url else ""
-        if not (found := re.search(_CREDENTIALS, url)):
-            return registry
-        client = {"basic.auth.user.info": unquote(found[1])} | registry.client
-        return registry.model_copy(update={"url": SecretStr(re.sub(_CREDENTIALS, "", url)), "client": client})
-
-    @model_validator(mode="after")
-    def _topics_apart(self) -> Self:
-        derived = [f"{self.topics.features}.{suffix}" for suffix in ("history", "recovery")]
-        names = [*dict(self.topics).values(), *derived, *filter(None, [self.rekey_from])]
-        for name in names:
-            if not re.fullmatch(r"[\w.-]{1,249}", name, re.ASCII):
-                raise ValueError(f"topics: {name!r} is not a topic's name")
-            if names.count(name) > 1:
-                raise ValueError(f"topics: {name} is named for two purposes")
-        return self
 
     @field_validator("listen")
     @classmethod
@@ -240,11 +144,3 @@ def _settings_file() -> Path:
     return Path(os.environ.get(FILE_VARIABLE, "fraudstream.toml"))
 
 
-def _dotted(client: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML nests a dotted name that is not quoted, and a variable's name has `_` for each dot."""
-    for name, value in client.items():
-        dotted = prefix + (name if name == "log_level" else name.replace("_", "."))
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{dotted}.")
-        else:
-            yield dotted, value

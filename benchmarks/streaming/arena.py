@@ -138,7 +138,7 @@ class Arena:
         features = {} if contender.alert_share else {"base": self.models.common.manifest.inputs.features}
         place = {"home": self._folder / name, "topics": topics, "bus": {"namespace": name}}
         kafka = Kafka(load_settings(**self._servers.addresses, **place, features=features))
-        kafka.create_topics()
+        create_topics(kafka)
         return kafka
 
     def _fill(self, load: Load) -> str:

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchmarks.streaming.agreement import SCORE_TOLERANCE
-from benchmarks.streaming.contenders import ALERTING, BARE, DEFAULT, OURS, PEERS, QUIX, STREAMS
+from benchmarks.streaming.contenders import BARE, OURS, PEERS
 from benchmarks.streaming.latency import LOW_RATE
-from benchmarks.streaming.loads import BANK, FEW, MILLION, SKEWED
+from benchmarks.streaming.loads import FEW, MILLION, SKEWED
 from benchmarks.streaming.results import Pacing, Results
 
 Row = tuple[str, ...]
@@ -14,7 +13,7 @@ Row = tuple[str, ...]
 def markdown(results: Results) -> str:
     rate_columns = "Transactions/s | Range | CPU s a million | Broker's CPU s | Peak MB | Without Redis | Alerts"
     tables = (
-        _table("Targets", "Measure | Result | Target | Met", _targets(results)),
+        _table("Beside the peers", "Measure | fraudstream over the peer", _ratios(results)),
         _table("Rates", f"Load | Contender | {rate_columns}", _rates(results)),
         _table("Latency", "Sent a second | Contender | p50 ms | p99 ms | p99.9 ms", _latencies(results)),
         _table("Trees", "Rows a call | fraudstream µs | XGBoost µs | Largest score gap", _trees(results)),
@@ -28,50 +27,17 @@ def _table(title: str, header: str, rows: Iterable[Row]) -> str:
     return body and f"### {title}\n\n| {header} |\n|{'---|' * (header.count('|') + 1)}\n{body}"
 
 
-def _row(measure: str, result: str, target: str, met: bool) -> Row:
-    return measure, result, target, "yes" if met else "**no**"
-
-
-def _at_least(measure: str, ratio: float, least: float) -> Row:
-    if least < 1:
-        return _row(measure, f"{ratio:.1%}", f"at least {least:.0%}", ratio >= least)
-    return _row(measure, f"{ratio:.2f} times", f"at least {least:g} times", ratio >= least)
-
-
-def _targets(results: Results) -> Iterator[Row]:
-    rate_targets = (
-        *(
-            (f"Rate against {peer.title}, {load.title.lower()}", (OURS, load), (peer, load), least)
-            for peer, least in ((QUIX, 5), (STREAMS, 2))
-            for load in (FEW, MILLION, SKEWED)
-        ),
-        ("Rate against the bare loop, default configuration", (DEFAULT, FEW), (BARE, FEW), 0.35),
-        ("Rate with a million cards against 5,000", (OURS, MILLION), (OURS, FEW), 0.6),
-        ("Rate when every transaction alerts, against the usual", (ALERTING, FEW), (DEFAULT, FEW), 0.1),
-    )
-    for measure, run, other, least in rate_targets:
-        if (rate := results.rate(*run)) and (base := results.rate(*other)):
-            yield _at_least(measure, rate.per_second / base.per_second, least)
+def _ratios(results: Results) -> Iterator[Row]:
+    """Yields fraudstream's rate and p99 latency on the common job, as multiples of each peer's."""
+    for peer in PEERS:
+        for load in (FEW, MILLION, SKEWED):
+            if (ours := results.rate(OURS, load)) and (other := results.rate(peer, load)):
+                ratio = ours.per_second / other.per_second
+                yield f"Rate against {peer.title}, {load.title.lower()}", f"{ratio:.2f} times"
     for peer in PEERS:
         for half_of, when in ((None, f"{LOW_RATE:,} a second"), (peer, "half its top rate")):
-            if (ours := results.latency(Pacing(OURS, half_of))) and (theirs := results.latency(Pacing(peer, half_of))):
-                ratio = ours.p99 / theirs.p99
-                yield _row(f"p99 against {peer.title}, at {when}", f"{ratio:.2f} times", "below 1; aim 0.5", ratio < 1)
-    if (swapped := results.latency(Pacing(DEFAULT, swapping=True))) and (usual := results.latency(Pacing(DEFAULT))):
-        ratio = swapped.p99 / usual.p99
-        yield _row("p99 while models are swapped, against the usual", f"{ratio:.2f} times", "at most 2", ratio <= 2)
-    if results.trees:
-        for size, rows, least in ((1, "one row", 20), (4_096, "4,096 rows", 2)):
-            yield _at_least(
-                f"Trees against XGBoost, {rows}", results.trees[size].xgboost / results.trees[size].ours, least
-            )
-        gap = max(timing.score_gap for timing in results.trees.values())
-        yield _row(
-            "Trees against XGBoost, score gap", f"{gap:.1e}", f"within {SCORE_TOLERANCE:.0e}", gap <= SCORE_TOLERANCE
-        )
-    if bank := results.rate(DEFAULT, BANK):
-        peak = f"{bank.worker_megabytes:,.0f} MB"
-        yield _row("A worker's peak memory with 100,000 cards", peak, "under 1,000 MB", bank.worker_megabytes < 1_000)
+            if (ours := results.latency(Pacing(OURS, half_of))) and (other := results.latency(Pacing(peer, half_of))):
+                yield f"p99 against {peer.title}, at {when}", f"{ours.p99 / other.p99:.2f} times"
 
 
 def _rates(results: Results) -> Iterator[Row]:

@@ -11,11 +11,10 @@ from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError, Sentinel
 
-from fraudstream.settings import Settings
-from fraudstream_aggregator.state.redis_store import Client
 from fraudstream_core.connection_errors import redis_advice
 from fraudstream_schemas.errors import BadSetting, Unreachable
 
+Client = Redis | RedisCluster
 REDIS_ERRORS = (RedisError, RedisClusterException)
 
 _SENTINEL, _SENTINEL_PORT = "+sentinel", 26379
@@ -29,7 +28,7 @@ class _Packer:
         return [hiredis.pack_command(words)]
 
 
-def connect_redis(settings: Settings) -> Client:
+def connect_redis(settings: CoreSettings) -> Client:
     """Finds out by itself whether the server is one node of a cluster."""
     url = settings.redis.get_secret_value()
     # No retries of its own: after a timeout the worker starts again from the marker.
@@ -60,7 +59,7 @@ def connect_redis(settings: Settings) -> Client:
         raise Unreachable(f"Cannot reach Redis ({cause}). {redis_advice(cause, url.startswith('rediss'))}") from error
 
 
-def _master(url: SplitResult, options: dict[str, Any], settings: Settings) -> Redis:
+def _master(url: SplitResult, options: dict[str, Any], settings: CoreSettings) -> Redis:
     """`redis+sentinel://[USER@]HOST:PORT,.../MASTER[/DB]`. TLS, if asked for, is spoken to the sentinels too."""
     user, at, hosts = url.netloc.rpartition("@")
     name, _, database = url.path.strip("/").partition("/")
@@ -73,8 +72,8 @@ def _master(url: SplitResult, options: dict[str, Any], settings: Settings) -> Re
     asking = {key: value for key, value in options.items() if key.startswith(("ssl", "socket_", "protocol"))}
     if settings.sentinel_password:
         asking["password"] = settings.sentinel_password.get_secret_value()
-    places = [(str(address.hostname), address.port or _SENTINEL_PORT) for address in addresses]
-    return _Sentinels(places, sentinel_kwargs=asking | {"socket_timeout": 3}, **options).master_for(name)
+    hosts_and_ports = [(str(address.hostname), address.port or _SENTINEL_PORT) for address in addresses]
+    return _Sentinels(hosts_and_ports, sentinel_kwargs=asking | {"socket_timeout": 3}, **options).master_for(name)
 
 
 class _Sentinels(Sentinel):

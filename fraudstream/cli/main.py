@@ -49,14 +49,9 @@ def main() -> None:
 
 def _message(error: Exception) -> str | None:
     """Words for a fault that the user can mend. Anything else is a bug, and keeps its traceback."""
-    from confluent_kafka import KafkaException
-
     from fraudstream_core.kafka.cluster import GRANT
     from fraudstream_core.redis_client import REDIS_ERRORS
 
     if isinstance(error, REDIS_ERRORS):
         return f"Redis failed: {error}"
-    if isinstance(error, KafkaException):
-        refused = "AUTHORIZATION_FAILED" in error.args[0].name()
-        return f"Kafka failed: {error.args[0].str().rstrip('.')}." + (f" {GRANT}." if refused else "")
     return str(error) if isinstance(error, FraudstreamError | OSError) else None

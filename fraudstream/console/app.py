@@ -23,7 +23,7 @@ def create_app(console: Console) -> FastAPI:
     app.include_router(api.router)
     for page in PAGES:
         app.include_router(page.router)
-    for fault in (FraudstreamError, KafkaException, HTTPException, RequestValidationError, ClientDisconnect):
+    for fault in (FraudstreamError, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(fault, _error_response)
     return app
 
@@ -47,8 +47,6 @@ def _status_and_message(fault: Any) -> tuple[int, str]:
             return fault.status, str(fault)
         case Unreachable():
             return 503, str(fault)
-        case KafkaException():
-            return 503, f"Kafka failed: {fault.args[0].str()}"
         case HTTPException():
             return fault.status_code, fault.detail
         case RequestValidationError():

@@ -14,7 +14,7 @@ from fraudstream_core.pan.key_check import checked_tokens
 
 
 class Console:
-    def __init__(self, kafka: Kafka, database: Database) -> None:
+    def __init__(self, kafka: Kafka[Settings], database: Database) -> None:
         self.kafka, self.database, self.settings = kafka, database, kafka.settings
         self.tokens = checked_tokens(kafka)
         self.accounts, self.throttle = Accounts(database), SignInThrottle()

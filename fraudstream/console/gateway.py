@@ -1,5 +1,6 @@
 """Decides while the payment waits: sends it down the transactions topic, and watches for its decision."""
 
+from itertools import chain
 import asyncio
 import hashlib
 import time
@@ -29,7 +30,7 @@ MAX_WAITING = 20_000
 KEPT_MS = DAY_MS
 # How many of a partition's last decisions are searched for a repeat's first answer: few, then many.
 LOOK_BACK = (5_000, 1_000_000)
-_GIVE_UP_SECONDS, _PURGE_MS = 300, 10_000
+_GIVE_UP_SECONDS, _PURGE_MS, _POLL_RECORDS = 300, 10_000, 10_000
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _STORED = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
 
@@ -74,11 +75,9 @@ class DecisionGateway:
 
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._topics = kafka, database, kafka.topics
-        self._producer = kafka.producer(
-            **{"linger.ms": 0, "delivery.report.only.error": False, "message.timeout.ms": 1_000 * TIMEOUT_SECONDS}
-        )
+        self._producer = kafka.open_producer(options={"linger.ms": 0, "delivery.report.only.error": False, "message.timeout.ms": 1_000 * TIMEOUT_SECONDS})
         self._waiting: dict[str, _Waiting] = {}
-        self._entry, self._partitions = ingest_serde(kafka), len(kafka.partitions(kafka.topics.transactions))
+        self._serde, self._partitions = ingest_serde(kafka), len(kafka.partitions(kafka.topics.transactions))
         compile_searches()
         self._drained_at = 0.0
         self._named = msgspec.json.Decoder(_Named).decode
@@ -102,18 +101,15 @@ class DecisionGateway:
         return answer if request.name == request.stored_id else _with_id(answer, request.given.transaction_id)
 
     def listen(self, stop: Event) -> None:
-        with closing(self._kafka.consumer(**{"auto.offset.reset": "latest"})) as consumer:
-            topics = self._topics.decisions, self._topics.dead_letters
-            places = [(topic, partition) for topic in topics for partition in self._kafka.partitions(topic)]
-            consumer.assign([TopicPartition(*place, OFFSET_END) for place in places])
-            new_partitions = NewPartitions(self._kafka, consumer, topics)
+        with closing(self._kafka.open_reader({"auto.offset.reset": "latest"})) as reader:
+            tps = self._kafka.topic_partitions(self._topics.decisions, self._topics.dead_letters)
+            reader.assign(dict.fromkeys(tps, END))
             while not stop.is_set():
-                new_partitions.assign()
-                first = consumer.poll(0.1)
-                messages = [first, *consumer.consume(10_000, 0)] if first is not None else []
+                reader.assign_new_partitions()
+                batches = reader.poll(0.1, _POLL_RECORDS).values()
                 if self._waiting:
-                    self._see(messages)
-                if len(messages) < 10_000:
+                    self._see(chain(*batches))
+                if sum(map(len, batches)) < _POLL_RECORDS // 2:
                     self._drained_at = time.monotonic()
 
     def keep(self, stop: Event) -> None:
@@ -121,7 +117,7 @@ class DecisionGateway:
         stopping, purged_ms = False, 0
         while not stopping:
             stopping = stop.wait(0.1)
-            self._producer.poll(0)
+            self._producer.flush(0)
             too_old = time.monotonic() - _GIVE_UP_SECONDS
             over = {
                 name: each
@@ -187,45 +183,37 @@ class DecisionGateway:
             raise Unavailable(f"{MAX_WAITING:,} transactions already wait for a decision, so this one was not sent")
         waiting = self._waiting[request.name] = _Waiting(request.stored_id, request.digest, request.key)
 
-        def delivered(error: KafkaError | None, message: Any) -> None:
+        def delivered(error: str | None, partition: int, offset: int) -> None:
             if error:
-                waiting.settle(Unavailable(f"Kafka did not take the transaction: {error.str()}"))
+                waiting.settle(Unavailable(f"Kafka did not take the transaction: {error}"))
             else:
-                waiting.place = message.partition(), message.offset()
+                waiting.place = partition, offset
 
         try:
-            self._producer.produce(
-                self._topics.transactions, request.value, request.key, request.partition, on_delivery=delivered
-            )
-        except (BufferError, KafkaException) as error:
+            self._producer.send(Records(self._topics.transactions, [request.value], [request.key], [request.partition]), delivered)
+        except KafkaFailure as error:
             waiting.settle(Unavailable(f"Kafka did not take the transaction: {error}"))
         return waiting
 
     def _search(self, keys: list[str], reach: int, stop: Event) -> None:
         topic, ends = self._topics.decisions, self._kafka.offsets(self._topics.decisions)
         partitions = set(self._kafka.partitions_of(keys, len(ends)))
-        options: dict[str, Any] = {
-            "auto.offset.reset": "earliest",
-            "enable.partition.eof": True,
-            "fetch.wait.max.ms": 10,
-        }
-        with closing(self._kafka.consumer(**options)) as consumer:
-            consumer.assign([TopicPartition(topic, number, max(0, ends[number] - reach)) for number in partitions])
-            while partitions and not stop.is_set():
-                messages = consumer.consume(10_000, 0.02)
-                self._see(messages, searching=True)
-                partitions -= {each.partition() for each in messages if at_end(each)}
+        starts = {TopicPartition(topic, each): max(0, ends[each] - reach) for each in partitions}
+        with closing(self._kafka.open_reader({"fetch.wait.max.ms": 10})) as reader:
+            reader.assign(starts)
+            unread = set(starts)
+            while unread and not stop.is_set():
+                self._see(chain(*reader.poll(0.02).values()), searching=True)
+                unread = {tp for tp in unread - reader.at_end if reader.positions[tp] < ends[tp.partition]}
 
-    def _see(self, messages: Iterable[Any], searching: bool = False) -> None:
+    def _see(self, messages: Iterable[Record], searching: bool = False) -> None:
         letters = []
         for message in messages:
             with suppress(*_UNREADABLE):
-                if at_end(message):
+                if message.topic == self._topics.dead_letters:
+                    letters.append(msgspec.json.decode(message.value or b"", type=DeadLetter))
                     continue
-                if message.topic() == self._topics.dead_letters:
-                    letters.append(msgspec.json.decode(message.value() or b"", type=DeadLetter))
-                    continue
-                decision = self._entry.framing.read_message(message)
+                decision = self._serde.framing.read_record(message)
                 waiting = self._waiting.get(self._named(decision).transaction_id)
                 # An old decision is not the answer to a request that may yet turn out to differ from it.
                 if waiting and (waiting.handled_at or not searching):
@@ -235,7 +223,7 @@ class DecisionGateway:
 
     def _refuse(self, letters: list[DeadLetter]) -> None:
         """A letter from the transactions topic is known by its place, since its ids may be masked."""
-        self._producer.poll(0)
+        self._producer.flush(0)
         placed = {each.place: each for each in self._waiting.copy().values()}
         stored = {each.stored_id: each for each in self._waiting.copy().values()}
         for letter in letters:
@@ -253,13 +241,13 @@ class DecisionGateway:
         rows = decode_transactions([body], now_ms())
         if rows.rejections:
             raise RequestError(rows.rejections[0].detail)
-        batch = self._entry.tokens.rows(rows.batch)
+        batch = self._serde.tokens.rows(rows.batch)
         (stored,), (name,) = (
             to_structs(Transaction, batch),
-            self._entry.tokens.as_sent(batch["transaction_id"]).to_pylist(),
+            self._serde.tokens.as_sent(batch["transaction_id"]).to_pylist(),
         )
         (given,) = [stored] if batch is rows.batch else to_structs(Transaction, rows.batch)
-        (value,), (key,), (partition,) = self._entry.records(batch, self._partitions)
+        (value,), (key,), (partition,) = self._serde.encode_transactions(batch, self._partitions)
         return _Request(name, stored.transaction_id, given, stored.card_id, _digest(stored), value, key, partition)
 
     def _received(self, body: bytes) -> tuple[_Request, _Waiting | None]:

@@ -54,9 +54,9 @@ class FastPath:
     """The aggregator and the scorer, on one partition that never forgets."""
 
     def __init__(self, settings: Settings, precise: bool = False) -> None:
-        self.controls = Controls(settings.features)
+        self.controls, self.merchant_controls = Controls(settings.features), MerchantControls(settings.features)
         self.set_aside: Counter[str] = Counter()
-        self._aggregator = Aggregator(settings.features, self.controls.merchants, precise)
+        self._aggregator = Aggregator(settings.features, self.merchant_controls.merchants, precise)
         self._cards, self._offset = CardCache(self._aggregator.plan), 0
 
     @property
@@ -66,6 +66,7 @@ class FastPath:
     def publish(self, records: Iterable[ControlRecord]) -> None:
         for record in records:
             self.controls.apply(record)
+            self.merchant_controls.apply(record)
 
     def features(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         offsets = np.arange(self._offset, self._offset + len(batch))

@@ -32,9 +32,9 @@ def dead_letters(kafka: Kafka, cause: str | None = None) -> Iterator[tuple[str, 
     """Each with its name, `PARTITION:OFFSET` on the dead-letter topic."""
     for message in kafka.read_all(kafka.topics.dead_letters):
         with suppress(msgspec.DecodeError, ValueError, RecursionError):
-            letter = msgspec.json.decode(message.value() or b"", type=DeadLetter)
+            letter = msgspec.json.decode(message.value or b"", type=DeadLetter)
             if cause in (None, letter.cause):
-                yield f"{message.partition()}:{message.offset()}", letter
+                yield f"{message.partition}:{message.offset}", letter
 
 
 def described(name: str, letter: DeadLetter) -> dict[str, Any]:
@@ -58,56 +58,56 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
     if fixed is not None and len(chosen) != 1:
         raise CannotResend(f"--fixed replaces one dead letter, and {len(chosen)} are chosen")
 
-    entry, topics, refused, sender = ingest_serde(kafka), kafka.topics, {}, Sender(kafka)
-    entry.tokens.agree()
+    serde, topics, refused, producer = ingest_serde(kafka), kafka.topics, {}, kafka.open_producer()
+    serde.tokens.agree()
     originals, partitions = _originals(kafka, chosen.values()), len(kafka.partitions(topics.transactions))
     for name, letter in chosen.items():
-        original = originals.get(_place(letter))
+        original = originals.get(_origin(letter))
         old_key, value = letter.key, letter.value
         if original is not None:
-            old_key, (value,) = original.key(), entry.framing.values([original])
+            old_key, value = original.key, serde.framing.value(original)
         if fixed is None and original is None and (letter.truncated or STARS.encode() in (value or b"")):
             refused[name] = f"{letter.topic} no longer has the record, and the letter has only part of it; use --fixed"
             continue
         values, is_label = [value if fixed is None else fixed], letter.topic == topics.labels
         rows = (
-            entry.read_labels(values) if is_label else entry.read_transactions(letter.topic, values, np.array([now_ms]))
+            serde.read_labels(values) if is_label else serde.read_transactions(letter.topic, values, np.array([now_ms]))
         )
         if rows.rejections:
-            refused[name] = printable(entry.tokens.masked(rows.rejections[0].detail))
+            refused[name] = printable(serde.tokens.masked(rows.rejections[0].detail))
         elif not len(rows.batch):
             refused[name] = "it is a delete or a tombstone"
         elif is_label:
-            (label,) = to_structs(Label, ArchiveTokeniser(entry.tokens).labels(rows.batch))
-            sender.send(Records(topics.labels, entry.label_records(encode([label])), [label.transaction_id]))
+            (label,) = to_structs(Label, ArchiveTokeniser(serde.tokens).labels(rows.batch))
+            producer.send(Records(topics.labels, serde.frame_labels(encode([label])), [label.transaction_id]))
         else:
-            (value,), (key,), (partition,) = entry.records(rows.batch, partitions)
+            (value,), (key,), (partition,) = serde.encode_transactions(rows.batch, partitions)
             # The same card goes to the same partition, whichever partitioner first sent it.
             keyed_by = (old_key or b"").decode(errors="replace")
-            if letter.topic == topics.transactions and key in (keyed_by, entry.tokens.sought(keyed_by)):
+            if letter.topic == topics.transactions and key in (keyed_by, serde.tokens.sought(keyed_by)):
                 partition = letter.partition
-            sender.send(Records(topics.transactions, [value], [key], [partition]))
-    if trouble := sender.trouble(3 * TIMEOUT_SECONDS):
-        raise CannotResend(f"Kafka did not take every record: {trouble}")
+            producer.send(Records(topics.transactions, [value], [key], [partition]))
+    if error := producer.flush(3 * TIMEOUT_SECONDS):
+        raise CannotResend(f"Kafka did not take every record: {error}")
     return {"sent": len(chosen) - len(refused), "still_refused": refused}
 
 
-def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, int, int], Any]:
+def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, int, int], Record]:
     """The records that are still where they came from. A letter's own copy is masked."""
-    wanted = {_place(letter): letter for letter in letters if letter.topic != kafka.topics.features}
+    wanted = {_origin(letter): letter for letter in letters if letter.topic != kafka.topics.features}
     found = {}
-    for topic, partition in {place[:2] for place in wanted}:
-        offsets = [place[2] for place in wanted if place[:2] == (topic, partition)]
+    for topic, partition in {origin[:2] for origin in wanted}:
+        offsets = [origin[2] for origin in wanted if origin[:2] == (topic, partition)]
         last = max(offsets)
-        if topic not in kafka.admin.list_topics(timeout=TIMEOUT_SECONDS).topics:
+        if topic not in kafka.metadata().topics:
             continue
         starts = {partition: min(offsets)} if partition in kafka.partitions(topic) else {}
         with closing(kafka.read_all(topic, starts)) as messages:
-            for message in takewhile(lambda message: (message.offset() or 0) <= last, messages):  # noqa: B023
-                letter = wanted.get((topic, partition, message.offset() or 0))
+            for message in takewhile(lambda message: message.offset <= last, messages):  # noqa: B023
+                letter = wanted.get((topic, partition, message.offset))
                 # A topic that was made anew has other records at the same offsets.
                 if letter and _is_of(letter, dead_letter(ingest_serde(kafka), message, Rejection(0, "", ""))):
-                    found[_place(letter)] = message
+                    found[_origin(letter)] = message
     return found
 
 
@@ -119,5 +119,5 @@ def _is_of(letter: DeadLetter, again: DeadLetter) -> bool:
     return one == other or (unread and letter.key == again.key)
 
 
-def _place(letter: DeadLetter) -> tuple[str, int, int]:
+def _origin(letter: DeadLetter) -> tuple[str, int, int]:
     return letter.topic, letter.partition, letter.offset

@@ -53,7 +53,7 @@ class Explanation:
     differences: dict[str, dict[str, Any]]
 
 
-def explain(kafka: Kafka, transaction_id: str) -> Explanation:
+def explain(kafka: Transport[Settings], transaction_id: str) -> Explanation:
     settings = kafka.settings
     archive = DataDir(settings.home).history(settings.label_delay.ms).transactions
     row = _decided_row(kafka, archive, transaction_id)
@@ -99,7 +99,7 @@ def _nearest_cases(settings: Settings, inputs: Inputs, row: pa.RecordBatch) -> l
     return []
 
 
-def _decided_row(kafka: Kafka, archive: Archive, transaction_id: str) -> pa.RecordBatch:
+def _decided_row(kafka: Transport[Settings], archive: Archive, transaction_id: str) -> pa.RecordBatch:
     tokens = checked_tokens(kafka)
     for stored_id in tokens.stored_ids(transaction_id):
         with closing(kafka.read_all(kafka.topics.features)) as messages:
@@ -114,16 +114,16 @@ def _decided_row(kafka: Kafka, archive: Archive, transaction_id: str) -> pa.Reco
     )
 
 
-def _mentioning(messages: Iterable[Any], transaction_id: str) -> Iterator[pa.RecordBatch]:
+def _mentioning(messages: Iterable[Record], transaction_id: str) -> Iterator[pa.RecordBatch]:
     wanted = transaction_id.encode()
     for message in messages:
-        if wanted in (message.value() or b"") and headers.number(message, headers.SCORED):
+        if wanted in (message.value or b"") and headers.numbers(message).get(headers.SCORED):
             with suppress(InvalidBatch):
-                batch = read_batch(message.value())
+                batch = read_batch(message.value)
                 yield batch.filter(pc.equal(batch["transaction_id"], transaction_id))
 
 
-def _earlier_payments(kafka: Kafka, archive: Archive, row: pa.RecordBatch) -> pa.RecordBatch:
+def _earlier_payments(kafka: Transport[Settings], archive: Archive, row: pa.RecordBatch) -> pa.RecordBatch:
     """From the history and the log, and from the archive for what retention has taken from the log."""
     card_id, transaction_id = row["card_id"][0].as_py(), row["transaction_id"][0].as_py()
     payments: dict[str, dict[str, Any]] = {}
@@ -146,7 +146,7 @@ def _earlier_payments(kafka: Kafka, archive: Archive, row: pa.RecordBatch) -> pa
     return pa.RecordBatch.from_pylist(list(payments.values()), TRANSACTIONS)
 
 
-def _controls_behind(kafka: Kafka, decision: dict[str, Any]) -> Iterator[ControlRecord]:
+def _controls_behind(kafka: Transport[Settings], decision: dict[str, Any]) -> Iterator[ControlRecord]:
     """The control topic without what came after the versions that the decision names."""
     merchants_complete = decision["merchant_risk"] is None
     for record in filter(None, map(readable_control, kafka.read_all(kafka.topics.control))):

@@ -13,34 +13,31 @@ from fraudstream_core.kafka.cluster import Kafka
 def restore_offsets(kafka: Kafka, from_start: bool) -> dict[str, dict[int, int]]:
     """Returns the offsets that it has committed, by role. A group that still has its own is left alone."""
     restored = {}
-    for role, topic in inputs(kafka).items():
+    for role, topic in input_topics(kafka).items():
         if not offsets_are_lost(kafka, role):
             continue
         if kafka.members(role):
             raise LostOffsets(f"Stop every {role} first: the group {kafka.group(role)} still has members")
         offsets = restored[role] = kafka.offsets(topic, end=False) if from_start else _after_outputs(kafka, role, topic)
         # A fused worker then scores whatever an aggregator left unscored.
-        note = UNSCORED if role == "aggregator" and _ran_apart(kafka) else ""
-        with closing(kafka.consumer(role)) as consumer:
-            consumer.commit(
-                offsets=[TopicPartition(topic, *each, note) for each in offsets.items()], asynchronous=False
-            )
+        metadata = UNSCORED if role == "aggregator" and _ran_apart(kafka) else ""
+        set_offsets(kafka, role, topic, {partition: Commit(offset, metadata) for partition, offset in offsets.items()})
     return restored
 
 
 def _after_outputs(kafka: Kafka, role: str, topic: str) -> dict[int, int]:
     offsets: dict[int, int] = {}
-    for partition, offset in handled(kafka, role):
+    for partition, offset in progress(kafka, role):
         offsets[partition] = max(offset, offsets.get(partition, 0))
     firsts, ends = kafka.offsets(topic, end=False), kafka.offsets(topic)
     for partition, offset in offsets.items():
         # The group had also passed the commit markers that follow. An offset before the log stays, as it is a gap.
         if offset >= firsts[partition]:
             with closing(kafka.read_all(topic, {partition: offset}, await_open=True)) as following:
-                offsets[partition] = next((each.offset() or 0 for each in following), ends[partition])
+                offsets[partition] = next((each.offset for each in following), ends[partition])
     return dict(sorted(offsets.items()))
 
 
 def _ran_apart(kafka: Kafka) -> bool:
     with closing(kafka.read_all(kafka.topics.features)) as messages:
-        return any(headers.number(message, headers.SCORED) == 0 for message in messages)
+        return any(headers.numbers(message).get(headers.SCORED) == 0 for message in messages)

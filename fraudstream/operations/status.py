@@ -25,7 +25,7 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
     # Says at once if Kafka or the topics are missing.
     kafka.partitions(topics.transactions)
     workers = {role: kafka.members(role) for role in reads}
-    if not workers["scorer"] and fused(kafka):
+    if not workers["scorer"] and is_fused(kafka):
         reads["scorer"] = topics.transactions
     before = {role: (time.monotonic(), kafka.committed(role, topic)) for role, topic in reads.items()}
     time.sleep(seconds)
@@ -43,7 +43,7 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
             "workers": workers[role],
             "reads": topic,
             "per_second": round(handled / (time.monotonic() - started), 1),
-            "lag": kafka.backlog(role, topic),
+            "lag": kafka.lag(role, topic),
         }
     index = read_index(kafka)
     history, closed_until_ms = index.history(), index.watermark_ms()
@@ -61,6 +61,6 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
 def _last_drift(kafka: Kafka) -> dict[str, Any] | None:
     for message in reversed(list(kafka.read_all(kafka.topics.drift))):
         with suppress(msgspec.DecodeError, ValueError, RecursionError):
-            report = msgspec.to_builtins(msgspec.json.decode(message.value() or b"", type=DriftReport))
+            report = msgspec.to_builtins(msgspec.json.decode(message.value or b"", type=DriftReport))
             return {name: report[name] for name in _DRIFT_FIELDS}
     return None

@@ -9,7 +9,6 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.run.state_migration import migrated_key
 from fraudstream_core.control.records import add_control, readable_control
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.card_key import LostKey
@@ -26,26 +25,25 @@ from fraudstream_scorer.rules.syntax import BadRule
 
 log = logging.getLogger(__name__)
 
-_PAGE = 1_000
 
 
 def migrate_rules(kafka: Kafka) -> None:
-    """A block list of numbers would match no token. The versions that held numbers are deleted by compaction."""
-    tokens, edition = checked_tokens(kafka), RuleSet.read(kafka)
-    _warn_of_dead_tests(edition, tokens)
-    if _safe_entries(edition, tokens) is not None or _unsafe_rules(edition, tokens):
+    """Replaces card numbers in rules and lists with tokens, and has compaction delete the versions that held them."""
+    tokens, rule_set = checked_tokens(kafka), RuleSet.read(kafka)
+    _warn_of_unmatchable(rule_set, tokens)
+    if _safe_entries(rule_set, tokens) is not None or _unsafe_rules(rule_set, tokens):
         _republish(kafka, tokens)
-    if edition.version and _spare_chunks(kafka):
+    if rule_set.version and _spare_chunks(kafka):
         with rules_transaction(kafka) as output:
             spare = _spare_chunks(kafka)
-            output.add(kafka.topics.control, [None] * len(spare), spare)
+            output.add(tombstones(kafka, spare))
 
 
 def _spare_chunks(kafka: Kafka) -> list[str]:
     """The keys of the pieces that only a longer, earlier version of the lists had. Compaction would keep them."""
     indices, count = dict[bytes, int](), 0
     for message in kafka.read_all(kafka.topics.control):
-        if (key := message.key() or b"").startswith(b"lists/"):
+        if (key := message.key or b"").startswith(b"lists/"):
             indices.pop(key, None)
             if isinstance(chunk := readable_control(message), Chunk):
                 indices[key], count = chunk.index, chunk.count
@@ -54,28 +52,28 @@ def _spare_chunks(kafka: Kafka) -> list[str]:
 
 def _republish(kafka: Kafka, tokens: CardTokens) -> None:
     with rules_transaction(kafka) as output:
-        edition = RuleSet.read(kafka)
-        if unsafe := _unsafe_rules(edition, tokens):
-            edition.version += 1
-            rules = tuple(_safe_rule(rule, tokens) for rule in edition.rules.values())
-            add_control(output, kafka, [Rules(edition.version, rules)])
-            output.add(kafka.topics.control, [None] * len(unsafe), unsafe)
-            for rule in (rule for rule in rules if rule.shadow != edition.rules[rule.name].shadow):
+        rule_set = RuleSet.read(kafka)
+        if unsafe := _unsafe_rules(rule_set, tokens):
+            rule_set.version += 1
+            rules = tuple(_safe_rule(rule, tokens) for rule in rule_set.rules.values())
+            output.add(control_records(kafka, [Rules(rule_set.version, rules)]))
+            output.add(tombstones(kafka, unsafe))
+            for rule in (rule for rule in rules if rule.shadow != rule_set.rules[rule.name].shadow):
                 log.warning("The rule %s tests a card's secret or number, so it is now a shadow rule", rule.name)
-        if (entries := _safe_entries(edition, tokens)) is not None:
-            add_control(output, kafka, list_records(edition.version + 1, entries))
+        if (entries := _safe_entries(rule_set, tokens)) is not None:
+            output.add(control_records(kafka, list_records(rule_set.version + 1, entries)))
     log.info("The rules and lists no longer hold card numbers or security codes")
 
 
-def _warn_of_dead_tests(edition: RuleSet, tokens: CardTokens) -> None:
+def _warn_of_unmatchable(rule_set: RuleSet, tokens: CardTokens) -> None:
     if not tokens.enabled:
         return
-    for rule in edition.rules.values():
+    for rule in rule_set.rules.values():
         if tests_leading_digits(rule.condition) and tokens.makes_tokens():
             log.warning("The rule %s tests a card number's first digits, which its token does not have", rule.name)
         if STARS in rule.condition and "_id" in rule.condition:
             log.warning("The rule %s names a masked number, which no id holds. Give the whole number.", rule.name)
-    ids = edition.entries.filter(pc.ends_with(edition.entries["field"], "_id"))
+    ids = rule_set.entries.filter(pc.ends_with(rule_set.entries["field"], "_id"))
     if count := len(ids.filter(pc.match_substring(ids["value"], STARS))):
         log.warning("%d list entries name a masked number, which no id holds. Add them with the whole number.", count)
     cards = tokens.cards(ids.filter(pc.equal(ids["field"], "card_id"))["value"].combine_chunks())
@@ -88,7 +86,7 @@ def _warn_of_dead_tests(edition: RuleSet, tokens: CardTokens) -> None:
 
 
 def _safe_rule(rule: Rule, tokens: CardTokens) -> Rule:
-    """A rule on a dropped attribute stops deciding, or `attributes.cvv2 is missing` would decline every payment."""
+    """The rule with tokens. One on a dropped attribute becomes a shadow rule, as it might now match everything."""
     with suppress(BadRule):
         return msgspec.structs.replace(rule, condition=tokenised_condition(rule.condition, tokens.text))
     with suppress(BadRule):
@@ -96,13 +94,13 @@ def _safe_rule(rule: Rule, tokens: CardTokens) -> Rule:
     return rule
 
 
-def _unsafe_rules(edition: RuleSet, tokens: CardTokens) -> list[str]:
-    return [each.key for each in edition.rule_records if any(_safe_rule(rule, tokens) != rule for rule in each.rules)]
+def _unsafe_rules(rule_set: RuleSet, tokens: CardTokens) -> list[str]:
+    return [each.key for each in rule_set.rule_records if any(_safe_rule(rule, tokens) != rule for rule in each.rules)]
 
 
-def _safe_entries(edition: RuleSet, tokens: CardTokens) -> pa.Table | None:
-    """None if they are safe as they are."""
-    entries = one_batch(edition.entries)
+def _safe_entries(rule_set: RuleSet, tokens: CardTokens) -> pa.Table | None:
+    """The list entries with tokens and masked notes, or None if that changes nothing."""
+    entries = one_batch(rule_set.entries)
     values, notes = entries["value"], entries["note"].dictionary_encode()
     for field in entries["field"].unique().to_pylist():
         chosen = pc.equal(entries["field"], field)
@@ -125,18 +123,14 @@ def adopt_key(kafka: Kafka) -> dict[str, Any]:
         tokens.key.forget()
     if not tokens.fingerprint():
         tokens.key.make()
-    own, published = tokens.fingerprint() or "", list(fingerprints(kafka))
+    own, published = tokens.fingerprint() or "", fingerprints(kafka)
     if published[:1] != [own]:
-        redis: Any
         with closing(connect_redis(kafka.settings)) as redis:
-            redis.unlink(migrated_key(namespace))
+            redis.unlink(Keys(namespace).tokenised)
             # Numbers are renamed at the next start, but another key's tokens cannot be.
-            had_tokens = published[:1] not in ([], [NOT_TOKENISING])
-            for pattern in (f"{{{namespace}:*", f"{namespace}:card:*") if had_tokens else ():
-                keys = redis.scan_iter(pattern, _PAGE)
-                while page := list(islice(keys, _PAGE)):
-                    redis.unlink(*page)
+            if published[:1] not in ([], [NOT_TOKENISING]):
+                delete_state(redis, namespace)
         with rules_transaction(kafka) as output:
-            output.add(kafka.topics.control, [None] * len(published), [KeyFingerprint(each).key for each in published])
-            add_control(output, kafka, [KeyFingerprint(own)])
+            output.add(tombstones(kafka, [KeyFingerprint(each).key for each in published]))
+            output.add(control_records(kafka, [KeyFingerprint(own)]))
     return {"fingerprint": own, "replaced": next((each for each in published[:1] if each != own), None)}

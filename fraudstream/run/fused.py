@@ -1,7 +1,8 @@
-"""Batches that an aggregator left unscored, when a fused worker takes its place.
+"""A fused worker runs the aggregator and the scorer in one Kafka transaction.
 
-Each commit of a partition carries a note. An aggregator that runs apart notes `UNSCORED`. A fused worker that finds
-this notes the offsets of the features topic before which they all lie, and runs a scorer until those are passed.
+It may take the place of an aggregator that ran apart and left batches unscored. That one's commits have the metadata
+`UNSCORED`. The fused worker commits instead the offsets of the features topic before which those batches lie, and
+runs a scorer beside itself until they are passed.
 """
 
 import logging
@@ -11,65 +12,81 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import Event
 
-from confluent_kafka import KafkaException
-
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.headers import partitions_for
-from fraudstream_core.worker.loop import PartitionAssignment
-from fraudstream_schemas.errors import Unreachable
-
 log = logging.getLogger(__name__)
 
-UNSCORED = "unscored"
 
-
-def fused(kafka: Kafka) -> bool:
+def is_fused(kafka: Transport) -> bool:
     """Whether the aggregators that committed last made the decisions too."""
-    commits = kafka.commits("aggregator", kafka.topics.transactions)
-    return bool(commits) and all(place.metadata != UNSCORED for place in commits)
+    commits = kafka.commits("aggregator", kafka.topics.transactions).values()
+    return bool(commits) and all(commit.metadata != UNSCORED for commit in commits)
 
 
 class UnscoredBacklog:
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Transport) -> None:
         self._kafka = kafka
-        # For a partition of the transactions topic, an offset by partition of the features topic.
-        self._until: dict[int, dict[int, int]] = {}
+        # For a partition of the transactions topic, the backlog's end in each partition of the features topic.
+        self._ends: dict[int, dict[int, int]] = {}
 
-    def adopt(self, places: list[PartitionAssignment]) -> None:
-        ends = self._kafka.offsets(self._kafka.topics.features) if any(place.note for place in places) else {}
-        self._until = {place.partition: until for place in places if (until := _until(place, ends))}
+    def on_assign(self, assignments: list[PartitionAssignment]) -> None:
+        topic = self._kafka.topics.features
+        ends = self._kafka.offsets(topic) if any(each.metadata for each in assignments) else {}
+        self._ends = {each.partition: found for each in assignments if (found := _backlog_ends(each, ends))}
 
-    def note(self, partition: int) -> str:
-        return " ".join(f"{each}:{offset}" for each, offset in self._until.get(partition, {}).items())
+    def commit_metadata(self, partition: int) -> str:
+        return " ".join(f"{each}:{offset}" for each, offset in self._ends.get(partition, {}).items())
 
     def run(self, scorer: Callable[[Event], None], stop: Event) -> None:
+        """Runs the scorer whenever there is a backlog."""
         while not stop.wait(0.2):
-            if self._until:
+            if self._ends:
                 self._score(scorer, stop)
 
     def _score(self, scorer: Callable[[Event], None], stop: Event) -> None:
         log.info("Scoring the features that were left when the aggregator ran apart")
         finished = Event()
-        with ThreadPoolExecutor(1, "leftovers") as pool:
+        with ThreadPoolExecutor(1, "backlog") as pool:
             scoring = pool.submit(scorer, finished)
             try:
-                while self._until and not scoring.done() and not stop.wait(1):
+                while self._ends and not scoring.done() and not stop.wait(1):
                     # The workers report an outage, and this asks again.
-                    with suppress(KafkaException, Unreachable):
+                    with suppress(Unreachable):
                         self._drop_scored()
             finally:
                 finished.set()
         scoring.result()
 
     def _drop_scored(self) -> None:
-        until, scored = self._until, self._kafka.committed("scorer", self._kafka.topics.features)
-        for partition, offsets in list(until.items()):
+        ends, scored = self._ends, self._kafka.committed("scorer", self._kafka.topics.features)
+        for partition, offsets in list(ends.items()):
             if all(scored.get(each, 0) >= offset for each, offset in offsets.items()):
-                del until[partition]
+                del ends[partition]
 
 
-def _until(place: PartitionAssignment, ends: dict[int, int]) -> dict[int, int]:
-    # The first release noted one offset.
-    if place.note == UNSCORED or place.note.isdecimal():
-        return {each: ends[each] for each in partitions_for(place.partition, len(ends))}
-    return {int(each): int(offset) for each, offset in re.findall(r"(\d+):(\d+)", place.note)}
+class FusedScorer(Downstream):
+    scores = True
+
+    def __init__(self, decisions: DecisionWriter, backlog: UnscoredBacklog) -> None:
+        self.control_handlers, self._decisions, self._backlog = (decisions.controls,), decisions, backlog
+
+    @property
+    def ready(self) -> bool:
+        return self._decisions.has_model
+
+    def start(self) -> None:
+        self._decisions.start()
+
+    def on_assign(self, assignments: list[PartitionAssignment]) -> None:
+        self._backlog.on_assign(assignments)
+
+    def process(self, rows: ValidatedBatch, timestamps_ms: Array, output: OutputBatch) -> ValidatedBatch:
+        return self._decisions.add(rows, timestamps_ms, output)
+
+    def commit_metadata(self, partition: int) -> str:
+        return self._backlog.commit_metadata(partition)
+
+
+def _backlog_ends(assignment: PartitionAssignment, ends: dict[int, int]) -> dict[int, int]:
+    # Version 0.1.0 committed a single offset.
+    if assignment.metadata == UNSCORED or assignment.metadata.isdecimal():
+        return {each: ends[each] for each in partitions_for(assignment.partition, len(ends))}
+    return {int(each): int(offset) for each, offset in re.findall(r"(\d+):(\d+)", assignment.metadata)}

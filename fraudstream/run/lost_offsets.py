@@ -1,4 +1,4 @@
-"""Kafka forgets the offsets of a group that has been empty for a week. Its outputs still tell how far it had come."""
+"""Finds from a role's outputs how far it had come, once Kafka has expired the offsets of its empty group."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -18,95 +18,87 @@ from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import FraudstreamError
 
 # A partition of a role's input, and an offset before which the role has handled it.
-Handled = Generator[tuple[int, int]]
-
-_RECORDS_AT_ONCE = 20_000
+Progress = Generator[tuple[int, int]]
 
 
 class LostOffsets(FraudstreamError):
     pass
 
 
-def inputs(kafka: Kafka) -> dict[str, str]:
+def input_topics(kafka: Transport) -> dict[str, str]:
     """The topic that each role reads as a group."""
     rekeyer = {"rekeyer": source} if (source := kafka.settings.rekey_from) else {}
     return rekeyer | {"aggregator": kafka.topics.transactions, "scorer": kafka.topics.features}
 
 
-def require_offsets(kafka: Kafka, role: str) -> None:
+def require_offsets(kafka: Transport, role: str) -> None:
     if offsets_are_lost(kafka, role):
         raise LostOffsets(
             f"The group {kafka.group(role)} has no offsets, but our outputs show that it has handled records of "
-            f"{inputs(kafka)[role]}, which would be handled twice. Kafka forgets the offsets of a group that stays "
+            f"{input_topics(kafka)[role]}, which would be handled twice. Kafka forgets the offsets of a group that stays "
             "empty. To go on where the outputs end, run `fraudstream restore-offsets`. To handle every retained "
             "record again, add --from-start."
         )
 
 
-def offsets_are_lost(kafka: Kafka, role: str) -> bool:
-    """A group's offsets expire together."""
-    if kafka.committed(role, topic := inputs(kafka)[role]):
+def offsets_are_lost(kafka: Transport, role: str) -> bool:
+    """Whether the group has no offsets although it has outputs. A group's offsets expire together."""
+    if kafka.committed(role, topic := input_topics(kafka)[role]):
         return False
-    with closing(handled(kafka, role)) as evidence:
+    with closing(progress(kafka, role)) as evidence:
         if next(evidence, None) is None:
             return False
-    # The outputs may be those of a worker that has just made the group's first commit. This consumer waits for that.
-    with closing(kafka.consumer(role)) as consumer:
-        partitions = [TopicPartition(topic, partition) for partition in kafka.partitions(topic)]
-        answers = consumer.committed(partitions, 3 * TIMEOUT_SECONDS)
-    if error := next(filter(None, (answer.error for answer in answers)), None):
-        raise KafkaException(error)
-    return all(answer.offset < 0 for answer in answers)
+    # The outputs may be those of a worker that has just made the group's first commit.
+    return not kafka.commits(role, topic, await_open=True)
 
 
-def handled(kafka: Kafka, role: str) -> Handled:
-    ends = kafka.offsets(inputs(kafka)[role])
+def progress(kafka: Transport, role: str) -> Progress:
+    ends = kafka.offsets(input_topics(kafka)[role])
     if any(ends.values()):
         with closing({"aggregator": _aggregated, "scorer": _scored, "rekeyer": _rekeyed}[role](kafka)) as evidence:
             # An offset past the end is one of an earlier topic of the same name.
             yield from ((partition, offset) for partition, offset in evidence if offset <= ends.get(partition, 0))
 
 
-def _aggregated(kafka: Kafka) -> Handled:
-    """The last batch of each commit names the offset that was committed with it."""
-    since_ms = recovery.earlier_topic_until_ms() if (recovery := RecoveryLog.found(kafka)) else 0
-    with closing(kafka.read_all(kafka.topics.features)) as messages:
-        for message in messages:
-            marks = headers.highest([message]) if message.timestamp()[1] >= since_ms else {}
-            if headers.SOURCE in marks and headers.SOURCE_OFFSET in marks and _first_id(message) is not None:
-                yield marks[headers.SOURCE], marks[headers.SOURCE_OFFSET]
+def _aggregated(kafka: Transport) -> Progress:
+    """The aggregator's progress. The last batch of each commit names the offset that was committed with it."""
+    since_ms = recovery.earlier_topic_until_ms() if (recovery := RecoveryLog.if_exists(kafka)) else 0
+    with closing(kafka.read_all(kafka.topics.features)) as records:
+        for record in records:
+            header = headers.numbers(record) if record.timestamp_ms >= since_ms else {}
+            if headers.SOURCE in header and headers.SOURCE_OFFSET in header and _first_id(record) is not None:
+                yield header[headers.SOURCE], header[headers.SOURCE_OFFSET]
 
 
-def _scored(kafka: Kafka) -> Handled:
-    """A scorer writes each unscored batch again, with its decisions, and it takes a partition's batches in order."""
+def _scored(kafka: Transport) -> Progress:
+    """The scorer's progress. It writes each unscored batch again with its decisions, in a partition's order."""
     unscored: dict[tuple[int, int | str | None], tuple[int, int]] = {}
-    messages: Any = kafka.read_all(kafka.topics.features)
-    with closing(messages):
-        for message in messages:
-            marks = headers.highest([message])
-            source, end, scored = marks.get(headers.SOURCE), marks.get(headers.SOURCE_OFFSET), marks.get(headers.SCORED)
-            if source is None or (scored == 1 and not unscored) or (first_id := _first_id(message)) is None:
+    with closing(kafka.read_all(kafka.topics.features)) as records:
+        for record in records:
+            header = headers.numbers(record)
+            source, end, scored = header.get(headers.SOURCE), header.get(headers.SOURCE_OFFSET), header.get(headers.SCORED)
+            if source is None or (scored == 1 and not unscored) or (first_id := _first_id(record)) is None:
                 continue
             if scored != 1:
-                unscored[source, end or first_id] = message.partition(), message.offset() + 1
+                unscored[source, end or first_id] = record.partition, record.offset + 1
             else:
                 yield from filter(None, (unscored.pop((source, name), None) for name in (first_id or None, end)))
 
 
-def _first_id(message: Any) -> str | None:
-    """Empty for an empty batch, and None for what no aggregator wrote, whatever its headers say."""
+def _first_id(record: Record) -> str | None:
+    """A batch's first transaction id: empty for an empty batch, and None if no aggregator wrote it."""
     with suppress(InvalidBatch):
-        if "partial_history" in (batch := read_batch(message.value())).schema.names:
+        if "partial_history" in (batch := read_batch(record.value)).schema.names:
             return batch["transaction_id"][0].as_py() if len(batch) else ""
     return None
 
 
-def _rekeyed(kafka: Kafka) -> Handled:
-    """Each partition's first run of payments that are on the transactions topic. Any later one there is a repeat."""
+def _rekeyed(kafka: Transport) -> Progress:
+    """The rekeyer's progress: each partition's first run of payments that are on the transactions topic too."""
     batches = (ids for ids, _ in _ids(kafka, kafka.topics.transactions))
     if not len(copied := np.unique(np.concatenate([np.empty(0, np.int64), *batches]))):
         return
-    for partition in kafka.partitions(source := inputs(kafka)["rekeyer"]):
+    for partition in kafka.partitions(source := input_topics(kafka)["rekeyer"]):
         begun = False
         for ids, offsets in _ids(kafka, source, {partition: 0}):
             found = copied.searchsorted(ids, "left") < copied.searchsorted(ids, "right")
@@ -120,9 +112,9 @@ def _rekeyed(kafka: Kafka) -> Handled:
                 break
 
 
-def _ids(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[tuple[Array, Array]]:
+def _ids(kafka: Transport, topic: str, starts: dict[int, int] | None = None) -> Iterator[tuple[Array, Array]]:
     """The fingerprints of a topic's payments, with their offsets."""
-    with closing(kafka.read_all(topic, starts)) as messages:
-        while some := list(islice(messages, _RECORDS_AT_ONCE)):
-            rows = ingest_serde(kafka).transactions(some)
-            yield fingerprints(rows.batch["transaction_id"]), np.array([each.offset() for each in some])[rows.positions]
+    with closing(kafka.read_batches(topic, starts)) as batches:
+        for batch in batches:
+            rows = ingest_serde(kafka).transactions(batch)
+            yield fingerprints(rows.batch["transaction_id"]), batch.offsets[rows.positions]

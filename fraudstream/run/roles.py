@@ -31,31 +31,31 @@ log = logging.getLogger(__name__)
 # Decisions go on without these.
 _DISPENSABLE = ("retrainer", "console")
 
-Runner = tuple[str, Callable[[Event], None]]
+Runner = tuple[RoleHealth, Callable[[Event], None]]
 
 
 def run_roles(
     settings: Settings, roles: Collection[str], stop: Event, skip_gap: bool = False, metrics: str | None = None
 ) -> None:
-    """Until `stop` is set or the fast path fails. A server that is missing at the start is an error; later, a wait."""
-    kafka, healths = Kafka(settings), dict[str, RoleHealth]()
-    runners = _runners(kafka, roles, healths, skip_gap)
-    with serving_metrics(metrics, healths) if metrics else nullcontext():
+    """Runs the roles until `stop` is set or the fast path fails. A server is waited for only after the start."""
+    kafka, registry = Kafka(settings), Metrics()
+    runners = _runners(kafka, roles, registry, skip_gap)
+    with serving_metrics(metrics, registry) if metrics else nullcontext():
         if not watchdog.restarted():
             _prepare(kafka, roles)
-        watchdog.watch(healths, stop)
+        watchdog.watch(registry.roles, stop)
         # A batch makes many short-lived objects and no cycles, and the commit thread needs the lock only briefly.
         gc.freeze()
         gc.set_threshold(200_000)
         sys.setswitchinterval(0.001)
-        _run_together(runners, healths, stop)
+        _run_together(runners, stop)
 
 
-def _prepare(kafka: Kafka, roles: Collection[str]) -> None:
+def _prepare(kafka: Kafka[Settings], roles: Collection[str]) -> None:
     tokens = ingest_serde(kafka).tokens
     if "aggregator" in roles:
         connect_redis(kafka.settings).close()
-    kafka.create_topics()
+    create_topics(kafka)
     # A scorer alone is given tokens, and needs the key only for an id that looks like a card number.
     tokens.agree(needed=set(roles) != {"scorer"})
     if "aggregator" in roles:
@@ -64,35 +64,42 @@ def _prepare(kafka: Kafka, roles: Collection[str]) -> None:
         migrate_rules(kafka)
 
 
-def _runners(kafka: Kafka, roles: Collection[str], healths: dict[str, RoleHealth], skip_gap: bool) -> list[Runner]:
-    runners: list[Runner] = []
-    if "aggregator" in roles:
-        leftovers = UnscoredBacklog(kafka) if "scorer" in roles else None
-        name = "aggregator+scorer" if leftovers else "aggregator"
-        health = healths[name] = RoleHealth()
-        runners.append(
-            (name, Worker(kafka, partial(AggregatorProcessor, kafka, health, leftovers), health, skip_gap).run)
-        )
-        if leftovers:
-            scorer = Worker(
-                kafka, partial(ScorerProcessor, kafka, RoleHealth(counts=health.counts)), RoleHealth(), skip_gap
-            )
-            runners.append((name, partial(leftovers.run, scorer.run)))
-        if kafka.settings.rekey_from:
-            health = healths["rekeyer"] = RoleHealth()
-            runners.append(
-                ("rekeyer", Worker(kafka, partial(RepartitionProcessor, kafka, health), health, skip_gap).run)
-            )
+def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, skip_gap: bool) -> list[Runner]:
+    runners, features = list[Runner](), kafka.settings.features
+
+    def worker(health: RoleHealth, open_processor: OpenProcessor) -> Callable[[Event], None]:
+        return Worker(kafka, partial(_with_offsets_checked, kafka, open_processor), health, skip_gap).run
+
+    if "aggregator" in roles and "scorer" in roles:
+        both, backlog = RoleHealth("aggregator+scorer", metrics), UnscoredBacklog(kafka)
+        fused = worker(both, lambda: open_aggregator(kafka, both, FusedScorer(DecisionWriter(kafka, features, both), backlog)))
+        # Its decisions count as the fused worker's, but it has no say in that one's health.
+        scorer = worker(RoleHealth(), partial(open_scorer, kafka, features, both))
+        runners += [(both, fused), (both, partial(backlog.run, scorer))]
+    elif "aggregator" in roles:
+        health = RoleHealth("aggregator", metrics)
+        runners.append((health, worker(health, partial(open_aggregator, kafka, health, Downstream()))))
     elif "scorer" in roles:
-        health = healths["scorer"] = RoleHealth()
-        runners.append(("scorer", Worker(kafka, partial(ScorerProcessor, kafka, health), health, skip_gap).run))
+        health = RoleHealth("scorer", metrics)
+        runners.append((health, worker(health, partial(open_scorer, kafka, features, health))))
+    if "aggregator" in roles and kafka.settings.rekey_from:
+        health = RoleHealth("rekeyer", metrics)
+        runners.append((health, worker(health, partial(nullcontext, RepartitionProcessor(kafka, health)))))
     if "retrainer" in roles:
-        healths["retrainer"] = RoleHealth()
-        runners.append(("retrainer", partial(run_retrainer, kafka, healths["retrainer"])))
+        health = RoleHealth("retrainer", metrics)
+        runners.append((health, partial(run_retrainer, kafka, health)))
     if "console" in roles:
-        healths["console"] = RoleHealth(trouble=None)
-        runners.append(("console", partial(_run_console, kafka.settings)))
+        health = RoleHealth("console", metrics)
+        health.error = None
+        runners.append((health, partial(_run_console, kafka.settings)))
     return runners
+
+
+@contextmanager
+def _with_offsets_checked(kafka: Transport, open_processor: OpenProcessor) -> Iterator[Processor]:
+    with open_processor() as processor:
+        require_offsets(kafka, processor.role)
+        yield processor
 
 
 def _run_console(settings: Settings, stop: Event) -> None:
@@ -109,18 +116,17 @@ def _run_console(settings: Settings, stop: Event) -> None:
     serve(settings, own_stop)
 
 
-def _run_together(runners: list[Runner], healths: dict[str, RoleHealth], stop: Event) -> None:
-    deciding = any(name not in _DISPENSABLE for name, _ in runners)
+def _run_together(runners: list[Runner], stop: Event) -> None:
+    deciding = any(health.role not in _DISPENSABLE for health, _ in runners)
     with ThreadPoolExecutor(len(runners), "role") as pool:
-        running = {pool.submit(runner, stop): name for name, runner in runners}
+        running = {pool.submit(runner, stop): health for health, runner in runners}
         try:
             for ended in as_completed(running):
-                name, error = running[ended], ended.exception()
-                if not (error and deciding and name in _DISPENSABLE):
+                health, error = running[ended], ended.exception()
+                if not (error and deciding and health.role in _DISPENSABLE):
                     break
-                healths[name].excuse()
-                healths[name].trouble = f"stopped: {error}"
-                log.error("The %s has stopped, and the other roles go on. %s", name, error)
+                health.watched, health.error = False, f"stopped: {error}"
+                log.error("The %s has stopped, and the other roles go on. %s", health.role, error)
         finally:
             stop.set()
     for role in running:

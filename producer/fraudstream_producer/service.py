@@ -1,5 +1,6 @@
 """Sends a stream to Kafka, and waits at each day's end for the retrainer."""
 
+from typing import Protocol
 import logging
 import secrets
 import time
@@ -10,7 +11,6 @@ from threading import Event
 
 import pyarrow as pa
 
-from fraudstream_aggregator.recovery.backfill import Backfill
 from fraudstream_core.control.listener import ControlListener, wall_ms
 from fraudstream_core.control.records import control_records
 from fraudstream_core.kafka import headers
@@ -39,12 +39,23 @@ class Replayed:
     labels: int = 0
 
 
+class HistorySink(Protocol):
+    """Takes the rows that only fill the windows. The aggregator's `Backfill` is one."""
+
+    def add(self, batch: pa.RecordBatch) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Replay:
-    """Rows from `warm_from_ms` only fill the windows, until `decide_from_ms`. Earlier rows stay unsent."""
+    """Sends the rows from `decide_from_ms` as payments, and those from `warm_from_ms` until then as history."""
 
     def __init__(
         self,
-        kafka: Kafka,
+        kafka: Transport,
+        open_history: Callable[[Transport], HistorySink],
         pace: Pace,
         warm_from_ms: int = 0,
         decide_from_ms: int = 0,
@@ -52,17 +63,16 @@ class Replay:
     ) -> None:
         self._kafka, self._pace, self._on_sent = kafka, pace, on_sent
         self._warm_from_ms, self._decide_from_ms = warm_from_ms, decide_from_ms
-        self._sender = Sender(kafka)
-        self._entry = ingest_serde(kafka)
+        self._producer, self._serde, self._open_history = kafka.open_producer(), ingest_serde(kafka), open_history
         self._listener: ControlListener | None = None
-        self._warmer: Backfill | None = None
+        self._history: HistorySink | None = None
         self._control_offset, self._started, self._deciding = 0, 0.0, False
         self._cancelled, self.sent = Event(), Replayed()
 
     def run(self, stream: Stream, label_delay_ms: int) -> Replayed:
-        self._entry.tokens.agree()
+        self._serde.tokens.agree()
         with ExitStack() as stack:
-            stack.callback(lambda: self._warmer.close() if self._warmer else None)
+            stack.callback(lambda: self._history.close() if self._history else None)
             if stream.times[-1] >= self._decide_from_ms:
                 self._follow_retrainer(stack)
             for step in timeline(stream, label_delay_ms, (self._warm_from_ms, self._decide_from_ms)):
@@ -86,7 +96,7 @@ class Replay:
         if not self._kafka.members("retrainer"):
             log.info("No retrainer is running, so the replay does not wait at each day's end.")
             return
-        listener = stack.enter_context(ControlListener(self._kafka, load=False))
+        listener = stack.enter_context(ControlListener(self._kafka))
         if self._kafka.members("aggregator") and listener.index.history().live:
             self._listener, self._first_offsets = listener, self._end_offsets()
         else:
@@ -97,38 +107,38 @@ class Replay:
         if first_ms < self._warm_from_ms:
             return
         if first_ms < self._decide_from_ms:
-            self._warmer = self._warmer or Backfill(self._kafka)
-            self._warmer.add(batch)
+            self._history = self._history or self._open_history(self._kafka)
+            self._history.add(batch)
             self.sent.warmed += len(batch)
             self._on_sent(len(batch))
             return
         if not self._deciding:
             self._finish_warming()
             self._started, self._deciding = time.monotonic(), True
-        marks = {headers.CONTROL: str(self._control_offset)} if self._control_offset else None
+        header = {headers.CONTROL: str(self._control_offset)} if self._control_offset else None
         for due, piece in self._pace.schedule(batch):
             if self._cancelled.wait(max(0.0, self._started + due - time.monotonic())):
                 return
-            self._send(piece, marks)
+            self._send(piece, header)
             self.sent.transactions += len(piece)
 
     def _finish_warming(self) -> None:
-        if self._warmer:
-            self._warmer.finish()
-        self._warmer = None
+        if self._history:
+            self._history.finish()
+        self._history = None
 
-    def _send(self, batch: pa.RecordBatch, marks: dict[str, str] | None) -> None:
+    def _send(self, batch: pa.RecordBatch, header: dict[str, str] | None) -> None:
         for piece in slices(batch, _ROWS_AT_ONCE):
             partitions = self._kafka.partition_count(self._kafka.topics.transactions)
-            records = self._entry.records(self._entry.tokens.rows(piece), partitions)
-            self._sender.send(Records(self._kafka.topics.transactions, *records, marks))
-            if self._sender.unsent > _MAX_UNSENT:
+            records = self._serde.encode_transactions(self._serde.tokens.rows(piece), partitions)
+            self._producer.send(Records(self._kafka.topics.transactions, *records, header))
+            if self._producer.unsent > _MAX_UNSENT:
                 self._flush()
             self._on_sent(len(piece))
 
     def _send_labels(self, batch: pa.RecordBatch) -> None:
-        values = self._entry.label_records(encode(to_structs(Label, batch)))
-        self._sender.send(Records(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist()))
+        values = self._serde.frame_labels(encode(to_structs(Label, batch)))
+        self._producer.send(Records(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist()))
         self.sent.labels += len(batch)
 
     def _end_day(self, time_ms: int) -> None:
@@ -140,11 +150,11 @@ class Replay:
             {partition: end for partition, end in ends.items() if end > firsts.get(partition, 0)}
             for ends, firsts in zip(self._end_offsets(), self._first_offsets, strict=True)
         )
-        tick = Barrier(secrets.token_hex(8), to_datetime(time_ms), transactions, labels)
-        self._sender.send(control_records(self._kafka, [tick]))
+        barrier = Barrier(secrets.token_hex(8), to_datetime(time_ms), transactions, labels)
+        self._producer.send(control_records(self._kafka, [barrier]))
         self._flush()
         paused_at = checked_at = time.monotonic()
-        while not listener.wait_for(lambda: listener.answer[0] == tick.id, 0.5):
+        while not listener.wait_for(lambda: listener.acknowledged_id == barrier.id, 0.5):
             if self._cancelled.is_set():
                 return
             if time.monotonic() - checked_at < 3 * TIMEOUT_SECONDS:
@@ -154,13 +164,13 @@ class Replay:
                 log.warning("The retrainer has gone, so the replay no longer waits at each day's end.")
                 self._listener = None
                 return
-            log.info("Waiting for the workers and the retrainer to reach %s", tick.time.date())
-        self._control_offset = listener.answer[1]
+            log.info("Waiting for the workers and the retrainer to reach %s", barrier.time.date())
+        self._control_offset = listener.acknowledged_offset
         self._started += time.monotonic() - paused_at
 
     def _end_offsets(self) -> list[dict[int, int]]:
         return [self._kafka.offsets(topic) for topic in (self._kafka.topics.transactions, self._kafka.topics.labels)]
 
     def _flush(self) -> None:
-        if cause := self._sender.trouble(6 * TIMEOUT_SECONDS):
+        if cause := self._producer.flush(6 * TIMEOUT_SECONDS):
             raise Unreachable(f"Kafka at {self._kafka.settings.kafka} did not take every record: {cause}")

@@ -1,4 +1,4 @@
-"""Drives the retrainer from Kafka."""
+"""The retrainer on Kafka: it archives scored batches and labels, closes each day, and publishes the results."""
 
 import logging
 import time
@@ -48,7 +48,7 @@ _FLUSH_SECONDS, _FLUSH_BYTES = 5.0, 256 * 2**20
 _MAX_POLL_MS = 4 * 3_600_000
 
 
-def run_retrainer(kafka: Kafka, health: RoleHealth, stop: Event) -> None:
+def run_retrainer(kafka: Transport[RetrainerSettings], health: RoleHealth, stop: Event) -> None:
     home = DataDir(kafka.settings.home)
     try:
         lock = FileLock(home.folder / "retrainer.lock")
@@ -56,7 +56,7 @@ def run_retrainer(kafka: Kafka, health: RoleHealth, stop: Event) -> None:
             lock.acquire(blocking=False)
         except Timeout:
             log.info("Another retrainer is using %s; this one stands by.", home.folder)
-            health.trouble = None
+            health.error = None
             lock.acquire(cancel_check=stop.is_set)
         try:
             home.discard_drafts()
@@ -73,11 +73,11 @@ def run_retrainer(kafka: Kafka, health: RoleHealth, stop: Event) -> None:
 
 
 class _Session:
-    """The journal on disk is the commit point. What it says to publish then goes to Kafka exactly once."""
+    """One term as the leader. The journal is the commit point, and what it says to publish goes out exactly once."""
 
-    def __init__(self, kafka: Kafka, home: DataDir, health: RoleHealth) -> None:
+    def __init__(self, kafka: Transport[RetrainerSettings], home: DataDir, health: RoleHealth) -> None:
         self._kafka, self._home, self._topics, self._health = kafka, home, kafka.topics, health
-        self._clock, self._leading, self._entry = WatermarkTracker(), False, ingest_serde(kafka)
+        self._clock, self._leading, self._serde = WatermarkTracker(), False, ingest_serde(kafka)
         self._letters: list[DeadLetter] = []
         self._flushed_at, self._unflushed = time.monotonic(), False
         self._copied = ReleaseHistory()
@@ -86,54 +86,49 @@ class _Session:
         with ExitStack() as stack:
             # Whichever member of the group holds the control topic's partition is the one retrainer at work.
             # The sticky strategy leaves it there when another joins.
-            options = {
-                "max.poll.interval.ms": _MAX_POLL_MS,
-                "partition.assignment.strategy": "cooperative-sticky",
-                "auto.offset.reset": "latest",
-            }
-            membership = stack.enter_context(closing(Membership(self._kafka, "retrainer", **options)))
-            self._member = membership.consumer
-            membership.join(self._topics.control, self._elected, self._deposed, self._deposed)
+            options = {"max.poll.interval.ms": _MAX_POLL_MS, "partition.assignment.strategy": "cooperative-sticky"}
+            member = self._kafka.join_group("retrainer", self._topics.control, self, options)
+            self._member = stack.enter_context(closing(member))
             while not self._leading:
-                membership.poll(0.1)
+                member.poll(0.1)
                 if stop.is_set():
                     return
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._kafka.group("retrainer"))))
             tidy_releases(self._kafka, self._home.registry)
-            self._listener = stack.enter_context(ControlListener(self._kafka))
+            self._controls = Controls(self._kafka.settings.features)
+            self._listener = stack.enter_context(ControlListener(self._kafka, self._controls))
             self._open()
             self._repair_home()
             self._reader = stack.enter_context(closing(self._open_reader()))
-            self._new_partitions = NewPartitions(
-                self._kafka, self._reader, [self._topics.features, self._topics.labels]
-            )
             log.info("The retrainer is at work in %s", self._home.folder)
             while self._leading and not stop.is_set():
-                with self._health.excused():
+                with self._health.suspend_watchdog():
                     self._step()
-                membership.poll(0)
+                member.poll(0)
             if self._leading:
                 self._commit(DayClose())
 
-    def _elected(self, places: list[TopicPartition]) -> None:
-        self._member.incremental_assign(places)
-        self._member.pause(places)
-        self._leading = self._leading or any(place.partition == 0 for place in places)
-        self._health.trouble, self._health.levels["leading"] = None, self._leading
+    def on_assign(self, partitions: list[int]) -> dict[int, int]:
+        self._leading, self._health.error = self._leading or 0 in partitions, None
+        self._health.set_gauges(leading=self._leading)
         if not self._leading:
             log.info("Another retrainer is at work; this one stands by.")
+        return {}
 
-    def _deposed(self, _places: list[TopicPartition]) -> None:
-        self._leading = self._health.levels["leading"] = False
+    def on_revoke(self) -> None:
+        self._leading = False
+        self._health.set_gauges(leading=False)
+
+    on_lost = on_revoke
 
     def _open(self) -> None:
         settings, topic_ids = self._kafka.settings, self._kafka.topic_id(self._topics.features)
         self._journal = Journal.read(self._home.journal).on_cluster(topic_ids)
         unsent = self._journal.settle(self._published_receipt())
-        self._sealed_for_key = self._listener.has_card_key
-        self._entry.tokens.agree(needed=self._sealed_for_key)
-        self._sealer = ArchiveTokeniser(self._entry.tokens)
-        self._sealer.seal(self._home.folder / "archive")
+        self._tokenised = self._listener.has_card_key
+        self._serde.tokens.agree(needed=self._tokenised)
+        self._tokeniser = ArchiveTokeniser(self._serde.tokens)
+        self._tokeniser.seal(self._home.folder / "archive")
         self._history = self._home.history(settings.label_delay.ms, self._journal.flushed)
         trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
         registry, progress = self._home.registry, self._journal.progress
@@ -170,35 +165,24 @@ class _Session:
             self._commit(close)
         return True
 
-    def _open_reader(self) -> Consumer:
-        reader = self._kafka.consumer("reader", **{"enable.partition.eof": True})
-        places = []
-        for role, topic in (("features", self._topics.features), ("labels", self._topics.labels)):
+    def _open_reader(self) -> Reader:
+        starts = {}
+        for name, topic in (("features", self._topics.features), ("labels", self._topics.labels)):
             for partition, first in self._kafka.offsets(topic, end=False).items():
-                offset = self._journal.offsets.setdefault(role, {}).get(partition)
+                offset = self._journal.offsets.setdefault(name, {}).get(partition)
                 if offset is not None and offset < first:
-                    log.error(
-                        "Offsets %d to %d of %s were deleted before they were archived",
-                        offset,
-                        first - 1,
-                        topic,
-                    )
-                places.append(
-                    TopicPartition(topic, partition, OFFSET_BEGINNING if offset is None else max(offset, first))
-                )
-        reader.assign(places)
-        self._unread = {(place.topic, place.partition) for place in places}
-        # Those whose end has not been reached since the start.
-        self._catching_up = set(self._unread)
+                    log.error("Offsets %d to %d of %s were deleted before they were archived", offset, first - 1, topic)
+                starts[TopicPartition(topic, partition)] = BEGINNING if offset is None else max(offset, first)
+        reader = self._kafka.open_reader({"auto.offset.reset": "error"})
+        reader.assign(starts)
+        # The partitions whose end has not been reached since the start.
+        self._catching_up = set(starts)
         return reader
 
     def _step(self) -> None:
         self._listener.check()
-        self._unread.update(self._new_partitions.assign())
-        # Compared with None, since a record without a value is false too.
-        first = self._reader.poll(0.01)
-        self._take_in([] if first is None else [first, *self._reader.consume(2_000, 0)])
-        if self._listener.has_card_key and not self._sealed_for_key:
+        self._poll()
+        if self._listener.has_card_key and not self._tokenised:
             # The first card number has come, so the labels that are already archived may hold some.
             self._commit(DayClose())
             self._open()
@@ -206,14 +190,14 @@ class _Session:
         if (history := self._listener.index.history()) != self._copied:
             copy_to_home(self._kafka, self._home.registry, history)
             self._copied = history
-        present_ms, tick = wall_ms(), self._listener.tick
+        present_ms, barrier = wall_ms(), self._listener.barrier
         in_future = self._journal.progress.closed_until_ms > present_ms + CLOCK_SKEW_MS
         if in_future and not self._catching_up and self._rewind(present_ms):
             return
-        if tick and tick.id != self._listener.answer[0] and self._reached(tick):
-            # A tick from the future is answered, and closes nothing.
-            self._close_day(to_ms(tick.time) if to_ms(tick.time) <= present_ms else 0, BarrierAck(tick.id))
-        elif (now_ms := self._quarter_ms(present_ms)) > self._journal.progress.closed_until_ms:
+        if barrier and barrier.id != self._listener.acknowledged_id and self._reached(barrier):
+            # A barrier from the future is answered, and closes nothing.
+            self._close_day(to_ms(barrier.time) if to_ms(barrier.time) <= present_ms else 0, BarrierAck(barrier.id))
+        elif (now_ms := self._watermark_ms(present_ms)) > self._journal.progress.closed_until_ms:
             self._close_day(now_ms)
         elif self._unflushed and (
             time.monotonic() - self._flushed_at > _FLUSH_SECONDS
@@ -225,65 +209,58 @@ class _Session:
         if not (waiting := list(self._home.folder.glob("seeds/[0-9a-f]*"))):
             return
         for seed in waiting:
-            self._sealer.seal(seed)
+            self._tokeniser.seal(seed)
         seeds = self._home.adopt_seeds(self._history)
         self._commit(DayClose())
         self._home.discard_seeds(seeds)
 
-    def _quarter_ms(self, present_ms: int) -> int:
-        """By the events' own clock, once the labels that have arrived are read."""
-        labels_unread = any(topic == self._topics.labels for topic, _ in self._unread)
-        behind = {partition for topic, partition in self._unread if topic == self._topics.features}
-        return 0 if labels_unread else six_hour_start(min(self._clock.now_ms(time.monotonic(), behind), present_ms))
+    def _watermark_ms(self, present_ms: int) -> int:
+        """The start of the six hours that event time has reached, or 0 while labels wait to be read."""
+        unread = self._reader.positions.keys() - self._reader.at_end
+        if any(tp.topic == self._topics.labels for tp in unread):
+            return 0
+        return six_hour_start(min(self._clock.now_ms(time.monotonic(), {tp.partition for tp in unread}), present_ms))
 
-    def _take_in(self, messages: list[Any]) -> None:
-        labels = []
-        for message in messages:
-            place = message.topic(), message.partition()
-            role = "labels" if message.topic() == self._topics.labels else "features"
-            offsets, position = self._journal.offsets[role], message.offset() + (not at_end(message))
-            # The notice of the end counts too, since it moves the position past a commit marker.
-            self._unflushed |= offsets.get(message.partition()) != position
-            offsets[message.partition()] = position
-            if at_end(message):
-                self._unread.discard(place)
-                self._catching_up.discard(place)
-                continue
-            self._unread.add(place)
-            if role == "labels":
-                labels.append(message)
-            elif (marks := headers.highest([message])).get(headers.SCORED) == 1:
-                self._archive(message, marks)
-        if labels:
-            decoded = self._entry.labels(labels)
-            self._health.counts["skipped_records"] += len(labels) - len(decoded.batch) - len(decoded.rejections)
-            self._history.labels.add(future_dates.dated_by(self._sealer.labels(decoded.batch), wall_ms()))
-            self._health.counts["labels"] += len(decoded.batch)
-            self._letters += [dead_letter(self._entry, labels[each.position], each) for each in decoded.rejections]
+    def _poll(self) -> None:
+        self._reader.assign_new_partitions()
+        batches = self._reader.poll(0.01, 2_000)
+        self._catching_up -= self._reader.at_end
+        for tp, position in self._reader.positions.items():
+            offsets = self._journal.offsets["labels" if tp.topic == self._topics.labels else "features"]
+            if position not in (BEGINNING, offsets.get(tp.partition)):
+                offsets[tp.partition], self._unflushed = position, True
+        for record in batches.get(self._topics.features, ()):
+            if headers.numbers(record).get(headers.SCORED) == 1:
+                self._archive(record)
+        if labels := batches.get(self._topics.labels):
+            rows = self._serde.labels(labels)
+            self._history.labels.add(future_dates.dated_by(self._tokeniser.labels(rows.batch), wall_ms()))
+            self._letters += dead_letters(self._serde, labels, rows.rejections)
+            self._health.count(labels=len(rows.batch), skipped_records=int(skipped(rows, len(labels)).sum()))
 
-    def _archive(self, message: Any, marks: dict[str, int]) -> None:
+    def _archive(self, record: Record) -> None:
         try:
-            batch = read_batch(message.value())
+            batch = read_batch(record.value)
         except InvalidBatch as error:
-            self._letters.append(dead_letter(self._entry, message, Rejection(0, "malformed", str(error))))
+            self._letters.append(dead_letter(self._serde, record, Rejection(0, "malformed", str(error))))
             return
-        scored_at_ms = message.timestamp()[1]
+        header, scored_at_ms = headers.numbers(record), record.timestamp_ms
         if len(batch := future_dates.without_future(batch, scored_at_ms)):
-            self._history.transactions.add(self._sealer.transactions(batch))
-            self._clock.observe(message.partition(), np.minimum(times_ms(batch), scored_at_ms), time.monotonic())
-            self._health.counts["archived_rows"] += len(batch)
-        source, reached = marks.get(headers.SOURCE, 0), self._journal.reached
-        reached[source] = max(reached.get(source, 0), marks.get(headers.SOURCE_OFFSET, 0))
+            self._history.transactions.add(self._tokeniser.transactions(batch))
+            self._clock.observe(record.partition, np.minimum(times_ms(batch), scored_at_ms), time.monotonic())
+            self._health.count(archived_rows=len(batch))
+        source, reached = header.get(headers.SOURCE, 0), self._journal.reached
+        reached[source] = max(reached.get(source, 0), header.get(headers.SOURCE_OFFSET, 0))
 
-    def _reached(self, tick: Barrier) -> bool:
-        goals = ((tick.transactions, self._journal.reached), (tick.labels, self._journal.offsets["labels"]))
+    def _reached(self, barrier: Barrier) -> bool:
+        goals = ((barrier.transactions, self._journal.reached), (barrier.labels, self._journal.offsets["labels"]))
         return all(at.get(partition, 0) >= end for ends, at in goals for partition, end in ends.items())
 
-    def _close_day(self, now_ms: int, *answer: BarrierAck) -> None:
+    def _close_day(self, now_ms: int, *acks: BarrierAck) -> None:
         self._listener.catch_up()
         self._retrainer.merchants.check_against(self._listener.index.merchant_versions(), now_ms)
-        close = self._retrainer.close_day(now_ms, self._listener.controls.releases.latest())
-        close.control += answer
+        close = self._retrainer.close_day(now_ms, self._controls.releases.latest())
+        close.control += acks
         self._commit(close)
 
     def _commit(self, close: DayClose) -> None:
@@ -294,18 +271,18 @@ class _Session:
         journal.write(self._home.journal)
         self._letters, self._flushed_at, self._unflushed = [], time.monotonic(), False
         self._publish(unsent=True)
-        self._health.counts.update(
+        self._health.count(
             dead_letters=len(letters),
             promotions=sum(each.promoted for each in close.models),
             day_close_errors=len(close.errors),
         )
         for report in close.drift:
-            self._health.levels.update(drift_alarm=report.status == "alarm", budget_overrun=bool(report.budget_overrun))
+            self._health.set_gauges(drift_alarm=report.status == "alarm", budget_overrun=bool(report.budget_overrun))
         self._history.transactions.tidy()
         self._history.labels.tidy()
 
     def _publish(self, unsent: bool) -> None:
-        """The commit carries the journal's receipt, so a restart can tell whether this has been done."""
+        """Sends what the journal holds. The commit carries its receipt, by which a restart knows that it was sent."""
         journal, close = self._journal, self._journal.close
         if unsent and close.release:
             with release_lock(self._kafka) as committer:
@@ -315,7 +292,7 @@ class _Session:
                 self._send(committer, self._listener.index.retired_keys(wall_ms()))
         elif unsent:
             self._send(self._committer, [])
-        self._health.levels["closed_until_seconds"] = journal.progress.closed_until_ms / 1000
+        self._health.set_gauges(closed_until_seconds=journal.progress.closed_until_ms / 1000)
         for entry in close.models:
             self._home.registry.register(entry)
             log.info(
@@ -339,24 +316,22 @@ class _Session:
             records = [each for each in records if not (isinstance(each, Chunk) and each.blob == release.blob)]
         if (closed_until_ms := journal.progress.closed_until_ms) != index.watermark_ms():
             records = [Watermark(to_datetime(closed_until_ms)), *records]
-        output.add(self._topics.control, [None] * len(keys), keys)
-        add_control(output, self._kafka, records)
-        output.add(self._topics.drift, encode(journal.close.drift))
-        output.add(self._topics.dead_letters, letter_values(self._kafka, journal.letters))
-        output.offsets = [TopicPartition(self._topics.control, 0, 0, journal.receipt)] + [
-            TopicPartition(getattr(self._topics, role), partition, offset)
-            for role, offsets in journal.offsets.items()
+        output.add(tombstones(self._kafka, keys))
+        output.add(control_records(self._kafka, records))
+        output.add(Records(self._topics.drift, encode(journal.close.drift)))
+        output.add(dead_letter_records(self._kafka, journal.letters))
+        output.offsets = {TopicPartition(self._topics.control, 0): Commit(0, journal.receipt)} | {
+            TopicPartition(getattr(self._topics, name), partition): Commit(offset)
+            for name, offsets in journal.offsets.items()
             for partition, offset in offsets.items()
-        ]
-        committer.commit(output, self._member.consumer_group_metadata())
+        }
+        committer.commit(output, self._member.group_metadata())
         committer.wait()
         if records or keys:
             self._listener.catch_up()
 
     def _published_receipt(self) -> str:
-        (place,) = self._member.committed([TopicPartition(self._topics.control, 0)], 3 * TIMEOUT_SECONDS)
-        if place.error and place.error.code() != KafkaError.NO_ERROR:
-            raise KafkaException(place.error)
+        commit = self._member.commits([0]).get(0, Commit(0))
         # Kafka forgets the offsets of an idle group, which leaves the watermark to go by.
         watermark_ms = self._listener.index.watermark_ms()
-        return place.metadata or (f"forgotten {watermark_ms}" if watermark_ms else "")
+        return commit.metadata or (f"forgotten {watermark_ms}" if watermark_ms else "")

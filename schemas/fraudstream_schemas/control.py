@@ -15,6 +15,9 @@ CONTROL_FORMAT = 1
 CHUNK_BYTES = 16 * 1024
 # A payment that scores this much is more likely fraud than not, so no budget may allow it.
 MAX_REVIEW_THRESHOLD = 0.5
+# A row from before the merchant statistics of these last days is scored as if nothing were known of its merchant.
+MERCHANT_DAYS_IN_FORCE = 3
+MAX_MERCHANT_WINDOW = Duration("30d")
 
 
 class Record(Struct, tag_field="type", kw_only=True, frozen=True):
@@ -105,6 +108,11 @@ class MerchantChanges(Record, tag="merchant_changes", frozen=True):
     @property
     def blob(self) -> str:
         return f"tallies/{self.version}"
+
+    def expired(self, latest: "MerchantChanges") -> bool:
+        """Whether all its statistics lie before the windows of every version still in force."""
+        reach_ms = MAX_MERCHANT_WINDOW.ms + MERCHANT_DAYS_IN_FORCE * DAY_MS
+        return to_ms(self.effective_from) <= to_ms(latest.matured_until) - reach_ms
 
 
 class Rule(Struct, frozen=True):

@@ -1,9 +1,115 @@
-"""The scorer as a Kafka processor."""
+"""The scorer on Kafka: it decides on rows with features, and writes decisions and alerts."""
 
-from fraudstream_scorer.model.releases import Releases
+import logging
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream_core.kafka import headers
+from fraudstream_scorer.stage import score
+
+log = logging.getLogger(__name__)
 
 
-def compile_scorer(releases: Releases) -> None:
-    """Loading a model has scored its check rows, which leaves the reasons."""
-    if latest := releases.latest():
-        latest.model.contributions(latest.model.check_matrix)
+class DecisionWriter:
+    """Scores rows, and adds their decisions and alerts to an output batch. A fused worker uses it directly."""
+
+    def __init__(self, kafka: Transport, features: FeaturePolicy, health: RoleHealth) -> None:
+        self.controls = Controls(features)
+        self._kafka, self._serde, self._health = kafka, ingest_serde(kafka), health
+
+    @property
+    def has_model(self) -> bool:
+        return self.controls.releases.latest() is not None
+
+    def start(self) -> None:
+        """Compiles the kernels that loading the model has not run, before any partition waits for them."""
+        compile_searches()
+        if latest := self.controls.releases.latest():
+            latest.model.contributions(latest.model.check_matrix)
+        else:
+            log.warning("No model yet, so the scorer waits. Make one live with `fraudstream train FILE --promote`.")
+
+    def add(self, rows: ValidatedBatch, timestamps_ms: Array, output: OutputBatch) -> ValidatedBatch:
+        """Returns the rows with their decisions. `timestamps_ms` are those of the input records."""
+        if not len(rows.batch):
+            return rows
+        scored, topics, framing = score(rows, self.controls), self._kafka.topics, self._serde.framing
+        batch, alerts = scored.rows.batch, scored.alerts()
+        ids = self._serde.tokens.as_sent(batch["transaction_id"]).to_pylist()
+        decisions = framing.write(topics.decisions, Decision, encode(to_structs(Decision, batch, transaction_id=ids)))
+        output.add(Records(topics.decisions, decisions, record_keys(batch)))
+        values = alert_values(self._kafka, alerts, partial(framing.write, topics.alerts, Alert))
+        output.add(Records(topics.alerts, values, [alert.card_id or alert.transaction_id for alert in alerts]))
+        output.on_commit.append(partial(self._health.observe_latency, timestamps_ms[scored.rows.positions]))
+        self._health.count(decisions=len(batch), alerts=len(alerts))
+        return scored.rows
+
+
+@contextmanager
+def open_scorer(kafka: Transport, features: FeaturePolicy, health: RoleHealth) -> Iterator[Processor]:
+    decisions = DecisionWriter(kafka, features, health)
+    with ControlListener(kafka, decisions.controls) as listener:
+        decisions.start()
+        yield ScorerProcessor(kafka, health, listener, decisions)
+
+
+class ScorerProcessor(Processor):
+    """Reads the batches of features that aggregators wrote without decisions, and writes each again with them."""
+
+    role = "scorer"
+
+    def __init__(
+        self, kafka: Transport, health: RoleHealth, listener: ControlListener, decisions: DecisionWriter
+    ) -> None:
+        self.topic, self._kafka, self._health, self._listener = kafka.topics.features, kafka, health, listener
+        self._decisions, self._features, self._serde = decisions, FeatureWriter(kafka, scored=True), ingest_serde(kafka)
+        self._missing_features: set[str] = set()
+
+    @property
+    def ready(self) -> bool:
+        return self._decisions.has_model
+
+    def on_assign(self, partitions: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
+        self._listener.catch_up()
+        return super().on_assign(partitions, assignments)
+
+    def process(self, batch: InputBatch) -> Processed:
+        if not self.ready:
+            return Processed(OutputBatch(), {each: offsets.start for each, offsets in batch.offset_ranges().items()})
+        output, letters = committing(batch), list[DeadLetter]()
+        for record in batch:
+            if headers.numbers(record).get(headers.SCORED) != 1:
+                letters += self._score(record, output)
+        output.add(dead_letter_records(self._kafka, letters))
+        self._health.count(records=len(batch), dead_letters=len(letters))
+        return Processed(output)
+
+    def checkpoint(self, await_commit: Callable[[], None], idle: bool) -> None:
+        self._listener.check()
+
+    def _score(self, record: Record, output: OutputBatch) -> list[DeadLetter]:
+        header = headers.numbers(record)
+        try:
+            batch = read_batch(record.value)
+            if headers.SOURCE not in header or "partial_history" not in batch.schema.names:
+                raise InvalidBatch("no aggregator wrote it")
+        except InvalidBatch as error:
+            return [dead_letter(self._serde, record, Rejection(0, "malformed", str(error)))]
+        self._listener.wait_for_offset(control := header.get(headers.CONTROL, 0))
+        batch = self._flag_missing_features(self._serde.tokens.rows(batch))
+        rows = self._decisions.add(ValidatedBatch.whole(batch), np.full(len(batch), record.timestamp_ms), output)
+        self._features.add(output, rows.batch, header[headers.SOURCE], header.get(headers.SOURCE_OFFSET), control)
+        rejected = batch.take(np.array([each.position for each in rows.rejections], np.int64))
+        values = encode(to_structs(Transaction, rejected))
+        return list(map(partial(dead_letter, self._serde, record), rows.rejections, values))
+
+    def _flag_missing_features(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Sets `partial_history` if an aggregator with older settings has left out features that the model takes."""
+        latest = self._decisions.controls.releases.latest()
+        if not latest or not (missing := set(latest.model.inputs.features).difference(batch.schema.names)):
+            return batch
+        if missing != self._missing_features:
+            log.warning("An aggregator does not compute %s, so decisions are flagged partial_history", sorted(missing))
+        self._missing_features, index = missing, batch.schema.get_field_index("partial_history")
+        return batch.set_column(index, "partial_history", pa.repeat(True, len(batch)))

@@ -107,13 +107,13 @@ def test_java_sends_avro_and_reads_the_alerts(
     Path("secrets/FRAUDSTREAM_BUS__CLIENT__SASL_PASSWORD").write_text(secrets[0])
     environment = os.environ | {"FRAUDSTREAM_SECRETS": "secrets", "FRAUDSTREAM_REDIS_PASSWORD": secrets[1]}
     kafka = Kafka(settings)
-    kafka.create_topics()
+    create_topics(kafka)
     publish_control(kafka, first_model.records("first"))
 
     worker = Child([sys.executable, "-m", "fraudstream", "run", "aggregator", "scorer"], tmp_path / "log", environment)
     try:
         java_bank("send", names["transactions"], "payments.avro")
-        eventually(lambda: not worker.running or not kafka.backlog("aggregator", names["transactions"]))
+        eventually(lambda: not worker.running or not kafka.lag("aggregator", names["transactions"]))
         assert worker.running, worker.log.read_text()
         printed = java_bank("read", names["alerts"], HERE.parents[1] / "schemas/avro/alert.avsc", len(expected))
         family = psutil.Process().children(recursive=True)

@@ -50,7 +50,7 @@ def test_each_way_to_fail_names_its_cause_and_no_password(broker, certificates, 
 
 def test_the_clients_own_debug_log_can_be_had_and_holds_no_password(bank):
     settings = bank()
-    Kafka(settings).create_topics()
+    create_topics(Kafka(settings))
     done = cli("dead-letters", "list", environment=settings.environment() | {"FRAUDSTREAM_BUS__CLIENT__DEBUG": "all"})
     assert done.returncode == 0
     assert "SCRAM" in done.stderr
@@ -64,16 +64,16 @@ def test_a_misspelt_topic_of_the_banks_stops_the_start_and_nothing_is_created(ba
     # As the administrator, whom no ACL would stop.
     settings = bank({field: f"{namespace}.bank.paymnets"}, {"client": {}}).model_copy(update={"kafka": broker.inside})
     with pytest.raises(Unreachable, match=rf"topics.{field} \(is it {namespace}.bank.payments\?\)"):
-        Kafka(settings).create_topics()
+        create_topics(Kafka(settings))
     assert broker.topics() == before
 
 
 def test_a_topic_to_rekey_is_never_created_but_its_copy_is(bank, broker, namespace):
     settings = bank({"transactions": f"{namespace}.keyed"}, rekey_from=f"{namespace}.source")
     with pytest.raises(Unreachable, match="Correct rekey_from"):
-        Kafka(settings).create_topics()
+        create_topics(Kafka(settings))
     broker.create_topic(f"{namespace}.source")
-    Kafka(settings).create_topics()
+    create_topics(Kafka(settings))
     assert f"{namespace}.keyed" in broker.topics()
 
 
@@ -81,7 +81,7 @@ def test_renamed_topics_are_created_when_claimed_and_one_that_exists_keeps_its_s
     broker.create_topic(f"{namespace}.acme.payments", partitions=2)
     renamed = {"transactions": f"{namespace}.acme.payments", "alerts": f"{namespace}.acme.alerts"}
     kafka = Kafka(bank(renamed, {"own_topics": [f"{namespace}.acme.*"]}))
-    kafka.create_topics()
+    create_topics(kafka)
     assert [len(kafka.partitions(name)) for name in renamed.values()] == [2, 3]
 
 

@@ -89,7 +89,7 @@ class _FaultInjector:
         assert self._producer.flush(120) == 0
         self._detector.drain(seconds=900)
         if ("scorer",) in workers:
-            eventually(lambda: not self._detector.kafka.backlog("scorer", self._detector.topics.features), 900)
+            eventually(lambda: not self._detector.kafka.lag("scorer", self._detector.topics.features), 900)
 
     def _kill(self, step=None):
         victim = self._signal(signal.SIGKILL, step)

@@ -37,7 +37,7 @@ def test_no_bytes_on_any_topic_stop_a_role(detector):
 
     assert [each["transaction_id"] for each in detector.wait_for(topics.decisions, 1)] == ["a"]
     for role, topic in (("scorer", topics.features), ("retrainer", topics.features), ("retrainer", topics.labels)):
-        eventually(lambda: not roles[1].running or not detector.kafka.backlog(role, topic))  # noqa: B023
+        eventually(lambda: not roles[1].running or not detector.kafka.lag(role, topic))  # noqa: B023
     detector.drain()
     origins = [letter["topic"] for letter in detector.read(topics.dead_letters)]
     # A tombstone is no fault on the bank's topics.

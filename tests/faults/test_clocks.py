@@ -31,12 +31,12 @@ def _send(detector, name, times, card=None):
     producer = detector.kafka.producer()
     for number, time_ms in enumerate(times):
         value = json.dumps(_at(f"{name}-{number}", time_ms, card or f"{name}-{number}"))
-        producer.produce(detector.topics.transactions, value, partition=0, timestamp=max(time_ms, present_ms()))
+        producer.produce(detector.topics.transactions, value, partition=0, timestamp=max(time_ms, wall_ms()))
     assert producer.flush(30) == 0
 
 
 def _count_now(detector, name):
-    _send(detector, name, [present_ms()], "steady")
+    _send(detector, name, [wall_ms()], "steady")
     detector.checkpointed()
     return detector.features()[f"{name}-0"]["card_count_30d"]
 
@@ -50,10 +50,10 @@ def _steady_card_and_a_wrong_clock(detector):
     limit = ConfigEntry("message.timestamp.after.max.ms", str(2**62), incremental_operation=AlterConfigOpType.SET)
     topic = ConfigResource("topic", detector.topics.transactions, incremental_configs=[limit])
     detector.kafka.admin.incremental_alter_configs([topic])[topic].result()
-    _send(detector, "steady", [present_ms() - days * DAY_MS for days in range(28, 0, -1)], "steady")
+    _send(detector, "steady", [wall_ms() - days * DAY_MS for days in range(28, 0, -1)], "steady")
     detector.checkpointed()
     assert not _clock_faults(detector)
-    _send(detector, "year", [present_ms() + 365 * DAY_MS] * 3_000)
+    _send(detector, "year", [wall_ms() + 365 * DAY_MS] * 3_000)
     detector.checkpointed()
     assert "offset 28 of partition 0" in _clock_faults(detector)
 
@@ -61,12 +61,12 @@ def _steady_card_and_a_wrong_clock(detector):
 def test_payments_from_the_future_erase_no_history(detector):
     detector.start(*FUSED)
     _steady_card_and_a_wrong_clock(detector)
-    _send(detector, "hours", [(now_ms := present_ms()) + 23 * HOUR_MS] * 5_000)
+    _send(detector, "hours", [(now_ms := wall_ms()) + 23 * HOUR_MS] * 5_000)
 
     assert _count_now(detector, "after") == 28
     assert [each["cause"] for each in detector.read(detector.topics.dead_letters)] == ["future_time"] * 3_000
     clock = detector.redis.hget(f"{{{detector.settings.bus.namespace}:0}}:marker", "clock")
-    assert now_ms - 2 * HOUR_MS < np.frombuffer(clock, np.int64)[NOW] <= present_ms()
+    assert now_ms - 2 * HOUR_MS < np.frombuffer(clock, np.int64)[NOW] <= wall_ms()
     assert [sum(map(len, card_transactions(detector.kafka, card))) for card in ("steady", "year-0")] == [29, 0]
 
 

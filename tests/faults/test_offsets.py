@@ -80,7 +80,7 @@ def test_roles_whose_offsets_have_expired_stop_and_then_go_on_where_their_output
     assert {each["role"] for each in detector.ask("restore-offsets")["offsets"]} == {"rekeyer", *FUSED}
     detector.start(*FUSED)
     _decided(detector, 14)
-    eventually(lambda: not kafka.backlog("rekeyer", source))
+    eventually(lambda: not kafka.lag("rekeyer", source))
     assert _decided(detector, 14) == sorted(["first", "second", *(each["transaction_id"] for each in before + after)])
     assert len(detector.read(detector.topics.transactions)) == 14
     assert detector.features()["second"]["card_count_1h"] == 1
@@ -106,7 +106,7 @@ def test_a_fused_worker_starts_over_when_told_to_and_when_its_topic_is_new(detec
     kafka, topic = detector.kafka, detector.topics.transactions
     kafka.admin.delete_topics([topic])[topic].result()
     eventually(kafka.missing_topics)
-    kafka.create_topics()
+    create_topics(kafka)
     eventually(lambda: not kafka.committed("aggregator", topic))
     _empty_redis(detector)
     detector.send([payment("new"), payment("newer", 1)])

@@ -19,7 +19,7 @@ def _add_rule(kafka, name):
     with rules_transaction(kafka) as output:
         before = RuleSet.read(kafka)
         rules = (*before.rules.values(), Rule(name, "amount > 1", "review"))
-        add_control(output, kafka, [Rules(before.version + 1, rules)])
+        output.add(control_records(kafka, [Rules(before.version + 1, rules)]))
 
 
 def _open_transaction(kafka, topic=None):

@@ -63,7 +63,7 @@ def test_what_cannot_be_cut_to_fit_is_refused_with_its_topic(detector):
         detector.publish([Rules(1, (Rule("long", json.dumps("x" * 40_000), "review"),))])
     _limit(detector, [detector.topics.features], 10_000)
     with pytest.raises(BadSetting, match=f"{detector.topics.features} takes at most 10,000 bytes"):
-        detector.kafka.create_topics()
+        create_topics(detector.kafka)
 
 
 def test_a_limit_that_may_not_be_read_is_halved_at_each_refusal():

@@ -83,7 +83,7 @@ def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(standalone, r
             retrainer = detector.start_trapped("retrainer", trap=f"{step} SIGKILL")
         replaying.result()
         detector.drain()
-        eventually(lambda: not detector.kafka.backlog("retrainer", detector.topics.features))
+        eventually(lambda: not detector.kafka.lag("retrainer", detector.topics.features))
         assert retrainer.stop() == 0
 
         _assert_as_undisturbed(detector, expected)
@@ -128,5 +128,5 @@ def test_a_full_disk_stops_the_retrainer_and_not_the_decisions(standalone, first
         assert roles.stop() == 1 and "Traceback" not in roles.log.read_text()
 
         detector.start("retrainer")
-        eventually(lambda: not detector.kafka.backlog("retrainer", detector.topics.features))
+        eventually(lambda: not detector.kafka.lag("retrainer", detector.topics.features))
         assert _archived(detector.settings) == ["a", "b"]

@@ -58,7 +58,7 @@ def test_doctor_names_the_topics_that_have_the_brokers_defaults(three_brokers):
     old = [NewTopic("old.control", 1, config={"cleanup.policy": "compact"}), NewTopic("old.decisions", 1, 3)]
     for created in kafka.admin.create_topics(old).values():
         created.result()
-    kafka.create_topics()
+    create_topics(kafka)
     said = _complaints(kafka)
     assert "old.control has 1 of 3 replicas" in said and "kafka-reassign-partitions.sh" in said
     assert "--topic old.decisions --add-config min.insync.replicas=2" in said

@@ -247,7 +247,7 @@ def test_what_a_replay_sends_is_read_back_unchanged(detector, stream, registry, 
     detector.change(mapping=mapping, schema_registry=SchemaRegistryPolicy(url=registry, write="avro"))
     part = between(stream, int(stream.times[-300]))
     part = Stream.of("part", part.whole().set_column(len(TRANSACTIONS), "is_fraud", pa.repeat(True, len(part))))
-    sent = Replay(detector.kafka, Pace()).run(part, 0)
+    sent = Replay(detector.kafka, Backfill, Pace()).run(part, 0)
 
     read = pa.Table.from_batches(logged_transactions(detector.kafka)).sort_by("transaction_id")
     assert read.to_pylist() == pa.table(transactions_of(part)).sort_by("transaction_id").to_pylist()

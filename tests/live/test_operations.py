@@ -44,7 +44,7 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
         explain(live.kafka, "unknown")
 
     retrainer = live.start("retrainer")
-    eventually(lambda: not live.kafka.backlog("retrainer", live.topics.features))
+    eventually(lambda: not live.kafka.lag("retrainer", live.topics.features))
     retrainer.stop()
     live.delete_records(live.topics.features)
     archived = live.ask("explain", alert["transaction_id"])
@@ -120,7 +120,7 @@ def test_where_retention_is_short_the_archive_fills_the_windows(live):
     live.start("retrainer")
     live.send([payment("a", 0), payment("b", 60)])
     live.drain()
-    eventually(lambda: not live.kafka.backlog("retrainer", live.topics.features))
+    eventually(lambda: not live.kafka.lag("retrainer", live.topics.features))
     live.delete_records(live.topics.transactions)
     live.send([payment("c", 120)])
     live.checkpointed()

@@ -64,7 +64,7 @@ class Detector(ExitStack):
         self.settings, self.folder, self.children = settings, folder, []
         self.kafka, self.topics = Kafka(settings), settings.topics
         if create_topics:
-            self.kafka.create_topics()
+            create_topics(self.kafka)
 
     @property
     def redis(self):
@@ -111,7 +111,7 @@ class Detector(ExitStack):
         assert producer.flush(30) == 0
 
     def replay(self, stream, warm_from_ms=0, decide_from_ms=0):
-        return Replay(self.kafka, Pace(), warm_from_ms, decide_from_ms).run(stream, self.settings.label_delay.ms)
+        return Replay(self.kafka, Backfill, Pace(), warm_from_ms, decide_from_ms).run(stream, self.settings.label_delay.ms)
 
     def read(self, topic):
         return [json.loads(message.value()) for message in self.kafka.read_all(topic) if message.value()]

@@ -75,7 +75,6 @@ _MEASURES: dict[str, Mapping[str, CardMeasure | MerchantMeasure]] = {
 USUAL_WINDOW = Duration("30d")
 # A payment is outsized above the usual amount times the first, and tiny below it divided by the second.
 OUTSIZED_TIMES, TINY_DIVISOR = 3, 10
-MAX_MERCHANT_WINDOW = Duration("30d")
 CARD_EVENTS_LIMIT = 50_000
 
 TRANSACTION_FEATURES = ("amount_log", "hour_sin", "hour_cos", "is_night", "is_weekend")

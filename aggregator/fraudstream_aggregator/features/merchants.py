@@ -21,21 +21,13 @@ STATS_FIELDS = ("merchant", "day", "genuine", "frauds", "run", "run_start", "las
 _STATS_SCHEMA = pa.schema([(name, pa.int64()) for name in STATS_FIELDS])
 MERCHANT, DAY, GENUINE, FRAUDS, RUN, RUN_START, LAST_FRAUD, LAST_GENUINE = range(len(STATS_FIELDS))
 
-# A row from before the versions of these last days is scored as if nothing were known of its merchant.
-_DAYS_IN_FORCE = 3
-_VERSIONS_IN_FORCE = _DAYS_IN_FORCE * DAY_MS // SIX_HOURS_MS
+_VERSIONS_IN_FORCE = MERCHANT_DAYS_IN_FORCE * DAY_MS // SIX_HOURS_MS
 # For these measures the table holds a time, and the feature is the days from then to the transaction.
 _TIME_MEASURES = (MerchantMeasure.RUN_DAYS, MerchantMeasure.DAYS_SINCE_FRAUD, MerchantMeasure.DAYS_SINCE_GENUINE)
 
 
 def stats_to_batch(stats: Array) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(list(np.ascontiguousarray(stats.T)), schema=_STATS_SCHEMA)
-
-
-def expired(changes: MerchantChanges, latest: MerchantChanges) -> bool:
-    """Whether all its tallies lie before the windows of every version still in force."""
-    reach_ms = MAX_MERCHANT_WINDOW.ms + _DAYS_IN_FORCE * DAY_MS
-    return to_ms(changes.effective_from) <= to_ms(latest.matured_until) - reach_ms
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +88,7 @@ class MerchantRisk:
     def _update_versions(self) -> None:
         """Works out the versions in force, and forgets the deltas that none of them needs."""
         deltas = sorted(self._deltas.values(), key=lambda delta: -delta.from_ms)
-        deltas = [delta for delta in deltas if not expired(delta.changes, deltas[0].changes)]
+        deltas = [delta for delta in deltas if not delta.changes.expired(deltas[0].changes)]
         versions = [_version(deltas[first:]) for first in range(min(len(deltas), _VERSIONS_IN_FORCE))]
         self._deltas = {delta.changes.key: delta for version in versions for delta in version}
         self._versions = tuple(reversed(versions))

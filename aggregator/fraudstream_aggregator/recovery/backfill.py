@@ -36,28 +36,26 @@ log = logging.getLogger(__name__)
 
 # The most that a broker allows by default.
 _TRANSACTION_TIMEOUT_MS = 900_000
-_RECORDS_AT_ONCE = 20_000
 
 
 class Backfill:
     """Sends history in one transaction, without the rows that the log holds too."""
 
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Transport) -> None:
         self._kafka, self._redis = kafka, connect_redis(kafka.settings)
         self._tokens = checked_tokens(kafka)
         self._tokens.agree()
         self._log_starts = kafka.offsets(kafka.topics.transactions, end=False)
         self._history_partitions = len(kafka.partitions(kafka.history_topic))
         ids, times = [np.empty(0, np.int64)], []
-        for batch in filter(len, chain(_yet_to_be_rekeyed(kafka), logged_transactions(kafka))):
+        for batch in filter(len, chain(_yet_to_be_rekeyed(kafka), _transactions(kafka, kafka.topics.transactions))):
             ids.append(fingerprints(batch["transaction_id"]))
             times.append(int(np.median(times_ms(batch)[:101])))
         self._logged_ids, self._log_begins_ms = np.unique(np.concatenate(ids)), min(times, default=0)
         self._latest_ms = self.rows = 0
-        options = {"transactional.id": kafka.group("warmer"), "transaction.timeout.ms": _TRANSACTION_TIMEOUT_MS}
-        self._producer = kafka.producer(**options)
-        self._producer.init_transactions(3 * TIMEOUT_SECONDS)
-        self._producer.begin_transaction()
+        options = {"transaction.timeout.ms": _TRANSACTION_TIMEOUT_MS}
+        self._producer = kafka.open_producer(kafka.group("warmer"), options)
+        self._producer.begin()
 
     def add(self, batch: pa.RecordBatch) -> None:
         batch = self._tokens.rows(batch)
@@ -67,13 +65,13 @@ class Backfill:
         batch = batch.select(TRANSACTIONS.names).cast(TRANSACTIONS)
         batch = batch.filter(~logged & to_numpy(batch["card_id"].is_valid()))
         cards = batch["card_id"].dictionary_encode()
-        homes = self._tokens.homes(cards.dictionary.to_pylist(), len(self._log_starts))
-        sources = np.array(homes, np.int64)[to_numpy(cards.indices)]
+        partitions = self._tokens.homes(cards.dictionary.to_pylist(), len(self._log_starts))
+        sources = np.array(partitions, np.int64)[to_numpy(cards.indices)]
         for source in np.unique(sources).tolist():
-            marks = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}
+            header = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}
             values = batch_values(self._kafka, self._kafka.history_topic, batch.filter(sources == source))
             partition = source % self._history_partitions
-            Records(self._kafka.history_topic, values, None, repeat(partition), marks).produce(self._producer)
+            self._producer.send(Records(self._kafka.history_topic, values, None, repeat(partition), header))
         self._producer.flush(TIMEOUT_SECONDS)
         self.rows += len(batch)
 
@@ -85,73 +83,60 @@ class Backfill:
                 f"The history ends on {to_date(self._latest_ms)}, but {self._kafka.topics.transactions} begins on "
                 f"{to_date(self._log_begins_ms)}. The windows would miss the days between, so nothing was changed."
             )
-        self._producer.commit_transaction(3 * TIMEOUT_SECONDS)
+        self._producer.commit()
         for partition in self._log_starts if self.rows else ():
             PartitionStore(self._redis, self._kafka.settings.bus.namespace, partition, "").claim(discard=True)
 
     def close(self) -> None:
         """Aborts what has not been committed. Left open, it would hold up readers of the topic for 15 minutes."""
-        with suppress(KafkaException):
-            self._producer.abort_transaction(3 * TIMEOUT_SECONDS)
+        self._producer.close()
 
 
-def history_before(kafka: Kafka, source: int, log_start: int, await_open: bool = False) -> Iterator[pa.RecordBatch]:
+def history_before(kafka: Transport, source: int, log_start: int, await_open: bool = False) -> Iterator[pa.RecordBatch]:
     """The history that joins a partition of the transactions topic.
 
     An open transaction of `warm` can last for minutes, and needs no wait: its commit makes the workers start again.
     `await_open` is for when workers write to the topic too, since a transaction of theirs can hide that commit.
     """
-    partitions, stale = headers.partitions_for(source, len(kafka.partitions(kafka.history_topic))), False
+    partitions, stale = partitions_for(source, len(kafka.partitions(kafka.history_topic))), False
     for message in chain(*(kafka.read_all(kafka.history_topic, {each: 0}, await_open) for each in partitions)):
-        marks = headers.highest([message])
-        if marks.get(headers.SOURCE) != source:
+        header = headers.numbers(message)
+        if header.get(headers.SOURCE) != source:
             continue
-        if stale := marks.get(headers.SOURCE_OFFSET) != log_start:
+        if stale := header.get(headers.SOURCE_OFFSET) != log_start:
             continue
         try:
-            yield checked_tokens(kafka).rows(read_batch(message.value()))
+            yield checked_tokens(kafka).rows(read_batch(message.value))
         except InvalidBatch as error:
-            log.error("Offset %s of %s is ignored: %s", message.offset(), kafka.history_topic, error)
+            log.error("Offset %s of %s is ignored: %s", message.offset, kafka.history_topic, error)
     if stale:
         log.warning("The history of partition %d no longer joins its log. Run `fraudstream warm` again.", source)
 
 
-def logged_transactions(kafka: Kafka) -> Iterator[pa.RecordBatch]:
-    """Every readable record of the transactions topic, each partition in its order."""
-    return _transactions(kafka, kafka.topics.transactions)
-
-
-def card_transactions(kafka: Kafka, card_id: str) -> Iterator[pa.RecordBatch]:
+def card_transactions(kafka: Transport, card_id: str) -> Iterator[pa.RecordBatch]:
     """A card's records of the log that the workers accepted. Those of several partitions are merged as workers do."""
-    recovery, batches, places = RecoveryLog.found(kafka), [], []
+    recovery, batches, origins = RecoveryLog.if_exists(kafka), [], []
     clock_check = ClockCheck(recovery) if recovery else None
-    for messages in _polls(kafka.read_all(kafka.topics.transactions)):
-        rows, numbers_and_offsets = ingest_serde(kafka).transactions(messages), positions(messages)
+    for batch in kafka.read_batches(kafka.topics.transactions):
+        rows = ingest_serde(kafka).transactions(batch)
         if clock_check:
-            rows = clock_check.sift(rows, *numbers_and_offsets, OutputBatch())
+            rows = clock_check.reject_future(rows, batch, OutputBatch())
         rows = rows.dropping(~to_numpy(pc.equal(rows.batch["card_id"], card_id).fill_null(False)))
         batches.append(rows.batch)
-        places.append(np.stack([numbers_and_offsets[0], sent_ms(messages)])[:, rows.positions])
+        origins.append(np.stack([batch.partitions, batch.timestamps_ms])[:, rows.positions])
     if batches:
-        partitions, stamps = np.hstack(places)
+        partitions, stamps = np.hstack(origins)
         for partition in np.unique(partitions):
             stamps[partitions == partition] = np.maximum.accumulate(stamps[partitions == partition])
         yield pa.concat_batches(batches).take(np.lexsort((partitions, stamps)))
 
 
-def _yet_to_be_rekeyed(kafka: Kafka) -> Iterator[pa.RecordBatch]:
-    """These will be in the log. Were they history too, they would come as repeats and get no decision."""
+def _yet_to_be_rekeyed(kafka: Transport) -> Iterator[pa.RecordBatch]:
+    """The records that will be copied to the log. As history, they would come as repeats and get no decision."""
     if source := kafka.settings.rekey_from:
         yield from _transactions(kafka, source, kafka.offsets(source, end=False) | kafka.committed("rekeyer", source))
 
 
-def _transactions(kafka: Kafka, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
-    """Those of open transactions too, once they are committed."""
-    messages = kafka.read_all(topic, starts, await_open=True)
-    return (ingest_serde(kafka).transactions(some).batch for some in _polls(messages))
-
-
-def _polls(messages: Generator[Message]) -> Iterator[list[Message]]:
-    with closing(messages):
-        while some := list(islice(messages, _RECORDS_AT_ONCE)):
-            yield some
+def _transactions(kafka: Transport, topic: str, starts: dict[int, int] | None = None) -> Iterator[pa.RecordBatch]:
+    """A topic's readable records, with those of open transactions once they are committed."""
+    return (ingest_serde(kafka).transactions(each).batch for each in kafka.read_batches(topic, starts, await_open=True))

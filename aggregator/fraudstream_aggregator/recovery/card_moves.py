@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_aggregator.recovery.changelog import Changelog
-from fraudstream_aggregator.recovery.clock_check import present_ms
+from fraudstream_aggregator.recovery.clock_check import pretimestamps_ms
 from fraudstream_aggregator.recovery.log import Cutover, InheritedStart, PartitionCount, RecoveryLog
 from fraudstream_aggregator.recovery.pending_records import PendingRecords
 from fraudstream_aggregator.state import histories
@@ -39,20 +39,21 @@ _NO_CUTOVER = 2**62
 
 
 class Span(NamedTuple):
-    """One partition's rows of a batch. Records before `committed` have had their outputs."""
+    """One partition's `records` of an input batch, and its decoded `rows`. Those before `committed` have had outputs."""
 
     partition: int
     cards: CardCache
     committed: int
+    records: slice
     rows: range
 
 
-class Columns(NamedTuple):
-    """Of a batch's rows. `sent_ms` is the Kafka timestamp."""
+class _Columns(NamedTuple):
+    """The card, the offset and the Kafka timestamp of each decoded row."""
 
     card_ids: pa.Array
     offsets: Array
-    sent_ms: Array
+    timestamps_ms: Array
 
 
 class _Candidates(NamedTuple):
@@ -69,15 +70,15 @@ class CardMoves:
 
     def __init__(
         self,
-        kafka: Kafka,
+        kafka: Transport,
         recovery: RecoveryLog,
         growth: PartitionCount,
         stores: list[PartitionStore],
-        homes: CardPartitionMap,
+        partition_map: CardPartitionMap,
         claim: Callable[[list[str], int], None],
     ) -> None:
         self._kafka, self._recovery, self._growth, self._stores = kafka, recovery, growth, stores
-        self._homes, self._claim = homes, claim
+        self._partition_map, self._claim = partition_map, claim
         self._cutover = recovery.cutover(growth)
         # What each checkpoint must reach. That is less than its cutover where only commit markers lie between.
         self._needed = self._cutover
@@ -93,10 +94,10 @@ class CardMoves:
 
     def expired(self, cards: CardCache) -> bool:
         """Whether any payment that a card could have left behind would be forgotten by now."""
-        forgotten_before = cards.clock[NOW] - self._kafka.settings.features.retention_ms
+        forgotten_before = cards.clock[NOW] - self._kafka.settings.state_retention_ms
         return not self.in_progress and forgotten_before > self._growth.found_ms + GRACE_MS + MAX_AHEAD_MS
 
-    def take(self, partition: int, cards: CardCache, replayed: range) -> None:
+    def restore(self, partition: int, cards: CardCache, replayed: range) -> None:
         self._changelogs[partition] = Changelog(self._kafka, self._recovery.topic_id, partition, replayed)
         for start in self._recovery.records(InheritedStart):
             if start.partition == partition and replayed.start == 0 and cards.clock[STARTED_AT] == NEVER:
@@ -106,8 +107,10 @@ class CardMoves:
         for each in filter(None, (self._pending, *self._changelogs.values())):
             each.close()
 
-    def prepare(self, spans: list[Span], columns: Columns, output: OutputBatch) -> dict[int, int]:
+    def prepare(self, spans: list[Span], decoded: ValidatedBatch, batch: InputBatch, output: OutputBatch) -> dict[int, int]:
         """Fetches what the cards have left elsewhere. Returns, by partition, the first offset that must wait."""
+        kept = decoded.positions
+        columns = _Columns(decoded.batch["card_id"], batch.offsets[kept], batch.timestamps_ms[kept])
         self.out_of_order, waiting, candidates = set(), {}, []
         for span in spans:
             if not len((found := self._may_have_moved(span, columns)).rows):
@@ -132,7 +135,7 @@ class CardMoves:
             if self._pending:
                 rows = each.rows[each.rows < stop]
                 latest = dict(zip(columns.card_ids.take(rows).to_pylist(), columns.offsets[rows].tolist(), strict=True))
-                self.out_of_order.update(self._homes.note_decided(latest, span.partition, stored))
+                self.out_of_order.update(self._partition_map.note_decided(latest, span.partition, stored))
             others = elsewhere[(elsewhere[:, KEY] >= span.rows.start) & (elsewhere[:, KEY] < stop)]
             if len(others) and len(table := span.cards.lacking(each.slots, each.firsts, others)):
                 table[:, KEY] = columns.offsets[table[:, KEY]]
@@ -140,12 +143,12 @@ class CardMoves:
         return waiting
 
     def merging(self, spans: list[Span], card_ids: pa.Array, offsets: Array) -> Iterator[tuple[CardCache, range]]:
-        """The spans for the aggregator, whose cards are given what they have brought just before it is needed."""
+        """Yields the spans for the aggregator, and merges each moved card's history just before it is needed."""
         for span in spans:
             for rows in self._changelogs[span.partition].merge(span.cards, span.rows, offsets, card_ids):
                 yield span.cards, rows
 
-    def _may_have_moved(self, span: Span, columns: Columns) -> _Candidates:
+    def _may_have_moved(self, span: Span, columns: _Columns) -> _Candidates:
         cutover = self._cutover[span.partition] if self._cutover else _NO_CUTOVER
         slots = span.cards.slots(columns.card_ids[span.rows.start : span.rows.stop])
         rows = np.flatnonzero(slots != NO_CARD)
@@ -156,7 +159,7 @@ class CardMoves:
             self._claim(columns.card_ids.take(settled).unique().to_pylist(), span.partition)
         return found
 
-    def _look_up(self, candidates: list[_Candidates], columns: Columns) -> tuple[list[Marker], Array] | None:
+    def _look_up(self, candidates: list[_Candidates], columns: _Columns) -> tuple[list[Marker], Array] | None:
         """Every marker, and the cards' histories elsewhere, keyed by first row. None if a checkpoint is missing."""
         markers, tables = [], []
         for partition, store in enumerate(self._stores):
@@ -174,7 +177,7 @@ class CardMoves:
         if self._needed is None or np.less(stored, self._needed).any():
             pending = self._pending = self._pending or PendingRecords(self._kafka)
             pending.follow(dict(enumerate(stored)))
-            if self._cutover is None and present_ms() > self._growth.found_ms + GRACE_MS:
+            if self._cutover is None and pretimestamps_ms() > self._growth.found_ms + GRACE_MS:
                 self._cutover = [pending.ends[partition] for partition in range(len(stored))]
                 self._recovery.send(Cutover(self._growth.count, self._cutover, topic_id=self._recovery.topic_id))
             if self._cutover is None or any(pending.has_records_before(*each) for each in enumerate(self._cutover)):
@@ -184,13 +187,13 @@ class CardMoves:
             self._pending.close()
             self._pending = None
 
-    def _first_to_wait(self, found: _Candidates, columns: Columns) -> int:
+    def _first_to_wait(self, found: _Candidates, columns: _Columns) -> int:
         span, rows = found.span, found.rows
         if self._pending:
             card_ids = columns.card_ids.take(rows)
-            awaited = self._pending.awaited(span.partition, fingerprints(card_ids), columns.sent_ms[rows])
+            awaited = self._pending.awaited(span.partition, fingerprints(card_ids), columns.timestamps_ms[rows])
             for index in np.flatnonzero(awaited >= 0).tolist():
-                if (card := card_ids[index].as_py()) in self._homes.split:
+                if (card := card_ids[index].as_py()) in self._partition_map.split:
                     continue
                 if not self._pending.must_go_first(span.partition, columns.offsets[rows[index]]):
                     return int(rows[index])
@@ -198,7 +201,7 @@ class CardMoves:
         return span.rows.stop
 
     def _inherit_start(self, span: Span, markers: list[Marker], output: OutputBatch) -> None:
-        """Or else every new card of an added partition would be flagged, as on a new installation."""
+        """Starts an added partition's clock with the others', or its new cards would be flagged as partial."""
         if span.committed == 0 and span.cards.clock[STARTED_AT] == NEVER:
             starts = (complete_from(each.clock, each.retention_ms) for each in markers if each.clock is not None)
             span.cards.clock[STARTED_AT] = started_at = max(starts)

@@ -26,11 +26,11 @@ _ROW_BYTES = 8 * WIDTH
 class Changelog:
     """Holds tables of histories, in which a card's key is the offset of the record that needed its events."""
 
-    def __init__(self, kafka: Kafka, topic_id: str, partition: int, replayed: range) -> None:
+    def __init__(self, kafka: Transport, topic_id: str, partition: int, replayed: range) -> None:
         self._kafka, self._key = kafka, f"moved/{topic_id}/{partition}"
         count = len(kafka.partitions(kafka.history_topic))
         self._partition, self._tables = partition % count, deque[Array]()
-        self._readers = [self._read(each, replayed) for each in headers.partitions_for(partition, count) if replayed]
+        self._readers = [self._read(each, replayed) for each in partitions_for(partition, count) if replayed]
         self._stored = iter(heapq.merge(*self._readers, key=lambda table: table[0, KEY]))
         self._read_past(-1)
 
@@ -40,13 +40,13 @@ class Changelog:
 
     def add(self, table: Array, output: OutputBatch) -> None:
         self._tables.append(table)
-        topic, marks = self._kafka.history_topic, {headers.MOVED: str(table[0, KEY]), headers.FORMAT: str(STATE_FORMAT)}
+        topic, header = self._kafka.history_topic, {headers.MOVED: str(table[0, KEY]), headers.FORMAT: str(STATE_FORMAT)}
         rows = self._kafka.size_limits.value_bytes(topic) // _ROW_BYTES
         values = [table[start : start + rows].tobytes() for start in range(0, len(table), rows)]
-        output.add(topic, values, [self._key] * len(values), repeat(self._partition), marks)
+        output.add(Records(topic, values, repeat(self._key), repeat(self._partition), header))
 
     def merge(self, cards: CardCache, span: range, offsets: Array, card_ids: pa.Array) -> Iterator[range]:
-        """Gives the span in parts, and merges between them what the cards of the next part have brought."""
+        """Yields the span in parts. Before each, it merges the histories that the part's moved cards have brought."""
         start, read = span.start, offsets[span.start : span.stop]
         last = int(read.max(initial=-1))
         self._read_past(last)
@@ -73,9 +73,9 @@ class Changelog:
 
     def _read(self, partition: int, replayed: range) -> Generator[Array]:
         with closing(self._kafka.read_all(self._kafka.history_topic, {partition: 0}, await_open=True)) as messages:
-            ours = ((headers.highest([each]), each.value()) for each in messages if each.key() == self._key.encode())
-            for marks, pieces in groupby(ours, itemgetter(0)):
-                require_format("A moved card's state", marks.get(headers.FORMAT, 0), STATE_FORMAT)
+            ours = ((headers.numbers(each), each.value) for each in messages if each.key == self._key.encode())
+            for header, pieces in groupby(ours, itemgetter(0)):
+                require_format("A moved card's state", header.get(headers.FORMAT, 0), STATE_FORMAT)
                 data = b"".join(value or b"" for _, value in pieces)
                 table = np.frombuffer(data, np.int64, len(data) // _ROW_BYTES * WIDTH).reshape(-1, WIDTH)
                 if len(table := table[(table[:, KEY] >= replayed.start) & (table[:, KEY] < replayed.stop)]):

@@ -16,10 +16,6 @@ from fraudstream_schemas.time import MINUTE_MS
 from fraudstream_schemas.validation import ValidatedBatch, reject_future_times
 
 
-def present_ms() -> int:
-    return time.time_ns() // 1_000_000
-
-
 class ClockCheck:
     def __init__(self, recovery: RecoveryLog) -> None:
         self._recovery = recovery
@@ -28,8 +24,9 @@ class ClockCheck:
             self._earlier[reading.partition].append(reading)
         self._own: dict[int, ClockReading] = {}
 
-    def sift(self, rows: ValidatedBatch, partitions: Array, offsets: Array, output: OutputBatch) -> ValidatedBatch:
-        """`partitions` and `offsets` are the inputs'."""
+    def reject_future(self, rows: ValidatedBatch, batch: InputBatch, output: OutputBatch) -> ValidatedBatch:
+        """Rejects the rows of this batch that are ahead of the clock, or that were when they were first read."""
+        partitions, offsets = batch.partitions, batch.offsets
         for partition, readings in self._earlier.items():
             if not len(read := offsets[partitions == partition]):
                 continue
@@ -39,7 +36,7 @@ class ClockCheck:
                 covered = (partitions == partition) & (offsets >= reading.start) & (offsets < reading.stop)
                 rows = reject_future_times(rows, np.where(covered[rows.positions], reading.present_ms, 2**62))
         # By the minute, so that a producer with a wrong clock costs one reading a minute after compaction.
-        minute_ms = present_ms() // MINUTE_MS * MINUTE_MS
+        minute_ms = wall_ms() // MINUTE_MS * MINUTE_MS
         if not len(ahead := rows.positions[times_ms(rows.batch) > minute_ms + MAX_AHEAD_MS]):
             return rows
         for partition in np.unique(partitions[ahead]).tolist():

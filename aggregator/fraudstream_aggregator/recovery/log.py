@@ -87,13 +87,13 @@ _RECORD = msgspec.json.Decoder(ClockReading | PartitionCount | Cutover | Inherit
 class RecoveryLog:
     """What the topic held when this was made, and what has been added through it."""
 
-    def __init__(self, kafka: Kafka, topic_id: str) -> None:
+    def __init__(self, kafka: Transport, topic_id: str) -> None:
         self.topic_id, self._kafka, self._topic = topic_id, kafka, kafka.plans["recovery"].name
         self._records: dict[str, RecoveryRecord] = {}
         self._had_another_topic = False
         for message in kafka.read_all(self._topic, await_open=True):
             try:
-                value = message.value() or b""
+                value = message.value or b""
                 found = msgspec.json.decode(value, type=_Format).format
                 require_format(f"A record of {self._topic}", found, RECOVERY_FORMAT)
                 if (record := _RECORD.decode(value)).topic_id == topic_id:
@@ -101,11 +101,11 @@ class RecoveryLog:
                 else:
                     self._had_another_topic = True
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
-                log.error("Offset %s of %s is ignored: %s", message.offset(), self._topic, error)
+                log.error("Offset %s of %s is ignored: %s", message.offset, self._topic, error)
 
     @classmethod
-    def found(cls, kafka: Kafka) -> "RecoveryLog | None":
-        """For a command that only reads. The topic is missing until a role of this release has run."""
+    def if_exists(cls, kafka: Transport) -> "RecoveryLog | None":
+        """Reads the topic, or returns None if no role has created it yet."""
         missing = kafka.plans["recovery"] in kafka.missing_topics()
         return None if missing else cls(kafka, kafka.topic_id(kafka.topics.transactions))
 
@@ -129,14 +129,15 @@ class RecoveryLog:
         return [record for record in self._records.values() if isinstance(record, kind)]
 
     def add(self, record: RecoveryRecord, output: OutputBatch) -> None:
-        """In the transaction of the batch that it is about."""
-        self._records[record.key] = record
-        output.add(self._topic, [msgspec.json.encode(record)], [record.key])
+        """Adds the record to the transaction of the batch that it is about."""
+        output.add(self._stored(record))
 
     def send(self, record: RecoveryRecord) -> None:
+        with closing(self._kafka.open_producer()) as producer:
+            producer.send(self._stored(record))
+            if error := producer.flush(TIMEOUT_SECONDS):
+                raise Unreachable(f"Kafka does not take a record on {self._topic}: {error}")
+
+    def _stored(self, record: RecoveryRecord) -> Records:
         self._records[record.key] = record
-        sender = Sender(self._kafka)
-        sender.send(Records(self._topic, [msgspec.json.encode(record)], [record.key]))
-        if trouble := sender.trouble(TIMEOUT_SECONDS):
-            sender.close()
-            raise Unreachable(f"Kafka does not take a record on {self._topic}: {trouble}")
+        return Records(self._topic, [msgspec.json.encode(record)], [record.key])

@@ -1,4 +1,4 @@
-"""A worker's card state: taken over from Redis, and written back after each commit has succeeded."""
+"""A worker's card state: restored from Redis, and written back after each commit has succeeded."""
 
 import gc
 import logging
@@ -22,7 +22,7 @@ from fraudstream_aggregator.state.partition_map import CardPartitionMap
 from fraudstream_aggregator.state.redis_store import Marker, PartitionStore
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.redis_client import connect_redis
-from fraudstream_core.worker.loop import PartitionAssignment, Reassigned
+from fraudstream_core.worker.loop import PartitionAssignment, Rebalanced
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_schemas.validation import ValidatedBatch
@@ -44,17 +44,17 @@ class StateAhead(FraudstreamError):
 
 
 class Partition:
-    """Records before `committed` have had their outputs, and are applied again without any."""
+    """The state of one assigned partition. Records before `committed` are applied again without output."""
 
     def __init__(
         self,
-        place: PartitionAssignment,
+        assignment: PartitionAssignment,
         store: PartitionStore,
         marker: Marker,
         plan: Plan,
         on_new: Callable[[list[str], int], None],
     ) -> None:
-        self.number, self.committed, self.store = place.partition, place.committed, store
+        self.number, self.committed, self.store = assignment.partition, assignment.committed, store
         self.position = self.stored = _HISTORY_START if marker.offset is None else marker.offset
         # While every stored card is in memory too, an unknown card needs no read.
         self.all_in_memory = marker.cards == 0
@@ -62,7 +62,7 @@ class Partition:
         self.counted_at_ms = NEVER
         clock = marker.clock
         if clock is not None:
-            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, present_ms())
+            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, wall_ms())
         self.cards, self._on_new = CardCache(plan, self._load, clock), on_new
 
     def changes(self) -> Checkpoint | None:
@@ -76,10 +76,10 @@ class Partition:
 
 
 class Partitions:
-    def __init__(self, kafka: Kafka, aggregator: Aggregator) -> None:
+    def __init__(self, kafka: Transport, aggregator: Aggregator) -> None:
         self._kafka, self._settings, self._aggregator = kafka, kafka.settings, aggregator
         self._redis, self._topic_id = connect_redis(kafka.settings), kafka.topic_id(kafka.topics.transactions)
-        self.homes = CardPartitionMap(self._redis, kafka.settings.bus.namespace)
+        self.partition_map = CardPartitionMap(self._redis, kafka.settings.bus.namespace)
         self.owned: dict[int, Partition] = {}
         # Only while cards may have history on a partition that they have left.
         self.moves: CardMoves | None = None
@@ -89,46 +89,47 @@ class Partitions:
         self._count, self._all_stored_at = 0, 0.0
         self._limit = kafka.settings.worker.cache_megabytes * 2**20
 
-    def take(self, numbers: list[int], places: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
+    def restore(self, numbers: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
+        """Claims the partitions' state in Redis, and returns the offset from which each must be read."""
         stores = {number: self._store(number) for number in numbers}
         self._record_count(
             max([len(self._kafka.partitions(self._kafka.topics.transactions)), *(n + 1 for n in numbers)])
         )
         # Claim first: from then on, nobody else can store state newer than the offsets read next.
         markers = {number: store.claim() for number, store in stores.items()}
-        taken = places()
-        self._resume(RecoveryLog(self._kafka, self._topic_id))
-        for place in taken:
-            store, marker = stores[place.partition], markers[place.partition]
-            self._refuse_if_ahead(place, marker)
-            if marker.offset is not None and marker.offset < place.first_offset:
-                log.warning("The state of partition %d in Redis does not join its log, so it goes", place.partition)
+        taken = assignments()
+        self._load_recovery(RecoveryLog(self._kafka, self._topic_id))
+        for assignment in taken:
+            store, marker = stores[assignment.partition], markers[assignment.partition]
+            self._refuse_if_ahead(assignment, marker)
+            if marker.offset is not None and marker.offset < assignment.first_offset:
+                log.warning("The state of partition %d in Redis does not join its log, so it goes", assignment.partition)
                 marker = store.claim(discard=True)
-            elif marker.clock is not None and watermark.in_the_future(marker.clock, present_ms()):
-                log.warning("The state of partition %d in Redis is dated in the future, so it goes", place.partition)
+            elif marker.clock is not None and watermark.in_the_future(marker.clock, wall_ms()):
+                log.warning("The state of partition %d in Redis is dated in the future, so it goes", assignment.partition)
                 marker = store.claim(discard=True)
-            partition = Partition(place, store, marker, self._aggregator.plan, self._on_new)
-            self.owned[place.partition] = partition
+            partition = Partition(assignment, store, marker, self._aggregator.plan, self._on_new)
+            self.owned[assignment.partition] = partition
             if marker.offset is None:
-                history = history_before(self._kafka, place.partition, place.first_offset, await_open=bool(self.moves))
-                self._start_afresh(partition, place, history)
+                history = history_before(self._kafka, assignment.partition, assignment.first_offset, await_open=bool(self.moves))
+                self._start_afresh(partition, assignment, history)
             if self.moves:
-                self.moves.take(place.partition, partition.cards, range(partition.position, place.committed))
-            if partition.position < place.committed:
+                self.moves.restore(assignment.partition, partition.cards, range(partition.position, assignment.committed))
+            if partition.position < assignment.committed:
                 log.info(
                     "Rebuilding partition %d from offset %d to %d",
-                    place.partition,
+                    assignment.partition,
                     partition.position,
-                    place.committed,
+                    assignment.committed,
                 )
-        self.homes.refresh()
+        self.partition_map.refresh()
         return {number: partition.position for number, partition in self.owned.items()}
 
     def _store(self, number: int) -> PartitionStore:
         return PartitionStore(self._redis, self._settings.bus.namespace, number, self._topic_id)
 
     def _record_count(self, count: int) -> None:
-        """Before any marker is claimed, since the markers alone tell how many partitions the first release had."""
+        """Records the topic's partition count, before any claim: only the markers tell what version 0.1.0 had."""
         if count <= self._count:
             return
         markers = sum(self._store(number).peek([]) is not None for number in range(count))
@@ -136,25 +137,25 @@ class Partitions:
         known = recovery.partition_count()
         for found in sorted({known or markers, count}):
             if found > known:
-                recovery.send(PartitionCount(found, present_ms(), topic_id=self._topic_id))
+                recovery.send(PartitionCount(found, wall_ms(), topic_id=self._topic_id))
 
-    def _resume(self, recovery: RecoveryLog) -> None:
-        """`recovery` was read after the group's offsets, so it has all that was committed with them."""
+    def _load_recovery(self, recovery: RecoveryLog) -> None:
+        """Loads the recovery topic, which must be read after the group's offsets to have all that they imply."""
         self.clock_check, self._count, self._epoch = ClockCheck(recovery), recovery.partition_count(), 0
         if growth := recovery.growth():
             stores, self._epoch = list(map(self._store, range(growth.count))), growth.count
-            self.moves = CardMoves(self._kafka, recovery, growth, stores, self.homes, self._claim)
+            self.moves = CardMoves(self._kafka, recovery, growth, stores, self.partition_map, self._claim)
 
     def _on_new(self, card_ids: list[str], number: int) -> None:
         if not self.moves:
             self._claim(card_ids, number)
 
     def _claim(self, card_ids: list[str], number: int) -> None:
-        if not (split := self.homes.claim(card_ids, number, self._epoch)):
+        if not (split := self.partition_map.claim(card_ids, number, self._epoch)):
             return
         if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
-            raise Reassigned(f"{self._kafka.topics.transactions} has been given more partitions")
-        self.homes.mark_split(split)
+            raise Rebalanced(f"{self._kafka.topics.transactions} has been given more partitions")
+        self.partition_map.mark_split(split)
         log.warning(
             "%d card(s) arrived on partition %d but live on another, so their decisions are flagged "
             "partial_history. Key each transaction by its card, with one partitioner.",
@@ -163,29 +164,29 @@ class Partitions:
         )
 
     def _start_afresh(
-        self, partition: Partition, place: PartitionAssignment, history: Iterator[pa.RecordBatch]
+        self, partition: Partition, assignment: PartitionAssignment, history: Iterator[pa.RecordBatch]
     ) -> None:
         for batch in history:
             offsets = partition.position + np.arange(len(batch))
             spans = [(partition.cards, range(len(batch)))]
             self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, spans, np.ones(len(batch), bool))
             partition.position += len(batch)
-            self.tend(lambda: None, busy=True)
-        partition.position = place.first_offset
-        if place.first_offset and not len(partition.cards):
+            self.checkpoint(lambda: None, busy=True)
+        partition.position = assignment.first_offset
+        if assignment.first_offset and not len(partition.cards):
             log.warning(
                 "Partition %d has no state, and its log begins at offset %d. Until its windows have filled, or "
                 "`fraudstream warm` fills them, decisions are flagged partial_history.",
-                place.partition,
-                place.first_offset,
+                assignment.partition,
+                assignment.first_offset,
             )
 
     @property
     def bytes_used(self) -> int:
         return sum(partition.cards.bytes_used for partition in self.owned.values())
 
-    def tend(self, await_commit: Callable[[], None], busy: bool) -> None:
-        """Partitions take turns, so a checkpoint copies little and holds up no batch for long."""
+    def checkpoint(self, await_commit: Callable[[], None], busy: bool) -> None:
+        """Stores one partition if that is due. They take turns, so that no batch is held up for long."""
         if self._writing and self._writing.done():
             self._finish_writing()
         if self.moves and all(self.moves.expired(partition.cards) for partition in self.owned.values()):
@@ -236,14 +237,14 @@ class Partitions:
         await_commit()
         if checkpoint:
             moves, sweep = self.moves, self._may_sweep(partition, checkpoint)
-            self.homes.forget(partition.store.write(checkpoint, bool(moves), sweep), partition.number)
+            self.partition_map.forget(partition.store.write(checkpoint, bool(moves), sweep), partition.number)
         else:
             partition.store.check()
-        self.homes.refresh()
+        self.partition_map.refresh()
         return partition.number, checkpoint.offset if checkpoint else partition.stored
 
     def _may_sweep(self, partition: Partition, checkpoint: Checkpoint) -> bool:
-        """Not while a partition that is behind, or too new to have been noticed, may need a card that is idle here."""
+        """Whether idle cards may be deleted. A partition that is behind, or newly added, may still need them."""
         if checkpoint.forgotten_before > partition.counted_at_ms + DAY_MS:
             if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
                 return False
@@ -262,15 +263,15 @@ class Partitions:
             partition.cards.evict(stored, int(_KEPT * self._limit / len(self.owned)))
             partition.all_in_memory &= len(partition.cards) == before
 
-    def _refuse_if_ahead(self, place: PartitionAssignment, marker: Marker) -> None:
+    def _refuse_if_ahead(self, assignment: PartitionAssignment, marker: Marker) -> None:
         if marker.topic_id not in (None, self._topic_id):
             cause = "comes from an earlier topic of the same name"
-        elif marker.reach > place.committed:
-            cause = f"reflects offset {marker.reach}, but the group has committed only {place.committed}"
+        elif marker.reach > assignment.committed:
+            cause = f"reflects offset {marker.reach}, but the group has committed only {assignment.committed}"
         else:
             return
-        namespace = self._settings.bus.namespace
+        patterns = " and ".join(Keys(self._settings.bus.namespace).state_patterns)
         raise StateAhead(
-            f"The Redis state of partition {place.partition} {cause}. Going on would count payments twice. If the "
-            f"topic or its offsets were reset on purpose, delete the Redis keys {{{namespace}:* and {namespace}:card:*"
+            f"The Redis state of partition {assignment.partition} {cause}. Going on would count payments twice. If the "
+            f"topic or its offsets were reset on purpose, delete the Redis keys {patterns}"
         )

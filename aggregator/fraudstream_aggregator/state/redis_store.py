@@ -27,7 +27,6 @@ from fraudstream_schemas.columns import TIME, Array
 from fraudstream_schemas.errors import require_format
 
 STATE_FORMAT = 1
-Client = Redis | RedisCluster
 _Item = TypeVar("_Item")
 
 # At two arguments a card, a command stays below the 3,999 that ElastiCache Serverless takes.
@@ -108,7 +107,7 @@ def chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
     return (items[start : start + CARDS_PER_COMMAND] for start in range(0, len(items), CARDS_PER_COMMAND))
 
 
-class StateLost(Exception):
+class StateLost(Unreachable):
     """Redis no longer holds what this worker left there, so the log must fill it again."""
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 
 from confluent_kafka import Message
 
-from fraudstream_aggregator.features.merchants import expired
 from fraudstream_core.control.release_history import ReleaseHistory
 from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Watermark
 from fraudstream_schemas.limits import CLOCK_SKEW_MS
@@ -16,8 +15,8 @@ KEPT_RULE_VERSIONS = 200
 Kind = TypeVar("Kind")
 
 
-def key_of(message: Message) -> str:
-    return (message.key() or b"").decode(errors="replace")
+def key_of(record: Record) -> str:
+    return (record.key or b"").decode(errors="replace")
 
 
 class _Entry(NamedTuple):
@@ -28,7 +27,7 @@ class _Entry(NamedTuple):
 class ControlIndex:
     """The last record of each key, in the topic's order. One thread may add to it while another reads."""
 
-    # Of other records it keeps only the key.
+    # The prefixes of the keys whose records it keeps. Of other records it keeps only the key.
     DECODED = ("release/", "merchants/", "pin", "watermark")
 
     def __init__(self) -> None:
@@ -36,13 +35,13 @@ class ControlIndex:
         self._decoded: dict[str, _Entry] = {}
         self._lock = Lock()
 
-    def note(self, message: Message, record: ControlRecord | None) -> None:
-        key = key_of(message)
+    def add(self, record: Record, control: ControlRecord | None) -> None:
+        key = key_of(record)
         with self._lock:
-            (self._keys.add if message.value() else self._keys.discard)(key)
+            (self._keys.add if record.value else self._keys.discard)(key)
             self._decoded.pop(key, None)
-            if isinstance(record, Release | MerchantChanges | Pin | Watermark):
-                self._decoded[key] = _Entry(record, message.timestamp()[1])
+            if isinstance(control, Release | MerchantChanges | Pin | Watermark):
+                self._decoded[key] = _Entry(control, record.timestamp_ms)
 
     def __contains__(self, key: str) -> bool:
         return key in self._keys
@@ -54,7 +53,7 @@ class ControlIndex:
         return max((to_ms(each.time) for each in self._all(Watermark)), default=0)
 
     def merchant_versions(self) -> list[MerchantChanges]:
-        """Oldest first."""
+        """The versions of the merchant statistics, oldest first."""
         return sorted(self._all(MerchantChanges), key=lambda record: to_ms(record.effective_from))
 
     def in_future(self, now_ms: int) -> list[Release | MerchantChanges]:
@@ -68,15 +67,15 @@ class ControlIndex:
         ]
 
     def expired_keys(self, now_ms: int) -> list[str]:
-        """Those of merchant risk that no window reaches or that is in the future, and of old versions of the rules."""
+        """The keys of merchant statistics that no window reaches or that are in the future, and of old rules."""
         versions, future = self.merchant_versions(), self.in_future(now_ms)
-        old = [each for each in versions if expired(each, versions[-1]) or each in future]
+        old = [each for each in versions if each.expired(versions[-1]) or each in future]
         rules = [key for key in self._keys.copy() if key.startswith("rules/") and key[6:].isdecimal()]
         rules.sort(key=lambda key: int(key[6:]))
         return [*(each.key for each in old), *self._chunks({each.blob for each in old}), *rules[:-KEPT_RULE_VERSIONS]]
 
     def retired_keys(self, now_ms: int) -> list[str]:
-        """Those of releases that are too old or in the future, and of the bundles that only they name."""
+        """The keys of releases that are too old or in the future, and of the bundles that only they name."""
         releases, future = self.history().releases, self.in_future(now_ms)
         kept = ReleaseHistory(tuple(each for each in releases if each not in future)).retained()
         if not kept:

@@ -17,31 +17,32 @@ from fraudstream_schemas.control import ControlRecord, decode_control
 log = logging.getLogger(__name__)
 
 
-def control_records(kafka: Kafka, records: Iterable[ControlRecord]) -> Records:
+def control_records(kafka: Transport, records: Iterable[ControlRecord]) -> Records:
     records = list(records)
     return Records(kafka.topics.control, encode(records), [record.key for record in records])
 
 
-def add_control(output: OutputBatch, kafka: Kafka, records: Iterable[ControlRecord]) -> None:
-    output.add(*control_records(kafka, records))
+def tombstones(kafka: Transport, keys: list[str]) -> Records:
+    return Records(kafka.topics.control, [None] * len(keys), keys)
 
 
-def publish_control(kafka: Kafka, records: Iterable[ControlRecord]) -> None:
-    """All of the records or none."""
+def publish_control(kafka: Transport, records: Iterable[ControlRecord]) -> None:
+    """Sends the records in one transaction."""
     with transaction(kafka, f"publisher-{secrets.token_hex(6)}") as output:
-        add_control(output, kafka, records)
+        output.add(control_records(kafka, records))
 
 
-def readable_control(message: Message) -> ControlRecord | None:
+def readable_control(record: Record) -> ControlRecord | None:
+    """Decodes a record of the control topic. A tombstone gives None, and so does damage, which is logged."""
     try:
-        return decode_control(value) if (value := message.value()) else None
+        return decode_control(record.value) if record.value else None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        log.error("The control record at offset %s is ignored: %s", message.offset(), error)
+        log.error("The control record at offset %s is ignored: %s", record.offset, error)
         return None
 
 
-def read_index(kafka: Kafka) -> ControlIndex:
+def read_index(kafka: Transport) -> ControlIndex:
     index = ControlIndex()
-    for message in kafka.read_all(kafka.topics.control):
-        index.note(message, readable_control(message) if key_of(message).startswith(ControlIndex.DECODED) else None)
+    for record in kafka.read_all(kafka.topics.control):
+        index.add(record, readable_control(record) if key_of(record).startswith(ControlIndex.DECODED) else None)
     return index

@@ -3,8 +3,9 @@
 import shlex
 from typing import Literal, NamedTuple
 
-from fraudstream.settings import Settings
 from fraudstream_core.kafka.topics import topic_plans
+
+GRANT = "`fraudstream acls` lists what to allow"
 
 
 class Grant(NamedTuple):
@@ -21,7 +22,7 @@ class Grant(NamedTuple):
         return "LITERAL" if self.resource == "TOPIC" else "PREFIXED"
 
 
-def grants(settings: Settings) -> list[Grant]:
+def grants(settings: CoreSettings) -> list[Grant]:
     plans, prefix = topic_plans(settings), f"{settings.bus.namespace}."
     only_for = {
         ("transactions", "WRITE"): None if settings.rekey_from else "the HTTP API, replay and dead-letters resend",

@@ -8,7 +8,6 @@ from typing import Any
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, consistent, fnv1a, murmur2
 from confluent_kafka.admin import AdminClient
 
-from fraudstream.settings import Settings
 from fraudstream_core.kafka.client_settings import canonical
 from fraudstream_core.kafka.size_limits import SMALLEST_LIMIT
 from fraudstream_schemas.errors import BadSetting
@@ -51,7 +50,7 @@ _DEFAULTS: dict[type, dict[str, Any]] = {Producer: _PRODUCER, Consumer: _CONSUME
 _METADATA_REFRESH_MS, _LONGEST_FETCH_WAIT_MS = 3_000, 2_000
 
 
-def new_client(kind: type, settings: Settings, options: dict[str, Any]) -> Any:
+def new_client(kind: type, settings: CoreSettings, options: dict[str, Any]) -> Any:
     theirs = _theirs(settings)
     # The client's own log repeats each failed connection many times a second; we report it once.
     # Its fatal errors reach us as exceptions, so they stay in a queue and off standard error.
@@ -78,7 +77,7 @@ def new_client(kind: type, settings: Settings, options: dict[str, Any]) -> Any:
         raise BadSetting(f"Bad setting bus.client: {re.sub(r'value .*(?= for )', 'value', cause)}") from None
 
 
-def check_clients(settings: Settings) -> None:
+def check_clients(settings: CoreSettings) -> None:
     """Refuses now any setting that some kind of client would refuse later, or that cannot work with the others."""
     if not settings.bus.client:
         return
@@ -95,7 +94,7 @@ def check_clients(settings: Settings) -> None:
             raise BadSetting(f"Bad setting bus.client: {name} must be at least {least}")
 
 
-def _theirs(settings: Settings) -> dict[str, Any]:
+def _theirs(settings: CoreSettings) -> dict[str, Any]:
     return {canonical(name): value for name, value in settings.bus.client.items()}
 
 
@@ -106,11 +105,11 @@ def _number(config: dict[str, Any], name: str) -> int:
         raise BadSetting(f"Bad setting bus.client: {name} must be a whole number") from None
 
 
-def partitioner_of(settings: Settings) -> Callable[[bytes, int], int]:
+def partitioner_of(settings: CoreSettings) -> Callable[[bytes, int], int]:
     return PARTITIONERS[str((_PRODUCER | _theirs(settings))["partitioner"]).lower().removesuffix("_random")]
 
 
-def why_unreachable(settings: Settings) -> str | None:
+def why_unreachable(settings: CoreSettings) -> str | None:
     """A refused password or certificate is told only to a callback. Any call just times out."""
     errors: list[KafkaError] = []
     probe, deadline = new_client(AdminClient, settings, {"error_cb": errors.append}), time.monotonic() + 2

@@ -1,64 +1,107 @@
-"""Records on their way to Kafka."""
+"""The transport's producer, on the Kafka client."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, Producer
+import confluent_kafka as client
+from confluent_kafka import KafkaError, KafkaException
 
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.commits import in_background
+from fraudstream_core.kafka.errors import failure, translated
+from fraudstream_core.kafka.records import Commit, Records, TopicPartition
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, OnDelivery, Producer
+from fraudstream_schemas.errors import BadSetting, Unreachable
 
 
-class Records(NamedTuple):
-    """For one topic, as columns. Without `partitions`, the keys choose them. A column may be read twice."""
+class KafkaProducer(Producer):
+    def __init__(self, new_client: Callable[..., client.Producer], transactional_id: str | None) -> None:
+        self._errors: list[KafkaError] = []
+        self._in_transaction = False
+        if transactional_id is None:
+            self._client = new_client(on_delivery=lambda error, _: self._errors.append(error))
+            return
+        # Were it to forget its brokers when all are down, it would lose its group's coordinator for good.
+        self._client = new_client(**{"transactional.id": transactional_id, "metadata.recovery.strategy": "none"})
+        try:
+            _retrying(self._client.init_transactions)
+            self._client.list_topics(timeout=TIMEOUT_SECONDS)
+        except KafkaException as error:
+            if error.args[0].code() == KafkaError.INVALID_TRANSACTION_TIMEOUT:
+                raise BadSetting("Bad setting bus.client: transaction.timeout.ms is more than Kafka allows") from None
+            raise failure(error.args[0]) from error
 
-    topic: str
-    values: Sequence[bytes | None]
-    keys: Iterable[str | None] | None = None
-    partitions: Iterable[int] | None = None
-    headers: dict[str, str] | None = None
+    @property
+    def unsent(self) -> int:
+        return len(self._client)
 
-    def produce(self, producer: Producer) -> None:
-        produce: Any = producer.produce
-        if self.headers:
-            produce = partial(produce, headers=self.headers)
-        columns = [self.values, self.keys or repeat(None), *([self.partitions] if self.partitions else [])]
+    @translated()
+    def send(self, records: Records, on_delivery: OnDelivery | None = None) -> None:
+        produce: Any = self._client.produce
+        if records.headers:
+            produce = partial(produce, headers=records.headers)
+        if on_delivery:
+            produce = partial(
+                produce, on_delivery=lambda error, sent: on_delivery(error and error.str(), sent.partition(), sent.offset())
+            )
+        columns = [records.values, records.keys or repeat(None), *filter(None, [records.partitions])]
         queued, deadline = list[None](), time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:
                 rest = (islice(column, len(queued), None) for column in columns)
-                return queued.extend(map(produce, repeat(self.topic), *rest))
+                return queued.extend(map(produce, repeat(records.topic), *rest))
             except BufferError:
-                producer.flush(1)
+                self._client.flush(1)
             except KafkaException as error:
+                if error.args[0].code() == KafkaError._STATE and self._in_transaction:
+                    # The transaction has failed, and only the refusal of its commit says why.
+                    self.commit()
                 if error.args[0].code() != KafkaError._UNKNOWN_PARTITION or time.monotonic() > deadline:
                     raise
                 # The partition is newer than what this producer knows of the topic.
-                producer.list_topics(self.topic, TIMEOUT_SECONDS)
+                self._client.list_topics(records.topic, TIMEOUT_SECONDS)
                 time.sleep(0.05)
 
+    @translated()
+    def flush(self, seconds: float) -> str | None:
+        unsent = self._client.flush(seconds)
+        return self._errors[0].str() if self._errors else "no answer" if unsent else None
 
-class Sender:
-    """Sends outside any transaction."""
+    @translated()
+    def begin(self) -> None:
+        self._client.begin_transaction()
+        self._in_transaction = True
 
-    def __init__(self, kafka: Kafka) -> None:
-        self._failures: list[KafkaError] = []
-        self._producer = kafka.producer(on_delivery=lambda error, _: self._failures.append(error))
+    @translated()
+    def send_offsets(self, offsets: Mapping[TopicPartition, Commit], group_metadata: Any) -> None:
+        sent = [client.TopicPartition(*tp, *commit) for tp, commit in offsets.items()]
+        send = partial(_retrying, self._client.send_offsets_to_transaction, sent, group_metadata)
+        try:
+            in_background(send).result(TIMEOUT_SECONDS)
+        except TimeoutError:
+            # librdkafka ignores this call's timeout, and waits for ever for a coordinator that has left.
+            raise Unreachable("Kafka's group coordinator does not take the offsets") from None
 
-    @property
-    def unsent(self) -> int:
-        return len(self._producer)
+    @translated()
+    def commit(self) -> None:
+        _retrying(self._client.commit_transaction)
+        self._in_transaction = False
 
-    def send(self, records: Records) -> None:
-        records.produce(self._producer)
+    def close(self, seconds: float = 3 * TIMEOUT_SECONDS) -> None:
+        if self._in_transaction:
+            with suppress(KafkaException):
+                self._client.abort_transaction(seconds)
+        self._client.purge()
 
-    def trouble(self, seconds: float) -> str | None:
-        """Waits for Kafka to take all that was sent, and says why it has not."""
-        waiting = self._producer.flush(seconds)
-        return self._failures[0].str() if self._failures else "no answer" if waiting else None
 
-    def close(self) -> None:
-        """Gives up on what is unsent."""
-        self._producer.purge()
+def _retrying(call: Callable[..., None], *arguments: Any) -> None:
+    """Makes the call with a timeout, and once more if Kafka says that it may."""
+    try:
+        call(*arguments, TIMEOUT_SECONDS)
+    except KafkaException as error:
+        if not error.args[0].retriable():
+            raise
+        call(*arguments, TIMEOUT_SECONDS)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting
 
 # A control chunk fits in this, and so does any one payment's output without its attributes.
@@ -16,7 +15,7 @@ _FRAMING_BYTES = 2_048
 class SizeLimits:
     """`describe` gives the limit of each topic that exists, or None if this user may not read it."""
 
-    def __init__(self, settings: Settings, describe: Callable[[], dict[str, int | None]]) -> None:
+    def __init__(self, settings: CoreSettings, describe: Callable[[], dict[str, int | None]]) -> None:
         self._describe = describe
         self._client_limit = int(settings.bus.client.get("message.max.bytes", _CLIENT_LIMIT))
         self._limits: dict[str, int] = {}
@@ -26,8 +25,8 @@ class SizeLimits:
     def refresh(self) -> None:
         self._limits = {topic: limit or self._assumed for topic, limit in self._describe().items()}
 
-    def refused(self) -> None:
-        """Kafka has refused something as too large, so a limit is lower than we took it to be."""
+    def on_refusal(self) -> None:
+        """Lowers the assumed limit and reads the others again, as Kafka has refused a batch as too large."""
         self._assumed, self._limits = max(SMALLEST_LIMIT, self._assumed // 2), {}
 
     def value_bytes(self, topic: str) -> int:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fraudstream.settings import BusPolicy, Settings
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_schemas.topics import Topics
 
@@ -31,10 +30,10 @@ class TopicPlan:
         return retention | {"cleanup.policy": "compact" if self.compacted else "delete"}
 
 
-def topic_plans(settings: Settings) -> dict[str, TopicPlan]:
+def topic_plans(settings: CoreSettings) -> dict[str, TopicPlan]:
     topics, bus = settings.topics, settings.bus
     # Redis is rebuilt from the transactions, so they outlast the history that cards keep.
-    many, history = bus.partitions, settings.features.retention_ms + 7 * DAY_MS
+    many, history = bus.partitions, settings.state_retention_ms + 7 * DAY_MS
 
     def claimed(name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in bus.own_topics)
@@ -88,3 +87,8 @@ def replication_choices(bus: BusPolicy, brokers: int) -> list[tuple[int, dict[st
     choices = [(factor, {"min.insync.replicas": str(min_insync_replicas(bus, factor))}) for factor in factors]
     # A managed service may not let a topic choose how many replicas are in sync.
     return choices if bus.min_insync_replicas else [*choices, (factors[-1], {})]
+
+
+def partitions_for(source: int, count: int) -> list[int]:
+    """Where a topic of ours may hold a source's batches. They go to `source % count`, and the count can have grown."""
+    return list(dict.fromkeys(source % earlier for earlier in range(1, count + 1)))

@@ -19,7 +19,7 @@ class WrongKey(BadSetting):
 class CheckedTokens(CardTokens):
     """Makes no token before the bus has agreed to the key."""
 
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Transport) -> None:
         super().__init__(kafka.settings.cards, kafka.settings.home)
         self._kafka, self._agreed = kafka, ""
 
@@ -74,17 +74,17 @@ class CheckedTokens(CardTokens):
 
 
 @lru_cache(maxsize=4)
-def checked_tokens(kafka: Kafka) -> CheckedTokens:
+def checked_tokens(kafka: Transport) -> CheckedTokens:
     """Shared by a process's roles, so that the control topic is searched once."""
     return CheckedTokens(kafka)
 
 
-def fingerprints(kafka: Kafka) -> list[str]:
+def fingerprints(kafka: Transport) -> list[str]:
     """Reads the key fingerprints on the control topic, oldest first. Any after the first lost a race."""
     present: dict[str, None] = {}
     for message in kafka.read_all(kafka.topics.control):
-        if (key := (message.key() or b"").decode(errors="replace")).startswith(KeyFingerprint.PREFIX):
-            if message.value():
+        if (key := (message.key or b"").decode(errors="replace")).startswith(KeyFingerprint.PREFIX):
+            if message.value:
                 present[key] = None
             else:
                 present.pop(key, None)

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 # A schema's id follows the first, and its GUID the second. No JSON begins with either.
 MAGIC_BYTES = (b"\0", b"\1")
-_SCHEMA_ID_HEADER = "__value_schema_id"
 
 
 class BadFrame(ValueError):
@@ -41,12 +40,17 @@ class Framing:
             return values
         return self._registry.write(topic, kind, values)
 
-    def values(self, messages: Sequence[Any]) -> list[bytes | None]:
-        """A schema's id that came in a header is put before the value, where other producers write it."""
-        return list(map(_with_schema_id if self._registry else Message.value, messages))
+    def values(self, batch: InputBatch) -> list[bytes | None]:
+        """The records' values, each with any schema id from its header put before it."""
+        if self._registry and SCHEMA_ID in batch.headers:
+            return list(map(_with_schema_id, to_bytes(batch.values), to_bytes(batch.headers[SCHEMA_ID])))
+        return to_bytes(batch.values)
 
-    def read_message(self, message: Any) -> bytes:
-        return self.read(_with_schema_id(message) if self._registry else message.value(), topic=message.topic())
+    def value(self, record: Record) -> bytes | None:
+        return _with_schema_id(record.value, record.headers.get(SCHEMA_ID)) if self._registry else record.value
+
+    def read_record(self, record: Record) -> bytes:
+        return self.read(self.value(record), topic=record.topic)
 
     def read(self, value: bytes | None, nulls: bool = True, topic: str = "") -> bytes:
         (plain,), faults = self.read_all([value], nulls, topic)
@@ -74,7 +78,5 @@ class Framing:
         return plain, faults
 
 
-def _with_schema_id(message: Any) -> bytes | None:
-    value, headers = message.value(), message.headers()
-    prefix = headers and dict(headers).get(_SCHEMA_ID_HEADER)
+def _with_schema_id(value: bytes | None, prefix: bytes | None) -> bytes | None:
     return prefix + value if prefix and value is not None and prefix.startswith(MAGIC_BYTES) else value

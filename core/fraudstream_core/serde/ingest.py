@@ -1,4 +1,4 @@
-"""How the bank's records come in, and how ours go onto the same topics: framing, then the mapping, then tokens."""
+"""Decodes the bank's records by unframing, mapping and tokenising them, and encodes ours for the same topics."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -33,7 +33,7 @@ _NO_REGISTRY = "it looks framed for a Schema Registry, and schema_registry.url i
 
 
 class IngestSerde:
-    def __init__(self, kafka: Kafka) -> None:
+    def __init__(self, kafka: Transport) -> None:
         settings, self._kafka = kafka.settings, kafka
         self.tokens, self.framing = checked_tokens(kafka), Framing(settings.schema_registry)
         mapping, self._mapped = settings.mapping, MappedRecords(settings.mapping)
@@ -42,38 +42,37 @@ class IngestSerde:
         source = settings.rekey_from or kafka.topics.transactions
         self._mapped_topic = source if mapping != FieldMapping(label_columns=mapping.label_columns) else None
 
-    def transactions(self, messages: list[Message]) -> ValidatedBatch:
-        """Of messages from one topic. Deletes and tombstones give neither a row nor a rejection."""
-        stamps = np.fromiter(map(itemgetter(1), map(Message.timestamp, messages)), np.int64, len(messages))
-        return self.read_transactions(messages[0].topic() or "", self.framing.values(messages), stamps)
+    def transactions(self, batch: InputBatch) -> ValidatedBatch:
+        """Decodes a batch of transactions. Deletes and tombstones give neither a row nor a rejection."""
+        return self.read_transactions(batch.topic, self.framing.values(batch), batch.timestamps_ms)
 
-    def labels(self, messages: list[Message]) -> ValidatedBatch:
-        return self.read_labels(self.framing.values(messages))
+    def labels(self, batch: InputBatch) -> ValidatedBatch:
+        return self.read_labels(self.framing.values(batch))
 
     def read_transactions(self, topic: str, values: Sequence[bytes | None], received_ms: Array) -> ValidatedBatch:
-        plain, faults = self.framing.read_all(values, nulls=True, topic=topic)
+        plain, errors = self.framing.read_all(values, nulls=True, topic=topic)
 
-        def mapped(places: Array) -> ValidatedBatch:
-            return self._mapped.transactions(_at(plain, places), received_ms[places])
+        def mapped(positions: Array) -> ValidatedBatch:
+            return self._mapped.transactions(_at(plain, positions), received_ms[positions])
 
         if topic != self._mapped_topic:
-            rows = _with_wrapped(decode_transactions(plain, received_ms), plain, mapped)
+            rows = _with_change_events(decode_transactions(plain, received_ms), plain, mapped)
         else:
             is_ours = np.array([(value or b"").startswith(_OURS) for value in plain], bool)
             ours, theirs = np.flatnonzero(is_ours), np.flatnonzero(~is_ours)
             parts = [(ours, decode_transactions(_at(plain, ours), received_ms[ours]))] if len(ours) else []
             rows = ValidatedBatch.merged(parts + ([(theirs, mapped(theirs))] if len(theirs) else []))
-        return _explained(rows.with_batch(self.tokens.rows(rows.batch)), plain, faults)
+        return _with_framing_errors(rows.with_batch(self.tokens.rows(rows.batch)), plain, errors)
 
     def read_labels(self, values: Sequence[bytes | None]) -> ValidatedBatch:
-        plain, faults = self.framing.read_all(values, nulls=False, topic=self._kafka.topics.labels)
+        plain, errors = self.framing.read_all(values, nulls=False, topic=self._kafka.topics.labels)
         if self._maps_labels:
             rows = self._mapped.labels(plain)
         else:
-            rows = _with_wrapped(decode_labels(plain), plain, lambda places: self._mapped.labels(_at(plain, places)))
-        return _explained(rows, plain, faults)
+            rows = _with_change_events(decode_labels(plain), plain, lambda positions: self._mapped.labels(_at(plain, positions)))
+        return _with_framing_errors(rows, plain, errors)
 
-    def records(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:
+    def encode_transactions(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:
         """The value, key and partition with which each transaction goes to the transactions topic."""
         topic, values = self._kafka.topics.transactions, encode(to_structs(Transaction, batch))
         if topic == self._mapped_topic:
@@ -82,35 +81,35 @@ class IngestSerde:
             values = self.framing.write(topic, Transaction, values)
         keys = pa.array(record_keys(batch), pa.string()).dictionary_encode()
         distinct = np.array(keys.dictionary.to_pylist(), object)
-        homes, places = np.array(self.tokens.homes(distinct.tolist(), partitions)), to_numpy(keys.indices)
-        return values, distinct[places].tolist(), homes[places].tolist()
+        routes, indices = np.array(self.tokens.homes(distinct.tolist(), partitions)), to_numpy(keys.indices)
+        return values, distinct[indices].tolist(), routes[indices].tolist()
 
-    def label_records(self, values: list[bytes]) -> list[bytes]:
-        """A topic of the bank's own design gets plain JSON, so that we register no schema over the bank's."""
+    def frame_labels(self, values: list[bytes]) -> list[bytes]:
+        """Frames JSON labels. On a topic of the bank's own layout they stay plain, or our schema would replace its."""
         return values if self._maps_labels else self.framing.write(self._kafka.topics.labels, Label, values)
 
 
 @lru_cache(maxsize=4)
-def ingest_serde(kafka: Kafka) -> IngestSerde:
-    """Shared by a process's roles and sessions, so that each schema is fetched once."""
+def ingest_serde(kafka: Transport) -> IngestSerde:
+    """One instance for a process's roles and sessions, so that each schema is fetched once."""
     return IngestSerde(kafka)
 
 
 def skipped(rows: ValidatedBatch, records: int) -> Array:
-    """Which of so many records were deletes or tombstones, given the rows that an `IngestSerde` made of them."""
+    """Which of so many records were deletes or tombstones, given the rows that were decoded from them."""
     mask = np.ones(records, bool)
     mask[rows.positions] = mask[[each.position for each in rows.rejections]] = False
     return mask
 
 
-def _at(values: Sequence[bytes | None], places: Array) -> list[bytes | None]:
-    return [values[place] for place in places.tolist()]
+def _at(values: Sequence[bytes | None], positions: Array) -> list[bytes | None]:
+    return [values[position] for position in positions.tolist()]
 
 
-def _with_wrapped(
+def _with_change_events(
     rows: ValidatedBatch, plain: Sequence[bytes | None], mapped: Callable[[Array], ValidatedBatch]
 ) -> ValidatedBatch:
-    """Change events need no mapping. They are sought only among the refused records, which costs the others nothing."""
+    """Decodes the rejected records again if they are change events. Looking only there costs the others nothing."""
     if not rows.rejections:
         return rows
     refused = np.array([each.position for each in rows.rejections if each.cause == "malformed"], np.int64)
@@ -124,15 +123,12 @@ def _with_wrapped(
     return ValidatedBatch.merged([(np.arange(len(plain)), others), (wrapped, mapped(wrapped))])
 
 
-def _explained(rows: ValidatedBatch, plain: Sequence[Any], faults: dict[int, str]) -> ValidatedBatch:
-    """A record that could not be unframed was read as an empty one, whose fault would say little.
-
-    A tombstone is no fault: it asks a compacted topic to forget a key.
-    """
+def _with_framing_errors(rows: ValidatedBatch, plain: Sequence[Any], errors: dict[int, str]) -> ValidatedBatch:
+    """Gives each record that could not be unframed its true cause, and drops the rejections of tombstones."""
 
     def detail(rejection: Rejection) -> str:
         framed = (plain[rejection.position] or b"").startswith(MAGIC_BYTES)
-        return _NO_REGISTRY if framed else faults.get(rejection.position, rejection.detail)
+        return _NO_REGISTRY if framed else errors.get(rejection.position, rejection.detail)
 
     rejections = [each._replace(detail=detail(each)) for each in rows.rejections if plain[each.position] is not None]
     return ValidatedBatch(rows.batch, rows.positions, rejections)

@@ -1,5 +1,6 @@
-"""Records that get no decision, with their cause and origin."""
+"""Makes dead letters of the records that get no decision, with their cause and origin."""
 
+import numpy as np
 from contextlib import suppress
 from typing import Any
 
@@ -13,13 +14,20 @@ from fraudstream_schemas.validation import Rejection
 _MAX_KEY_BYTES = _MAX_DETAIL_LENGTH = 1024
 
 
-def dead_letter(entry: IngestSerde, message: Any, rejection: Rejection, safe_value: bytes | None = None) -> DeadLetter:
-    """The record stays whole at its origin. Here it is cut short past the size limit, and its numbers are masked."""
-    key, (value,), detail = message.key(), entry.framing.values([message]), rejection.detail.encode(errors="replace")
+def dead_letters(serde: IngestSerde, batch: InputBatch, rejections: list[Rejection]) -> list[DeadLetter]:
+    if not (rejections := sorted(rejections)):
+        return []
+    records = batch.take(np.array([each.position for each in rejections]))
+    return list(map(partial(dead_letter, serde), records, rejections))
+
+
+def dead_letter(serde: IngestSerde, record: Record, rejection: Rejection, safe_value: bytes | None = None) -> DeadLetter:
+    """A copy of the record with its card numbers masked, cut short past the size limit. The original stays whole."""
+    key, value, detail = record.key, serde.framing.value(record), rejection.detail.encode(errors="replace")
     with suppress(BadFrame):
-        value = value and entry.framing.read_message(message)
+        value = value and serde.framing.read_record(record)
     size = len(safe_value or value or b"")
-    if entry.tokens.enabled:
+    if serde.tokens.enabled:
         key, value = key and masked_record(key), value and masked_record(value)
         detail = masked_record(detail) or b""
     elif value:
@@ -28,9 +36,9 @@ def dead_letter(entry: IngestSerde, message: Any, rejection: Rejection, safe_val
     return DeadLetter(
         rejection.cause,
         detail.decode()[:_MAX_DETAIL_LENGTH],
-        message.topic(),
-        message.partition(),
-        message.offset(),
+        record.topic,
+        record.partition,
+        record.offset,
         key and key[:_MAX_KEY_BYTES],
         value and value[:MAX_RECORD_BYTES],
         truncated=size > MAX_RECORD_BYTES or (size > 0 and value is None),

@@ -1,4 +1,4 @@
-"""Outputs that can be large, in records that fit their topics."""
+"""Encodes the outputs that can be large so that each record is within its topic's size limit."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -14,8 +14,8 @@ from fraudstream_schemas.events import Alert, DeadLetter
 log = logging.getLogger(__name__)
 
 
-def batch_values(kafka: Kafka, topic: str, batch: pa.RecordBatch) -> list[bytes]:
-    """At least one. A row that is too large by itself loses its attributes, and is flagged."""
+def batch_values(kafka: Transport, topic: str, batch: pa.RecordBatch) -> list[bytes]:
+    """The batch as one Arrow message or more. A row that is too large by itself loses its attributes, and is flagged."""
     limit = kafka.size_limits.value_bytes(topic)
 
     def fitted(rows: pa.RecordBatch) -> Iterator[bytes]:
@@ -33,8 +33,8 @@ def batch_values(kafka: Kafka, topic: str, batch: pa.RecordBatch) -> list[bytes]
     return list(fitted(batch))
 
 
-def alert_values(kafka: Kafka, alerts: list[Alert], framed: Callable[[list[bytes]], list[bytes]]) -> list[bytes]:
-    """An alert that is too large loses its payment's attributes."""
+def alert_values(kafka: Transport, alerts: list[Alert], framed: Callable[[list[bytes]], list[bytes]]) -> list[bytes]:
+    """The encoded alerts. One that is too large loses its payment's attributes."""
     values, limit = framed(encode(alerts)), kafka.size_limits.value_bytes(kafka.topics.alerts)
     if max(map(len, values), default=0) <= limit:
         return values
@@ -47,15 +47,15 @@ def alert_values(kafka: Kafka, alerts: list[Alert], framed: Callable[[list[bytes
     )
 
 
-def letter_values(kafka: Kafka, letters: list[DeadLetter]) -> list[bytes]:
-    """A dead letter that is too large has its record cut short."""
+def dead_letter_records(kafka: Transport, letters: list[DeadLetter]) -> Records:
+    """The encoded dead letters. One that is too large has its record cut short."""
 
     def fitted(letter: DeadLetter, value: bytes) -> bytes:
         if (excess := len(value) - kafka.size_limits.value_bytes(kafka.topics.dead_letters)) <= 0:
             return value
         return encode([replace(letter, value=(letter.value or b"")[:-excess], truncated=True)])[0]
 
-    return list(map(fitted, letters, encode(letters)))
+    return Records(kafka.topics.dead_letters, list(map(fitted, letters, encode(letters))))
 
 
 def _without_attributes(rows: pa.RecordBatch) -> pa.RecordBatch:

@@ -183,7 +183,7 @@ def _store() -> Iterator["RuleStore"]:
         from fraudstream.console.db.database import Database
         from fraudstream.console.rules.store import RuleStore
     kafka = Kafka(load_settings())
-    kafka.create_topics()
+    create_topics(kafka)
     with closing(Database(kafka.settings)) as database:
         yield RuleStore(kafka, database)
 

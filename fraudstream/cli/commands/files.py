@@ -40,7 +40,7 @@ def train(
     settings, stream = load_settings(label_delay=label_delay, training=training), read_stream(file)
     kafka, home = Kafka(settings), DataDir(settings.home)
     if promote:
-        kafka.create_topics()
+        create_topics(kafka)
         checked_tokens(kafka).agree()
     with home.staging_folder() as scratch, progress("Training", len(stream)) as advance:
         first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)

@@ -80,7 +80,7 @@ def warm(
 
     kafka, stream = _kafka(), read_stream(file, use_labels=False) if file else None
     batches = stream.batches() if stream else warm.archived_days(kafka.settings)
-    kafka.create_topics()
+    create_topics(kafka)
     if stream:
         checked_tokens(kafka).agree()
         require_live_inputs(kafka, stream, windows_only=True)

@@ -96,11 +96,11 @@ def replay(
     stream = read_stream(file) if file else simulate(scenario_named(scenario or ""))
     settings = settings_for_stream(stream, load_settings(label_delay=label_delay))
     kafka = Kafka(settings)
-    kafka.create_topics()
+    create_topics(kafka)
     if file:
         checked_tokens(kafka).agree()
         require_live_inputs(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
-        sent = Replay(kafka, Pace(rate, speed), 0, decide_from_ms, advance).run(stream, settings.label_delay.ms)
+        sent = Replay(kafka, Backfill, Pace(rate, speed), 0, decide_from_ms, advance).run(stream, settings.label_delay.ms)
     show(asdict(sent) | {"set_aside": stream.skipped.count}, as_json)

@@ -43,7 +43,7 @@ class CardHistoryReader:
 
     def read(self, card_id: str) -> list[Payment] | None:
         """Returns the card's payments in time order, or None if Redis does not answer."""
-        with suppress(Unreachable, KafkaException):
+        with suppress(Unreachable):
             self._partitions = self._kafka.partition_count(self._kafka.topics.transactions)
         try:
             with closing(connect_redis(self._settings)) as redis:

@@ -27,7 +27,6 @@ from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
 from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction
 
 MAX_RULES, MAX_ENTRIES = 200, 1_000_000
-_FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED, KafkaError.INVALID_PRODUCER_EPOCH)
 
 
 def get_rule(rule_set: RuleSet, name: str) -> Rule:
@@ -39,7 +38,7 @@ def get_rule(rule_set: RuleSet, name: str) -> Rule:
 class RuleStore:
     """Each method that changes the rules or lists returns the new version."""
 
-    def __init__(self, kafka: Kafka, database: Database) -> None:
+    def __init__(self, kafka: Kafka[Settings], database: Database) -> None:
         self._kafka, self._database, self._lock = kafka, database, Lock()
         self._tokens = checked_tokens(kafka)
 
@@ -120,11 +119,9 @@ class RuleStore:
     def _publish(self, change: Callable[[RuleSet], list[ControlRecord]], by: str, action: str, detail: str) -> int:
         try:
             with self._lock, rules_transaction(self._kafka) as output:
-                add_control(output, self._kafka, change(before := self.read()))
-        except KafkaException as error:
-            if error.args[0].code() in _FENCED:
-                raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
-            raise
+                output.add(control_records(self._kafka, change(before := self.read())))
+        except Fenced as error:
+            raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
         with self._database.writing() as connection:
             audit.record(connection, by, action, f"{redacted(detail, self._tokens)} (version {before.version + 1})")
         return before.version + 1

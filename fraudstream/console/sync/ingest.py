@@ -1,5 +1,6 @@
 """Takes alerts, labels, drift reports and counts from Kafka into the database, each exactly once."""
 
+import numpy as np
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ from fraudstream_schemas.events import Alert, Label
 
 log = logging.getLogger(__name__)
 
-Record = TypeVar("Record")
+Decoded = TypeVar("Decoded")
 
 
 class _Overtaken(Exception):
@@ -47,47 +48,38 @@ class _Intake:
 
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._topics = kafka, database, kafka.topics
-        self._entry = ingest_serde(kafka)
+        self._serde = ingest_serde(kafka)
         topics = (self._topics.alerts, self._topics.labels, self._topics.drift, self._topics.features)
         self._ids = {topic: kafka.topic_id(topic) for topic in topics}
-        places = [(topic, partition) for topic in topics for partition in kafka.partitions(topic)]
+        tps = kafka.topic_partitions(*topics)
         with database.writing(exclusive=True) as connection:
             starts = [
-                {"topic_id": self._ids[topic], "partition": partition, "next_offset": OFFSET_BEGINNING}
-                for topic, partition in places
+                {"topic_id": self._ids[topic], "partition": partition, "next_offset": BEGINNING}
+                for topic, partition in tps
             ]
             connection.execute(upsert(connection, positions).on_conflict_do_nothing(), starts)
             stored = {(row.topic_id, row.partition): row.next_offset for row in connection.execute(select(positions))}
-        self._next = {(topic, partition): stored[self._ids[topic], partition] for topic, partition in places}
+        self._next = {tp: stored[self._ids[tp.topic], tp.partition] for tp in tps}
 
     def run(self, stop: Event) -> None:
         # Waiting for more to arrive keeps a trickle of records from waking this process for each one.
-        options: dict[str, Any] = {
-            "auto.offset.reset": "earliest",
-            "fetch.min.bytes": 1_000_000,
-            "fetch.wait.max.ms": 250,
-        }
-        with closing(self._kafka.consumer(**options)) as consumer:
-            consumer.assign([TopicPartition(*place, offset) for place, offset in self._next.items()])
+        with closing(self._kafka.open_reader({"fetch.min.bytes": 1_000_000, "fetch.wait.max.ms": 250})) as reader:
+            reader.assign(self._next)
             # A new partition ends this run, and the next one stores a position for it.
-            new_partitions = NewPartitions(self._kafka, consumer, self._ids)
-            while not (stop.is_set() or new_partitions.assign()):
-                if messages := [message for message in consumer.consume(1_000, 0.25) if not at_end(message)]:
-                    self._store(messages)
+            while not (stop.is_set() or reader.assign_new_partitions()):
+                if any((polled := reader.poll(0.25, 1_000)).values()):
+                    self._store({topic: InputBatch.of(topic) for topic in self._ids} | polled, reader.positions)
 
-    def _store(self, messages: list[Any]) -> None:
-        by_topic, topics = defaultdict(list), self._topics
-        for message in messages:
-            by_topic[message.topic()].append(message)
-        reached = {(message.topic(), message.partition()): message.offset() + 1 for message in messages}
+    def _store(self, by_topic: dict[str, InputBatch], read: dict[TopicPartition, int]) -> None:
+        topics, reached = self._topics, {tp: offset for tp, offset in read.items() if offset != self._next[tp]}
         batches = list(_scored_batches(by_topic[topics.features]))
-        tokens, alerts = self._entry.tokens, self._decoded(by_topic[topics.alerts], Alert)
+        tokens, alerts = self._serde.tokens, self._decoded(by_topic[topics.alerts], Alert)
         alerts, labels = alerts and redacted_alerts(alerts, tokens), self._labels(by_topic[topics.labels])
         reports = encode([redacted_report(each, tokens) for each in self._decoded(by_topic[topics.drift], DriftReport)])
         # Otherwise a label and its alert, taken in by two consoles at once, would not see each other.
         with self._database.writing(exclusive=True) as connection:
-            for place, offset in sorted(reached.items()):
-                self._advance(connection, *place, offset)
+            for tp, offset in sorted(reached.items()):
+                self._advance(connection, tp, offset)
             if alerts:
                 store_alerts(connection, alerts)
             store_labels(connection, redacted_labels(connection, labels, alerts, tokens))
@@ -97,41 +89,42 @@ class _Intake:
                 counters.count(connection, batches)
         self._next |= reached
 
-    def _advance(self, connection: Connection, topic: str, partition: int, offset: int) -> None:
+    def _advance(self, connection: Connection, tp: TopicPartition, offset: int) -> None:
         unmoved = update(positions).where(
-            positions.c.topic_id == self._ids[topic],
-            positions.c.partition == partition,
-            positions.c.next_offset == self._next[topic, partition],
+            positions.c.topic_id == self._ids[tp.topic],
+            positions.c.partition == tp.partition,
+            positions.c.next_offset == self._next[tp],
         )
         if not connection.execute(unmoved.values(next_offset=offset)).rowcount:
             raise _Overtaken
 
-    def _decoded(self, messages: list[Any], kind: type[Record]) -> list[Record]:
+    def _decoded(self, messages: InputBatch, kind: type[Decoded]) -> list[Decoded]:
         records = []
         for message in messages:
             try:
-                records.append(msgspec.json.decode(self._entry.framing.read_message(message), type=kind))
+                records.append(msgspec.json.decode(self._serde.framing.read_record(message), type=kind))
             except (ValueError, RecursionError, msgspec.DecodeError) as error:
                 _pass_over(message, error)
         return records
 
-    def _labels(self, messages: list[Any]) -> list[Label]:
+    def _labels(self, messages: InputBatch) -> list[Label]:
         if not messages:
             return []
-        rows = self._entry.labels(messages)
-        for rejection in rows.rejections:
-            _pass_over(messages[rejection.position], rejection.detail)
+        rows = self._serde.labels(messages)
+        rejected = messages.take(np.array([each.position for each in rows.rejections], np.int64))
+        for message, rejection in zip(rejected, rows.rejections, strict=True):
+            _pass_over(message, rejection.detail)
         return [Label(**row) for row in rows.batch.to_pylist()]
 
 
-def _pass_over(message: Any, cause: object) -> None:
-    log.warning("The console passes over offset %s of %s: %s", message.offset(), message.topic(), cause)
+def _pass_over(message: Record, cause: object) -> None:
+    log.warning("The console passes over offset %s of %s: %s", message.offset, message.topic, cause)
 
 
-def _scored_batches(messages: list[Any]) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _scored_batches(messages: InputBatch) -> Iterator[tuple[int, pa.RecordBatch]]:
     for message in messages:
         try:
-            if headers.number(message, headers.SCORED) == 1 and len(batch := read_batch(message.value())):
-                yield message.timestamp()[1], batch.select(counters.COLUMNS)
+            if headers.numbers(message).get(headers.SCORED) == 1 and len(batch := read_batch(message.value)):
+                yield message.timestamp_ms, batch.select(counters.COLUMNS)
         except (InvalidBatch, KeyError) as error:
             _pass_over(message, error)

@@ -16,7 +16,7 @@ from fraudstream_schemas.errors import Unreachable
 
 def send_labels(kafka: Kafka, database: Database, stop: Event) -> None:
     """A crash between the send and the delete repeats a label exactly, which changes nothing."""
-    with closing(Sender(kafka)) as sender:
+    with closing(kafka.open_producer()) as producer:
         stopping = False
         while not stopping:
             stopping = stop.wait(0.2)
@@ -26,8 +26,8 @@ def send_labels(kafka: Kafka, database: Database, stop: Event) -> None:
                 continue
             bodies = [row.body for row in rows]
             keys = [msgspec.json.decode(body)["transaction_id"] for body in bodies]
-            sender.send(Records(kafka.topics.labels, ingest_serde(kafka).label_records(bodies), keys))
-            if cause := sender.trouble(TIMEOUT_SECONDS / 2):
+            producer.send(Records(kafka.topics.labels, ingest_serde(kafka).frame_labels(bodies), keys))
+            if cause := producer.flush(TIMEOUT_SECONDS / 2):
                 raise Unreachable(f"Verdicts are kept until Kafka takes them: {cause}")
             with database.writing() as connection:
                 # SQLite uses an id again once its row has gone, so the body is what names a label.

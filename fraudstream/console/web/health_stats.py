@@ -86,5 +86,5 @@ def workers(kafka: Kafka) -> Workers | None:
     try:
         lag = kafka.backlog("aggregator", kafka.topics.transactions)
         return Workers(kafka.members("aggregator"), lag, kafka.members("retrainer"))
-    except (Unreachable, KafkaException):
+    except Unreachable:
         return None

@@ -101,7 +101,7 @@ class Demo:
         settings = self.settings.on_sandbox(addresses["kafka"], addresses["redis"]).model_copy(update=own)
         self.settings = settings
         kafka, home = Kafka(settings), DataDir(folder)
-        kafka.create_topics()
+        create_topics(kafka)
 
         state.stage = "Training the first model"
         with home.staging_folder() as scratch:
@@ -154,22 +154,20 @@ class Demo:
         kinds: dict[str, Any] = {topics.decisions: Decision, topics.alerts: Alert, topics.drift: DriftReport}
         decoders = {topic: msgspec.json.Decoder(kind) for topic, kind in kinds.items()}
         decided: list[Decision] = []
-        ends: dict[tuple[str, int], int] | None = None
-        with closing(kafka.reader(*kinds)) as reader:
-            while ends is None or any(
-                place.offset < ends[place.topic, place.partition] > 0 for place in reader.position(reader.assignment())
-            ):
-                arrived: dict[Any, list[Any]] = {topic: [] for topic in kinds}
-                for message in reader.consume(50_000, 0.2):
-                    if not message.error():
-                        arrived[message.topic()].append(decoders[message.topic() or ""].decode(message.value() or b""))
+        ends: dict[TopicPartition, int] | None = None
+        with closing(kafka.open_reader()) as reader:
+            reader.assign(dict.fromkeys(kafka.topic_partitions(*kinds), BEGINNING))
+            while ends is None or any(reader.positions[tp] < end for tp, end in ends.items()):
+                arrived: dict[str, list[Any]] = {topic: [] for topic in kinds}
+                for topic, batch in reader.poll(0.2, 50_000).items():
+                    arrived[topic] = [decoders[topic].decode(value or b"") for value in to_bytes(batch.values)]
                 decided += arrived[topics.decisions]
                 state.see(arrived[topics.decisions], arrived[topics.alerts])
                 state.drift += arrived[topics.drift]
                 if decided:
                     state.stage = "Replaying through Kafka"
                 if ends is None and finished():
-                    ends = {(topic, number): end for topic in kinds for number, end in kafka.offsets(topic).items()}
+                    ends = {TopicPartition(topic, number): end for topic in kinds for number, end in kafka.offsets(topic).items()}
         return pa.table(
             {name: [getattr(each, name) for each in decided] for name in ("transaction_id", "score", "decision")}
         )

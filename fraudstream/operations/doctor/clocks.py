@@ -20,11 +20,7 @@ def timestamps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     """Kafka's index finds them anywhere in the topic, where a sample would not."""
     if not (plan := present.get("rekey_from" if "rekey_from" in kafka.plans else "transactions")):
         return
-    later = OffsetSpec.for_timestamp(present_ms() + HOUR_MS)
-    asked = {TopicPartition(plan.name, partition): later for partition in kafka.partitions(plan.name)}
-    answers = kafka.admin.list_offsets(asked, request_timeout=TIMEOUT_SECONDS)
-    firsts = {place.partition: answer.result().offset for place, answer in answers.items()}
-    if found := [(partition, offset) for partition, offset in sorted(firsts.items()) if offset >= 0]:
+    if found := sorted(kafka.offsets_for_time(plan.name, wall_ms() + HOUR_MS).items()):
         yield fault(
             "clocks",
             f"{plan.name} has records that are stamped over an hour in the future, in {len(found)} partition(s): the "
@@ -41,7 +37,7 @@ def card_state(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     with closing(connect_redis(kafka.settings)) as redis:
         stored = {each: PartitionStore(redis, kafka.settings.bus.namespace, each, "").peek([]) for each in partitions}
     clocks = {partition: found[0].clock for partition, found in stored.items() if found}
-    if ahead := [each for each, clock in clocks.items() if clock is not None and in_the_future(clock, present_ms())]:
+    if ahead := [each for each, clock in clocks.items() if clock is not None and in_the_future(clock, wall_ms())]:
         yield fault(
             "clocks",
             f"The Redis state of partition(s) {', '.join(map(str, ahead))} is dated in the future, so cards there have "

@@ -12,17 +12,16 @@ from fraudstream_core.redis_client import REDIS_ERRORS
 from fraudstream_schemas.errors import FraudstreamError
 
 
-def examine(kafka: Kafka, sample_size: int) -> list[Finding]:
+def examine(kafka: Kafka[Settings], sample_size: int) -> list[Finding]:
     findings: list[Finding] = []
 
     def attempt(check: str, found: Iterable[Finding]) -> bool:
         """Whether the check ran to its end."""
         try:
             findings.extend(found)
-        except KafkaException as error:
-            cause: KafkaError = error.args[0]
-            mend = f"{GRANT}." if "AUTHORIZATION" in cause.name() else "Look at the brokers, and try again."
-            findings.append(fault(check, f"Kafka failed: {cause.str()}.", mend))
+        except KafkaFailure as error:
+            advice = f"{GRANT}." if GRANT in str(error) else "Look at the brokers, and try again."
+            findings.append(fault(check, str(error).removesuffix(f" {advice}"), advice))
         except REDIS_ERRORS as error:
             findings.append(fault(check, f"Redis failed: {error}", servers.REDIS_NEEDS))
         except FraudstreamError as error:

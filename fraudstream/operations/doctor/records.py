@@ -35,12 +35,12 @@ _READ_BY = {
 }
 
 
-def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
-    topic, homes = kafka.topics.transactions, dict[str, set[int | None]]()
-    settled = _past_any_move(kafka, messages)
-    for card, message, counts in zip(batch["card_id"].to_pylist(), messages, settled, strict=True):
+def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, records: InputBatch) -> Iterator[Finding]:
+    topic, homes = kafka.topics.transactions, dict[str, set[int]]()
+    settled = _past_any_move(kafka, records)
+    for card, message, counts in zip(batch["card_id"].to_pylist(), records, settled, strict=True):
         if card and counts:
-            homes.setdefault(card, set()).add(message.partition())
+            homes.setdefault(card, set()).add(message.partition)
     if not homes:
         return
     rekey = f'Key each payment by its card, or set rekey_from = "{topic}" and give topics.transactions another name.'
@@ -62,24 +62,24 @@ def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, messages: l
                 "keys", detail, f'Set partitioner = "{name}_random" in [bus.client], as your producers have it.'
             )
             return
-    if keyless := sum(message.key() is None for message in messages):
-        yield fault("keys", f"{keyless:,} of {len(messages):,} records have no key, so cards will be split.", rekey)
+    if keyless := records.keys.null_count:
+        yield fault("keys", f"{keyless:,} of {len(records):,} records have no key, so cards will be split.", rekey)
     else:
         yield warning("keys", f"{detail} The key is not the card's id, or it has another partitioner.", rekey)
 
 
-def _past_any_move(kafka: Kafka, messages: list[Any]) -> list[bool]:
+def _past_any_move(kafka: Kafka, records: InputBatch) -> list[bool]:
     """Around the time when partitions were added, a card is rightly on two."""
-    recovery = RecoveryLog.found(kafka)
+    recovery = RecoveryLog.if_exists(kafka)
     if not recovery or not (growth := recovery.growth()):
-        return [True] * len(messages)
+        return [True] * len(records)
     cutover = dict(enumerate(recovery.cutover(growth) or ()))
-    return [message.offset() >= cutover.get(message.partition(), np.inf) for message in messages]
+    return [message.offset >= cutover.get(message.partition, np.inf) for message in records]
 
 
-def times(batch: pa.RecordBatch, messages: list[Message]) -> Iterator[Finding]:
+def times(batch: pa.RecordBatch, records: InputBatch) -> Iterator[Finding]:
     """Live payments that all lag or lead by the same few hours have their time in another zone."""
-    hours = (times_ms(batch) - np.array([message.timestamp()[1] for message in messages])) / HOUR_MS
+    hours = (times_ms(batch) - records.timestamps_ms) / HOUR_MS
     low, middle, high = np.quantile(hours, [0.25, 0.5, 0.75])
     if 0.45 < abs(middle) < 14.1 and high - low < 0.1:
         yield warning(

@@ -32,13 +32,12 @@ class _QuietTokens(CheckedTokens):
         if not self.fingerprint():
             self.key.policy = CardPolicy(key=SecretStr(secrets.token_urlsafe(32)))
 
-    def agree(self, needed: bool = False) -> bool:
+    def agree(self, needed: bool = False) -> None:
         """`Sample.card_key` reports on that."""
-        return False
 
 
 class Sample:
-    def __init__(self, kafka: Kafka, present: Plans, size: int) -> None:
+    def __init__(self, kafka: Kafka[Settings], present: Plans, size: int) -> None:
         self._kafka, self._present, self._size = kafka, present, size
         self._model: Model | None = None
 
@@ -50,8 +49,8 @@ class Sample:
 
     def live_model(self) -> Iterator[Finding]:
         if "control" in self._present:
-            with ControlListener(self._kafka) as listener:
-                live = listener.controls.releases.latest()
+            with ControlListener(self._kafka, controls := Controls(self._kafka.settings.features)):
+                live = controls.releases.latest()
             self._model = live.model if live else None
         if self._model:
             yield ok("model", f"{self._model.version} is live, and the settings declare its features.")
@@ -63,18 +62,18 @@ class Sample:
         rekeyed = "rekey_from" in self._kafka.plans
         if not (plan := self._present.get("rekey_from" if rekeyed else "transactions")):
             return
-        if not (messages := self._newest(plan.name)):
+        if not (batch := self._newest(plan.name)):
             yield warning("records", f"{plan.name} is empty.", "Run this again once payments arrive.")
             return
-        entry = self._entry()
-        rows = entry.transactions(messages)
+        serde = self._serde()
+        rows = serde.transactions(batch)
         yield from _readable("records", plan.name, rows, "columns")
         if len(rows.batch):
-            kept = [messages[position] for position in rows.positions.tolist()]
+            kept = batch.take(rows.positions)
             if not rekeyed:
-                yield from records.keys(self._kafka, entry.tokens, rows.batch, kept)
+                yield from records.keys(self._kafka, serde.tokens, rows.batch, kept)
             yield from records.times(rows.batch, kept)
-            if not entry.tokens.enabled:
+            if not serde.tokens.enabled:
                 yield from records.bare_numbers(rows.batch)
             if self._model:
                 yield from records.fields(self._model, rows.batch)
@@ -82,25 +81,24 @@ class Sample:
     def labels(self) -> Iterator[Finding]:
         if not (plan := self._present.get("labels")):
             return
-        if messages := self._newest(plan.name):
-            rows = self._entry().labels(messages)
+        if batch := self._newest(plan.name):
+            rows = self._serde().labels(batch)
             yield from _readable("labels", plan.name, rows, "label_columns")
         else:
             detail = f"{plan.name} is empty, and without labels the model is never retrained."
             yield warning("labels", detail, "Send chargebacks and confirmed frauds to it.")
 
-    def _entry(self) -> IngestSerde:
-        entry = IngestSerde(self._kafka)
-        entry.tokens = _QuietTokens(self._kafka)
-        return entry
+    def _serde(self) -> IngestSerde:
+        serde = IngestSerde(self._kafka)
+        serde.tokens = _QuietTokens(self._kafka)
+        return serde
 
-    def _newest(self, topic: str) -> list[Message]:
+    def _newest(self, topic: str) -> InputBatch:
         firsts, ends = self._kafka.offsets(topic, end=False), self._kafka.offsets(topic)
         # A transaction's marker takes an offset too.
         each = self._size // len(ends) + 2
         starts = {partition: max(first, ends[partition] - each) for partition, first in firsts.items()}
-        with closing(self._kafka.read_all(topic, starts)) as messages:
-            return list(messages)
+        return InputBatch.of(topic, list(self._kafka.read_all(topic, starts)))
 
 
 def _readable(check: str, topic: str, rows: ValidatedBatch, setting: str) -> Iterator[Finding]:

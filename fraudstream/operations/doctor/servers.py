@@ -19,8 +19,7 @@ _NEARLY_FULL = 0.8
 
 
 def kafka(kafka: Kafka) -> Iterator[Finding]:
-    kafka.missing_topics()
-    brokers = len(kafka.admin.list_topics(timeout=TIMEOUT_SECONDS).brokers)
+    brokers = len(kafka.metadata().brokers)
     protocol = str(kafka.settings.bus.client.get("security.protocol", "plaintext")).upper()
     yield ok("kafka", f"{brokers} broker(s) at {kafka.settings.kafka}, over {protocol}.")
 

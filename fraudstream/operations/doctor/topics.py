@@ -36,7 +36,7 @@ _IF_SHORT = {
 def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[Finding]:
     findings, to_create = [], []
     for plan in missing:
-        cause, mend = kafka.absence(plan.name)
+        cause, mend = kafka.why_missing(plan.name)
         if plan.ours and GRANT not in mend:
             to_create.append(plan.name)
         else:
@@ -44,7 +44,7 @@ def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[F
     if to_create:
         detail = f"These topics of ours do not exist yet: {', '.join(to_create)}."
         findings.append(warning("topics", detail, "`fraudstream run` and `fraudstream train --promote` create them."))
-    cluster = kafka.admin.list_topics(timeout=TIMEOUT_SECONDS)
+    cluster = kafka.metadata()
     least = least_replicas(kafka.settings.bus, known_brokers(cluster))
     for purpose, plan in present.items():
         partitions = list(cluster.topics[plan.name].partitions.values())
@@ -66,15 +66,12 @@ def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[F
 
 def permissions(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     """Kafka does not tell a user what it may do with a transactional id."""
-    asking: dict[str, Any] = {"include_authorized_operations": True, "request_timeout": TIMEOUT_SECONDS}
-    names, group = [plan.name for plan in present.values()], kafka.group("aggregator")
-    described = kafka.admin.describe_topics(TopicCollection(names), **asking) if names else {}
-    allowed = {name: {each.name for each in told.result().authorized_operations} for name, told in described.items()}
+    allowed, group = allowed_operations(kafka, [plan.name for plan in present.values()]), kafka.group("aggregator")
     lacking: dict[str | None, list[str]] = {}
     for grant in grants(kafka.settings):
         if grant.name in allowed and grant.operation in {"READ", "WRITE"} - allowed[grant.name]:
             lacking.setdefault(grant.only_for, []).append(f"{grant.operation.lower()} {grant.name}")
-    if not _may_join(kafka.admin.describe_consumer_groups([group], **asking)[group]):
+    if not may_join(kafka, group):
         lacking.setdefault(None, []).append(f"join the group {group}")
     for purpose, actions in lacking.items():
         detail = f"This user may not {' or '.join(actions)}."
@@ -87,15 +84,13 @@ def permissions(kafka: Kafka, present: Plans) -> Iterator[Finding]:
 
 
 def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
-    resources = {purpose: ConfigResource("topic", plan.name) for purpose, plan in present.items()}
-    asked = kafka.admin.describe_configs([*resources.values()], request_timeout=TIMEOUT_SECONDS) if present else {}
-    findings, hidden, cluster = list[Finding](), [], kafka.admin.list_topics(timeout=TIMEOUT_SECONDS)
+    configs = kafka.topic_configs([plan.name for plan in present.values()])
+    findings, hidden, cluster = list[Finding](), [], kafka.metadata()
     for purpose, plan in present.items():
-        if _refused(answer := asked[resources[purpose]], KafkaError.TOPIC_AUTHORIZATION_FAILED):
+        if (config := configs.get(plan.name)) is None:
             hidden.append(plan.name)
         else:
-            config = {name: str(entry.value) for name, entry in answer.result().items()}
-            findings += _kept(purpose, plan, config, kafka.settings.features.retention_ms)
+            findings += _kept(purpose, plan, config, kafka.settings.state_retention_ms)
             replicas = min(len(partition.replicas) for partition in cluster.topics[plan.name].partitions.values())
             in_sync = min(replicas, min_insync_replicas(kafka.settings.bus, replicas))
             if (found := int(config.get("min.insync.replicas", in_sync))) < in_sync:
@@ -108,10 +103,10 @@ def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
 
 
 def gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
-    if {*inputs(kafka).values()} <= {plan.name for plan in present.values()}:
-        for role in inputs(kafka):
+    if {*input_topics(kafka).values()} <= {plan.name for plan in present.values()}:
+        for role in input_topics(kafka):
             # Without offsets of its own, a scorer's check reads the whole features topic.
-            if (role != "scorer" or not fused(kafka)) and offsets_are_lost(kafka, role):
+            if (role != "scorer" or not is_fused(kafka)) and offsets_are_lost(kafka, role):
                 detail = f"The group {kafka.group(role)} has lost its offsets, so the {role} will not start."
                 yield fault("offsets", detail, "Run `fraudstream restore-offsets`.")
     for role, purpose in (("aggregator", "transactions"), ("rekeyer", "rekey_from")):
@@ -152,16 +147,3 @@ def _kept(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int
         if limited:
             detail = f"{plan.name} is limited by size, so it may keep less than its time. {_IF_SHORT[purpose]}"
             yield warning("retention", detail, setting("retention.bytes=-1"))
-
-
-def _may_join(answer: Any) -> bool:
-    """Of a group that does not exist yet, Kafka tells only whether the user may see it."""
-    if answer.exception():
-        return not _refused(answer, KafkaError.GROUP_AUTHORIZATION_FAILED)
-    operations = answer.result().authorized_operations
-    return not operations or any(each.name == "READ" for each in operations)
-
-
-def _refused(answer: Any, code: int) -> bool:
-    error = answer.exception()
-    return bool(error) and error.args[0].code() == code

@@ -11,7 +11,7 @@ from fraudstream_schemas.time import to_date
 
 
 def closed_days(kafka: Kafka) -> Iterator[Finding]:
-    for commit in kafka.commits("retrainer", kafka.topics.control):
-        if (time_ms := closed_until_ms(commit.metadata or "")) > wall_ms() + CLOCK_SKEW_MS:
+    for commit in kafka.commits("retrainer", kafka.topics.control).values():
+        if (time_ms := closed_until_ms(commit.metadata)) > wall_ms() + CLOCK_SKEW_MS:
             detail = f"The retrainer has closed days until {to_date(time_ms)}, so it reports and learns nothing."
             yield fault("watermark", detail, "Check its clock, and start it again: it then opens those days.")

@@ -27,15 +27,6 @@ from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.model.releases import require_features
 
-# What a producer is told once another has taken its id, depending on the step that it had reached.
-_FENCED = (
-    KafkaError._FENCED,
-    KafkaError._FATAL,
-    KafkaError._STATE,
-    KafkaError.PRODUCER_FENCED,
-    KafkaError.INVALID_PRODUCER_EPOCH,
-    KafkaError.INVALID_TXN_STATE,
-)
 _ATTEMPTS = 10
 
 
@@ -43,24 +34,24 @@ class LiveModelChanged(BadBundle):
     pass
 
 
-def release_lock(kafka: Kafka) -> AbstractContextManager[Committer]:
-    """Whoever changes releases or the pin takes this, then reads the topic, then commits with it.
+def release_lock(kafka: Transport) -> AbstractContextManager[Committer]:
+    """A committer for changing releases or the pin. Take it, then read the topic, then commit with it.
 
     All share one transactional id, so taking it fences anyone who read earlier and has yet to commit.
     """
     return closing(Committer(kafka, kafka.group("releases")))
 
 
-def release_history(kafka: Kafka, registry: ModelRegistry) -> ReleaseHistory:
+def release_history(kafka: Transport, registry: ModelRegistry) -> ReleaseHistory:
     index = read_index(kafka)
     return replace(index.history(), pinned=True) if _stored_pin(index, registry) else index.history()
 
 
-def promote(kafka: Kafka, registry: ModelRegistry, version: str, why: str) -> ReleaseHistory:
+def promote(kafka: Transport[AggregatorSettings], registry: ModelRegistry, version: str, why: str) -> ReleaseHistory:
     return _change(kafka, registry, _promotion(kafka, registry, version, why))
 
 
-def roll_back(kafka: Kafka, registry: ModelRegistry, why: str, from_release: str | None = None) -> ReleaseHistory:
+def roll_back(kafka: Transport[AggregatorSettings], registry: ModelRegistry, why: str, from_release: str | None = None) -> ReleaseHistory:
     """Brings back the model that the live one replaced, with the thresholds that it last had.
 
     `from_release` is the id of the release that the person saw as live.
@@ -75,7 +66,7 @@ def roll_back(kafka: Kafka, registry: ModelRegistry, why: str, from_release: str
     return _change(kafka, registry, lambda index: records)
 
 
-def pin(kafka: Kafka, registry: ModelRegistry, version: str | None, why: str) -> ReleaseHistory:
+def pin(kafka: Transport[AggregatorSettings], registry: ModelRegistry, version: str | None, why: str) -> ReleaseHistory:
     """Keeps a model in place until it is unpinned: `version`, or else the one that is live as this begins."""
     live = read_index(kafka).history().live
     if not (pinned := version or (live and live.model)):
@@ -89,17 +80,17 @@ def pin(kafka: Kafka, registry: ModelRegistry, version: str | None, why: str) ->
     return _change(kafka, registry, change)
 
 
-def unpin(kafka: Kafka, registry: ModelRegistry) -> ReleaseHistory:
+def unpin(kafka: Transport[AggregatorSettings], registry: ModelRegistry) -> ReleaseHistory:
     return _change(kafka, registry, lambda index: [Pin(False)])
 
 
-def tidy_releases(kafka: Kafka, registry: ModelRegistry) -> None:
+def tidy_releases(kafka: Transport[AggregatorSettings], registry: ModelRegistry) -> None:
     """Moves a pin file to the topic, and deletes the records that nothing needs."""
     _change(kafka, registry, lambda index: [])
 
 
 def _promotion(
-    kafka: Kafka, registry: ModelRegistry, version: str, why: str
+    kafka: Transport[AggregatorSettings], registry: ModelRegistry, version: str, why: str
 ) -> Callable[[ControlIndex], list[ControlRecord]]:
     released = {each.model: each for each in read_index(kafka).history().releases}
     if version in released and not registry.is_available(version):
@@ -120,7 +111,7 @@ def _promotion(
 
 
 def _release(
-    kafka: Kafka, bundle: Bundle, thresholds: Thresholds | None, why: str, rollback: bool = False
+    kafka: Transport[AggregatorSettings], bundle: Bundle, thresholds: Thresholds | None, why: str, rollback: bool = False
 ) -> list[ControlRecord]:
     require_features(Model(bundle), kafka.settings.features.names)
     if to_ms(as_of := bundle.manifest.training.as_of) > wall_ms() + MAX_AHEAD_MS:
@@ -131,22 +122,22 @@ def _release(
 
 
 def _change(
-    kafka: Kafka, registry: ModelRegistry, change: Callable[[ControlIndex], list[ControlRecord]]
+    kafka: Transport[AggregatorSettings], registry: ModelRegistry, change: Callable[[ControlIndex], list[ControlRecord]]
 ) -> ReleaseHistory:
-    """A person's change is tried again if the retrainer or another person comes between."""
+    """Commits a change, and tries again if the retrainer or another person comes between."""
     for attempt in count(1):
         try:
             with release_lock(kafka) as committer:
                 index, output, now_ms = read_index(kafka), OutputBatch(), wall_ms()
                 keys = [*index.retired_keys(now_ms), *index.expired_keys(now_ms)]
-                output.add(kafka.topics.control, [None] * len(keys), keys)
-                add_control(output, kafka, [*_stored_pin(index, registry), *change(index)])
+                output.add(tombstones(kafka, keys))
+                output.add(control_records(kafka, [*_stored_pin(index, registry), *change(index)]))
                 if output:
                     committer.commit(output)
                     committer.wait()
             break
-        except KafkaException as error:
-            if error.args[0].code() not in _FENCED or attempt == _ATTEMPTS:
+        except Fenced:
+            if attempt == _ATTEMPTS:
                 raise
             time.sleep(secrets.randbelow(200 * attempt) / 1000)
     registry.pin_file.unlink(missing_ok=True)
@@ -155,8 +146,8 @@ def _change(
     return history
 
 
-def copy_to_home(kafka: Kafka, registry: ModelRegistry, history: ReleaseHistory) -> None:
-    """For `score` and the like, which need no servers."""
+def copy_to_home(kafka: Transport, registry: ModelRegistry, history: ReleaseHistory) -> None:
+    """Copies the live bundle and the releases to the registry, for commands like `score` that need no servers."""
     if history.live and not registry.has_bundle(history.live.model):
         with suppress(BadBundle):  # Whoever loads the release says that it is damaged.
             registry.save_if_missing(read_bundle(kafka, history.live))
@@ -164,5 +155,5 @@ def copy_to_home(kafka: Kafka, registry: ModelRegistry, history: ReleaseHistory)
 
 
 def _stored_pin(index: ControlIndex, registry: ModelRegistry) -> list[Pin]:
-    """The pin file counts until the topic has a pin record."""
+    """The pin of version 0.1.0's pin file, which counts until the topic has a pin record."""
     return [record for record in [Pin(True)] if record.key not in index and registry.pin_file.exists()]

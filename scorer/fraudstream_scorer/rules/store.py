@@ -1,4 +1,4 @@
-"""The rules and lists as the control topic has them, for whoever changes them."""
+"""Reads and changes the rules and lists on the control topic."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -24,28 +24,28 @@ class RuleSet:
     rule_records: list[Rules] = field(default_factory=list)
 
     @classmethod
-    def read(cls, kafka: Kafka) -> Self:
-        edition, chunks, lists = cls(), dict[int, Chunk](), list[Chunk]()
+    def read(cls, kafka: Transport) -> Self:
+        rule_set, chunks, lists = cls(), dict[int, Chunk](), list[Chunk]()
         for message in kafka.read_all(kafka.topics.control):
-            if not (key := (message.key() or b"").decode(errors="replace")).startswith(("rules/", "lists")):
+            if not (key := key_of(message)).startswith(("rules/", "lists")):
                 continue
-            if not message.value():
-                edition.rule_records = [record for record in edition.rule_records if record.key != key]
+            if not message.value:
+                rule_set.rule_records = [record for record in rule_set.rule_records if record.key != key]
             record = readable_control(message)
             if isinstance(record, Chunk):
                 chunks[record.index] = record
             elif isinstance(record, Lists):
-                edition.version, lists, chunks = record.version, list(chunks.values()), {}
+                rule_set.version, lists, chunks = record.version, list(chunks.values()), {}
             elif isinstance(record, Rules):
-                edition.version, edition.rules = record.version, {rule.name: rule for rule in record.rules}
-                edition.rule_records.append(record)
+                rule_set.version, rule_set.rules = record.version, {rule.name: rule for rule in record.rules}
+                rule_set.rule_records.append(record)
         if lists:
-            edition.entries = pa.table(from_arrow(joined(lists)))
-        return edition
+            rule_set.entries = pa.table(from_arrow(joined(lists)))
+        return rule_set
 
 
-def rules_transaction(kafka: Kafka) -> AbstractContextManager[OutputBatch]:
-    """Read the edition within this, and put the change in the output.
+def rules_transaction(kafka: Transport) -> AbstractContextManager[OutputBatch]:
+    """Opens the transaction of a change. Read the `RuleSet` within it, and add the change to its output batch.
 
     Every editor takes the same transactional id before it reads. That fences any editor that read earlier, so no
     change is built on a version that another has replaced.

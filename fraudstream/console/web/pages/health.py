@@ -27,7 +27,7 @@ def health_page(ctx: Analyst) -> Response:
         report, unsent = health_stats.latest_drift_report(connection), health_stats.unsent_verdicts(connection)
     try:
         history = release_history(console.kafka, registry)
-    except (Unreachable, KafkaException):
+    except Unreachable:
         history = registry.cached_history()
     return render(
         ctx.request,
