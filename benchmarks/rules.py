@@ -17,8 +17,10 @@ from benchmarks.small_world import small_world
 from fraudstream.offline.driver import FastPath
 from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import Committer, OutputBatch
+from fraudstream_core.kafka.commits import Committer
+from fraudstream_core.kafka.records import OutputBatch, Records
 from fraudstream_schemas.codecs.arrow import arrow_messages, from_arrow, to_arrow
 from fraudstream_schemas.codecs.json import encode, record_keys
 from fraudstream_schemas.columns import TRANSACTIONS, slices, times_ms, to_numpy
@@ -46,9 +48,9 @@ def _stage(message: bytes, controls: Controls) -> None:
 def _outputs(message: bytes, controls: Controls) -> OutputBatch:
     scored, output, topics = score(ValidatedBatch.whole(from_arrow(message)), controls), OutputBatch(), Topics()
     alerts = scored.alerts()
-    output.add(topics.decisions, encode(scored.decisions()), record_keys(scored.rows.batch))
-    output.add(topics.alerts, encode(alerts), [alert.card_id for alert in alerts])
-    output.add(topics.features, list(arrow_messages(scored.rows.batch)))
+    output.add(Records(topics.decisions, encode(scored.decisions()), record_keys(scored.rows.batch)))
+    output.add(Records(topics.alerts, encode(alerts), [alert.card_id for alert in alerts]))
+    output.add(Records(topics.features, list(arrow_messages(scored.rows.batch))))
     return output
 
 

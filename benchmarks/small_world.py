@@ -15,11 +15,14 @@ from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
+from fraudstream_aggregator.recovery.backfill import Backfill
 from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.service import Replay
-from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
+from fraudstream_producer.simulator.scenarios import simulate
+from fraudstream_producer.simulator.script import Fraud, Scenario
 from fraudstream_producer.stream import Stream
 
 

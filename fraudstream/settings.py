@@ -1,12 +1,9 @@
 """Settings: `fraudstream.toml`, overridden by a folder of secrets, and that by `FRAUDSTREAM_...` in the environment."""
 
 import os
-import re
 import tomllib
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import unquote
 
 from pydantic import (
     Field,
@@ -15,7 +12,6 @@ from pydantic import (
     ValidationInfo,
     field_serializer,
     field_validator,
-    model_validator,
 )
 from pydantic_settings import (
     BaseSettings,
@@ -26,20 +22,12 @@ from pydantic_settings import (
     TomlConfigSettingsSource,
 )
 
-from fraudstream_aggregator.features.definitions import FeaturePolicy
-from fraudstream_core.kafka.client_settings import check_client_settings
 from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_producer.files.config import FileFormat
-from fraudstream_retrainer.drift.monitor import DriftPolicy
-from fraudstream_retrainer.schedule import RetrainPolicy
-from fraudstream_retrainer.training.budget import Budget
-from fraudstream_retrainer.training.trainer import TrainingPolicy
+from fraudstream_retrainer.settings import RetrainerSettings
 from fraudstream_schemas.config import Policy
 from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.time import Duration
-from fraudstream_schemas.topics import Topics
 
 _PREFIX = "FRAUDSTREAM_"
 FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
@@ -142,5 +130,3 @@ def load_settings(**overrides: Any) -> Settings:
 
 def _settings_file() -> Path:
     return Path(os.environ.get(FILE_VARIABLE, "fraudstream.toml"))
-
-

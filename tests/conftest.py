@@ -6,7 +6,8 @@ from numba.core import event
 
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
-from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
+from fraudstream_producer.simulator.scenarios import simulate
+from fraudstream_producer.simulator.script import Fraud, Scenario
 from tests.support.detector import isolated_detector
 from tests.support.registry import registry_server, stand_in_server
 from tests.support.servers import start_servers

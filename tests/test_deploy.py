@@ -79,7 +79,7 @@ def pods_of(resources):
 
 def test_every_metric_named_is_one_that_is_exported():
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    with serving_metrics(address, {"any": RoleHealth()}):
+    with serving_metrics(address, RoleHealth("any").metrics):
         exported = set(re.findall(r"^# TYPE (\w+)", httpx.get(f"http://{address}/metrics", trust_env=False).text, re.M))
     texts = "".join(path.read_text() for path in DEPLOY.glob("*/*"))
     named = set(re.findall(r"\b(?:fraudstream|process)_\w+", texts))

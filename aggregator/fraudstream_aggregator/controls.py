@@ -1,6 +1,10 @@
 """What the aggregator takes from the control topic: the merchant statistics that the retrainer publishes."""
 
+from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_core.control.handler import ControlHandler
+from fraudstream_schemas.codecs.arrow import from_arrow
+from fraudstream_schemas.control import ControlRecord, MerchantChanges
 
 
 class MerchantControls(ControlHandler):

@@ -10,7 +10,26 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_aggregator.controls import MerchantControls
+from fraudstream_aggregator.recovery.card_moves import Span
+from fraudstream_aggregator.recovery.partitions import Partitions
+from fraudstream_aggregator.settings import AggregatorSettings
+from fraudstream_aggregator.stage import Aggregator
+from fraudstream_aggregator.state.cache import CardCache
+from fraudstream_core.control.handler import ControlHandler
+from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.records import Commit, InputBatch, OutputBatch, TopicPartition
+from fraudstream_core.kafka.transport import Transport
+from fraudstream_core.metrics import RoleHealth
+from fraudstream_core.pan.card_numbers import compile_searches
+from fraudstream_core.serde.ingest import ingest_serde, skipped
+from fraudstream_core.worker.dead_letters import dead_letters
+from fraudstream_core.worker.features import FeatureWriter
+from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor
+from fraudstream_core.worker.sizing import dead_letter_records
+from fraudstream_schemas.codecs.json import decode_transactions
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.validation import ValidatedBatch
 
 # The commit metadata of an aggregator whose batches still need a scorer.
 UNSCORED = "unscored"
@@ -128,9 +147,9 @@ class AggregatorProcessor(Processor):
 
     def _decode(self, batch: InputBatch, output: OutputBatch) -> tuple[ValidatedBatch, list[Span]]:
         rows = self._partitions.clock_check.reject_future(self._serde.transactions(batch), batch, output)
-        bounds, spans = np.r_[0, np.flatnonzero(np.diff(batch.partitions)) + 1, len(batch)], []
-        row_bounds = rows.positions.searchsorted(bounds).tolist()
-        for records, kept in zip(pairwise(bounds.tolist()), pairwise(row_bounds), strict=True):
+        bounds, spans = [0, *(np.flatnonzero(np.diff(batch.partitions)) + 1).tolist(), len(batch)], []
+        row_bounds = np.searchsorted(rows.positions, bounds).tolist()
+        for records, kept in zip(pairwise(bounds), pairwise(row_bounds), strict=True):
             partition = self._partitions.owned[int(batch.partitions[records[0]])]
             spans.append(Span(partition.number, partition.cards, partition.committed, slice(*records), range(*kept)))
         return rows, spans
@@ -142,7 +161,9 @@ class AggregatorProcessor(Processor):
         rows = self._aggregator.aggregate(
             rows,
             offsets,
-            moves.merging(spans, rows.batch["card_id"], offsets) if moves else [(each.cards, each.rows) for each in spans],
+            moves.merging(spans, rows.batch["card_id"], offsets)
+            if moves
+            else [(each.cards, each.rows) for each in spans],
             replayed[rows.positions],
             lambda: partition_map.split | moves.out_of_order if moves and moves.out_of_order else partition_map.split,
         )

@@ -1,5 +1,6 @@
 """The settings that the aggregator adds to the shared ones."""
 
+from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_core.settings import CoreSettings
 
 

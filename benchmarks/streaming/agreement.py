@@ -25,11 +25,9 @@ def check_agreement(arena: Arena, contender: Contender) -> float:
         # The offsets can show a moment before the decisions of the same transaction do.
         time.sleep(0.5)
         kafka = running.kafka
-        decisions = featured = [
-            json.loads(message.value() or b"") for message in kafka.read_all(kafka.topics.decisions)
-        ]
+        decisions = featured = [json.loads(message.value or b"") for message in kafka.read_all(kafka.topics.decisions)]
         if contender not in PEERS:
-            batches = (from_arrow(message.value() or b"") for message in kafka.read_all(kafka.topics.features))
+            batches = (from_arrow(message.value or b"") for message in kafka.read_all(kafka.topics.features))
             featured = [row for batch in batches for row in batch.to_pylist()]
 
     matrix = common_matrix(rows)

@@ -25,6 +25,7 @@ from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import Sandbox, kafka_server, redis_server
 from fraudstream.settings import load_settings
 from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.topics import Topics

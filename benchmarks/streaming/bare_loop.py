@@ -6,11 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-from confluent_kafka import Message, TopicPartition
+from confluent_kafka import Message
 
 from fraudstream.settings import load_settings
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import Committer, OutputBatch
+from fraudstream_core.kafka.commits import Committer
+from fraudstream_core.kafka.records import Commit, OutputBatch, Records, TopicPartition
 from fraudstream_schemas.events import Transaction
 
 
@@ -41,9 +42,9 @@ def main() -> None:
         ids, cards, times = (list(map(attrgetter(name), payments)) for name in Answer.__struct_fields__[:3])
         last: dict[Any, Any] = dict(zip(map(Message.partition, messages), messages, strict=True))
         output = OutputBatch(
-            offsets=[TopicPartition(topics.transactions, n, each.offset() + 1) for n, each in last.items()]
+            offsets={TopicPartition(topics.transactions, n): Commit(each.offset() + 1) for n, each in last.items()}
         )
-        output.add(topics.decisions, list(map(encode, map(Answer, ids, cards, times))), cards)
+        output.add(Records(topics.decisions, list(map(encode, map(Answer, ids, cards, times))), cards))
         committer.commit(output, consumer.consumer_group_metadata())
 
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.time import wall_ms
+from fraudstream_schemas.time import wall_clock_ms
 
 _COUNTERS = {
     "records": "Records handled from the role's topic.",
@@ -48,7 +48,9 @@ class Metrics(Collector):
         disable_created_metrics()
         self.registry, self.roles = CollectorRegistry(), dict[str, RoleHealth]()
         labelled = (["role"], "fraudstream")
-        self.counters = {name: Counter(name, text, *labelled, registry=self.registry) for name, text in _COUNTERS.items()}
+        self.counters = {
+            name: Counter(name, text, *labelled, registry=self.registry) for name, text in _COUNTERS.items()
+        }
         self.gauges = {name: Gauge(name, text, *labelled, registry=self.registry) for name, text in _GAUGES.items()}
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -87,7 +89,7 @@ class RoleHealth:
 
     def observe_latency(self, timestamps_ms: Array) -> None:
         """Records that the inputs with these Kafka timestamps have been decided."""
-        latencies_ms, (counts, total_ms) = (wall_ms() - timestamps_ms).clip(0), self.latencies
+        latencies_ms, (counts, total_ms) = (wall_clock_ms() - timestamps_ms).clip(0), self.latencies
         added = np.bincount(_LATENCY_BUCKETS_MS.searchsorted(latencies_ms), minlength=len(counts))
         self.latencies = counts + added, total_ms + int(latencies_ms.sum())
 

@@ -12,6 +12,7 @@ from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError, Sentinel
 
 from fraudstream_core.connection_errors import redis_advice
+from fraudstream_core.settings import CoreSettings
 from fraudstream_schemas.errors import BadSetting, Unreachable
 
 Client = Redis | RedisCluster

@@ -1,8 +1,6 @@
 """The settings that every service needs. Services add their own in subclasses, and `fraudstream.settings` loads all."""
 
-import os
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -11,19 +9,11 @@ from urllib.parse import unquote
 from pydantic import (
     Field,
     SecretStr,
-    ValidationError,
-    ValidationInfo,
-    field_serializer,
     field_validator,
     model_validator,
 )
 from pydantic_settings import (
     BaseSettings,
-    NestedSecretsSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-    SettingsError,
-    TomlConfigSettingsSource,
 )
 
 from fraudstream_core.kafka.client_settings import check_client_settings
@@ -31,8 +21,6 @@ from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_schemas.config import Policy
-from fraudstream_schemas.errors import BadSetting
-from fraudstream_schemas.time import Duration
 from fraudstream_schemas.topics import Topics
 
 _CREDENTIALS = r"(?<=://)([^/]*)@"

@@ -49,7 +49,6 @@ def main() -> None:
 
 def _message(error: Exception) -> str | None:
     """Words for a fault that the user can mend. Anything else is a bug, and keeps its traceback."""
-    from fraudstream_core.kafka.cluster import GRANT
     from fraudstream_core.redis_client import REDIS_ERRORS
 
     if isinstance(error, REDIS_ERRORS):

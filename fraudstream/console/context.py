@@ -9,6 +9,7 @@ from fraudstream.console.db.database import Database
 from fraudstream.console.gateway import DecisionGateway
 from fraudstream.console.rules.store import RuleStore
 from fraudstream.console.uploads.scoring import Uploads
+from fraudstream.settings import Settings
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.key_check import checked_tokens
 

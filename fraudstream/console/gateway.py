@@ -1,6 +1,5 @@
 """Decides while the payment waits: sends it down the transactions topic, and watches for its decision."""
 
-from itertools import chain
 import asyncio
 import hashlib
 import time
@@ -8,23 +7,25 @@ from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-from confluent_kafka import OFFSET_END, KafkaError, KafkaException, TopicPartition
 from sqlalchemy import bindparam, delete, select
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import answers
 from fraudstream.console.errors import Conflict, DeadlineExceeded, RequestError, Unavailable
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka, at_end
-from fraudstream_core.kafka.new_partitions import NewPartitions
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import Record, Records, TopicPartition
+from fraudstream_core.kafka.transport import END, TIMEOUT_SECONDS, KafkaFailure
 from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.codecs.json import decode_transactions, to_structs
 from fraudstream_schemas.events import DeadLetter, Transaction
-from fraudstream_schemas.time import DAY_MS, now_ms
+from fraudstream_schemas.time import DAY_MS
 
 MAX_WAITING = 20_000
 KEPT_MS = DAY_MS
@@ -75,7 +76,9 @@ class DecisionGateway:
 
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._topics = kafka, database, kafka.topics
-        self._producer = kafka.open_producer(options={"linger.ms": 0, "delivery.report.only.error": False, "message.timeout.ms": 1_000 * TIMEOUT_SECONDS})
+        self._producer = kafka.open_producer(
+            options={"linger.ms": 0, "delivery.report.only.error": False, "message.timeout.ms": 1_000 * TIMEOUT_SECONDS}
+        )
         self._waiting: dict[str, _Waiting] = {}
         self._serde, self._partitions = ingest_serde(kafka), len(kafka.partitions(kafka.topics.transactions))
         compile_searches()
@@ -190,7 +193,9 @@ class DecisionGateway:
                 waiting.place = partition, offset
 
         try:
-            self._producer.send(Records(self._topics.transactions, [request.value], [request.key], [request.partition]), delivered)
+            self._producer.send(
+                Records(self._topics.transactions, [request.value], [request.key], [request.partition]), delivered
+            )
         except KafkaFailure as error:
             waiting.settle(Unavailable(f"Kafka did not take the transaction: {error}"))
         return waiting

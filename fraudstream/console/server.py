@@ -10,7 +10,7 @@ from threading import Event
 
 from fraudstream.settings import Settings
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.worker.loop import keep_running
+from fraudstream_core.worker.restarts import keep_running
 from fraudstream_schemas.errors import BadSetting, importing_extra
 
 log = logging.getLogger(__name__)

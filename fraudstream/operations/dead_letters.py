@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 
 from fraudstream.operations.printable import printable
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
-from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import Record, Records
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS
 from fraudstream_core.pan.masking import STARS, masked, masked_record, without_secrets
 from fraudstream_core.serde.framing import MAGIC_BYTES
 from fraudstream_core.serde.ingest import ingest_serde

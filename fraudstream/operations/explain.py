@@ -16,7 +16,8 @@ from fraudstream.settings import Settings
 from fraudstream_aggregator.recovery.backfill import card_transactions, history_before
 from fraudstream_core.control.records import readable_control
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import Record
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.store.archive import Archive

@@ -7,7 +7,7 @@ from fraudstream_core.control.records import read_index
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.errors import BadBundle
-from fraudstream_scorer.controls import read_bundle
+from fraudstream_scorer.service import read_bundle
 
 
 def require_live_inputs(kafka: Kafka, stream: Stream, windows_only: bool) -> None:

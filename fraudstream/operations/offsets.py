@@ -2,12 +2,12 @@
 
 from contextlib import closing
 
-from confluent_kafka import TopicPartition
-
-from fraudstream.run.fused import UNSCORED
-from fraudstream.run.lost_offsets import LostOffsets, handled, inputs, offsets_are_lost
+from fraudstream.run.lost_offsets import LostOffsets, input_topics, offsets_are_lost, processed_offsets
+from fraudstream_aggregator.service import UNSCORED
 from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.admin import set_offsets
 from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import Commit
 
 
 def restore_offsets(kafka: Kafka, from_start: bool) -> dict[str, dict[int, int]]:
@@ -27,7 +27,7 @@ def restore_offsets(kafka: Kafka, from_start: bool) -> dict[str, dict[int, int]]
 
 def _after_outputs(kafka: Kafka, role: str, topic: str) -> dict[int, int]:
     offsets: dict[int, int] = {}
-    for partition, offset in progress(kafka, role):
+    for partition, offset in processed_offsets(kafka, role):
         offsets[partition] = max(offset, offsets.get(partition, 0))
     firsts, ends = kafka.offsets(topic, end=False), kafka.offsets(topic)
     for partition, offset in offsets.items():

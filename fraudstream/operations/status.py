@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from fraudstream.operations.dead_letters import dead_letters
-from fraudstream.run.fused import fused
+from fraudstream.run.fused import is_fused
 from fraudstream_core.control.records import read_index
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.drift import DriftReport

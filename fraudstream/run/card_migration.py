@@ -2,14 +2,14 @@
 
 import logging
 from contextlib import closing, suppress
-from itertools import islice
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.control.records import add_control, readable_control
+from fraudstream_aggregator.state.redis_store import Keys, delete_state
+from fraudstream_core.control.records import control_records, readable_control, tombstones
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.card_key import LostKey
 from fraudstream_core.pan.key_check import checked_tokens, fingerprints
@@ -24,7 +24,6 @@ from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transact
 from fraudstream_scorer.rules.syntax import BadRule
 
 log = logging.getLogger(__name__)
-
 
 
 def migrate_rules(kafka: Kafka) -> None:

@@ -12,6 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import Event
 
+from fraudstream_aggregator.service import UNSCORED, Downstream
+from fraudstream_core.kafka.records import OutputBatch
+from fraudstream_core.kafka.topics import partitions_for
+from fraudstream_core.kafka.transport import Transport
+from fraudstream_core.worker.processor import PartitionAssignment
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.errors import Unreachable
+from fraudstream_schemas.validation import ValidatedBatch
+from fraudstream_scorer.service import DecisionWriter
+
 log = logging.getLogger(__name__)
 
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from itertools import islice
-from typing import Any
 
 import numpy as np
-from confluent_kafka import KafkaException, TopicPartition
 
 from fraudstream_aggregator.recovery.log import RecoveryLog
 from fraudstream_core.hashing import fingerprints
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.records import Record
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.columns import Array
@@ -35,8 +33,8 @@ def require_offsets(kafka: Transport, role: str) -> None:
     if offsets_are_lost(kafka, role):
         raise LostOffsets(
             f"The group {kafka.group(role)} has no offsets, but our outputs show that it has handled records of "
-            f"{input_topics(kafka)[role]}, which would be handled twice. Kafka forgets the offsets of a group that stays "
-            "empty. To go on where the outputs end, run `fraudstream restore-offsets`. To handle every retained "
+            f"{input_topics(kafka)[role]}, which would be handled twice. Kafka forgets the offsets of a group that "
+            "stays empty. To go on where the outputs end, run `fraudstream restore-offsets`. To handle every retained "
             "record again, add --from-start."
         )
 
@@ -45,14 +43,14 @@ def offsets_are_lost(kafka: Transport, role: str) -> bool:
     """Whether the group has no offsets although it has outputs. A group's offsets expire together."""
     if kafka.committed(role, topic := input_topics(kafka)[role]):
         return False
-    with closing(progress(kafka, role)) as evidence:
+    with closing(processed_offsets(kafka, role)) as evidence:
         if next(evidence, None) is None:
             return False
     # The outputs may be those of a worker that has just made the group's first commit.
     return not kafka.commits(role, topic, await_open=True)
 
 
-def progress(kafka: Transport, role: str) -> Progress:
+def processed_offsets(kafka: Transport, role: str) -> Progress:
     ends = kafka.offsets(input_topics(kafka)[role])
     if any(ends.values()):
         with closing({"aggregator": _aggregated, "scorer": _scored, "rekeyer": _rekeyed}[role](kafka)) as evidence:
@@ -76,7 +74,11 @@ def _scored(kafka: Transport) -> Progress:
     with closing(kafka.read_all(kafka.topics.features)) as records:
         for record in records:
             header = headers.numbers(record)
-            source, end, scored = header.get(headers.SOURCE), header.get(headers.SOURCE_OFFSET), header.get(headers.SCORED)
+            source, end, scored = (
+                header.get(headers.SOURCE),
+                header.get(headers.SOURCE_OFFSET),
+                header.get(headers.SCORED),
+            )
             if source is None or (scored == 1 and not unscored) or (first_id := _first_id(record)) is None:
                 continue
             if scored != 1:

@@ -3,28 +3,33 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 
 from fraudstream.run import watchdog
 from fraudstream.run.card_migration import migrate_rules
-from fraudstream.run.fused import UnscoredBacklog
+from fraudstream.run.fused import FusedScorer, UnscoredBacklog
+from fraudstream.run.lost_offsets import require_offsets
 from fraudstream.run.state_migration import migrate_redis
 from fraudstream.sandbox.processes import Child
 from fraudstream.settings import Settings
 from fraudstream_aggregator.repartition import RepartitionProcessor
-from fraudstream_aggregator.service import AggregatorProcessor, ScorerProcessor
+from fraudstream_aggregator.service import Downstream, open_aggregator
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.metrics import RoleHealth
+from fraudstream_core.kafka.transport import Transport
+from fraudstream_core.metrics import Metrics, RoleHealth
 from fraudstream_core.metrics_server import serving_metrics
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_core.serde.ingest import ingest_serde
-from fraudstream_core.worker.loop import Worker
+from fraudstream_core.worker.loop import OpenProcessor, Worker
+from fraudstream_core.worker.processor import Processor
 from fraudstream_retrainer.service import run_retrainer
+from fraudstream_scorer.service import DecisionWriter, open_scorer
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +77,9 @@ def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, s
 
     if "aggregator" in roles and "scorer" in roles:
         both, backlog = RoleHealth("aggregator+scorer", metrics), UnscoredBacklog(kafka)
-        fused = worker(both, lambda: open_aggregator(kafka, both, FusedScorer(DecisionWriter(kafka, features, both), backlog)))
+        fused = worker(
+            both, lambda: open_aggregator(kafka, both, FusedScorer(DecisionWriter(kafka, features, both), backlog))
+        )
         # Its decisions count as the fused worker's, but it has no say in that one's health.
         scorer = worker(RoleHealth(), partial(open_scorer, kafka, features, both))
         runners += [(both, fused), (both, partial(backlog.run, scorer))]
@@ -83,8 +90,8 @@ def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, s
         health = RoleHealth("scorer", metrics)
         runners.append((health, worker(health, partial(open_scorer, kafka, features, health))))
     if "aggregator" in roles and kafka.settings.rekey_from:
-        health = RoleHealth("rekeyer", metrics)
-        runners.append((health, worker(health, partial(nullcontext, RepartitionProcessor(kafka, health)))))
+        rekeyer = RoleHealth("rekeyer", metrics)
+        runners.append((rekeyer, worker(rekeyer, lambda: nullcontext(RepartitionProcessor(kafka, rekeyer)))))
     if "retrainer" in roles:
         health = RoleHealth("retrainer", metrics)
         runners.append((health, partial(run_retrainer, kafka, health)))

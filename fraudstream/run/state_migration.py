@@ -7,8 +7,9 @@ from itertools import takewhile
 
 import pyarrow as pa
 
+from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.state.tokenise import tokenise_state
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch

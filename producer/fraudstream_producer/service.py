@@ -1,6 +1,5 @@
 """Sends a stream to Kafka, and waits at each day's end for the retrainer."""
 
-from typing import Protocol
 import logging
 import secrets
 import time
@@ -8,14 +7,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from threading import Event
+from typing import Protocol
 
 import pyarrow as pa
 
-from fraudstream_core.control.listener import ControlListener, wall_ms
+from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import control_records
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
-from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.kafka.records import Records
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.stream import Stream
@@ -25,7 +25,7 @@ from fraudstream_schemas.columns import slices, times_ms
 from fraudstream_schemas.control import Barrier
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.events import Label
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ class Replay:
 
     def _end_day(self, time_ms: int) -> None:
         listener = self._listener
-        if not listener or not self._decide_from_ms < time_ms <= wall_ms():
+        if not listener or not self._decide_from_ms < time_ms <= wall_clock_ms():
             return
         self._flush()
         transactions, labels = (

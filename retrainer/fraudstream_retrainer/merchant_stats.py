@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from fraudstream_aggregator.features import merchants
-from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, OUTSIZED_TIMES
+from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES
 from fraudstream_core.hashing import ABSENT, index_in
 from fraudstream_core.kernels import kernel
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
-from fraudstream_schemas.control import ControlRecord, MerchantChanges, in_chunks
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, ControlRecord, MerchantChanges, in_chunks
 from fraudstream_schemas.time import SIX_HOURS_MS, day_start, to_datetime, to_ms
 
 # A payment is odd for its card if it, or one in the week before, is far above the card's habit.
@@ -69,7 +69,7 @@ class MerchantReporter:
         record = MerchantChanges(f"{now:%Y-%m-%dT%H}", now, matured_until, whole=not earlier)
         blob = to_arrow(merchants.stats_to_batch(np.concatenate(changed)), compression="lz4")
         self._reported = reported
-        self._chain = [*(each for each in self._chain if not merchants.expired(each, record)), record]
+        self._chain = [*(each for each in self._chain if not each.expired(record)), record]
         return [*in_chunks(record.blob, blob), record]
 
     def _odd_for_card(self, day: int) -> Array:

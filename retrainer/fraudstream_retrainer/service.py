@@ -4,26 +4,24 @@ import logging
 import time
 from contextlib import ExitStack, closing
 from threading import Event
-from typing import Any
 
 import numpy as np
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 from filelock import FileLock, Timeout
 
-from fraudstream_core.control.listener import ControlListener, wall_ms
-from fraudstream_core.control.records import add_control
+from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.control.records import control_records, tombstones
 from fraudstream_core.control.release_history import ReleaseHistory
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka, at_end
-from fraudstream_core.kafka.commits import Committer, OutputBatch
-from fraudstream_core.kafka.consumer import Membership
-from fraudstream_core.kafka.new_partitions import NewPartitions
+from fraudstream_core.kafka.commits import Committer
+from fraudstream_core.kafka.records import Commit, OutputBatch, Record, Records, TopicPartition
+from fraudstream_core.kafka.transport import BEGINNING, Reader, Transport
 from fraudstream_core.metrics import RoleHealth
-from fraudstream_core.serde.ingest import ingest_serde
-from fraudstream_core.worker.dead_letters import dead_letter
-from fraudstream_core.worker.loop import keep_running
-from fraudstream_core.worker.sizing import letter_values
+from fraudstream_core.serde.ingest import ingest_serde, skipped
+from fraudstream_core.worker.dead_letters import dead_letter, dead_letters
+from fraudstream_core.worker.restarts import keep_running
+from fraudstream_core.worker.sizing import dead_letter_records
 from fraudstream_retrainer.deployment.manual import copy_to_home, release_lock, tidy_releases
+from fraudstream_retrainer.settings import RetrainerSettings
 from fraudstream_retrainer.stage import DayClose, Retrainer
 from fraudstream_retrainer.store import future_dates
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -38,8 +36,9 @@ from fraudstream_schemas.control import Barrier, BarrierAck, Chunk, Watermark
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import DeadLetter
 from fraudstream_schemas.limits import CLOCK_SKEW_MS
-from fraudstream_schemas.time import DAY_MS, six_hour_start, to_date, to_datetime, to_ms
+from fraudstream_schemas.time import DAY_MS, six_hour_start, to_date, to_datetime, to_ms, wall_clock_ms
 from fraudstream_schemas.validation import Rejection
+from fraudstream_scorer.controls import Controls
 
 log = logging.getLogger(__name__)
 
@@ -134,12 +133,12 @@ class _Session:
         registry, progress = self._home.registry, self._journal.progress
         attempts_file = self._home.folder / "training-attempts"
         self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, progress, attempts_file)
-        if progress.closed_until_ms > wall_ms() + CLOCK_SKEW_MS:
+        if progress.closed_until_ms > wall_clock_ms() + CLOCK_SKEW_MS:
             self._journal.close = DayClose()
         self._publish(unsent)
 
     def _repair_home(self) -> None:
-        now_ms, folder = wall_ms(), self._home.folder / "archive" / "future"
+        now_ms, folder = wall_clock_ms(), self._home.folder / "archive" / "future"
         future_dates.set_aside_stored_payments(self._history, now_ms, folder)
         if days := future_dates.redate_stored_labels(self._history, now_ms):
             self._commit(DayClose())
@@ -190,7 +189,7 @@ class _Session:
         if (history := self._listener.index.history()) != self._copied:
             copy_to_home(self._kafka, self._home.registry, history)
             self._copied = history
-        present_ms, barrier = wall_ms(), self._listener.barrier
+        present_ms, barrier = wall_clock_ms(), self._listener.barrier
         in_future = self._journal.progress.closed_until_ms > present_ms + CLOCK_SKEW_MS
         if in_future and not self._catching_up and self._rewind(present_ms):
             return
@@ -234,7 +233,7 @@ class _Session:
                 self._archive(record)
         if labels := batches.get(self._topics.labels):
             rows = self._serde.labels(labels)
-            self._history.labels.add(future_dates.dated_by(self._tokeniser.labels(rows.batch), wall_ms()))
+            self._history.labels.add(future_dates.dated_by(self._tokeniser.labels(rows.batch), wall_clock_ms()))
             self._letters += dead_letters(self._serde, labels, rows.rejections)
             self._health.count(labels=len(rows.batch), skipped_records=int(skipped(rows, len(labels)).sum()))
 
@@ -289,7 +288,7 @@ class _Session:
                 self._listener.catch_up()
                 journal.defer_to(self._listener.index.history())
                 journal.write(self._home.journal)
-                self._send(committer, self._listener.index.retired_keys(wall_ms()))
+                self._send(committer, self._listener.index.retired_keys(wall_clock_ms()))
         elif unsent:
             self._send(self._committer, [])
         self._health.set_gauges(closed_until_seconds=journal.progress.closed_until_ms / 1000)
@@ -309,7 +308,7 @@ class _Session:
 
     def _send(self, committer: Committer, retired_keys: list[str]) -> None:
         journal, index, output = self._journal, self._listener.index, OutputBatch()
-        records, keys = journal.close.control, [*retired_keys, *index.expired_keys(wall_ms())]
+        records, keys = journal.close.control, [*retired_keys, *index.expired_keys(wall_clock_ms())]
         release, live = journal.close.release, index.history().live
         if release and live and live.model == release.model and f"{release.blob}/0" in index:
             # New thresholds need no second copy of the bundle.

@@ -1,6 +1,11 @@
 """The settings that the retrainer adds to the aggregator's."""
 
 from fraudstream_aggregator.settings import AggregatorSettings
+from fraudstream_retrainer.drift.monitor import DriftPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.training.budget import Budget
+from fraudstream_retrainer.training.trainer import TrainingPolicy
+from fraudstream_schemas.time import Duration
 
 
 class RetrainerSettings(AggregatorSettings):

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fraudstream_schemas.errors import require_format
 from fraudstream_schemas.events import Action
+from fraudstream_schemas.time import DAY_MS, Duration, to_ms
 
 CONTROL_FORMAT = 1
 # In base64, a chunk fits any control topic: the least that one must take is 32 KiB.

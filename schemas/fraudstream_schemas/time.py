@@ -45,7 +45,7 @@ class Duration(str):
         return core_schema.no_info_after_validator_function(cls, core_schema.str_schema())
 
 
-def now_ms() -> int:
+def wall_clock_ms() -> int:
     return time_ns() // 1_000_000
 
 

@@ -1,29 +1,18 @@
 """What the scorer takes from the control topic: releases with their bundles, rules and lists."""
 
-import logging
-from collections import defaultdict
-
-import pyarrow as pa
-
 from fraudstream_aggregator.features.definitions import FeaturePolicy
-from fraudstream_core.control.index import key_of
-from fraudstream_core.control.records import readable_control
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.control.handler import ControlHandler
 from fraudstream_schemas.codecs.arrow import from_arrow
 from fraudstream_schemas.control import (
     Chunk,
     ControlRecord,
     Lists,
-    MerchantChanges,
     Pin,
     Release,
     Rules,
-    joined,
 )
-from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.releases import Releases
 from fraudstream_scorer.rules.rulebook import Rulebook
-
 
 _BUNDLE_PREFIXES = ("model/", "bundle/")
 
@@ -57,12 +46,3 @@ class Controls(ControlHandler):
     def _remove(self, key: str) -> None:
         # The tombstone of any chunk of a bundle removes the whole bundle.
         self.releases.remove(key.rpartition("/")[0] if key.startswith(_BUNDLE_PREFIXES) else key)
-
-
-def read_bundle(kafka: Transport, release: Release) -> Bundle:
-    controls = Controls(FeaturePolicy())
-    for record in kafka.read_all(kafka.topics.control):
-        wanted = key_of(record).rpartition("/")[0] in (release.blob, release.own_blob)
-        if wanted and (chunk := readable_control(record)):
-            controls.apply(chunk)
-    return Bundle.unzipped(release.model, controls.releases.zipped_bundle(release))

@@ -1,11 +1,35 @@
 """The scorer on Kafka: it decides on rows with features, and writes decisions and alerts."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_core.control.index import key_of
+from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.control.records import readable_control
 from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.records import InputBatch, OutputBatch, Record, Records
+from fraudstream_core.kafka.transport import Transport
+from fraudstream_core.metrics import RoleHealth
+from fraudstream_core.pan.card_numbers import compile_searches
+from fraudstream_core.serde.ingest import ingest_serde
+from fraudstream_core.worker.dead_letters import dead_letter
+from fraudstream_core.worker.features import FeatureWriter
+from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor, committing
+from fraudstream_core.worker.sizing import alert_values, dead_letter_records
+from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
+from fraudstream_schemas.codecs.json import encode, record_keys, to_structs
+from fraudstream_schemas.columns import Array
+from fraudstream_schemas.control import Release
+from fraudstream_schemas.events import Alert, DeadLetter, Decision, Transaction
+from fraudstream_schemas.validation import Rejection, ValidatedBatch
+from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.stage import score
 
 log = logging.getLogger(__name__)
@@ -113,3 +137,12 @@ class ScorerProcessor(Processor):
             log.warning("An aggregator does not compute %s, so decisions are flagged partial_history", sorted(missing))
         self._missing_features, index = missing, batch.schema.get_field_index("partial_history")
         return batch.set_column(index, "partial_history", pa.repeat(True, len(batch)))
+
+
+def read_bundle(kafka: Transport, release: Release) -> Bundle:
+    controls = Controls(FeaturePolicy())
+    for record in kafka.read_all(kafka.topics.control):
+        wanted = key_of(record).rpartition("/")[0] in (release.blob, release.own_blob)
+        if wanted and (chunk := readable_control(record)):
+            controls.apply(chunk)
+    return Bundle.unzipped(release.model, controls.releases.zipped_bundle(release))

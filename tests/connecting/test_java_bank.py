@@ -16,6 +16,7 @@ from fraudstream.sandbox.servers import java
 from fraudstream.settings import Settings
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka.acls import Grant
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.time import DAY_MS
 from tests.connecting.cards import card_number

@@ -6,6 +6,7 @@ import pytest
 from confluent_kafka import KafkaError
 
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import FraudstreamError, Unreachable
 from tests.support.detector import cli, eventually
@@ -106,9 +107,9 @@ def test_no_client_of_ours_makes_the_broker_create_a_topic(broker, namespace):
 def test_a_topic_that_acls_hide_is_not_called_missing(bank, broker, namespace):
     broker.create_topic(hidden := f"{namespace}.bank.payments")
     with pytest.raises(Unreachable, match=rf"does not let this user see the topic {hidden}.*fraudstream acls"):
-        Kafka(bank({"transactions": hidden}, allowed=lambda grant: grant.name != hidden)).create_topics()
+        create_topics(Kafka(bank({"transactions": hidden}, allowed=lambda grant: grant.name != hidden)))
 
 
 def test_a_user_who_may_not_create_topics_is_told_so(bank):
     with pytest.raises(FraudstreamError, match=r"Cannot see or create the topic .*fraudstream acls"):
-        Kafka(bank(allowed=lambda grant: grant.operation != "CREATE")).create_topics()
+        create_topics(Kafka(bank(allowed=lambda grant: grant.operation != "CREATE")))

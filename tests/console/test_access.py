@@ -6,11 +6,11 @@ from threading import Event
 
 import pytest
 
-from fraudstream.console.app import PAGES
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.auth.throttle import SignInThrottle
 from fraudstream.console.server import serve
 from fraudstream.console.web import api
+from fraudstream.console.web.pages import PAGES
 from fraudstream.settings import Settings
 from fraudstream_schemas.errors import BadSetting
 from tests.console.support import alert, csrf_of, file

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from sqlalchemy import insert
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.card_values import checked_condition, stored_values
 from fraudstream.console.db import tables
@@ -17,7 +18,6 @@ from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction
-from fraudstream_schemas.time import now_ms
 from fraudstream_scorer.rules.lists import ENTRIES, ValueList
 from fraudstream_scorer.rules.store import RuleSet
 from tests.console.support import alert, file

@@ -18,10 +18,10 @@ def outputs_of(detector):
     """For each kind of output, every record's name and a checksum of its content."""
     kafka, topics, decode = detector.kafka, detector.topics, msgspec.json.Decoder(_Named).decode
     found = {
-        kind: [(decode(each.value()).transaction_id, zlib.crc32(each.value())) for each in kafka.read_all(topic)]
+        kind: [(decode(each.value).transaction_id, zlib.crc32(each.value)) for each in kafka.read_all(topic)]
         for kind, topic in (("decisions", topics.decisions), ("alerts", topics.alerts))
     }
-    letters = (msgspec.json.decode(each.value(), type=DeadLetter) for each in kafka.read_all(topics.dead_letters))
+    letters = (msgspec.json.decode(each.value, type=DeadLetter) for each in kafka.read_all(topics.dead_letters))
     found["dead letters"] = [(letter.value, letter.cause) for letter in letters]
     found["features"] = []
     for batch in detector.scored_batches():

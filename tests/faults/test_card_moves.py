@@ -10,8 +10,8 @@ from confluent_kafka.admin import NewPartitions
 
 from fraudstream_aggregator.recovery import pending_records
 from fraudstream_aggregator.recovery.card_moves import GRACE_MS
-from fraudstream_aggregator.recovery.clock_check import present_ms
 from fraudstream_aggregator.recovery.log import Cutover, PartitionCount, RecoveryLog
+from fraudstream_schemas.time import wall_clock_ms
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually, wait_for_log
@@ -45,7 +45,7 @@ class Bank:
         for each, count in zip(payments, np.resize(partitions, len(payments)).tolist(), strict=True):
             (partition,), self._sent_ms = (
                 kafka.partitions_of([each["card_id"]], count),
-                max(self._sent_ms + 1, wall_ms()),
+                max(self._sent_ms + 1, wall_clock_ms()),
             )
             producer.produce(topic, json.dumps(each), each["card_id"], partition, timestamp=self._sent_ms)
         assert producer.flush(30) == 0
@@ -120,7 +120,7 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
         assert worker.stop() == -signal.SIGKILL
         # As if the partitions had been added long ago.
         recovery = _recovery(detector)
-        recovery.send(PartitionCount(4, wall_ms() - GRACE_MS, topic_id=recovery.topic_id))
+        recovery.send(PartitionCount(4, wall_clock_ms() - GRACE_MS, topic_id=recovery.topic_id))
         worker = detector.start_trapped(*FUSED)
         bank.pay(cards, 4)
     bank.assert_as_on_one_partition()
@@ -143,9 +143,9 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
 
 def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(detector):
     recovery = _recovery(detector)
-    recovery.send(PartitionCount(3, wall_ms(), topic_id=recovery.topic_id))
+    recovery.send(PartitionCount(3, wall_clock_ms(), topic_id=recovery.topic_id))
     Bank(detector).grow(4)
-    producer, now_ms = detector.kafka.producer(), wall_ms()
+    producer, now_ms = detector.kafka.producer(), wall_clock_ms()
     for name, card, partition, stamp in (("a0", "a", 0, 10), ("b0", "b", 0, 5), ("b1", "b", 1, 7), ("a1", "a", 1, 8)):
         value = json.dumps(payment(name, stamp, card=card))
         producer.produce(detector.topics.transactions, value, card, partition, timestamp=now_ms + stamp)
@@ -172,7 +172,7 @@ def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(dete
 
 
 def test_a_backlog_that_is_not_all_read_holds_up_only_later_records_despite_an_old_timestamp(detector, monkeypatch):
-    kafka, now_ms = detector.kafka, wall_ms()
+    kafka, now_ms = detector.kafka, wall_clock_ms()
     producer = kafka.producer()
     for number, stamp in enumerate((1, 2, 3, -60_000, 5)):
         value = json.dumps(payment(number, number))

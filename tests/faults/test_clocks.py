@@ -1,6 +1,7 @@
 """A producer whose clock is ahead, on a topic that takes any timestamp."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from fraudstream.operations.doctor.examination import examine
 from fraudstream_aggregator.recovery import clock_check
 from fraudstream_aggregator.recovery.backfill import card_transactions
-from fraudstream_aggregator.recovery.clock_check import ClockCheck, present_ms
+from fraudstream_aggregator.recovery.clock_check import ClockCheck
 from fraudstream_aggregator.recovery.log import ClockReading, RecoveryLog
 from fraudstream_aggregator.state.watermark import NOW
-from fraudstream_core.kafka.commits import OutputBatch, transaction
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
+from fraudstream_core.kafka.commits import transaction
+from fraudstream_core.kafka.records import OutputBatch
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, wall_clock_ms
 from fraudstream_schemas.validation import ValidatedBatch
 from tests.support.detector import wait_for_log
 from tests.support.rows import NOON_MS, batch_of, payment
@@ -31,12 +33,12 @@ def _send(detector, name, times, card=None):
     producer = detector.kafka.producer()
     for number, time_ms in enumerate(times):
         value = json.dumps(_at(f"{name}-{number}", time_ms, card or f"{name}-{number}"))
-        producer.produce(detector.topics.transactions, value, partition=0, timestamp=max(time_ms, wall_ms()))
+        producer.produce(detector.topics.transactions, value, partition=0, timestamp=max(time_ms, wall_clock_ms()))
     assert producer.flush(30) == 0
 
 
 def _count_now(detector, name):
-    _send(detector, name, [wall_ms()], "steady")
+    _send(detector, name, [wall_clock_ms()], "steady")
     detector.checkpointed()
     return detector.features()[f"{name}-0"]["card_count_30d"]
 
@@ -50,10 +52,10 @@ def _steady_card_and_a_wrong_clock(detector):
     limit = ConfigEntry("message.timestamp.after.max.ms", str(2**62), incremental_operation=AlterConfigOpType.SET)
     topic = ConfigResource("topic", detector.topics.transactions, incremental_configs=[limit])
     detector.kafka.admin.incremental_alter_configs([topic])[topic].result()
-    _send(detector, "steady", [wall_ms() - days * DAY_MS for days in range(28, 0, -1)], "steady")
+    _send(detector, "steady", [wall_clock_ms() - days * DAY_MS for days in range(28, 0, -1)], "steady")
     detector.checkpointed()
     assert not _clock_faults(detector)
-    _send(detector, "year", [wall_ms() + 365 * DAY_MS] * 3_000)
+    _send(detector, "year", [wall_clock_ms() + 365 * DAY_MS] * 3_000)
     detector.checkpointed()
     assert "offset 28 of partition 0" in _clock_faults(detector)
 
@@ -61,12 +63,12 @@ def _steady_card_and_a_wrong_clock(detector):
 def test_payments_from_the_future_erase_no_history(detector):
     detector.start(*FUSED)
     _steady_card_and_a_wrong_clock(detector)
-    _send(detector, "hours", [(now_ms := wall_ms()) + 23 * HOUR_MS] * 5_000)
+    _send(detector, "hours", [(now_ms := wall_clock_ms()) + 23 * HOUR_MS] * 5_000)
 
     assert _count_now(detector, "after") == 28
     assert [each["cause"] for each in detector.read(detector.topics.dead_letters)] == ["future_time"] * 3_000
     clock = detector.redis.hget(f"{{{detector.settings.bus.namespace}:0}}:marker", "clock")
-    assert now_ms - 2 * HOUR_MS < np.frombuffer(clock, np.int64)[NOW] <= wall_ms()
+    assert now_ms - 2 * HOUR_MS < np.frombuffer(clock, np.int64)[NOW] <= wall_clock_ms()
     assert [sum(map(len, card_transactions(detector.kafka, card))) for card in ("steady", "year-0")] == [29, 0]
 
 
@@ -86,7 +88,7 @@ def test_state_that_the_first_release_left_in_the_future_is_repaired(infra, firs
         assert _count_now(detector, "repaired") == 28
         assert "Redis" not in _clock_faults(detector)
         assert not detector.read(detector.topics.dead_letters)
-        assert RecoveryLog.found(detector.kafka).records(ClockReading)
+        assert RecoveryLog.if_exists(detector.kafka).records(ClockReading)
 
 
 @pytest.mark.parametrize("batch_rows", [1, 4, 12])
@@ -96,9 +98,10 @@ def test_a_rebuild_years_later_refuses_the_same_records(detector, monkeypatch, b
     batch = batch_of([_at(number, NOON_MS + ms, "c") for number, ms in enumerate(ahead_ms)])
 
     def refused(check, rows, time_ms, output):
-        monkeypatch.setattr(clock_check, "present_ms", lambda: time_ms)
-        sifted = check.sift(ValidatedBatch.whole(batch[rows]), partitions[rows], offsets[rows], output)
-        return [rows.start + each.position for each in sorted(sifted.rejections)]
+        monkeypatch.setattr(clock_check, "wall_clock_ms", lambda: time_ms)
+        records = SimpleNamespace(partitions=partitions[rows], offsets=offsets[rows])
+        checked = check.reject_future(ValidatedBatch.whole(batch[rows]), records, output)
+        return [rows.start + each.position for each in sorted(checked.rejections)]
 
     live = ClockCheck(RecoveryLog(kafka, "topic"))
     with transaction(kafka, "test") as output:

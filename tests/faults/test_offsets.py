@@ -8,6 +8,7 @@ from confluent_kafka.admin import NewTopic
 from fraudstream.operations.doctor.topics import gaps
 from fraudstream.operations.offsets import restore_offsets
 from fraudstream.run.lost_offsets import LostOffsets, offsets_are_lost, require_offsets
+from fraudstream_core.kafka.admin import create_topics
 from tests.support.detector import eventually
 from tests.support.rows import payment
 

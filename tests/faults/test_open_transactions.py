@@ -7,7 +7,7 @@ import pytest
 
 from fraudstream.operations.warm import warm
 from fraudstream_aggregator.recovery.backfill import Backfill, card_transactions
-from fraudstream_core.control.records import add_control
+from fraudstream_core.control.records import control_records
 from fraudstream_core.kafka import cluster as kafka_module
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_schemas.errors import BadFile, Unreachable

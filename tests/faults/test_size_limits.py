@@ -6,6 +6,7 @@ import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.size_limits import SMALLEST_LIMIT, SizeLimits
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_schemas.errors import BadSetting, Unreachable

@@ -5,6 +5,7 @@ from confluent_kafka.admin import ConfigResource, NewTopic
 
 from fraudstream.operations.doctor import topics
 from fraudstream.settings import Settings
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.topics import Topics

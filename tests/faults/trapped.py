@@ -14,7 +14,7 @@ from fraudstream.cli.main import main
 from fraudstream.run import watchdog
 from fraudstream_aggregator.recovery import partitions
 from fraudstream_aggregator.state import redis_store
-from fraudstream_core.kafka import commits
+from fraudstream_core.kafka import commits, producer
 from fraudstream_retrainer.deployment import registry
 from fraudstream_retrainer.store import archive, journal
 
@@ -47,18 +47,23 @@ def set_traps(trap):
 
         setattr(owner, name, wrapped)
 
-    def sent(output, producer):
-        reach("outputs-sent", lambda: producer.flush(5))
-        if carries_a_release(output):
-            reach("release-sent", lambda: producer.flush(5))
+    def sent(kafka_producer, records, *_):
+        kafka_producer.has_release = getattr(kafka_producer, "has_release", False) or is_a_release(records)
+
+    def committing(kafka_producer):
+        reach("outputs-sent", lambda: kafka_producer.flush(5))
+        if vars(kafka_producer).pop("has_release", False):
+            reach("release-sent", lambda: kafka_producer.flush(5))
 
     def committed(committer, output, *_):
         reach("committed", committer.wait)
-        if carries_a_release(output):
+        if any(map(is_a_release, output.records)):
             reach("release-committed", committer.wait)
 
-    wrap(commits, "_retrying", lambda call, *_: "offsets" in call.__name__ and reach("sending-offsets"))
-    wrap(commits.OutputBatch, "produce", lambda *_: reach("offsets-sent"), sent)
+    wrap(producer, "_retrying", lambda call, *_: "offsets" in call.__name__ and reach("sending-offsets"))
+    wrap(producer.KafkaProducer, "send_offsets", after=lambda *_: reach("offsets-sent"))
+    wrap(producer.KafkaProducer, "send", after=sent)
+    wrap(producer.KafkaProducer, "commit", committing)
     wrap(commits.Committer, "commit", after=committed)
     wrap(redis_store.PartitionStore, "write", lambda *_: reach("before-cards"))
     wrap(redis_store.PartitionStore, "_show", after=lambda *_: reach("before-marker"))
@@ -70,8 +75,8 @@ def set_traps(trap):
         wrap(partitions.Partition, "__init__", after=lambda partition, *_: setattr(partition, "committed", 0))
 
 
-def carries_a_release(output):
-    return any(str(key).startswith("release/") for records in output.records for key in records.keys or ())
+def is_a_release(records):
+    return records.topic.endswith("control") and any(key.startswith("release/") for key in records.keys)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from fraudstream.console.auth.roles import Role
 from fraudstream.operations.warm import warm
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
-from fraudstream_aggregator.recovery.backfill import logged_transactions
+from fraudstream_aggregator.recovery.backfill import Backfill, logged_transactions
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.mapping.records import MappedRecords
 from fraudstream_core.pan.key_check import checked_tokens
@@ -150,7 +150,7 @@ def test_the_banks_avro_is_decided_on_and_every_role_follows_the_format(detector
 
     answer = site.client(Role.service).post("/v1/decisions?deadline_ms=60000", json=payment("c", 5, card=VISA)).json()
     assert (answer["decision"], detector.features()["c"]["card_amount_sum_1h"]) == ("review", 42.5)
-    alerts = [AvroDeserializer(client)(message.value()) for message in detector.kafka.read_all(topics.alerts)]
+    alerts = [AvroDeserializer(client)(message.value) for message in detector.kafka.read_all(topics.alerts)]
     assert [msgspec.convert(each, Alert).transaction.amount for each in alerts] == [42.5, 10]
     analyst = site.client(Role.analyst)
     eventually(lambda: analyst.post("/v1/alerts/a/verdict", json={"is_fraud": True}).is_success)
@@ -209,9 +209,9 @@ def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, 
     detector.wait_for(topics.decisions, 120)
 
     copies = list(detector.kafka.read_all(topics.transactions))
-    arrived = [payments[int(json.loads(each.value())["transaction_id"])] for each in copies]
+    arrived = [payments[int(json.loads(each.value)["transaction_id"])] for each in copies]
     assert sorted(arrived, key=lambda each: each["event_time"]) == payments
-    assert [each.partition() for each in copies] == [murmur2(each["card_id"].encode(), 3) for each in arrived]
+    assert [each.partition for each in copies] == [murmur2(each["card_id"].encode(), 3) for each in arrived]
     sums = [
         {name: row["card_amount_sum_1h"] for name, row in rows.items()}
         for rows in (detector.features(), features_by_id(arrived))
@@ -251,6 +251,6 @@ def test_what_a_replay_sends_is_read_back_unchanged(detector, stream, registry, 
 
     read = pa.Table.from_batches(logged_transactions(detector.kafka)).sort_by("transaction_id")
     assert read.to_pylist() == pa.table(transactions_of(part)).sort_by("transaction_id").to_pylist()
-    values = [message.value() for message in detector.kafka.read_all(detector.topics.labels)]
+    values = [message.value for message in detector.kafka.read_all(detector.topics.labels)]
     assert {value[:1] for value in values} == {first_byte}
     assert ingest_serde(detector.kafka).read_labels(values).batch["is_fraud"].true_count == sent.labels > 0

@@ -15,6 +15,7 @@ from fraudstream_retrainer.deployment import manual
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules, Thresholds, in_chunks
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
+from fraudstream_scorer.controls import Controls
 from tests.support.detector import eventually
 from tests.support.retraining import retrainer_of, saved, stored_release, variant
 from tests.support.rows import NOON_MS, batch_of, between, payment
@@ -39,7 +40,7 @@ def compact(detector):
         # A new record closes the segment, which the cleaner must wait for.
         detector.publish([BarrierAck("")])
         messages = [each for each in kafka.read_all(topic) if key_of(each) != BarrierAck("").key]
-        keys = [key_of(each) for each in messages if each.value()]
+        keys = [key_of(each) for each in messages if each.value]
         return len(set(keys)) == len(messages) and keys
 
     return eventually(compacted)
@@ -85,7 +86,7 @@ def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, fir
 def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(detector, first_model):
     kafka, first, second = detector.kafka, first_model.bundle, variant(first_model.bundle, 1)
     registry, days = saved(detector), range(-KEPT_RELEASES - 20, 0)
-    with ControlListener(kafka) as running:
+    with ControlListener(kafka, running := Controls(kafka.settings.features)) as listener:
         detector.publish(stored_release(first, None, "first", Thresholds(0.25)))
         detector.publish(each for day in days for each in stored_release(second, TODAY_MS + day * DAY_MS, "budget"))
         detector.publish(each for day in days for each in merchant_records(day, {day - 1: 1}))
@@ -101,13 +102,13 @@ def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(de
         manual.promote(kafka, registry, first.version, "again")
         keys = compact(detector)
         assert sum(key.startswith("model/") for key in keys) == len(in_chunks("", first.zipped()))
-        running.catch_up()
-        with ControlListener(kafka) as restarted:
-            for releases in (running.controls.releases, restarted.controls.releases):
+        listener.catch_up()
+        with ControlListener(kafka, restarted := Controls(kafka.settings.features)):
+            for releases in (running.releases, restarted.releases):
                 assert [each.key for each in releases._releases] == [key for key in keys if key.startswith("release/")]
                 assert len(set(map(id, releases._bundles.values()))) == 2
                 assert releases.latest().release.why == "again"
-            assert restarted.controls.rulebook._stamp.as_py() == 250
+            assert restarted.rulebook._stamp.as_py() == 250
 
 
 def test_a_replay_that_cannot_load_the_live_model_still_follows_the_retrainer(detector, first_model, stream, caplog):

@@ -9,17 +9,18 @@ from msgspec import structs
 from fraudstream.offline.driver import FastPath
 from fraudstream.operations.doctor.watermark import closed_days
 from fraudstream.sandbox.processes import Child
-from fraudstream_core.control.listener import ControlListener, wall_ms
+from fraudstream_aggregator.controls import MerchantControls
+from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import read_index
 from fraudstream_retrainer.deployment.manual import promote
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.journal import Journal
 from fraudstream_schemas.errors import BadBundle
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime, wall_clock_ms
 from fraudstream_scorer.model.bundle import Bundle
 from tests.support.detector import eventually
-from tests.support.retraining import close_day, retrainer_of, saved, send_scored, stored_release
+from tests.support.retraining import close_day, closed_until_seconds, retrainer_of, saved, send_scored, stored_release
 from tests.support.rows import NOON_MS, batch_of, payment
 from tests.upgrade.released import RELEASES, checkout
 
@@ -45,17 +46,17 @@ def closed_until_ms(detector):
 
 
 def test_no_payment_label_or_tick_closes_a_day_in_the_future(detector):
-    now_ms = wall_ms()
+    now_ms = wall_clock_ms()
     send_at(detector, now_ms + YEAR_MS, "next-year", 3_000)
     send_at(detector, now_ms + 23 * HOUR_MS, "tomorrow")
     detector.send([label("tomorrow-0", now_ms + YEAR_MS)], detector.topics.labels)
     with retrainer_of(detector) as until:
         until(lambda: closed_until_ms(detector))
         close_day(detector, until, now_ms + YEAR_MS)
-    assert now_ms - 7 * HOUR_MS < closed_until_ms(detector) <= wall_ms()
+    assert now_ms - 7 * HOUR_MS < closed_until_ms(detector) <= wall_clock_ms()
     history = history_in(detector)
     assert history.transactions.days() == [day_start(now_ms + 23 * HOUR_MS)]
-    assert now_ms - DAY_MS < history.labels.days()[-1] <= wall_ms()
+    assert now_ms - DAY_MS < history.labels.days()[-1] <= wall_clock_ms()
 
 
 def start_released_retrainer(detector):
@@ -72,7 +73,7 @@ def start_released_retrainer(detector):
 
 @pytest.mark.parametrize("home", ["kept", "replaced"])
 def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, first_model, home):
-    today_ms, first = day_start(wall_ms()), first_model.bundle
+    today_ms, first = day_start(wall_clock_ms()), first_model.bundle
     detector.publish(stored_release(first, None, "first"))
     send_at(detector, today_ms - 3 * DAY_MS, "sound")
     detector.send(
@@ -81,7 +82,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     old = start_released_retrainer(detector)
     eventually(lambda: closed_until_ms(detector))
     send_at(detector, today_ms + YEAR_MS, "wrong", 3_000)
-    eventually(lambda: closed_until_ms(detector) > wall_ms())
+    eventually(lambda: closed_until_ms(detector) > wall_clock_ms())
     detector.send([label("wrong-0", today_ms + YEAR_MS)], detector.topics.labels)
     send_at(detector, today_ms + YEAR_MS + DAY_MS, "worse")
     eventually(lambda: closed_until_ms(detector) > today_ms + YEAR_MS)
@@ -93,7 +94,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     registry = saved(detector, future)
     registry.register(ModelRecord(future.version, training.as_of, "monthly", True, ""))
     detector.publish(stored_release(future, today_ms + YEAR_MS, "monthly"))
-    assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_ms())} == {
+    assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_clock_ms())} == {
         "Release",
         "MerchantChanges",
     }
@@ -101,20 +102,21 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     if home == "replaced":
         shutil.rmtree(detector.settings.home)
 
-    with ControlListener(detector.kafka) as running, retrainer_of(detector) as until:
-        until(lambda: 0 < until.health.levels["closed_until_seconds"] * 1000 <= wall_ms())
+    running = MerchantControls(detector.settings.features)
+    with ControlListener(detector.kafka, running), retrainer_of(detector) as until:
+        until(lambda: 0 < closed_until_seconds(until.health) * 1000 <= wall_clock_ms())
         send_at(detector, today_ms, "today")
         until(
             lambda: detector.read(detector.topics.drift)[-1]["window_end"].startswith(str(to_datetime(today_ms).date()))
         )
         running.catch_up()
         assert running.controls.releases.latest().model.version == first.version
-        assert running.controls.merchants._versions[-1][0].from_ms == today_ms
+        assert running.merchants._versions[-1][0].from_ms == today_ms
     index, history = read_index(detector.kafka), history_in(detector)
-    assert not index.in_future(wall_ms()) and index.merchant_versions()[0].whole
+    assert not index.in_future(wall_clock_ms()) and index.merchant_versions()[0].whole
     assert index.watermark_ms() == closed_until_ms(detector) == today_ms
     assert history.transactions.days() == [today_ms - 3 * DAY_MS, today_ms - DAY_MS, today_ms]
-    assert not list(closed_days(detector.kafka)) and history.labels.days()[-1] <= wall_ms()
+    assert not list(closed_days(detector.kafka)) and history.labels.days()[-1] <= wall_clock_ms()
     assert sum(len(history.labels.read(day)) for day in history.labels.days()) == 3
     if home == "kept":
         assert [each.promoted for each in registry.list_models()] == [False]

@@ -54,7 +54,7 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
 
     # The home folder stands in for a release and a bundle that have left the control topic.
     def unless_deleted(message):
-        return None if message.key().startswith((b"release/", b"model/")) else readable_control(message)
+        return None if message.key.startswith((b"release/", b"model/")) else readable_control(message)
 
     with patch("fraudstream.operations.explain.readable_control", unless_deleted):
         assert explain(live.kafka, alert["transaction_id"]).matches

@@ -17,7 +17,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.histories import LIGHT
-from tests.support.retraining import close_day, retrainer_of, saved, stored_release, variant
+from tests.support.retraining import close_day, closed_until_seconds, retrainer_of, saved, stored_release, variant
 
 
 class Killed(BaseException):
@@ -162,7 +162,7 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
 
     live.third = variant(live.first, 3)
     with retrainer_of(live) as until:
-        assert until.health.levels["closed_until_seconds"] == live.day_ms / 1000
+        assert closed_until_seconds(until.health) == live.day_ms / 1000
         close_day(live, until, live.day_ms + DAY_MS)
     reports = live.read(live.topics.drift)
     assert [(each["model"], each["errors"]) for each in reports] == [

@@ -11,6 +11,7 @@ import pyarrow as pa
 from confluent_kafka import TopicPartition
 
 from fraudstream.settings import Settings
+from fraudstream_aggregator.recovery.backfill import Backfill
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.cluster import Kafka
@@ -111,10 +112,12 @@ class Detector(ExitStack):
         assert producer.flush(30) == 0
 
     def replay(self, stream, warm_from_ms=0, decide_from_ms=0):
-        return Replay(self.kafka, Backfill, Pace(), warm_from_ms, decide_from_ms).run(stream, self.settings.label_delay.ms)
+        return Replay(self.kafka, Backfill, Pace(), warm_from_ms, decide_from_ms).run(
+            stream, self.settings.label_delay.ms
+        )
 
     def read(self, topic):
-        return [json.loads(message.value()) for message in self.kafka.read_all(topic) if message.value()]
+        return [json.loads(message.value) for message in self.kafka.read_all(topic) if message.value]
 
     def wait_for(self, topic, count):
         return eventually(lambda: len(records := self.read(topic)) >= count and records)
@@ -131,8 +134,8 @@ class Detector(ExitStack):
 
     def scored_batches(self):
         for message in self.kafka.read_all(self.topics.features):
-            if headers.number(message, headers.SCORED):
-                yield from_arrow(message.value())
+            if headers.numbers(message).get(headers.SCORED):
+                yield from_arrow(message.value)
 
     def features(self):
         """The scored rows of the features topic, by id."""

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from contextlib import closing
 from functools import partial
 from io import BytesIO
 from itertools import count
@@ -10,6 +11,7 @@ from zipfile import ZipFile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 
 KEY = "a key for tests, of thirty-two characters and more"
 VISA, MASTERCARD, AMEX = "4012888888881881", "5105105105105100", "378282246310005"
@@ -89,7 +91,7 @@ def everything_in_redis(redis, namespace):
 
 def everything_on(kafka, topic, sent_by_the_bank=frozenset(), compacted=False):
     """With each blob of the control topic in one piece."""
-    messages, blob = list(kafka.read_all(topic)), b""
+    messages, blob = _raw_messages(kafka, topic), b""
     if compacted:
         messages = sorted({each.key(): each for each in messages}.values(), key=lambda each: each.offset())
     for message in messages:
@@ -111,3 +113,17 @@ def everything_under(folder):
 
 def leaks(places, numbers):
     return {place: found for place, data in places if (found := found_in(data, numbers))}
+
+
+def _raw_messages(kafka, topic):
+    """Through the client itself, since the transport gives only the headers that it knows."""
+    messages, unread = [], set(kafka.partitions(topic))
+    with closing(kafka.consumer(**{"enable.partition.eof": True})) as consumer:
+        consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in unread])
+        while unread:
+            message = consumer.poll(60)
+            if message.error():
+                unread.discard(message.partition())
+            else:
+                messages.append(message)
+    return messages

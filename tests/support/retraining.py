@@ -33,18 +33,22 @@ def retrainer_of(detector):
 
         until.health = health
         try:
-            until(lambda: "closed_until_seconds" in health.levels)
+            until(lambda: closed_until_seconds(health) is not None)
             yield until
         finally:
             stop.set()
         running.result()
 
 
+def closed_until_seconds(health):
+    return health.metrics.registry.get_sample_value("fraudstream_closed_until_seconds", {"role": health.role})
+
+
 def close_day(detector, until, time_ms):
     tick = Barrier(secrets.token_hex(4), to_datetime(time_ms), {}, {})
-    with ControlListener(detector.kafka, load=False) as listener:
+    with ControlListener(detector.kafka) as listener:
         detector.publish([tick])
-        until(lambda: listener.answer[0] == tick.id)
+        until(lambda: listener.acknowledged_id == tick.id)
 
 
 def send_scored(detector, batch):

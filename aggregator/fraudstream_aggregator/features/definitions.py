@@ -12,6 +12,7 @@ from functools import cached_property
 from pydantic import Field, field_validator
 
 from fraudstream_schemas.config import Policy
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
 from fraudstream_schemas.time import DAY_MS, Duration
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, MerchantMeasure, WindowedFeature
+from fraudstream_aggregator.features.definitions import MerchantMeasure, WindowedFeature
 from fraudstream_core.hashing import ABSENT, index_in
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array, to_numpy
-from fraudstream_schemas.control import MerchantChanges
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MERCHANT_DAYS_IN_FORCE, MerchantChanges
 from fraudstream_schemas.time import DAY_MS, SIX_HOURS_MS, to_ms
 
 # A row of statistics covers one merchant's labelled payments on one day. Its run is the frauds after its last genuine

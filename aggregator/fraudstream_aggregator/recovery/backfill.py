@@ -5,24 +5,21 @@ the offset at which the log began when it was sent. Once retention has moved tha
 """
 
 import logging
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
-from itertools import chain, islice, repeat
+from collections.abc import Iterator
+from itertools import chain, repeat
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import KafkaException, Message
 
 from fraudstream_aggregator.recovery.clock_check import ClockCheck
 from fraudstream_aggregator.recovery.log import RecoveryLog
 from fraudstream_aggregator.state.redis_store import PartitionStore
 from fraudstream_core.hashing import fingerprints
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
-from fraudstream_core.kafka.commits import OutputBatch
-from fraudstream_core.kafka.message_columns import positions, sent_ms
-from fraudstream_core.kafka.producer import Records
+from fraudstream_core.kafka.records import OutputBatch, Records
+from fraudstream_core.kafka.topics import partitions_for
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_core.serde.ingest import ingest_serde

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_aggregator.recovery.changelog import Changelog
-from fraudstream_aggregator.recovery.clock_check import pretimestamps_ms
 from fraudstream_aggregator.recovery.log import Cutover, InheritedStart, PartitionCount, RecoveryLog
 from fraudstream_aggregator.recovery.pending_records import PendingRecords
 from fraudstream_aggregator.state import histories
@@ -27,11 +26,12 @@ from fraudstream_aggregator.state.partition_map import CardPartitionMap
 from fraudstream_aggregator.state.redis_store import Marker, PartitionStore
 from fraudstream_aggregator.state.watermark import NOW, STARTED_AT, complete_from
 from fraudstream_core.hashing import fingerprints
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import OutputBatch
+from fraudstream_core.kafka.records import InputBatch, OutputBatch
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.limits import MAX_AHEAD_MS
-from fraudstream_schemas.time import MINUTE_MS
+from fraudstream_schemas.time import MINUTE_MS, wall_clock_ms
+from fraudstream_schemas.validation import ValidatedBatch
 
 # Kafka's clients look for new partitions every five minutes by default.
 GRACE_MS = 6 * MINUTE_MS
@@ -39,7 +39,7 @@ _NO_CUTOVER = 2**62
 
 
 class Span(NamedTuple):
-    """One partition's `records` of an input batch, and its decoded `rows`. Those before `committed` have had outputs."""
+    """One partition's `records` of an input batch, and its decoded `rows`. Those before `committed` had outputs."""
 
     partition: int
     cards: CardCache
@@ -107,7 +107,9 @@ class CardMoves:
         for each in filter(None, (self._pending, *self._changelogs.values())):
             each.close()
 
-    def prepare(self, spans: list[Span], decoded: ValidatedBatch, batch: InputBatch, output: OutputBatch) -> dict[int, int]:
+    def prepare(
+        self, spans: list[Span], decoded: ValidatedBatch, batch: InputBatch, output: OutputBatch
+    ) -> dict[int, int]:
         """Fetches what the cards have left elsewhere. Returns, by partition, the first offset that must wait."""
         kept = decoded.positions
         columns = _Columns(decoded.batch["card_id"], batch.offsets[kept], batch.timestamps_ms[kept])
@@ -177,7 +179,7 @@ class CardMoves:
         if self._needed is None or np.less(stored, self._needed).any():
             pending = self._pending = self._pending or PendingRecords(self._kafka)
             pending.follow(dict(enumerate(stored)))
-            if self._cutover is None and pretimestamps_ms() > self._growth.found_ms + GRACE_MS:
+            if self._cutover is None and wall_clock_ms() > self._growth.found_ms + GRACE_MS:
                 self._cutover = [pending.ends[partition] for partition in range(len(stored))]
                 self._recovery.send(Cutover(self._growth.count, self._cutover, topic_id=self._recovery.topic_id))
             if self._cutover is None or any(pending.has_records_before(*each) for each in enumerate(self._cutover)):

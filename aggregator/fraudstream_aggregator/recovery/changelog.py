@@ -15,8 +15,9 @@ from fraudstream_aggregator.state.histories import KEY, WIDTH
 from fraudstream_aggregator.state.index import NO_CARD
 from fraudstream_aggregator.state.redis_store import STATE_FORMAT
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import OutputBatch
+from fraudstream_core.kafka.records import OutputBatch, Records
+from fraudstream_core.kafka.topics import partitions_for
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import require_format
 
@@ -40,7 +41,10 @@ class Changelog:
 
     def add(self, table: Array, output: OutputBatch) -> None:
         self._tables.append(table)
-        topic, header = self._kafka.history_topic, {headers.MOVED: str(table[0, KEY]), headers.FORMAT: str(STATE_FORMAT)}
+        topic, header = (
+            self._kafka.history_topic,
+            {headers.MOVED: str(table[0, KEY]), headers.FORMAT: str(STATE_FORMAT)},
+        )
         rows = self._kafka.size_limits.value_bytes(topic) // _ROW_BYTES
         values = [table[start : start + rows].tobytes() for start in range(0, len(table), rows)]
         output.add(Records(topic, values, repeat(self._key), repeat(self._partition), header))

@@ -3,16 +3,15 @@
 The clock's reading is committed with each such refusal, so a rebuild refuses the same records at any later time.
 """
 
-import time
 from collections import defaultdict
 
 import numpy as np
 
 from fraudstream_aggregator.recovery.log import ClockReading, RecoveryLog
-from fraudstream_core.kafka.commits import OutputBatch
-from fraudstream_schemas.columns import Array, times_ms
+from fraudstream_core.kafka.records import InputBatch, OutputBatch
+from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.limits import MAX_AHEAD_MS
-from fraudstream_schemas.time import MINUTE_MS
+from fraudstream_schemas.time import MINUTE_MS, wall_clock_ms
 from fraudstream_schemas.validation import ValidatedBatch, reject_future_times
 
 
@@ -36,7 +35,7 @@ class ClockCheck:
                 covered = (partitions == partition) & (offsets >= reading.start) & (offsets < reading.stop)
                 rows = reject_future_times(rows, np.where(covered[rows.positions], reading.present_ms, 2**62))
         # By the minute, so that a producer with a wrong clock costs one reading a minute after compaction.
-        minute_ms = wall_ms() // MINUTE_MS * MINUTE_MS
+        minute_ms = wall_clock_ms() // MINUTE_MS * MINUTE_MS
         if not len(ahead := rows.positions[times_ms(rows.batch) > minute_ms + MAX_AHEAD_MS]):
             return rows
         for partition in np.unique(partitions[ahead]).tolist():

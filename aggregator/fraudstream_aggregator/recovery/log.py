@@ -1,13 +1,13 @@
 """The recovery topic: what a rebuild needs, beside the log itself, to give the same state again."""
 
 import logging
+from contextlib import closing
 from typing import TypeVar
 
 import msgspec
 
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
-from fraudstream_core.kafka.commits import OutputBatch
-from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.kafka.records import OutputBatch, Records
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
 from fraudstream_schemas.errors import Unreachable, require_format
 
 log = logging.getLogger(__name__)

@@ -12,19 +12,19 @@ import pyarrow as pa
 from fraudstream_aggregator.features.windows import Plan
 from fraudstream_aggregator.recovery.backfill import history_before
 from fraudstream_aggregator.recovery.card_moves import CardMoves
-from fraudstream_aggregator.recovery.clock_check import ClockCheck, present_ms
+from fraudstream_aggregator.recovery.clock_check import ClockCheck
 from fraudstream_aggregator.recovery.log import PartitionCount, RecoveryLog
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state import watermark
 from fraudstream_aggregator.state.cache import CardCache, Checkpoint
 from fraudstream_aggregator.state.layout import NEVER
 from fraudstream_aggregator.state.partition_map import CardPartitionMap
-from fraudstream_aggregator.state.redis_store import Marker, PartitionStore
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_aggregator.state.redis_store import Keys, Marker, PartitionStore
+from fraudstream_core.kafka.transport import Rebalanced, Transport
 from fraudstream_core.redis_client import connect_redis
-from fraudstream_core.worker.loop import PartitionAssignment, Rebalanced
+from fraudstream_core.worker.processor import PartitionAssignment
 from fraudstream_schemas.errors import FraudstreamError
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, wall_clock_ms
 from fraudstream_schemas.validation import ValidatedBatch
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Partition:
         self.counted_at_ms = NEVER
         clock = marker.clock
         if clock is not None:
-            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, wall_ms())
+            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, wall_clock_ms())
         self.cards, self._on_new = CardCache(plan, self._load, clock), on_new
 
     def changes(self) -> Checkpoint | None:
@@ -103,18 +103,26 @@ class Partitions:
             store, marker = stores[assignment.partition], markers[assignment.partition]
             self._refuse_if_ahead(assignment, marker)
             if marker.offset is not None and marker.offset < assignment.first_offset:
-                log.warning("The state of partition %d in Redis does not join its log, so it goes", assignment.partition)
+                log.warning(
+                    "The state of partition %d in Redis does not join its log, so it goes", assignment.partition
+                )
                 marker = store.claim(discard=True)
-            elif marker.clock is not None and watermark.in_the_future(marker.clock, wall_ms()):
-                log.warning("The state of partition %d in Redis is dated in the future, so it goes", assignment.partition)
+            elif marker.clock is not None and watermark.in_the_future(marker.clock, wall_clock_ms()):
+                log.warning(
+                    "The state of partition %d in Redis is dated in the future, so it goes", assignment.partition
+                )
                 marker = store.claim(discard=True)
             partition = Partition(assignment, store, marker, self._aggregator.plan, self._on_new)
             self.owned[assignment.partition] = partition
             if marker.offset is None:
-                history = history_before(self._kafka, assignment.partition, assignment.first_offset, await_open=bool(self.moves))
+                history = history_before(
+                    self._kafka, assignment.partition, assignment.first_offset, await_open=bool(self.moves)
+                )
                 self._start_afresh(partition, assignment, history)
             if self.moves:
-                self.moves.restore(assignment.partition, partition.cards, range(partition.position, assignment.committed))
+                self.moves.restore(
+                    assignment.partition, partition.cards, range(partition.position, assignment.committed)
+                )
             if partition.position < assignment.committed:
                 log.info(
                     "Rebuilding partition %d from offset %d to %d",
@@ -137,7 +145,7 @@ class Partitions:
         known = recovery.partition_count()
         for found in sorted({known or markers, count}):
             if found > known:
-                recovery.send(PartitionCount(found, wall_ms(), topic_id=self._topic_id))
+                recovery.send(PartitionCount(found, wall_clock_ms(), topic_id=self._topic_id))
 
     def _load_recovery(self, recovery: RecoveryLog) -> None:
         """Loads the recovery topic, which must be read after the group's offsets to have all that they imply."""

@@ -2,17 +2,14 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import IsolationLevel, Message, TopicPartition
-from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from fraudstream_core.hashing import ABSENT, fingerprints
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka, at_end
-from fraudstream_core.kafka.message_columns import positions, sent_ms
+from fraudstream_core.kafka.records import InputBatch, TopicPartition
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.columns import Array, to_numpy
 

@@ -3,7 +3,8 @@
 from itertools import chain
 from typing import Any
 
-from fraudstream_aggregator.state.redis_store import Client, Keys, chunks
+from fraudstream_aggregator.state.redis_store import Keys, chunks
+from fraudstream_core.redis_client import Client
 
 # A card's entry is its epoch times this, plus its partition. Adding partitions begins an epoch, so cards may move.
 _EPOCH = 1_000_000

@@ -15,16 +15,17 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 import pyarrow as pa
-from redis import Redis, RedisCluster
+from redis import RedisCluster
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.cache import Checkpoint
 from fraudstream_aggregator.state.layout import AMOUNT_SCALE, NEVER
 from fraudstream_aggregator.state.watermark import STARTED_AT
+from fraudstream_core.redis_client import Client
 from fraudstream_schemas.codecs.json import encode, iso_times
 from fraudstream_schemas.columns import TIME, Array
-from fraudstream_schemas.errors import require_format
+from fraudstream_schemas.errors import Unreachable, require_format
 
 STATE_FORMAT = 1
 _Item = TypeVar("_Item")

@@ -4,9 +4,8 @@ from collections.abc import Collection
 from threading import Lock
 from typing import NamedTuple, TypeVar
 
-from confluent_kafka import Message
-
 from fraudstream_core.control.release_history import ReleaseHistory
+from fraudstream_core.kafka.records import Record
 from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Watermark
 from fraudstream_schemas.limits import CLOCK_SKEW_MS
 from fraudstream_schemas.time import to_ms

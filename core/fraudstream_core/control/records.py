@@ -5,12 +5,11 @@ import secrets
 from collections.abc import Iterable
 
 import msgspec
-from confluent_kafka import Message
 
 from fraudstream_core.control.index import ControlIndex, key_of
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import OutputBatch, transaction
-from fraudstream_core.kafka.producer import Records
+from fraudstream_core.kafka.commits import transaction
+from fraudstream_core.kafka.records import Record, Records
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.control import ControlRecord, decode_control
 

@@ -4,6 +4,7 @@ import shlex
 from typing import Literal, NamedTuple
 
 from fraudstream_core.kafka.topics import topic_plans
+from fraudstream_core.settings import CoreSettings
 
 GRANT = "`fraudstream acls` lists what to allow"
 

@@ -62,7 +62,9 @@ def _create(kafka: Kafka, plans: list[TopicPlan]) -> None:
     for replicas, config in replication_choices(kafka.settings.bus, known_brokers(kafka.metadata())):
         wanted = [NewTopic(plan.name, plan.partitions, replicas, config=plan.config | config) for plan in plans]
         answers = kafka.admin.create_topics(wanted, operation_timeout=TIMEOUT_SECONDS)
-        plans = [plan for plan in plans if error_code(answers[plan.name]) not in (None, KafkaError.TOPIC_ALREADY_EXISTS)]
+        plans = [
+            plan for plan in plans if error_code(answers[plan.name]) not in (None, KafkaError.TOPIC_ALREADY_EXISTS)
+        ]
         if not plans:
             return
         error = answers[plans[0].name].exception().args[0]  # type: ignore[union-attr]

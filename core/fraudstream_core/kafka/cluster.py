@@ -21,6 +21,7 @@ from fraudstream_core.kafka.producer import KafkaProducer
 from fraudstream_core.kafka.records import Commit
 from fraudstream_core.kafka.topics import TopicPlan
 from fraudstream_core.kafka.transport import (
+    NO_OPTIONS,
     TIMEOUT_SECONDS,
     GroupMember,
     Options,
@@ -65,15 +66,17 @@ class Kafka(Transport[SettingsType]):
     def consumer(self, role: str = "reader", **options: Any) -> client.Consumer:
         return new_client(client.Consumer, self.settings, {"group.id": self.group(role)} | options)
 
-    def open_reader(self, options: Options = {}) -> Reader:
+    def open_reader(self, options: Options = NO_OPTIONS) -> Reader:
         defaults: Options = {"auto.offset.reset": "earliest", "enable.partition.eof": True}
         return KafkaReader(self, self.consumer(**{**defaults, **options}))
 
-    def join_group(self, role: str, topic: str, listener: RebalanceListener, options: Options = {}) -> GroupMember:
+    def join_group(
+        self, role: str, topic: str, listener: RebalanceListener, options: Options = NO_OPTIONS
+    ) -> GroupMember:
         cooperative = options.get("partition.assignment.strategy") == "cooperative-sticky"
         return KafkaGroupMember(self, partial(self.consumer, role, **options), topic, listener, cooperative)
 
-    def open_producer(self, transactional_id: str | None = None, options: Options = {}) -> Producer:
+    def open_producer(self, transactional_id: str | None = None, options: Options = NO_OPTIONS) -> Producer:
         return KafkaProducer(partial(self.producer, **options), transactional_id)
 
     def partitions(self, topic: str) -> list[int]:

@@ -75,7 +75,8 @@ def in_background(call: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            outcome.set_result(call())
+            call()
+            outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
 

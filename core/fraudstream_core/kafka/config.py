@@ -10,6 +10,7 @@ from confluent_kafka.admin import AdminClient
 
 from fraudstream_core.kafka.client_settings import canonical
 from fraudstream_core.kafka.size_limits import SMALLEST_LIMIT
+from fraudstream_core.settings import CoreSettings
 from fraudstream_schemas.errors import BadSetting
 
 PARTITIONERS: dict[str, Callable[[bytes, int], int]] = {"murmur2": murmur2, "consistent": consistent, "fnv1a": fnv1a}

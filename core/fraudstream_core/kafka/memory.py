@@ -4,7 +4,7 @@ import secrets
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
@@ -14,7 +14,15 @@ from typing import Any, Literal
 from fraudstream_core.kafka import headers, transport
 from fraudstream_core.kafka.records import Commit, InputBatch, Record, Records, TopicPartition
 from fraudstream_core.kafka.topics import TopicPlan
-from fraudstream_core.kafka.transport import END, Fenced, KafkaFailure, Options, RebalanceListener, SettingsType
+from fraudstream_core.kafka.transport import (
+    END,
+    NO_OPTIONS,
+    Fenced,
+    KafkaFailure,
+    Options,
+    RebalanceListener,
+    SettingsType,
+)
 from fraudstream_schemas.errors import Unreachable
 
 
@@ -40,13 +48,15 @@ class MemoryTransport(transport.Transport[SettingsType]):
         self.group_offsets: dict[tuple[str, TopicPartition], Commit] = {}
         self.producers: dict[str | None, _Producer] = {}
 
-    def open_reader(self, options: Options = {}) -> transport.Reader:
+    def open_reader(self, options: Options = NO_OPTIONS) -> transport.Reader:
         return _Reader(self)
 
-    def join_group(self, role: str, topic: str, listener: RebalanceListener, options: Options = {}) -> "_Member":
+    def join_group(
+        self, role: str, topic: str, listener: RebalanceListener, options: Options = NO_OPTIONS
+    ) -> "_Member":
         return _Member(self, role, topic, listener)
 
-    def open_producer(self, transactional_id: str | None = None, options: Options = {}) -> transport.Producer:
+    def open_producer(self, transactional_id: str | None = None, options: Options = NO_OPTIONS) -> transport.Producer:
         with self.changed:
             if transactional_id and (last := self.producers.get(transactional_id)):
                 last.close()
@@ -194,7 +204,8 @@ class _Producer(transport.Producer):
     def send(self, records: Records, on_delivery: transport.OnDelivery | None = None) -> None:
         topic, logs = records.topic, self._broker.logs[records.topic]
         kept = {name: text.encode() for name, text in (records.headers or {}).items() if name in headers.READ}
-        rows = zip(records.values, records.keys or repeat(None), records.partitions or repeat(None), strict=False)
+        absent: Iterable[Any] = repeat(None)
+        rows = zip(records.values, records.keys or absent, records.partitions or absent, strict=False)
         with self._broker.changed:
             self._check()
             for value, key, partition in rows:

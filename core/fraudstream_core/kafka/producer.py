@@ -45,7 +45,8 @@ class KafkaProducer(Producer):
             produce = partial(produce, headers=records.headers)
         if on_delivery:
             produce = partial(
-                produce, on_delivery=lambda error, sent: on_delivery(error and error.str(), sent.partition(), sent.offset())
+                produce,
+                on_delivery=lambda error, sent: on_delivery(error and error.str(), sent.partition(), sent.offset()),
             )
         columns = [records.values, records.keys or repeat(None), *filter(None, [records.partitions])]
         queued, deadline = list[None](), time.monotonic() + TIMEOUT_SECONDS

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from fraudstream_core.settings import CoreSettings
 from fraudstream_schemas.errors import BadSetting
 
 # A control chunk fits in this, and so does any one payment's output without its attributes.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from fraudstream_core.settings import BusPolicy, CoreSettings
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_schemas.topics import Topics
 

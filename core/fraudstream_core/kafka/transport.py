@@ -27,6 +27,7 @@ _RECOUNT_SECONDS = 2
 _OPEN_TRANSACTION_SECONDS = 30
 
 Options = Mapping[str, Any]
+NO_OPTIONS: Options = {}
 # Is given the error, or else None with the record's partition and offset.
 OnDelivery = Callable[[str | None, int, int], None]
 SettingsType = TypeVar("SettingsType", bound=CoreSettings, default=CoreSettings, covariant=True)
@@ -78,7 +79,7 @@ class Reader(ABC):
         return new
 
     def poll(self, seconds: float, limit: int = 10_000) -> dict[str, InputBatch]:
-        """Waits for a first record, and returns all that has arrived, by topic. Reaching an end gives an empty batch."""
+        """Waits for a record, and returns all that has arrived, by topic. Reaching an end gives an empty batch."""
         batches, ends = self._fetch(seconds, limit)
         read = {
             TopicPartition(topic, partition): offsets.stop
@@ -192,14 +193,16 @@ class Transport(ABC, Generic[SettingsType]):
         self._counts: dict[str, tuple[float, int]] = {}
 
     @abstractmethod
-    def open_reader(self, options: Options = {}) -> Reader:
+    def open_reader(self, options: Options = NO_OPTIONS) -> Reader:
         """By default, a partition whose offset is out of range is read from its first record."""
 
     @abstractmethod
-    def join_group(self, role: str, topic: str, listener: RebalanceListener, options: Options = {}) -> GroupMember: ...
+    def join_group(
+        self, role: str, topic: str, listener: RebalanceListener, options: Options = NO_OPTIONS
+    ) -> GroupMember: ...
 
     @abstractmethod
-    def open_producer(self, transactional_id: str | None = None, options: Options = {}) -> Producer:
+    def open_producer(self, transactional_id: str | None = None, options: Options = NO_OPTIONS) -> Producer:
         """Taking a transactional id fences its last holder, and aborts whatever that left open."""
 
     @abstractmethod

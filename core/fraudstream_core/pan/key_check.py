@@ -6,7 +6,7 @@ The key's fingerprint is on the control topic, where the first one counts. The k
 from functools import lru_cache
 
 from fraudstream_core.control.records import publish_control
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.tokens import NOT_TOKENISING, CardTokens
 from fraudstream_schemas.control import KeyFingerprint
 from fraudstream_schemas.errors import BadSetting, Unreachable

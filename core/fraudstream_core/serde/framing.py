@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from confluent_kafka import Message
-
+from fraudstream_core.kafka.headers import SCHEMA_ID
+from fraudstream_core.kafka.records import InputBatch, Record, to_bytes
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_schemas.errors import importing_extra
 

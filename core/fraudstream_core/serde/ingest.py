@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from confluent_kafka import Message
 
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import InputBatch
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.mapping.records import MappedRecords
 from fraudstream_core.pan.key_check import checked_tokens
@@ -69,7 +68,9 @@ class IngestSerde:
         if self._maps_labels:
             rows = self._mapped.labels(plain)
         else:
-            rows = _with_change_events(decode_labels(plain), plain, lambda positions: self._mapped.labels(_at(plain, positions)))
+            rows = _with_change_events(
+                decode_labels(plain), plain, lambda positions: self._mapped.labels(_at(plain, positions))
+            )
         return _with_framing_errors(rows, plain, errors)
 
     def encode_transactions(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:

@@ -1,9 +1,11 @@
 """Makes dead letters of the records that get no decision, with their cause and origin."""
 
-import numpy as np
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
+import numpy as np
+
+from fraudstream_core.kafka.records import InputBatch, Record
 from fraudstream_core.pan.masking import masked_record, without_secrets
 from fraudstream_core.serde.framing import BadFrame
 from fraudstream_core.serde.ingest import IngestSerde
@@ -21,7 +23,9 @@ def dead_letters(serde: IngestSerde, batch: InputBatch, rejections: list[Rejecti
     return list(map(partial(dead_letter, serde), records, rejections))
 
 
-def dead_letter(serde: IngestSerde, record: Record, rejection: Rejection, safe_value: bytes | None = None) -> DeadLetter:
+def dead_letter(
+    serde: IngestSerde, record: Record, rejection: Rejection, safe_value: bytes | None = None
+) -> DeadLetter:
     """A copy of the record with its card numbers masked, cut short past the size limit. The original stays whole."""
     key, value, detail = record.key, serde.framing.value(record), rejection.detail.encode(errors="replace")
     with suppress(BadFrame):

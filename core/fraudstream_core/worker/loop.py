@@ -54,6 +54,13 @@ class Worker:
                 self._health.heartbeat()
                 self.on_lost()
 
+    def _forget_assignment(self) -> None:
+        self._group_metadata: Any = None
+        self._commits: dict[TopicPartition, Commit] = {}
+        self._paused: list[int] = []
+        # The partitions whose position lay past records that are to be read again.
+        self._rewound: set[int] = set()
+
     def _step(self) -> None:
         self._health.heartbeat()
         limit = self._kafka.settings.worker.batch_records
@@ -76,7 +83,9 @@ class Worker:
             self._paused = []
         if time.monotonic() - self._measured_at > 1:
             lag, self._measured_at = self._member.lag(), time.monotonic()
-            self._health.set_gauges(lag_records=lag, partitions=len(self._commits), waiting_partitions=len(self._paused))
+            self._health.set_gauges(
+                lag_records=lag, partitions=len(self._commits), waiting_partitions=len(self._paused)
+            )
             if not batch:
                 self._commit(OutputBatch())
 
@@ -109,13 +118,6 @@ class Worker:
     def on_lost(self) -> None:
         self._forget_assignment()
         self._processor.on_revoke(cleanly=False)
-
-    def _forget_assignment(self) -> None:
-        self._group_metadata: Any = None
-        self._commits: dict[TopicPartition, Commit] = {}
-        self._paused: list[int] = []
-        # The partitions whose position lay past records that are to be read again.
-        self._rewound: set[int] = set()
 
     def _assignments(self, partitions: list[int]) -> list[PartitionAssignment]:
         topic, commits, assignments = self._processor.topic, self._member.commits(partitions), []

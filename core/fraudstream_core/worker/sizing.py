@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import pyarrow as pa
 from msgspec.structs import replace
 
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import Records
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.arrow import arrow_messages
 from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.events import Alert, DeadLetter
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def batch_values(kafka: Transport, topic: str, batch: pa.RecordBatch) -> list[bytes]:
-    """The batch as one Arrow message or more. A row that is too large by itself loses its attributes, and is flagged."""
+    """The batch as one Arrow message or more. A row that is too large loses its attributes, and is flagged."""
     limit = kafka.size_limits.value_bytes(topic)
 
     def fitted(rows: pa.RecordBatch) -> Iterator[bytes]:

@@ -182,6 +182,7 @@ def _store() -> Iterator["RuleStore"]:
     with importing_extra("console"):
         from fraudstream.console.db.database import Database
         from fraudstream.console.rules.store import RuleStore
+        from fraudstream_core.kafka.admin import create_topics
     kafka = Kafka(load_settings())
     create_topics(kafka)
     with closing(Database(kafka.settings)) as database:

@@ -29,6 +29,7 @@ def train(
     from fraudstream.evaluation.inspection import training_notes
     from fraudstream.offline.files import train_file
     from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.admin import create_topics
     from fraudstream_core.kafka.cluster import Kafka
     from fraudstream_core.pan.key_check import checked_tokens
     from fraudstream_retrainer.deployment.manual import promote as make_live

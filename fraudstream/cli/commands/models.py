@@ -8,6 +8,7 @@ import typer
 from fraudstream.cli.terminal import AsJson, now_ms, show
 
 if TYPE_CHECKING:
+    from fraudstream.settings import Settings
     from fraudstream_core.control.release_history import ReleaseHistory
     from fraudstream_core.kafka.cluster import Kafka
     from fraudstream_retrainer.deployment.registry import ModelRegistry
@@ -80,7 +81,7 @@ def _registry() -> "ModelRegistry":
     return DataDir(load_settings().home).registry
 
 
-def _kafka() -> "Kafka":
+def _kafka() -> "Kafka[Settings]":
     from fraudstream.settings import load_settings
     from fraudstream_core.kafka.cluster import Kafka
 

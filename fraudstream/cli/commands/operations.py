@@ -11,6 +11,7 @@ from fraudstream.cli.terminal import AsJson, now_ms, progress, show
 from fraudstream.operations.printable import printable
 
 if TYPE_CHECKING:
+    from fraudstream.settings import Settings
     from fraudstream_core.kafka.cluster import Kafka
 
 app = typer.Typer()
@@ -22,7 +23,7 @@ Cause = Annotated[str | None, typer.Option(help="Only those of this cause, such 
 _SHOWN_PAYMENTS = 20
 
 
-def _kafka() -> "Kafka":
+def _kafka() -> "Kafka[Settings]":
     from fraudstream.settings import load_settings
     from fraudstream_core.kafka.cluster import Kafka
 
@@ -76,6 +77,7 @@ def warm(
     """Fill the windows with what came before the transactions topic begins, without writing to it."""
     from fraudstream.operations import warm
     from fraudstream.operations.live_inputs import require_live_inputs
+    from fraudstream_core.kafka.admin import create_topics
     from fraudstream_core.pan.key_check import checked_tokens
 
     kafka, stream = _kafka(), read_stream(file, use_labels=False) if file else None

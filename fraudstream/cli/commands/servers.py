@@ -30,12 +30,13 @@ def sandbox(
     """Run local Kafka and Redis, with the topics made, until interrupted."""
     from fraudstream.sandbox import servers
     from fraudstream.settings import load_settings
+    from fraudstream_core.kafka.admin import create_topics
     from fraudstream_core.kafka.cluster import Kafka
     from fraudstream_schemas.errors import Unreachable
 
     with servers.sandbox(kafka_port, redis_port) as running:
         addresses = running.addresses
-        Kafka(load_settings().on_sandbox(**addresses)).create_topics()
+        create_topics(Kafka(load_settings().on_sandbox(**addresses)))
         stop = stop_on_signal()
         if as_json:
             show(addresses, as_json)
@@ -82,6 +83,8 @@ def replay(
     from fraudstream.offline.driver import settings_for_stream
     from fraudstream.operations.live_inputs import require_live_inputs
     from fraudstream.settings import load_settings
+    from fraudstream_aggregator.recovery.backfill import Backfill
+    from fraudstream_core.kafka.admin import create_topics
     from fraudstream_core.kafka.cluster import Kafka
     from fraudstream_core.pan.key_check import checked_tokens
     from fraudstream_producer.pacing import Pace
@@ -102,5 +105,7 @@ def replay(
         require_live_inputs(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
-        sent = Replay(kafka, Backfill, Pace(rate, speed), 0, decide_from_ms, advance).run(stream, settings.label_delay.ms)
+        sent = Replay(kafka, Backfill, Pace(rate, speed), 0, decide_from_ms, advance).run(
+            stream, settings.label_delay.ms
+        )
     show(asdict(sent) | {"set_aside": stream.skipped.count}, as_json)

@@ -10,13 +10,14 @@ from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import cases, sessions, users
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_core.pan.masking import masked
-from fraudstream_schemas.time import HOUR_MS, now_ms
+from fraudstream_schemas.time import HOUR_MS
 
 MIN_PASSWORD_LENGTH = 12
 SESSION_MS, TICKET_MS = 12 * HOUR_MS, HOUR_MS

@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, insert, select
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.db.tables import audit
-from fraudstream_schemas.time import now_ms
 
 
 def record(connection: Connection, who: str, action: str, detail: str = "", case_id: int | None = None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, func, insert, select, update
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.cases.builder import store_labels
@@ -14,7 +15,7 @@ from fraudstream.console.db.database import update_row
 from fraudstream.console.db.tables import alerts, cases, labels, stream_clock, unsent_labels
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_schemas.events import ANALYST_SOURCE, Label
-from fraudstream_schemas.time import now_ms, to_datetime
+from fraudstream_schemas.time import to_datetime
 
 MAX_NOTE_LENGTH = 4_000
 

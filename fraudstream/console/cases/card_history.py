@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from confluent_kafka import KafkaException
 
 from fraudstream_aggregator.state.redis_store import CardHistory, read_card_history
 from fraudstream_core.hashing import fingerprints

@@ -7,21 +7,23 @@ from threading import Lock
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import KafkaError, KafkaException
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.card_values import checked_condition, safe_search_text, stored_values
 from fraudstream.console.db.database import Database
 from fraudstream.console.errors import Conflict, NotFound, RequestError, TooLarge
 from fraudstream.console.redaction import redacted
-from fraudstream_core.control.records import add_control
+from fraudstream.settings import Settings
+from fraudstream_core.control.records import control_records
 from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.transport import Fenced
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_schemas.columns import TEXT_FIELDS, TIME
 from fraudstream_schemas.control import ControlRecord, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
-from fraudstream_schemas.time import Duration, now_ms
+from fraudstream_schemas.time import Duration
 from fraudstream_scorer.rules.conditions import Conditions
 from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
 from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 from sqlalchemy import Connection, delete, func, select
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.db.database import upsert
 from fraudstream.console.db.tables import counters, stream_clock
 from fraudstream_schemas.columns import times_ms
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS, now_ms
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
 
 # Counters are bucketed by day of event time, except for RATE, which follows the wall clock.
 DECISIONS, ALERTS, RATE = "decisions", "alerts", "rate"

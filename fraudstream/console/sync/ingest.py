@@ -1,16 +1,14 @@
 """Takes alerts, labels, drift reports and counts from Kafka into the database, each exactly once."""
 
-import numpy as np
 import logging
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from threading import Event
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
+import numpy as np
 import pyarrow as pa
-from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 from sqlalchemy import Connection, insert, select, update
 
 from fraudstream.console.cases.builder import redacted_labels, store_alerts, store_labels
@@ -19,8 +17,9 @@ from fraudstream.console.db.tables import drift_reports, positions
 from fraudstream.console.redaction import redacted_alerts, redacted_report
 from fraudstream.console.sync import counters
 from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.cluster import Kafka, at_end
-from fraudstream_core.kafka.new_partitions import NewPartitions
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import InputBatch, Record, TopicPartition
+from fraudstream_core.kafka.transport import BEGINNING
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import encode

@@ -8,8 +8,9 @@ from sqlalchemy import delete, select
 
 from fraudstream.console.db.database import Database
 from fraudstream.console.db.tables import unsent_labels
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
-from fraudstream_core.kafka.producer import Records, Sender
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import Records
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.errors import Unreachable
 

@@ -13,6 +13,7 @@ from typing import BinaryIO
 import pyarrow as pa
 from pydantic import ValidationError
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.errors import RequestError, TooLarge
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.config import FileFormat
@@ -20,7 +21,6 @@ from fraudstream_producer.files.formats import open_source
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.errors import BadFile
-from fraudstream_schemas.time import now_ms
 
 MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS = 50 * 2**20, 500_000
 _MAX_UNPACKED_BYTES = 10 * MAX_UPLOAD_BYTES

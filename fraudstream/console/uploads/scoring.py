@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from sqlalchemy import delete, insert, select
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.db.database import Database, console_folder
@@ -27,7 +28,7 @@ from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import TRANSACTIONS
-from fraudstream_schemas.time import DAY_MS, now_ms
+from fraudstream_schemas.time import DAY_MS
 
 KEPT_DAYS = 7
 _PAYMENT_COLUMNS = ("event_time", "card_id", "merchant_id", "amount")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import msgspec
-from confluent_kafka import KafkaException
 from sqlalchemy import Connection, func, select
 
 from fraudstream.console.db.tables import alerts, drift_reports, labels, stream_clock, unsent_labels

@@ -23,7 +23,11 @@ from fraudstream.run.roles import start_roles
 from fraudstream.sandbox.processes import Child
 from fraudstream.sandbox.servers import NoServers, sandbox
 from fraudstream.settings import Settings
+from fraudstream_aggregator.recovery.backfill import Backfill
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import TopicPartition, to_bytes
+from fraudstream_core.kafka.transport import BEGINNING
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.pan.card_key import CardKey
 from fraudstream_producer.pacing import Pace
@@ -125,6 +129,7 @@ class Demo:
         state.stage = "Warming the windows"
         replay = Replay(
             kafka,
+            Backfill,
             Pace(rate=self._rate),
             self._start_ms - settings.features.retention_ms,
             self._start_ms,
@@ -167,7 +172,11 @@ class Demo:
                 if decided:
                     state.stage = "Replaying through Kafka"
                 if ends is None and finished():
-                    ends = {TopicPartition(topic, number): end for topic in kinds for number, end in kafka.offsets(topic).items()}
+                    ends = {
+                        TopicPartition(topic, number): end
+                        for topic in kinds
+                        for number, end in kafka.offsets(topic).items()
+                    }
         return pa.table(
             {name: [getattr(each, name) for each in decided] for name in ("transaction_id", "score", "decision")}
         )

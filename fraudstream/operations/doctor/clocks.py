@@ -3,24 +3,20 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from confluent_kafka import TopicPartition
-from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
-
 from fraudstream.operations.doctor.findings import Finding, fault, ok
 from fraudstream.operations.doctor.topics import Plans
-from fraudstream_aggregator.recovery.clock_check import present_ms
 from fraudstream_aggregator.state.redis_store import PartitionStore
 from fraudstream_aggregator.state.watermark import in_the_future
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.redis_client import connect_redis
-from fraudstream_schemas.time import HOUR_MS
+from fraudstream_schemas.time import HOUR_MS, wall_clock_ms
 
 
 def timestamps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     """Kafka's index finds them anywhere in the topic, where a sample would not."""
     if not (plan := present.get("rekey_from" if "rekey_from" in kafka.plans else "transactions")):
         return
-    if found := sorted(kafka.offsets_for_time(plan.name, wall_ms() + HOUR_MS).items()):
+    if found := sorted(kafka.offsets_for_time(plan.name, wall_clock_ms() + HOUR_MS).items()):
         yield fault(
             "clocks",
             f"{plan.name} has records that are stamped over an hour in the future, in {len(found)} partition(s): the "
@@ -37,7 +33,7 @@ def card_state(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     with closing(connect_redis(kafka.settings)) as redis:
         stored = {each: PartitionStore(redis, kafka.settings.bus.namespace, each, "").peek([]) for each in partitions}
     clocks = {partition: found[0].clock for partition, found in stored.items() if found}
-    if ahead := [each for each, clock in clocks.items() if clock is not None and in_the_future(clock, wall_ms())]:
+    if ahead := [each for each, clock in clocks.items() if clock is not None and in_the_future(clock, wall_clock_ms())]:
         yield fault(
             "clocks",
             f"The Redis state of partition(s) {', '.join(map(str, ahead))} is dated in the future, so cards there have "

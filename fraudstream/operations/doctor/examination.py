@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from confluent_kafka import KafkaError, KafkaException
-
 from fraudstream.operations.doctor import clocks, servers, topics, watermark
 from fraudstream.operations.doctor.findings import Finding, fault
 from fraudstream.operations.doctor.sample import Sample
-from fraudstream_core.kafka.cluster import GRANT, Kafka
+from fraudstream.settings import Settings
+from fraudstream_core.kafka.acls import GRANT
+from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.transport import KafkaFailure
 from fraudstream_core.redis_client import REDIS_ERRORS
 from fraudstream_schemas.errors import FraudstreamError
 

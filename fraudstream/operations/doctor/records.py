@@ -1,17 +1,16 @@
 """Whether readable transactions are keyed, timed and filled in as the detector needs. No value of one is quoted."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from confluent_kafka import Message
 
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream_aggregator.recovery.log import RecoveryLog
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.config import PARTITIONERS
+from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.pan.card_numbers import CardNumbers
 from fraudstream_core.pan.key_check import CheckedTokens
 from fraudstream_schemas.columns import Array, times_ms, to_numpy, unpack_attributes

@@ -3,21 +3,22 @@
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 
-from confluent_kafka import Message
 from pydantic import SecretStr
 
 from fraudstream.operations.doctor import records
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.operations.doctor.topics import Plans
+from fraudstream.settings import Settings
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.key_check import CheckedTokens, fingerprints
 from fraudstream_core.pan.masking import masked_record
 from fraudstream_core.serde.ingest import IngestSerde
 from fraudstream_schemas.validation import ValidatedBatch
+from fraudstream_scorer.controls import Controls
 from fraudstream_scorer.model.model import Model
 
 # More unreadable records than this share are a wrong setting, not a stray record.

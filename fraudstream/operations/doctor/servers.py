@@ -9,7 +9,7 @@ from redis import RedisCluster
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.settings import Settings
 from fraudstream_core.connection_errors import registry_advice
-from fraudstream_core.kafka.cluster import TIMEOUT_SECONDS, Kafka
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_core.serde.framing import Framing
 from fraudstream_schemas.errors import Unreachable

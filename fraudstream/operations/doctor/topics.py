@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
-
-from confluent_kafka import KafkaError, TopicCollection
-from confluent_kafka.admin import ConfigResource  # type: ignore[attr-defined]
 
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
-from fraudstream.run.fused import fused
-from fraudstream.run.lost_offsets import inputs, offsets_are_lost
-from fraudstream_core.kafka.acls import grants
-from fraudstream_core.kafka.cluster import GRANT, TIMEOUT_SECONDS, Kafka
+from fraudstream.run.fused import is_fused
+from fraudstream.run.lost_offsets import input_topics, offsets_are_lost
+from fraudstream_core.kafka.acls import GRANT, grants
+from fraudstream_core.kafka.admin import allowed_operations, may_join
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.size_limits import SMALLEST_LIMIT
 from fraudstream_core.kafka.topics import (
     FOREVER,

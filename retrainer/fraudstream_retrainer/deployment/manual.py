@@ -8,24 +8,23 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
-from confluent_kafka import KafkaError, KafkaException
-
+from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_core.control.index import ControlIndex
-from fraudstream_core.control.listener import wall_ms
-from fraudstream_core.control.records import add_control, read_index
+from fraudstream_core.control.records import control_records, read_index, tombstones
 from fraudstream_core.control.release_history import ReleaseHistory
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import Committer, OutputBatch
+from fraudstream_core.kafka.commits import Committer
+from fraudstream_core.kafka.records import OutputBatch
+from fraudstream_core.kafka.transport import Fenced, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Thresholds, in_chunks
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.limits import CLOCK_SKEW_MS, MAX_AHEAD_MS
-from fraudstream_schemas.time import to_ms
-from fraudstream_scorer.controls import read_bundle
+from fraudstream_schemas.time import to_ms, wall_clock_ms
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.model.releases import require_features
+from fraudstream_scorer.service import read_bundle
 
 _ATTEMPTS = 10
 
@@ -51,7 +50,9 @@ def promote(kafka: Transport[AggregatorSettings], registry: ModelRegistry, versi
     return _change(kafka, registry, _promotion(kafka, registry, version, why))
 
 
-def roll_back(kafka: Transport[AggregatorSettings], registry: ModelRegistry, why: str, from_release: str | None = None) -> ReleaseHistory:
+def roll_back(
+    kafka: Transport[AggregatorSettings], registry: ModelRegistry, why: str, from_release: str | None = None
+) -> ReleaseHistory:
     """Brings back the model that the live one replaced, with the thresholds that it last had.
 
     `from_release` is the id of the release that the person saw as live.
@@ -105,16 +106,20 @@ def _promotion(
         # The bundle's merchant risk is only for a topic that has none as new.
         newest_ms = max((to_ms(each.effective_from) for each in index.merchant_versions()), default=0)
         times = (to_ms(each.effective_from) for each in snapshot if isinstance(each, MerchantChanges))
-        return [*(snapshot if newest_ms < max(times, default=0) <= wall_ms() + CLOCK_SKEW_MS else []), *records]
+        return [*(snapshot if newest_ms < max(times, default=0) <= wall_clock_ms() + CLOCK_SKEW_MS else []), *records]
 
     return change
 
 
 def _release(
-    kafka: Transport[AggregatorSettings], bundle: Bundle, thresholds: Thresholds | None, why: str, rollback: bool = False
+    kafka: Transport[AggregatorSettings],
+    bundle: Bundle,
+    thresholds: Thresholds | None,
+    why: str,
+    rollback: bool = False,
 ) -> list[ControlRecord]:
     require_features(Model(bundle), kafka.settings.features.names)
-    if to_ms(as_of := bundle.manifest.training.as_of) > wall_ms() + MAX_AHEAD_MS:
+    if to_ms(as_of := bundle.manifest.training.as_of) > wall_clock_ms() + MAX_AHEAD_MS:
         raise BadBundle(f"The model {bundle.version} was trained on payments dated {as_of:%Y-%m-%d}, in the future")
     thresholds = thresholds or bundle.manifest.thresholds
     release = Release(secrets.token_hex(4), bundle.version, thresholds, None, why, rollback)
@@ -128,7 +133,7 @@ def _change(
     for attempt in count(1):
         try:
             with release_lock(kafka) as committer:
-                index, output, now_ms = read_index(kafka), OutputBatch(), wall_ms()
+                index, output, now_ms = read_index(kafka), OutputBatch(), wall_clock_ms()
                 keys = [*index.retired_keys(now_ms), *index.expired_keys(now_ms)]
                 output.add(tombstones(kafka, keys))
                 output.add(control_records(kafka, [*_stored_pin(index, registry), *change(index)]))

@@ -1,6 +1,6 @@
 """Names the kind of drift, from the fields, the labels, the misses and the inputs, in that order."""
 
-from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW, WindowedFeature
+from fraudstream_aggregator.features.definitions import WindowedFeature
 from fraudstream_retrainer.drift import concept
 from fraudstream_retrainer.drift.adversarial import adversarial_validation
 from fraudstream_retrainer.drift.data_quality import DataQualityMonitor
@@ -8,6 +8,7 @@ from fraudstream_retrainer.drift.monitor import WEEK_MS, DriftPolicy, PsiMonitor
 from fraudstream_retrainer.drift.psi import SCORE
 from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from fraudstream_aggregator.features.definitions import MAX_MERCHANT_WINDOW
 from fraudstream_retrainer.drift.monitor import WEEK_MS
 from fraudstream_retrainer.drift.psi import SCORE, reference_histogram
 from fraudstream_retrainer.store.history import FRAUD, History
@@ -21,7 +20,7 @@ from fraudstream_retrainer.training.dataset import (
 )
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
-from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD, Thresholds
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, Duration, to_datetime
 from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, CheckRow, Histogram, Manifest, Training
 from fraudstream_scorer.model.inputs import InputReader

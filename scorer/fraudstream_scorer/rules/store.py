@@ -6,9 +6,11 @@ from typing import Self
 
 import pyarrow as pa
 
+from fraudstream_core.control.index import key_of
 from fraudstream_core.control.records import readable_control
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import OutputBatch, transaction
+from fraudstream_core.kafka.commits import transaction
+from fraudstream_core.kafka.records import OutputBatch
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.arrow import from_arrow, to_arrow
 from fraudstream_schemas.columns import one_batch
 from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, in_chunks, joined

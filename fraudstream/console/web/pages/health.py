@@ -1,8 +1,8 @@
 """The health page, with its buttons that promote a model and roll one back."""
 
-from confluent_kafka import KafkaException
 from fastapi import APIRouter, Response
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext
 from fraudstream.console.errors import Conflict, NotFound
@@ -12,7 +12,7 @@ from fraudstream_retrainer.deployment.manual import LiveModelChanged, promote, r
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.time import now_ms, to_datetime
+from fraudstream_schemas.time import to_datetime
 
 router = APIRouter()
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext, RequireRole
 from fraudstream.console.card_values import SuspectedCardNumber, redacted_lines
 from fraudstream.console.cases import queries
@@ -13,7 +14,7 @@ from fraudstream.console.sync import counters
 from fraudstream.console.web.rendering import redirect, render
 from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
-from fraudstream_schemas.time import now_ms, to_datetime
+from fraudstream_schemas.time import to_datetime
 
 router = APIRouter()
 
