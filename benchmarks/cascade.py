@@ -16,7 +16,7 @@ from benchmarks.streaming.contenders import DEFAULT
 from benchmarks.streaming.loads import TRAINING, Load
 from benchmarks.streaming.models import Models
 from benchmarks.streaming.rates import measure_rate
-from fraudstream.cli.terminal import show
+from fraudstream.cli.terminal import now_ms, show
 from fraudstream.evaluation.comparison.splits import FeatureTable, Split
 from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
@@ -28,7 +28,6 @@ from fraudstream_retrainer.training.baselines.cascade import recall_at
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE
 from fraudstream_retrainer.training.dataset import LabelledMatrix
 from fraudstream_retrainer.training.trainer import TrainingPolicy
-from fraudstream_schemas.time import now_ms
 from fraudstream_scorer.inference.composites import Cascade
 from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.model.model import Model

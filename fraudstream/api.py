@@ -11,6 +11,7 @@ import msgspec
 import pandas as pd
 import pyarrow as pa
 
+from fraudstream.cli.terminal import now_ms
 from fraudstream.evaluation import backtest as lab
 from fraudstream.evaluation.reports.backtest import figures
 from fraudstream.offline.files import FirstModel, load_model, score_stream, scoring_path, train_file
@@ -20,7 +21,6 @@ from fraudstream.settings import Settings, load_settings
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import ControlRecord
-from fraudstream_schemas.time import now_ms
 from fraudstream_scorer.model import model as scorer
 
 # Any of `fraudstream.toml`, which it overrides, such as `{"label_delay": "3d"}`.

@@ -48,7 +48,7 @@ def installation(stack, servers, folder):
     settings = servers | {"home": "home", "topics": topics, "bus": {"namespace": name, "partitions": 1}}
     lines = (f"{key} = {json.dumps(value, separators=(',', '='))}\n" for key, value in settings.items())
     (file := folder / "settings.toml").write_text("".join(lines))
-    detector = stack.enter_context(Detector(Settings(**settings), folder, create_topics=False))
+    detector = stack.enter_context(Detector(Settings(**settings), folder, with_topics=False))
     return detector, Version(stack, file, "442a524")
 
 

@@ -14,6 +14,7 @@ from fraudstream.settings import Settings
 from fraudstream_aggregator.recovery.backfill import Backfill
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_producer.pacing import Pace
@@ -60,11 +61,11 @@ def isolated_detector(servers, folder, bus=None, **others):
 
 
 class Detector(ExitStack):
-    def __init__(self, settings, folder, create_topics=True):
+    def __init__(self, settings, folder, with_topics=True):
         super().__init__()
         self.settings, self.folder, self.children = settings, folder, []
         self.kafka, self.topics = Kafka(settings), settings.topics
-        if create_topics:
+        if with_topics:
             create_topics(self.kafka)
 
     @property

@@ -123,7 +123,7 @@ def run(request, servers, stream, cut_ms, tmp_path_factory):
         run.ids = _write_files(stream, run.start_ms)
         run.old, run.new = Version(stack, file, request.param), Version(stack, file)
         # The release creates the topics, and this only reads them.
-        run.detector = stack.enter_context(Detector(settings, folder, create_topics=False))
+        run.detector = stack.enter_context(Detector(settings, folder, with_topics=False))
         run.admin, run.browser, run.visitor = (
             stack.enter_context(httpx.Client(base_url=f"http://{settings.listen}", timeout=90, trust_env=False))
             for _ in range(3)
