@@ -83,7 +83,7 @@ def unsent_verdicts(connection: Connection) -> int:
 def workers(kafka: Kafka) -> Workers | None:
     """Returns the workers' count and consumer lag, or None if Kafka does not answer, so that the page still opens."""
     try:
-        lag = kafka.backlog("aggregator", kafka.topics.transactions)
+        lag = kafka.lag("aggregator", kafka.topics.transactions)
         return Workers(kafka.members("aggregator"), lag, kafka.members("retrainer"))
     except Unreachable:
         return None
