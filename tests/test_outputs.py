@@ -45,7 +45,7 @@ def refusal(command):
 
 
 @pytest.fixture(autouse=True)
-def _files(_apart_from_the_users_settings):
+def _files(_isolated_from_user_settings):
     for name in ("data/in.csv", "other.csv", "mine.toml", "home/models/m/model.json"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("")
