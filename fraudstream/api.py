@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fraudstream.cli.terminal import now_ms
-from fraudstream.evaluation import backtest as lab
+from fraudstream.evaluation import backtest as backtesting
 from fraudstream.evaluation.reports.backtest import figures
 from fraudstream.offline.files import FirstModel, load_model, score_stream, scoring_path, train_file
 from fraudstream.offline.frames import FrameInput
@@ -23,12 +23,12 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import ControlRecord
 from fraudstream_scorer.model import model as scorer
 
-# Any of `fraudstream.toml`, which it overrides, such as `{"label_delay": "3d"}`.
+# Settings that override those of `fraudstream.toml`, such as `{"label_delay": "3d"}`.
 Overrides = Mapping[str, Any] | None
 
 
 class Model:
-    """What `train` and `load` return. `left_out` says why `train` did not use a column."""
+    """A trained model, as `train` and `load` return it. `left_out` says why `train` did not use a column."""
 
     def __init__(self, trained: FirstModel, records: list[ControlRecord], home: Path) -> None:
         self._trained, self._records, self._home = trained, records, home
@@ -43,20 +43,18 @@ class Model:
         return f"<fraudstream.Model {self.version}: {self.method} on {len(self.inputs)} inputs>"
 
     def save(self) -> Path:
-        """Puts it among the home folder's models, where `fraudstream models promote` finds it."""
+        """Saves the model in the home folder, where `fraudstream models promote` finds it, and returns its path."""
         registry, bundle = DataDir(self._home).registry, self._trained.bundle
-        if self.version not in (entry.version for entry in registry.list_models()):
+        if self.version not in (record.version for record in registry.list_models()):
             registry.save(bundle, self._trained.merchant_risk)
-            as_of = bundle.manifest.training.as_of
-            registry.register(
-                ModelRecord(self.version, as_of, "train in Python", promoted=False, why="saved from Python")
-            )
+            origin = self.version, bundle.manifest.training.as_of, "train in Python"
+            registry.register(ModelRecord(*origin, promoted=False, why="saved from Python"))
         return registry.folder / self.version
 
 
 @dataclass(frozen=True)
 class Backtest:
-    """`decisions` is as from `score`, for the rows decided in the test. `figures` is as from `backtest --json`."""
+    """A backtest's result: the test rows' `decisions`, as from `score`, and the `figures` of `backtest --json`."""
 
     decisions: pd.DataFrame
     figures: dict[str, Any]
@@ -69,16 +67,16 @@ def train(
     columns: Mapping[str, str] | None = None,
     settings: Overrides = None,
 ) -> Model:
-    """A model from labelled transactions. `columns` names a field's column, as in `{"amount": "Betrag"}`."""
-    chosen = _settings(settings, columns, method)
-    stream = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=True).stream
+    """Trains a model on labelled transactions. `columns` names a field's column, as in `{"amount": "Betrag"}`."""
+    resolved = _settings(settings, columns, method)
+    stream = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=True).stream
     with TemporaryDirectory() as folder:
-        trained = train_file(stream, chosen, Path(folder), now_ms(), lambda rows: None)
-    return Model(trained, trained.records("score"), chosen.home)
+        trained = train_file(stream, resolved, Path(folder), now_ms(), lambda rows: None)
+    return Model(trained, trained.records("score"), resolved.home)
 
 
 def load(version: str | None = None, *, settings: Overrides = None) -> Model:
-    """A model of the home folder: the one named, or else the live one, or else the newest."""
+    """Loads a model from the home folder: the one named, or else the live one, or else the newest."""
     home = _settings(settings).home
     registry = DataDir(home).registry
     model, records = load_model(registry, version)
@@ -93,12 +91,12 @@ def score(
     columns: Mapping[str, str] | None = None,
     settings: Overrides = None,
 ) -> pd.DataFrame:
-    """`transaction_id`, `score`, `decision` and `reasons` under each row's index. `history` warms the windows."""
-    chosen = _settings(settings, columns)
-    frame = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=False)
-    earlier = None if history is None else FrameInput("history", history, chosen, now_ms(), use_labels=False).stream
-    path = scoring_path(chosen, scorer.Model(model._trained.bundle), model._records)
-    return frame.beside_rows(map(decision_rows, score_stream(frame.stream, path, lambda rows: None, earlier)))
+    """Returns each row's `transaction_id`, `score`, `decision` and `reasons`. `history` fills the windows first."""
+    resolved = _settings(settings, columns)
+    frame = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=False)
+    earlier = None if history is None else FrameInput("history", history, resolved, now_ms(), use_labels=False).stream
+    path = scoring_path(resolved, scorer.Model(model._trained.bundle), model._records)
+    return frame.align(map(decision_rows, score_stream(frame.stream, path, lambda rows: None, earlier)))
 
 
 def backtest(
@@ -113,19 +111,22 @@ def backtest(
     columns: Mapping[str, str] | None = None,
     settings: Overrides = None,
 ) -> Backtest:
-    """The live loop over labelled transactions. A moment is a date, a time, or a share of the rows such as `"80%"`."""
-    chosen = _settings(settings, columns, method, retrain)
-    frame = FrameInput("transactions", transactions, chosen, now_ms(), use_labels=True)
+    """Trains on the rows before `test_from`, then scores and retrains over the rest as a live run would.
+
+    `test_from`, `test_until` and `train_from` each take a date, a time, or a share of the rows such as `"80%"`.
+    """
+    resolved = _settings(settings, columns, method, retrain)
+    frame = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=True)
     until_ms, train_from_ms = (
         frame.stream.parse_time(str(each)) if each else None for each in (test_until, train_from)
     )
-    period, decided = (
-        lab.Period(frame.stream.parse_time(str(test_from)), until_ms, train_from_ms),
-        list[pa.RecordBatch](),
+    period = backtesting.Period(frame.stream.moment(str(test_from)), until_ms, train_from_ms)
+    backtesting.require_frauds(frame.stream, period)
+    decided: list[pa.RecordBatch] = []
+    run = backtesting.backtest(
+        frame.stream, resolved, period, on_scored=lambda scored, _: decided.append(decision_rows(scored))
     )
-    lab.require_frauds(frame.stream, period)
-    run = lab.backtest(frame.stream, chosen, period, on_scored=lambda scored, _: decided.append(decision_rows(scored)))
-    return Backtest(frame.beside_rows(decided).dropna(subset="score"), msgspec.to_builtins(figures(run, top_cards)))
+    return Backtest(frame.align(decided).dropna(subset="score"), msgspec.to_builtins(figures(run, top_cards)))
 
 
 def _settings(
@@ -135,11 +136,8 @@ def _settings(
     retrain: str | None = None,
 ) -> Settings:
     given = dict(overrides or {})
-    for group, name, value in (
-        ("files", "columns", columns),
-        ("training", "model", method),
-        ("retrain", "policy", retrain),
-    ):
+    arguments = {("files", "columns"): columns, ("training", "model"): method, ("retrain", "policy"): retrain}
+    for (group, name), value in arguments.items():
         if value:
             given[group] = {**given.get(group, {}), name: value}
     return load_settings(**given)

@@ -1,4 +1,4 @@
-"""How good decisions were, judged by a file's labels."""
+"""Joins decisions with a file's labels, and computes the basic detection metrics."""
 
 from dataclasses import dataclass, fields
 
@@ -13,7 +13,7 @@ from fraudstream_schemas.columns import Array, times_ms, to_numpy
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Decided transactions in time order, with what they turned out to be."""
+    """Decided transactions in time order, with their true labels."""
 
     times: Array
     cards: Array
@@ -24,12 +24,12 @@ class Outcomes:
 
     @classmethod
     def of(cls, stream: Stream, decided: pa.Table) -> "Outcomes":
-        """A row with no label counts as genuine."""
+        """Looks up each decided transaction in the stream. A row with no label counts as genuine."""
         names = ["transaction_id", "event_time", "card_id", "amount", "is_fraud"]
         rows = pa.Table.from_batches(batch.select(names) for batch in stream.batches())
-        places = to_numpy(pc.index_in(decided["transaction_id"], rows["transaction_id"].combine_chunks()))
-        order = np.argsort(places, kind="stable")
-        rows, decided = rows.take(places[order]), decided.take(order)
+        positions = to_numpy(pc.index_in(decided["transaction_id"], rows["transaction_id"].combine_chunks()))
+        order = np.argsort(positions, kind="stable")
+        rows, decided = rows.take(positions[order]), decided.take(order)
         return cls(
             times_ms(rows),
             fingerprints(pc.coalesce(rows["card_id"], rows["transaction_id"])),
@@ -47,7 +47,7 @@ class Outcomes:
 
 
 def detection(outcomes: Outcomes) -> dict[str, float | None]:
-    """A measure with nothing to divide by is None."""
+    """Returns counts, precision, recall and average precision. A metric with nothing to divide by is None."""
     from sklearn.metrics import average_precision_score
 
     frauds, alerts = int(outcomes.is_fraud.sum()), int(outcomes.alerted.sum())

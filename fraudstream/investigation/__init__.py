@@ -1,1 +1,1 @@
-"""What helps an analyst with an alert: similar past cases, and linked cards."""
+"""Helps an analyst to investigate an alert, by finding similar past cases and linked cards."""

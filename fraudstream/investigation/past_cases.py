@@ -1,4 +1,4 @@
-"""The archive's decided payments that most resemble a given one, whatever model decided it."""
+"""Finds the archived payments with a known outcome that most resemble a given one, whatever model decided it."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,12 +19,12 @@ from fraudstream_scorer.inference.case_base import NO_CASE, CaseBase
 from fraudstream_scorer.model.inputs import InputReader, Inputs
 
 DAYS, NEIGHBOURS = 30, 5
-MAX_ROWS, _SEARCHED_A_DAY = 400_000, 500_000
+MAX_ROWS, _SEARCHED_ROWS_PER_DAY = 400_000, 500_000
 # Labels that came this long after the last payment are not read.
 _LABEL_REACH_MS = 60 * DAY_MS
-_SHOWN = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
+_SHOWN_COLUMNS = ["transaction_id", "event_time", "card_id", "merchant_id", "amount"]
 _COMPARED_INPUTS, _QUANTILES, _BINS = 16, 2_000, 10
-# A missing value lies as low as the lowest.
+# The normal score that stands for a missing value: that of the lowest rank.
 _MISSING = float(ndtri(1 / _QUANTILES))
 
 
@@ -40,14 +40,14 @@ class PastCase:
     distance: float
 
 
-class _Space:
-    """Each input as its rank's normal score, so that units do not matter, weighted by how well it tells fraud apart."""
+class _Embedding:
+    """Maps inputs to the normal scores of their ranks, so that units do not matter, weighted by their separation."""
 
     def __init__(self, matrix: Array, is_fraud: Array) -> None:
         self._sample = np.sort(matrix[:, :: max(1, matrix.shape[1] // _QUANTILES)], axis=1)
         weights = np.ones(len(matrix))
         if is_fraud.any() and not is_fraud.all():
-            # Never 0, so that inputs still count alike where none tells anything.
+            # Never 0, so that all inputs weigh the same if none separates fraud.
             weights = 1e-6 + np.array([self._separation(row, values, is_fraud) for row, values in enumerate(matrix)])
         self._chosen = np.argsort(-weights, kind="stable")[:_COMPARED_INPUTS]
         self._weights = weights[self._chosen] / np.linalg.norm(weights[self._chosen])
@@ -62,7 +62,7 @@ class _Space:
         return np.where(np.isnan(values), np.nan, middle / (len(known) + 1))
 
     def _separation(self, row: int, values: Array, is_fraud: Array) -> float:
-        """The total variation between the frauds' histogram and a sample of the others'."""
+        """Returns the total variation distance between the frauds' histogram and that of a sample of the rest."""
         shares = []
         for some in (values[is_fraud], values[~is_fraud][:: max(1, len(values) // (10 * _QUANTILES))]):
             bins = np.nan_to_num(self._ranks(row, some) * _BINS, nan=_BINS).astype(np.int64)
@@ -71,34 +71,36 @@ class _Space:
 
 
 class PastCases:
-    """Payments in time order, each known to be fraud or genuine."""
+    """A nearest-neighbour index of payments in time order, each known to be fraud or genuine."""
 
     def __init__(self, inputs: Inputs, days: list[tuple[pa.RecordBatch, Array]]) -> None:
         self._reader = InputReader(inputs)
-        self._shown = pa.concat_batches([rows.select(_SHOWN) for rows, _ in days])
+        self._shown = pa.concat_batches([rows.select(_SHOWN_COLUMNS) for rows, _ in days])
         matrix = np.hstack([self._reader.matrix(rows) for rows, _ in days])
         is_fraud = np.concatenate([outcomes for _, outcomes in days])
-        self._space = _Space(matrix, is_fraud)
-        self._base = CaseBase(self._space.points(matrix), is_fraud)
+        self._embedding = _Embedding(matrix, is_fraud)
+        self._base = CaseBase(self._embedding.points(matrix), is_fraud)
 
     def nearest(self, row: pa.RecordBatch) -> list[PastCase]:
-        """To one row of features, among the payments before it. So it is never its own neighbour."""
+        """Returns the cases nearest to one row of features, among earlier payments, and so never the row itself."""
         earlier = int(np.searchsorted(times_ms(self._shown), times_ms(row)[0]))
-        (cases,), (distances,) = self._base.nearest(self._space.points(self._reader.matrix(row)), NEIGHBOURS, earlier)
+        (cases,), (distances,) = self._base.nearest(
+            self._embedding.points(self._reader.matrix(row)), NEIGHBOURS, earlier
+        )
         cases = cases[cases != NO_CASE]
         found = zip(self._shown.take(cases).to_pylist(), self._base.is_fraud[cases], distances, strict=False)
-        return [PastCase(**each, is_fraud=bool(fraud), distance=round(float(far), 3)) for each, fraud, far in found]
+        return [PastCase(**each, is_fraud=bool(fraud), distance=round(float(gap), 3)) for each, fraud, gap in found]
 
 
 def past_cases(settings: Settings, inputs: Inputs, until_ms: int | None = None) -> PastCases | None:
-    """From the archive's last days, or those up to `until_ms`. None if no outcome is known."""
+    """Indexes the archive's last days, or those up to `until_ms`. Returns None if no outcome is known."""
     history = _history(settings)
     days = [day for day in history.transactions.days() if until_ms is None or day <= until_ms][-DAYS:]
     if not days:
         return None
     history.transactions.restrict(days, MAX_ROWS // len(days))
     label_days = [day for day in history.labels.days() if days[0] <= day <= days[-1] + _LABEL_REACH_MS]
-    _add_judged(settings, history, days, label_days)
+    _add_analyst_verdicts(settings, history, days, label_days)
     reported = [times_ms(history.labels.read(day), "reported_at").max() for day in label_days[-1:]]
     latest_ms, decided = int(max([history.day_index(days[-1]).times[-1], *reported])), []
     for day, known in history.outcomes(days[0], latest_ms + 1).items():
@@ -111,14 +113,14 @@ def _history(settings: Settings) -> History:
     return DataDir(settings.home).history(settings.label_delay.ms)
 
 
-def _add_judged(settings: Settings, history: History, days: list[int], label_days: list[int]) -> None:
-    """Analysts' verdicts are the best cases, so they are sought much further into a day that was cut short."""
+def _add_analyst_verdicts(settings: Settings, history: History, days: list[int], label_days: list[int]) -> None:
+    """Adds the payments that analysts judged, which are the best cases, from days that were read only in part."""
     labels = concatenated([LABELS.empty_table(), *map(history.labels.read, label_days)])
     judged = labels.filter(pc.equal(labels["source"], ANALYST_SOURCE))["transaction_id"]
     for day in days if len(judged) else ():
         if len(history.transactions.read(day)) >= MAX_ROWS // len(days):
             # Opened anew, so that one such day at most is in memory.
             archive = _history(settings).transactions
-            archive.restrict([day], _SEARCHED_A_DAY)
+            archive.restrict([day], _SEARCHED_ROWS_PER_DAY)
             rows = archive.read(day)
             history.transactions.add(rows.filter(pc.is_in(rows["transaction_id"], judged.combine_chunks())))

@@ -1,4 +1,4 @@
-"""Runs the stages over a stream in one process, as Kafka would live."""
+"""Runs the aggregator, scorer and retrainer stages over a stream in one process, without Kafka or Redis."""
 
 import logging
 from collections import Counter
@@ -29,14 +29,15 @@ from fraudstream_scorer.stage import Scored, score
 
 log = logging.getLogger(__name__)
 
+# Called with the size of each batch that has been handled, to show progress.
 OnRows = Callable[[int], None]
 
 _SPILL_BYTES = 900 * 2**20
-_NAMED_ROWS = 5
+_LOGGED_ROWS_PER_CAUSE = 5
 
 
 def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
-    """A labelled file too short for the default label delay uses none, and no features built from labels."""
+    """Returns the settings, with no label delay or merchant features if the file is too short for the default delay."""
     too_short = stream.labelled and stream.span_ms < 3 * settings.label_delay.ms
     if not too_short or "label_delay" in settings.model_fields_set:
         return settings
@@ -52,7 +53,7 @@ def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
 
 
 class FastPath:
-    """The aggregator and the scorer, on one partition that never forgets."""
+    """The aggregator and scorer stages, on one partition whose cards are all in memory."""
 
     def __init__(self, settings: Settings, precise: bool = False) -> None:
         self.controls, self.merchant_controls = Controls(settings.features), MerchantControls(settings.features)
@@ -65,6 +66,7 @@ class FastPath:
         return self._aggregator.repeats
 
     def publish(self, records: Iterable[ControlRecord]) -> None:
+        """Applies control records, as if they had come from the control topic."""
         for record in records:
             self.controls.apply(record)
             self.merchant_controls.apply(record)
@@ -73,26 +75,28 @@ class FastPath:
         offsets = np.arange(self._offset, self._offset + len(batch))
         self._offset += len(batch)
         rows = self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, [(self._cards, range(len(batch)))])
-        self._note(batch, rows)
+        self._log_rejections(batch, rows)
         return rows.batch
 
     def decide(self, features: pa.RecordBatch, explain: bool = True) -> Scored:
-        scored = score(ValidatedBatch.whole(features), self.controls, explain)
-        self._note(features, scored.rows)
+        """Scores the rows. While there is no model, it returns them without decisions."""
+        rows = ValidatedBatch.whole(features)
+        scored = score(rows, self.controls, explain) if self.controls.releases.latest() else Scored(rows, {})
+        self._log_rejections(features, scored.rows)
         return scored
 
-    def _note(self, batch: pa.RecordBatch, rows: ValidatedBatch) -> None:
-        for refusal in rows.rejections:
-            self.set_aside[refusal.cause] += 1
-            if self.set_aside[refusal.cause] <= _NAMED_ROWS:
-                log.warning("Set aside %s: %s", batch["transaction_id"][refusal.position], refusal.detail)
+    def _log_rejections(self, batch: pa.RecordBatch, rows: ValidatedBatch) -> None:
+        for rejection in rows.rejections:
+            self.set_aside[rejection.cause] += 1
+            if self.set_aside[rejection.cause] <= _LOGGED_ROWS_PER_CAUSE:
+                log.warning("Set aside %s: %s", batch["transaction_id"][rejection.position], rejection.detail)
 
 
 class Driver:
-    """Both paths. Until a model is published, rows get features and are archived, but get no decisions."""
+    """The fast path and the retrainer together. Until a model is published, rows get features but no decisions."""
 
     def __init__(self, settings: Settings, folder: Path, precise: bool = False, parent: "Driver | None" = None) -> None:
-        """With a `parent`, it goes on from where that one is, under its own settings, and leaves that one as it was."""
+        """With a `parent`, continues from a copy of that driver's state, under these settings."""
         self.fast_path: FastPath = deepcopy(parent.fast_path) if parent else FastPath(settings, precise)
         self.history = History(folder, settings.label_delay.ms)
         self.trainer = Trainer(self.history, settings.features.names, settings.training, settings.budget)
@@ -101,8 +105,8 @@ class Driver:
         self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, progress)
         self.drift_reports: list[DriftReport] = list(parent.drift_reports) if parent else []
         self.models: list[ModelRecord] = list(parent.models) if parent else []
-        # The columns to archive, where a run needs fewer than all.
-        self.archived: list[str] | None = None
+        # None archives every column.
+        self.archived_columns: list[str] | None = None
         self._flushes = 0
         if parent:
             for day in parent.history.labels.days():
@@ -110,34 +114,33 @@ class Driver:
             for day in parent.history.transactions.days():
                 self._archive(parent.history.transactions.read(day))
 
-    def run(self, steps: Iterable[Step], explain: bool = True) -> Iterator[Scored]:
+    def run(self, steps: Iterable[Step], on_rows: OnRows = lambda rows: None, explain: bool = True) -> Iterator[Scored]:
         """Yields each batch once it has its features, and its decisions if there is a model."""
-        releases = self.fast_path.controls.releases
         for step in steps:
             if isinstance(step, Boundary):
-                close = self.retrainer.close_day(step.time_ms, releases.latest())
+                close = self.retrainer.close_day(step.time_ms, self.fast_path.controls.releases.latest())
                 self.fast_path.publish(close.control)
                 self.drift_reports += close.drift
                 self.models += close.models
             elif isinstance(step, Labels):
                 self.history.labels.add(step.batch)
-            elif len(features := self.fast_path.features(step.batch)):
-                scored = (
-                    self.fast_path.decide(features, explain)
-                    if releases.latest()
-                    else Scored(ValidatedBatch.whole(features), {})
-                )
-                self._archive(scored.rows.batch)
-                yield scored
+            else:
+                if len(features := self.fast_path.features(step.batch)):
+                    scored = self.fast_path.decide(features, explain)
+                    self._archive(scored.rows.batch)
+                    yield scored
+                on_rows(len(step.batch))
 
     def flush(self) -> None:
+        """Writes the archived rows and labels to the folder."""
         self._flushes += 1
         self.history.flush(self._flushes)
 
     def _archive(self, rows: pa.RecordBatch | pa.Table) -> None:
-        if self.archived:
+        if self.archived_columns:
+            names = [name for name in self.archived_columns if name in rows.schema.names]
             # A copy, since a batch's features share one buffer, which a column would keep alive.
-            rows = rows.select([name for name in self.archived if name in rows.schema.names]).take(np.arange(len(rows)))
+            rows = rows.select(names).take(np.arange(len(rows)))
         self.history.transactions.add(rows)
         if self.history.transactions.buffered_bytes > _SPILL_BYTES:
             self.flush()

@@ -1,7 +1,7 @@
-"""Features, training and scoring of a file."""
+"""Computes features, trains a model or scores, for all the rows of a file."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -30,23 +30,19 @@ from fraudstream_scorer.stage import Scored
 
 @dataclass(frozen=True)
 class FirstModel:
+    """A model trained from a file, with the merchant statistics that it needs and why inputs were left out."""
+
     bundle: Bundle
     merchant_risk: list[ControlRecord]
     left_out: dict[str, str]
 
     def records(self, why: str) -> list[ControlRecord]:
+        """Returns the control records that make this model live."""
         return [*self.merchant_risk, *release_records(self.bundle, None, why)]
 
 
-def with_progress(steps: Iterable[Step], on_rows: OnRows) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        if isinstance(step, Transactions):
-            on_rows(len(step.batch))
-
-
 def is_before(time_ms: int, step: Step) -> bool:
-    """Labels pass whenever they come: nothing uses one before it is reported."""
+    """Returns whether a step belongs before this time. Labels always do, since none is used before it is reported."""
     if isinstance(step, Transactions):
         return bool(times_ms(step.batch)[0] < time_ms)
     return not isinstance(step, Boundary) or step.time_ms <= time_ms
@@ -58,14 +54,14 @@ def feature_schema(settings: Settings) -> pa.Schema:
 
 
 def compute_features(stream: Stream, settings: Settings, on_rows: OnRows) -> Iterator[pa.RecordBatch]:
-    """Batches of `feature_schema`, with nulls for missing values."""
+    """Yields every transaction's features as batches of `feature_schema`, with nulls for missing values."""
     schema = feature_schema(settings)
     with TemporaryDirectory() as folder:
         driver = Driver(settings, Path(folder), precise=True)
-        reach, driver.archived = MerchantReporter(driver.history), STATS_COLUMNS
-        for scored in driver.run(with_progress(timeline(stream, settings.label_delay.ms), on_rows)):
+        reporter, driver.archived_columns = MerchantReporter(driver.history), STATS_COLUMNS
+        for scored in driver.run(timeline(stream, settings.label_delay.ms), on_rows):
             batch = scored.rows.batch
-            driver.history.drop_before(reach.start_ms(times_ms(batch)[0]))
+            driver.history.drop_before(reporter.start_ms(times_ms(batch)[0]))
             values = (to_numpy(batch[name]) for name in schema.names[1:-1])
             columns = [pa.array(column, mask=np.isnan(column)) for column in values]
             yield pa.record_batch([batch["transaction_id"], *columns, batch["partial_history"]], schema=schema)
@@ -96,12 +92,15 @@ def train_file(
     keep: bool = False,
     search: bool = True,
 ) -> FirstModel:
-    """With `keep`, the history stays in `folder`."""
+    """Trains on the rows before `as_of_ms`. With `keep`, their archive is left in `folder`.
+
+    Without `search`, XGBoost keeps its default hyperparameters.
+    """
     require_labels(stream)
     settings = settings_for_stream(stream, settings)
     driver = Driver(settings, folder)
     steps = takewhile(lambda step: is_before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
-    deque(driver.run(with_progress(steps, on_rows)), maxlen=0)
+    deque(driver.run(steps, on_rows), maxlen=0)
     model = train_on(driver, stream, as_of_ms, search=search)
     if keep:
         driver.flush()
@@ -109,28 +108,25 @@ def train_file(
 
 
 def load_model(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
-    """The named model, or else the live one, or else the newest, with what puts it in force."""
+    """Returns the named model, or else the live one, or else the newest, and the control records that make it live."""
     live, entries = registry.live(), registry.list_models()
     if not (version or live or entries):
         raise BadBundle(f"There is no model in {registry.folder}. Make one with `fraudstream train FILE`.")
     version = version or (live.model if live else entries[-1].version)
     model = Model(registry.bundle(version))
     thresholds = live.thresholds if live and live.model == version else None
-    return model, [
-        *registry.merchant_risk(version),
-        *release_records(model.bundle, None, "score", thresholds),
-    ]
+    return model, [*registry.merchant_risk(version), *release_records(model.bundle, None, "score", thresholds)]
 
 
 def scoring_path(settings: Settings, model: Model, records: list[ControlRecord]) -> FastPath:
-    """A fast path that computes just the features that the model takes."""
+    """Returns a fast path that scores with this model, and computes only the features that it takes."""
     path = FastPath(settings.model_copy(update={"features": settings.features.with_features(model.inputs.features)}))
     path.publish(records)
     return path
 
 
 def score_stream(stream: Stream, path: FastPath, on_rows: OnRows, history: Stream | None = None) -> Iterator[Scored]:
-    """The rows of `history` from before the stream warm the windows."""
+    """Yields the stream's decisions, after the earlier rows of `history` have filled the windows."""
     in_force = path.controls.releases.latest()
     assert in_force
     require_inputs(stream, in_force.model.bundle)
@@ -147,6 +143,6 @@ def score_stream(stream: Stream, path: FastPath, on_rows: OnRows, history: Strea
 
 
 def _first_ids(stream: Stream) -> list[str]:
-    """Those at the stream's first instant, which a history that overlaps it holds too."""
+    """Returns the ids at the stream's first instant, which an overlapping history holds too."""
     rows = next(stream.batches())
     return rows["transaction_id"].filter(times_ms(rows) == stream.times[0]).to_pylist()

@@ -1,4 +1,4 @@
-"""A pandas DataFrame read as a file is, and decisions put back in the order of its rows."""
+"""Reads a pandas DataFrame as a file is read, and puts decisions back in the order of its rows."""
 
 import logging
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ from fraudstream.settings import Settings
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.reader import read_table
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, to_numpy, unpack_attributes
 from fraudstream_schemas.errors import BadFile
 
 log = logging.getLogger(__name__)
 
-_PLACE = "fraudstream place"
+_POSITION = "fraudstream position"
 
 
 class FrameInput:
@@ -33,8 +33,8 @@ class FrameInput:
         if not len(self.stream):
             raise BadFile(f"{name} has no usable rows")
 
-    def beside_rows(self, decisions: Iterable[pa.RecordBatch]) -> pd.DataFrame:
-        """With the frame's own index and order. A row that got no decision has missing values."""
+    def align(self, decisions: Iterable[pa.RecordBatch]) -> pd.DataFrame:
+        """Returns the decisions with the frame's own index and order. A row that got none has missing values."""
         ids = pa.chunked_array(rows["transaction_id"] for rows in self.stream.batches())
         read = pd.DataFrame({"transaction_id": ids.to_pandas()})
         decided = pa.Table.from_batches(decisions, DECISIONS).to_pandas()
@@ -42,23 +42,22 @@ class FrameInput:
         read, decided = (each.assign(repeat=each.groupby("transaction_id").cumcount()) for each in (read, decided))
         joined = read.merge(decided, how="left").drop(columns="repeat")
         joined["transaction_id"] = self._tokens.as_sent(ids.combine_chunks()).to_pandas()
-        return joined.set_axis(self._places()).reindex(range(len(self._index))).set_axis(self._index)
+        return joined.set_axis(self._positions()).reindex(range(len(self._index))).set_axis(self._index)
 
-    def _places(self) -> pd.Index:
-        """Where each row of the stream is in the frame. The reader sorts, so it is given the rows again, numbered."""
-        empty = np.all([column.is_null().to_numpy(zero_copy_only=False) for column in self._table.columns], axis=0)
-        numbered = self._read(
-            self._table.append_column(ATTRIBUTE_PREFIX + _PLACE, pa.array(np.arange(len(empty)), mask=empty))
-        )
-        places = [unpack_attributes(rows["attributes"], [_PLACE])[0] for rows in numbered.batches()]
-        return pd.Index(np.concatenate(places).astype(np.int64))
+    def _positions(self) -> pd.Index:
+        """Returns each stream row's position in the frame. The reader sorts, so it reads the rows again, numbered."""
+        empty = np.all([to_numpy(column.is_null()) for column in self._table.columns], axis=0)
+        numbers = pa.array(np.arange(len(empty)), mask=empty)
+        numbered = self._read(self._table.append_column(ATTRIBUTE_PREFIX + _POSITION, numbers))
+        positions = [unpack_attributes(rows["attributes"], [_POSITION])[0] for rows in numbered.batches()]
+        return pd.Index(np.concatenate(positions).astype(np.int64))
 
     def _read(self, table: pa.Table) -> Stream:
         return read_table(self._name, table, self._now_ms, self._use_labels, self._settings.files, self._tokens)
 
 
 def _as_table(frame: pd.DataFrame) -> pa.Table:
-    """A named index is a column too."""
+    """Converts a frame to Arrow, with each named level of its index as a column."""
     columns = list(frame.items())
     columns += [(name, frame.index.get_level_values(name)) for name in frame.index.names if name and name not in frame]
     return pa.table([_as_column(values) for _, values in columns], names=[str(name) for name, _ in columns])

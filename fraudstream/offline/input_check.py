@@ -12,15 +12,18 @@ from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.model.bundle import Bundle, Manifest
 from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, required_fields
 
-# A field that no row has is refused if, at its rate in training, that would happen less often than this.
-_BY_CHANCE = 0.01
+# A field that no row has is refused if its missing rate in training makes that less likely than this.
+_MIN_CHANCE = 0.01
 # In a file with fewer rows, a blank column is just some missing values, as in a payment on the topic.
 _MIN_BLANK_ROWS = 100
-_NAMED = 12
+_MAX_NAMED = 12
 
 
 def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -> None:
-    """Passes what the user has called absent. Rows that only fill the windows need just the fields that those keep."""
+    """Raises `BadFile` if no row has a field that the model takes, unless the user has declared it absent.
+
+    With `windows_only`, the rows will only fill the card windows, and need only the fields that those keep.
+    """
     inputs, model = bundle.manifest.inputs, f"the model {bundle.version}"
     if inputs.needs_card and _lacking(stream, ["card_id"]):
         raise BadFile(
@@ -28,15 +31,15 @@ def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -
         )
     names = [name for name in inputs.names if name.startswith("card_") or not windows_only]
     rates = _missing_rates(bundle.manifest, names)
-    expected = [field for field, rate in rates.items() if rate ** len(stream) < _BY_CHANCE]
-    excused = set(stream.absent)
+    expected = [field for field, rate in rates.items() if rate ** len(stream) < _MIN_CHANCE]
+    allowed = set(stream.absent)
     if len(stream) < _MIN_BLANK_ROWS:
-        excused |= stream.fields | {ATTRIBUTE_PREFIX + name for name, why in stream.left_out.items() if why == "empty"}
-    if not (lacking := _lacking(stream, [field for field in expected if field not in excused])):
+        allowed |= stream.fields | {ATTRIBUTE_PREFIX + name for name, why in stream.left_out.items() if why == "empty"}
+    if not (lacking := _lacking(stream, [field for field in expected if field not in allowed])):
         return
-    named, more = lacking[:_NAMED], f" and {len(lacking) - _NAMED} more" if len(lacking) > _NAMED else ""
+    named, more = lacking[:_MAX_NAMED], f" and {len(lacking) - _MAX_NAMED} more" if len(lacking) > _MAX_NAMED else ""
     mapped, absent = (" ".join(f"--column {shlex.quote(f'{field}={to}')}" for field in named) for to in ("NAME", ""))
-    unused = ", ".join(f"{name!r} ({why})" for name, why in list(stream.left_out.items())[:_NAMED])
+    unused = ", ".join(f"{name!r} ({why})" for name, why in list(stream.left_out.items())[:_MAX_NAMED])
     raise BadFile(
         f"{stream.name} has no values for {', '.join(named)}{more}, which {model} takes. "
         f"Name the column with {mapped}, or say that there is none with {absent}."
@@ -45,7 +48,7 @@ def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -
 
 
 def _missing_rates(manifest: Manifest, names: list[str]) -> dict[str, float]:
-    """For each field behind these inputs, the share of rows that lacked it when the model was trained, at most."""
+    """Returns, for each field behind these inputs, an upper bound on the share of training rows that lacked it."""
     rates: dict[str, float] = {}
     for name in names:
         # An input whose window was still filling has no reference, but the check rows are a sample of it too.
@@ -61,7 +64,7 @@ def _missing_rates(manifest: Manifest, names: list[str]) -> dict[str, float]:
 
 
 def _lacking(stream: Stream, fields: Collection[str]) -> list[str]:
-    """Those that no row has. A sound file shows them all in its first batch."""
+    """Returns the fields that no row has. It stops reading once each has been seen, usually in the first batch."""
     lacking = list(fields)
     for rows in stream.batches():
         attributes = [field for field in lacking if field.startswith(ATTRIBUTE_PREFIX)]

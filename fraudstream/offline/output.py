@@ -1,7 +1,7 @@
-"""Writes results as CSV or Parquet, by the file's ending."""
+"""Writes results as CSV or Parquet, according to the file's extension."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,15 @@ from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.stage import Scored
 
 DECISIONS = pa.schema(
-    [
-        ("transaction_id", pa.string()),
-        ("score", pa.float64()),
-        ("decision", pa.string()),
-        ("reasons", pa.string()),
-    ]
+    {"transaction_id": pa.string(), "score": pa.float64(), "decision": pa.string(), "reasons": pa.string()}
 )
 # What a spreadsheet would run, at the start of a text or where another separator would start a cell.
 _FORMULA = r"(^|[;\t\r\n])([ \"]*[-+=@\x{ff0b}\x{ff0d}\x{ff1d}\x{ff20}])"
-_HARMLESS = r"^[-+]?[0-9.]*$"
+_PLAIN_NUMBER = r"^[-+]?[0-9.]*$"
 
 
 def decision_rows(scored: Scored, tokens: CardTokens | None = None) -> pa.RecordBatch:
-    """With `tokens`, each id is as the caller sent it, which suits only rows that we do not keep."""
+    """Returns a batch of `DECISIONS`. `tokens` restores each id as it was sent, so use it only for rows not stored."""
     batch = scored.rows.batch
     ids = tokens.as_sent(batch["transaction_id"]) if tokens else batch["transaction_id"]
     reasons = np.full(len(batch), None)
@@ -40,38 +35,37 @@ def decision_rows(scored: Scored, tokens: CardTokens | None = None) -> pa.Record
     return pa.RecordBatch.from_arrays(columns, schema=DECISIONS)
 
 
-class _CsvWriter:
+class _CsvWriter(pyarrow.csv.CSVWriter):  # type: ignore[misc]
+    """A CSV writer whose cells and headers cannot run as formulas in a spreadsheet."""
+
     def __init__(self, path: str, schema: pa.Schema) -> None:
-        self._writer = pyarrow.csv.CSVWriter(path, _inert(pa.RecordBatch.from_pylist([], schema)).schema)
+        super().__init__(path, _escape_formulas(pa.RecordBatch.from_pylist([], schema)).schema)
 
     def write_batch(self, batch: pa.RecordBatch) -> None:
-        self._writer.write_batch(_inert(batch))
-
-    def close(self) -> None:
-        self._writer.close()
+        super().write_batch(_escape_formulas(batch))
 
 
-def _inert(batch: pa.RecordBatch) -> pa.RecordBatch:
-    columns = [column if pa.types.is_primitive(column.type) else _as_text(column) for column in batch.columns]
-    return pa.RecordBatch.from_arrays(columns, names=_as_text(pa.array(batch.schema.names)).to_pylist())
+def _escape_formulas(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = [column if pa.types.is_primitive(column.type) else _escaped(column) for column in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, names=_escaped(pa.array(batch.schema.names)).to_pylist())
 
 
-def _as_text(column: pa.Array) -> pa.Array:
-    """A spreadsheet shows what follows an apostrophe as it is."""
+def _escaped(column: pa.Array) -> pa.Array:
+    """Returns the column as text with an apostrophe before each formula, so that a spreadsheet shows it as text."""
     texts = column.cast(pa.string())
     if not pc.match_substring_regex(texts, _FORMULA).true_count:
         return texts
     guarded = pc.replace_substring_regex(texts, _FORMULA, r"\1'\2")
-    return pc.if_else(pc.match_substring_regex(texts, _HARMLESS), texts, guarded)
+    return pc.if_else(pc.match_substring_regex(texts, _PLAIN_NUMBER), texts, guarded)
 
 
 @contextmanager
 def open_writer(path: Path, schema: pa.Schema) -> Iterator[Any]:
-    """Yields an object with `write_batch`. The file appears only once it is whole."""
+    """Yields a writer with `write_batch`. The file appears only once it is complete."""
     writers = {".csv": _CsvWriter, ".parquet": pyarrow.parquet.ParquetWriter}
     if path.suffix.lower() not in writers:
         raise BadFile(f"Cannot write {path}: its name must end in .csv or .parquet")
     if path.is_dir():
         raise BadFile(f"Cannot write {path}: it is a folder")
-    with atomic_path(path) as draft, closing(writers[path.suffix.lower()](str(draft), schema)) as writer:
+    with atomic_path(path) as draft, writers[path.suffix.lower()](str(draft), schema) as writer:
         yield writer

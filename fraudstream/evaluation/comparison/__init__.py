@@ -1,1 +1,1 @@
-"""The models side by side on one file."""
+"""Trains several kinds of model on one file, and ranks them."""

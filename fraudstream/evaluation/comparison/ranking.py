@@ -1,4 +1,4 @@
-"""Every entrant on every split, and the table that they make."""
+"""Runs every candidate model on every split, and ranks the results."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -25,37 +25,39 @@ log = logging.getLogger(__name__)
 class Comparison:
     # For each split, its name and sizes.
     splits: list[dict[str, Any]] = field(default_factory=list)
-    # For each entrant, its figures by the split's name.
+    # For each candidate, its metrics by the split's name.
     trials: dict[TrainingPolicy, dict[str, Metrics]] = field(default_factory=dict)
     failures: list[dict[str, str]] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
-    survey: InputProfile | None = None
+    profile: InputProfile | None = None
 
     def results(self) -> list[Metrics]:
-        """Best first. Over several splits a figure is their mean, and an interval is that of the mean."""
-        rows = [named(entrant) | _pooled(list(trials.values())) for entrant, trials in self.trials.items()]
+        """Returns each candidate's metrics, best first."""
+        rows = [
+            _describe(candidate) | _mean_over_splits(list(trials.values())) for candidate, trials in self.trials.items()
+        ]
         return sorted(rows, key=lambda row: -row["average_precision"])
 
     def chosen(self) -> list[dict[str, Any]]:
-        """For each split, the entrant that did best on its validation rows, and how it then did on its test rows."""
+        """Returns, for each split, the candidate that did best on the validation rows, with its test metrics."""
         rows = []
         for split in (each["split"] for each in self.splits):
-            if rivals := {entrant: trials[split] for entrant, trials in self.trials.items() if split in trials}:
-                entrant, figures = max(rivals.items(), key=lambda rival: rival[1]["validation_average_precision"])
-                rows.append(
-                    {"split": split} | named(entrant) | {n: figures[n] for n in ("average_precision", "auc_roc")}
-                )
+            if results := {candidate: trials[split] for candidate, trials in self.trials.items() if split in trials}:
+                candidate, metrics = max(results.items(), key=lambda result: result[1]["validation_average_precision"])
+                tested = {name: metrics[name] for name in ("average_precision", "auc_roc")}
+                rows.append({"split": split} | _describe(candidate) | tested)
         return rows
 
 
-def named(entrant: TrainingPolicy) -> dict[str, str]:
-    return {"model": entrant.model, "imbalance": entrant.imbalance or ("searched" if entrant.is_default else "none")}
+def _describe(candidate: TrainingPolicy) -> dict[str, str]:
+    imbalance = candidate.imbalance or ("searched" if candidate.is_default else "none")
+    return {"model": candidate.model, "imbalance": imbalance}
 
 
 def compare(
     trainer: Trainer,
     splits: Iterable[Split],
-    entrants: Sequence[TrainingPolicy],
+    candidates: Sequence[TrainingPolicy],
     folder: Path,
     resume: bool = True,
     on_trials: Callable[[int], None] = lambda count: None,
@@ -64,33 +66,33 @@ def compare(
     for split in splits:
         inputs, left_out = choose_inputs(split.train, trainer.features)
         matrices = [InputReader(inputs).matrix(rows) for rows in (split.train.rows, split.test)]
-        notebook = TrialCache(folder, split, np.array(inputs.names), *matrices)
+        cache = TrialCache(folder, split, np.array(inputs.names), *matrices)
         comparison.left_out |= left_out
-        comparison.survey = comparison.survey or profile_inputs(inputs.names, matrices[0], split.train)
+        comparison.profile = comparison.profile or profile_inputs(inputs.names, matrices[0], split.train)
         comparison.splits.append(_sizes(split))
-        for entrant in entrants:
-            title = "{model}, imbalance {imbalance}, {}".format(split.name, **named(entrant))
+        for candidate in candidates:
+            title = "{model}, imbalance {imbalance}, {}".format(split.name, **_describe(candidate))
             try:
-                figures = _resumed_or_run(replace(trainer, policy=entrant), split, notebook, resume, title)
-                comparison.trials.setdefault(entrant, {})[split.name] = figures
+                metrics = _cached_or_run(replace(trainer, policy=candidate), split, cache, resume, title)
+                comparison.trials.setdefault(candidate, {})[split.name] = metrics
             except Exception as error:  # Whatever a library does to one model, the others' results stand.
                 why = str(error) if isinstance(error, FraudstreamError) else f"{type(error).__name__}: {error}"
                 log.error("%s failed: %s", title, why)
-                comparison.failures.append(named(entrant) | {"split": split.name, "why": why})
+                comparison.failures.append(_describe(candidate) | {"split": split.name, "why": why})
             on_trials(1)
     if not comparison.trials:
         raise CannotTrain(f"No model could be trained. {comparison.failures[0]['why']}")
     return comparison
 
 
-def _resumed_or_run(trainer: Trainer, split: Split, notebook: TrialCache, resume: bool, title: str) -> Metrics:
-    if resume and (figures := notebook.read(trainer)):
+def _cached_or_run(trainer: Trainer, split: Split, cache: TrialCache, resume: bool, title: str) -> Metrics:
+    if resume and (metrics := cache.read(trainer)):
         how = "resumed from an earlier run"
     else:
-        notebook.write(trainer, figures := run_trial(trainer, split))
-        how = f"trained in {figures['training_seconds']:.0f} s"
-    log.info("%s: average precision %.3f, %s", title, figures["average_precision"], "; ".join([how, *figures["notes"]]))
-    return figures
+        cache.write(trainer, metrics := run_trial(trainer, split))
+        how = f"trained in {metrics['training_seconds']:.0f} s"
+    log.info("%s: average precision %.3f, %s", title, metrics["average_precision"], "; ".join([how, *metrics["notes"]]))
+    return metrics
 
 
 def _sizes(split: Split) -> dict[str, Any]:
@@ -103,8 +105,8 @@ def _sizes(split: Split) -> dict[str, Any]:
     }
 
 
-def _pooled(trials: list[Metrics]) -> Metrics:
-    """What is no number, such as a curve, is the first split's."""
+def _mean_over_splits(trials: list[Metrics]) -> Metrics:
+    """Returns each metric's mean with a 95% interval. Anything else, such as a curve, is the first split's."""
     pooled: Metrics = trials[0] | {"splits": len(trials)}
     if len(trials) == 1:
         return pooled
@@ -116,7 +118,5 @@ def _pooled(trials: list[Metrics]) -> Metrics:
         if (count := len(known := values[name])) > 1:
             half = float(stats.t.ppf(0.975, count - 1) * np.std(known, ddof=1) / count**0.5)
             pooled["intervals"][name] = [pooled[name] - half, pooled[name] + half]
-    cells = trials[0]["confusion_matrix"]
-    return pooled | {
-        "confusion_matrix": {cell: sum(each["confusion_matrix"][cell] for each in trials) for cell in cells}
-    }
+    matrices = [each["confusion_matrix"] for each in trials]
+    return pooled | {"confusion_matrix": {cell: sum(each[cell] for each in matrices) for cell in matrices[0]}}

@@ -1,4 +1,4 @@
-"""A file's rows with their features, parted into those to learn from and those to be tested on."""
+"""Splits a file's rows, with their features, into a training set and a test set."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from sklearn.model_selection import train_test_split
 
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.offline.driver import Driver, OnRows
-from fraudstream.offline.files import require_labels, with_progress
+from fraudstream.offline.files import require_labels
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import timeline
@@ -28,30 +28,30 @@ class Split:
     name: str
     as_of_ms: int
     train: Examples
-    # The training examples that validate. They choose thresholds and the best model, and the test rows never do.
+    # Which training examples are for validation. Thresholds and the best model are chosen on them, never on `test`.
     held_out: Array
     test: pa.RecordBatch
-    # Of the test rows, with no scores yet.
+    # The test rows' labels, with no scores yet.
     outcomes: Outcomes
 
 
 class FeatureTable:
-    """Every row has its features as they stood at its time, whichever way the rows are then split."""
+    """All of a file's rows, each with its features as they stood at its time, however the rows are then split."""
 
     def __init__(self, stream: Stream, settings: Settings, folder: Path, on_rows: OnRows) -> None:
         require_labels(stream)
         driver, self._cut_ms = Driver(settings, folder), stream.time_at_share(1 - TEST_SHARE)
         self.trainer = driver.trainer
-        steps = with_progress(timeline(stream, settings.label_delay.ms, (self._cut_ms,)), on_rows)
-        self._rows = pa.Table.from_batches(scored.rows.batch for scored in driver.run(steps))
+        steps = timeline(stream, settings.label_delay.ms, (self._cut_ms,))
+        self._rows = pa.Table.from_batches(scored.rows.batch for scored in driver.run(steps, on_rows))
         count = len(self._rows)
-        # Until a model gives it a score, an outcome carries its row's place in that column.
+        # Until a model scores them, the outcomes' `scores` hold their indices in `_rows`.
         undecided = {"score": np.arange(count), "decision": pa.repeat("allow", count)}
         self._outcomes = Outcomes.of(stream, pa.table({"transaction_id": self._rows["transaction_id"], **undecided}))
         require_both_outcomes(int(self._outcomes.is_fraud.sum()), int((~self._outcomes.is_fraud).sum()))
 
     def by_time(self) -> Split:
-        """The last fifth is the test. The models learn only from labels that had been reported before it."""
+        """Returns a split that tests on the last fifth, and trains only on labels reported before that began."""
         tested = self._outcomes.times >= self._cut_ms
         if len(kinds := np.unique(self._outcomes.is_fraud[tested])) < 2:
             raise CannotTrain(
@@ -62,7 +62,7 @@ class FeatureTable:
         return self._split("by time", self._cut_ms, train, validation_rows(train), tested)
 
     def stratified(self, repeats: int) -> Iterator[Split]:
-        """As the papers split: at random, with the same share of fraud on both sides."""
+        """Yields random splits with the same share of fraud on both sides, as many papers use."""
         is_fraud = self._outcomes.is_fraud
         for seed in range(repeats):
             tested = _random_share(is_fraud, seed)

@@ -1,4 +1,4 @@
-"""One model on one split: trained as `train` does, and scored as a worker does."""
+"""Runs a trial: trains one model on one split as `train` does, and scores the test rows as a worker does."""
 
 import hashlib
 import time
@@ -22,23 +22,22 @@ from fraudstream_scorer.model.model import Model
 Metrics = dict[str, Any]
 
 _TOP_CARDS, _EXPLAINED_ROWS = 100, 100
-# A comparison needs no alert threshold, which is all that the traffic is for.
+# The traffic sample only sets the alert threshold, which a comparison does not use, so it can be small.
 _TRAFFIC_ROWS = 2_000
 
 
 def run_trial(trainer: Trainer, split: Split) -> Metrics:
-    """Measures that need a threshold take the one with the best F1 on the validation rows."""
+    """Returns the trial's metrics. Those that need a threshold use the one with the best F1 on the validation rows."""
     began = time.perf_counter()
     trained = trainer.train(split.train, split.as_of_ms, traffic_rows=_TRAFFIC_ROWS, held_out=split.held_out)
     seconds, model, training = time.perf_counter() - began, Model(trained.bundle), trained.bundle.manifest.training
     assert trained.validation
-    unseen = trained.validation.examples
-    threshold = best_f1(unseen.is_fraud, trained.validation.scores, unseen.weight)[1]
+    validation = trained.validation.examples
+    threshold = best_f1(validation.is_fraud, trained.validation.scores, validation.weight)[1]
     scores = model.scores(model.matrix(split.test))
     outcomes = replace(split.outcomes, scores=scores, alerted=scores >= threshold)
-    explained = np.r_[
-        np.argsort(-scores)[:_EXPLAINED_ROWS], np.linspace(0, len(scores) - 1, _EXPLAINED_ROWS, dtype=int)
-    ]
+    evenly_spaced = np.linspace(0, len(scores) - 1, _EXPLAINED_ROWS, dtype=int)
+    explained = np.r_[np.argsort(-scores)[:_EXPLAINED_ROWS], evenly_spaced]
     return evaluate(outcomes, _TOP_CARDS) | {
         "validation_average_precision": training.validation["average_precision"],
         "threshold": threshold,
@@ -55,7 +54,7 @@ def run_trial(trainer: Trainer, split: Split) -> Metrics:
 
 
 class TrialCache:
-    """Finished trials on disk, under a digest of all that went into each, so that a comparison can resume."""
+    """Keeps finished trials on disk, each under a hash of its data and settings, so that a comparison can resume."""
 
     def __init__(self, folder: Path, split: Split, *matrices: Array) -> None:
         self._folder, self._digest = folder, hashlib.sha256(version("fraudstream").encode())
@@ -69,8 +68,8 @@ class TrialCache:
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
-    def write(self, trainer: Trainer, figures: Metrics) -> None:
-        write_atomically(self._path(trainer), msgspec.json.encode(figures, enc_hook=float))
+    def write(self, trainer: Trainer, metrics: Metrics) -> None:
+        write_atomically(self._path(trainer), msgspec.json.encode(metrics, enc_hook=float))
 
     def _path(self, trainer: Trainer) -> Path:
         digest = self._digest.copy()

@@ -1,4 +1,4 @@
-"""A backtest's figures, and its page."""
+"""Reports a backtest, as figures for JSON and as an HTML page."""
 
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ def figures(run: Backtest, top_cards: int) -> dict[str, Any]:
         "latency_ms_1000_rows": latency_ms(model, run.sample, 1000),
         "days_over_budget": sum(bool(report.budget_overrun) for report in run.drift),
         "retrainings": len(run.models),
-        "promotions": sum(entry.promoted for entry in run.models),
+        "promotions": sum(each.promoted for each in run.models),
         "first_model": model.version,
         "models": run.models,
     }
@@ -36,7 +36,7 @@ def figures(run: Backtest, top_cards: int) -> dict[str, Any]:
 
 def write_report(path: Path, name: str, run: Backtest, result: dict[str, Any]) -> None:
     outcomes, days = run.outcomes, by_day(run.outcomes)
-    marks = [(to_ms(entry.trained_at), "new model") for entry in run.models if entry.promoted][:12]
+    markers = [(to_ms(model.trained_at), "new model") for model in run.models if model.promoted][:12]
     counts = {
         "frauds": [day.is_fraud.sum() for day in days.values()],
         "alerts": [day.alerted.sum() for day in days.values()],
@@ -49,16 +49,15 @@ def write_report(path: Path, name: str, run: Backtest, result: dict[str, Any]) -
 
     def daily(lines: dict[str, list[Any]], title: str) -> Markup:
         series = [Series(line, list(days), values) for line, values in lines.items()]
-        return charts.line_chart(series, y_title=title, x_label=charts.date, marks=marks)
+        return charts.line_chart(series, y_title=title, x_label=charts.date, markers=markers)
 
+    top_inputs = dict(list(result["importance"].items())[:_TOP_INPUTS])
     panels = {
         "Precision and recall": _precision_recall(outcomes, result),
         "Calibration": _calibration(outcomes),
         "Results by day": daily(counts, "transactions"),
         "Fraud by day": daily(money, "amount"),
-        "Importance: mean absolute SHAP, over alerts and other rows alike": charts.bar_chart(
-            dict(list(result["importance"].items())[:_TOP_INPUTS])
-        ),
+        "Importance: mean absolute SHAP, over alerts and other rows alike": charts.bar_chart(top_inputs),
     }
     period = f"{to_date(outcomes.times[0])} to {to_date(outcomes.times[-1])}"
     write_page(path, "backtest.html", name=name, period=period, result=result, panels=panels)

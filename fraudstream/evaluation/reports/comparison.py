@@ -1,4 +1,4 @@
-"""A comparison's figures, and its page."""
+"""Reports a comparison of models, as figures for JSON and as an HTML page."""
 
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,21 @@ from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 _CURVES, _TOP_INPUTS = 4, 10
 
 
-def figures(comparison: Comparison, left_by_reader: dict[str, str]) -> dict[str, Any]:
-    assert comparison.survey
+def figures(comparison: Comparison, left_out_by_reader: dict[str, str]) -> dict[str, Any]:
+    assert comparison.profile
     return {
         "results": [{name: row[name] for name in row if name != "curve"} for row in comparison.results()],
         "chosen": comparison.chosen(),
         "failures": comparison.failures,
         "splits": comparison.splits,
-        "left_out": left_by_reader | {_short(name): why for name, why in comparison.left_out.items()},
-        "warnings": comparison.survey.suspicions(),
+        "left_out": left_out_by_reader | {_short(name): why for name, why in comparison.left_out.items()},
+        "warnings": comparison.profile.leakage_warnings(),
     }
 
 
 def write_report(path: Path, name: str, comparison: Comparison, result: dict[str, Any]) -> None:
-    survey = comparison.survey
-    assert survey
+    profile = comparison.profile
+    assert profile
     rows = comparison.results()
     repeated = len({row["model"] for row in rows}) < len(rows)
     titled = {row["model"] + (f", {row['imbalance']}" if repeated else ""): row for row in rows}
@@ -44,15 +44,15 @@ def write_report(path: Path, name: str, comparison: Comparison, result: dict[str
             for title, row in titled.items()
         },
         distributions={
-            f"{_short(each)}: AUC {survey.separation[each]:.3f} by itself": charts.line_chart(
+            f"{_short(each)}: AUC {profile.aucs[each]:.3f} by itself": charts.line_chart(
                 [Series("genuine", bins.centres, bins.genuine), Series("fraud", bins.centres, bins.frauds)],
                 y_title="share of rows",
                 y_label=charts.percent,
                 size=(560, 200),
             )
-            for each, bins in survey.distributions.items()
+            for each, bins in profile.distributions.items()
         },
-        correlation=charts.correlation_chart([*map(_short, survey.correlated)], survey.correlations),
+        correlation=charts.correlation_chart([*map(_short, profile.correlated)], profile.correlations),
     )
 
 

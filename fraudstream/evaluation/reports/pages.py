@@ -1,4 +1,4 @@
-"""Reports as single HTML files."""
+"""Writes a report as one self-contained HTML file."""
 
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,8 @@ from fraudstream_core.atomic import write_atomically
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    """The template extends `page.html`. Its filters `number` and `percent` show None as a dash."""
-    environment = Environment(
-        loader=PackageLoader("fraudstream.evaluation.reports"), autoescape=True, undefined=StrictUndefined
-    )
+    """Renders a template that extends `page.html`. Its filters `number` and `percent` show None as a dash."""
+    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     environment.filters["number"] = lambda value: "-" if value is None else charts.number(value)
     environment.filters["percent"] = lambda value: "-" if value is None else charts.percent(value)
     write_atomically(path, environment.get_template(template).render(values).encode())

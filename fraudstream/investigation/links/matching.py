@@ -1,13 +1,13 @@
-"""Matching transactions: cards that, again and again, pay nearly the same amount at nearly the same time."""
+"""Links cards that repeatedly pay nearly the same amount at nearly the same time."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from fraudstream.investigation.links.chance import Links, best_run
-from fraudstream.investigation.links.habits import Habits, likeness, same_merchant_chance
-from fraudstream.investigation.links.payments import MISSING, Payments
+from fraudstream.investigation.links.baselines import Baselines, same_merchant_chance, similarity_factor
+from fraudstream.investigation.links.payments import MISSING, Payments, rows_by_card
+from fraudstream.investigation.links.significance import Links, best_prefix
 from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
@@ -15,16 +15,16 @@ from fraudstream_schemas.time import DAY_MS, HOUR_MS
 # Payments can match within this time and this ratio of amounts. The closer they are, the more it counts.
 _WITHIN_MS, _RATIO = HOUR_MS, 1.1
 # A payment is compared with this many on each side in each band, which keeps the cost linear.
-_REACH = 24
-# This many payments between two that match may be their own ring's. More are a crowd.
-_COMPANY = 10
-# Friends split a bill once. A ring comes back.
-_LEAST_OCCASIONS = 2
-_LEAST_SURPRISE = 4.0
+_NEIGHBOURS = 24
+# Up to this many payments between two that match may be their own ring's. More mean that traffic is dense.
+_RING_PAYMENTS = 10
+# One match is not enough, since friends split a bill.
+_MIN_OCCASIONS = 2
+_MIN_SURPRISAL = 4.0
 
 
 class _Points(NamedTuple):
-    """A payment's place among all traffic, by which closeness is judged."""
+    """Payments with their ranks in time and quantiles of amount among all traffic, which measure closeness."""
 
     cards: Array
     merchants: Array
@@ -36,27 +36,26 @@ class _Points(NamedTuple):
     share_below: Array
     share_up_to: Array
     share_alike: Array
-    tick_ms: int
+    resolution_ms: int
 
 
 def matching_links(payments: Payments, max_cards: int) -> Links:
-    rows = np.flatnonzero((payments.cents != 0) & ~_billed(payments, max_cards))
+    rows = np.flatnonzero((payments.cents != 0) & ~_is_billed(payments, max_cards))
     points = _points(payments, rows)
     size, sign = np.log(np.abs(points.cents)) / math.log(_RATIO), np.sign(points.cents)
     # Two staggered sets of wide bands; and, for traffic so dense that those reach only seconds, narrower ones.
     bands = np.array([sign * (1 + size // 2), sign * (1 + (size + 1) // 2), sign * (1 + size // 0.1), points.merchants])
     orders = np.argsort(bands, axis=1, kind="stable")
-    places, bands = np.argsort(orders, axis=1), np.take_along_axis(bands, orders, axis=1)
+    ranks, bands = np.argsort(orders, axis=1), np.take_along_axis(bands, orders, axis=1)
 
-    by_card = np.argsort(points.cards, kind="stable")
-    starts = np.searchsorted(points.cards[by_card], np.arange(payments.card_count + 1))
-    habits = Habits.of(payments)
-    first, second, count, surprise = _matches(points, orders, places, bands, by_card, starts, habits).T
-    return Links(first.astype(np.int64), second.astype(np.int64), count, surprise)
+    by_card, starts = rows_by_card(points.cards, payments.card_count)
+    baselines = Baselines.of(payments)
+    first, second, count, surprisal = _matches(points, orders, ranks, bands, by_card, starts, baselines).T
+    return Links(first.astype(np.int64), second.astype(np.int64), count, surprisal)
 
 
-def _billed(payments: Payments, max_cards: int) -> Array:
-    """Payments that are alike by the merchant's doing: monthly bills, and list prices that many cards pay."""
+def _is_billed(payments: Payments, max_cards: int) -> Array:
+    """Returns which payments are alike because of the merchant: monthly bills, and list prices that many cards pay."""
     cards, merchants, billed = payments.cards.codes, payments.merchants.codes, np.zeros(len(payments), bool)
     order = np.lexsort((merchants, cards))
     # An hour is added for summer time.
@@ -66,7 +65,7 @@ def _billed(payments: Payments, max_cards: int) -> Array:
     billed[order[1:][monthly]] = billed[order[:-1][monthly]] = True
     amounts = np.unique(payments.cents, return_inverse=True)[1]
     prices = np.unique(merchants * len(payments) + amounts, return_inverse=True)[1]
-    listed = np.bincount(payments.tally(prices).indices)[prices] > max_cards
+    listed = np.bincount(payments.per_card(prices).indices)[prices] > max_cards
     return (billed | listed) & (merchants != MISSING)
 
 
@@ -93,60 +92,63 @@ def _points(payments: Payments, rows: Array) -> _Points:
 
 @kernel
 def _matches(
-    points: _Points, orders: Array, places: Array, bands: Array, by_card: Array, starts: Array, habits: Habits
+    points: _Points, orders: Array, ranks: Array, bands: Array, by_card: Array, starts: Array, baselines: Baselines
 ) -> Array:
-    """A row for each pair: the two cards, the occasions that count, and their surprise."""
-    found = [0.0][:0]
-    latest = np.full(len(starts) - 1, -1)
-    for card in range(len(starts) - 1):
-        others, crowds = _occasions(points, orders, places, bands, by_card[starts[card] : starts[card + 1]], latest)
+    """Returns a row for each linked pair: the two cards, the number of occasions that count, and their surprisal."""
+    found = [0.0][:0]  # An empty list whose type Numba can infer.
+    sizes, latest = np.diff(starts), np.full(len(starts) - 1, -1)
+    for card in range(len(sizes)):
+        others, expected = _occasions(points, orders, ranks, bands, by_card[starts[card] : starts[card + 1]], latest)
         order, begin = np.argsort(others), 0
         for end in range(1, len(order) + 1):
             if end < len(order) and others[order[end]] == others[order[begin]]:
                 continue
-            if end - begin >= _LEAST_OCCASIONS:
+            if end - begin >= _MIN_OCCASIONS:
                 other = others[order[begin]]
-                pairs = (starts[card + 1] - starts[card]) * (starts[other + 1] - starts[other])
-                count, surprise = _judged(crowds[order[begin:end]], pairs, len(by_card), habits, card, other)
-                if surprise >= _LEAST_SURPRISE:
-                    found.extend([float(card), float(other), float(count), surprise])
+                pairs, occasions = sizes[card] * sizes[other], expected[order[begin:end]]
+                count, surprisal = _pair_surprisal(occasions, pairs, len(by_card), baselines, card, other)
+                if surprisal >= _MIN_SURPRISAL:
+                    found.extend([float(card), float(other), float(count), surprisal])
             begin = end
     return np.array(found).reshape(-1, 4)
 
 
 @kernel
-def _judged(crowds: Array, pairs: int, traffic: int, habits: Habits, card: int, other: int) -> tuple[int, float]:
-    """`pairs` is the number of ways to take one payment of each card."""
-    rate, anywhere, same_shop = pairs / traffic, np.sort(crowds[:, 0]), np.sort(crowds[:, 1])
-    together = np.count_nonzero(same_shop < np.inf)
-    if together < _LEAST_OCCASIONS and best_run(anywhere, rate, _LEAST_OCCASIONS)[1] < _LEAST_SURPRISE:
+def _pair_surprisal(
+    expected: Array, pairs: int, traffic: int, baselines: Baselines, card: int, other: int
+) -> tuple[int, float]:
+    """Returns the count and surprisal of two cards' matches. `pairs` is the product of their numbers of payments."""
+    rate, anywhere, same_merchant = pairs / traffic, np.sort(expected[:, 0]), np.sort(expected[:, 1])
+    together = np.count_nonzero(same_merchant < np.inf)
+    if together < _MIN_OCCASIONS and best_prefix(anywhere, rate, _MIN_OCCASIONS)[1] < _MIN_SURPRISAL:
         return 0, 0.0
-    rate *= likeness(habits, card, other)
-    best = best_run(anywhere, rate, _LEAST_OCCASIONS)
-    if together < _LEAST_OCCASIONS:
+    rate *= similarity_factor(baselines, card, other)
+    best = best_prefix(anywhere, rate, _MIN_OCCASIONS)
+    if together < _MIN_OCCASIONS:
         return best
-    at_shops = best_run(same_shop, rate * same_merchant_chance(habits, card, other, together / pairs), _LEAST_OCCASIONS)
-    return at_shops if at_shops[1] > best[1] else best
+    rate *= same_merchant_chance(baselines, card, other, together / pairs)
+    at_merchants = best_prefix(same_merchant, rate, _MIN_OCCASIONS)
+    return at_merchants if at_merchants[1] > best[1] else best
 
 
 @kernel
 def _occasions(
-    points: _Points, orders: Array, places: Array, bands: Array, rows: Array, latest: Array
+    points: _Points, orders: Array, ranks: Array, bands: Array, rows: Array, latest: Array
 ) -> tuple[Array, Array]:
-    """For each hour in which a card met a higher-numbered one: that card, and the crowd of their closest match.
+    """Returns, for each hour in which a card matched a higher-numbered one, that card and their `_chance_matches`.
 
-    The crowd is given for a match anywhere, and for one at the same merchant. Two bursts that overlap count once.
+    Those are of the closest match anywhere, and of the closest at the same merchant. Overlapping bursts count once.
     """
     cards, times, cents, merchants = points.cards, points.times, points.cents, points.merchants
-    others, began, anywhere, same_shop = [0][:0], [0][:0], [0.0][:0], [0.0][:0]
+    others, began, anywhere, same_merchant = [0][:0], [0][:0], [0.0][:0], [0.0][:0]
     for row in rows:
         for kind in range(len(orders)):
-            place = places[kind, row]
+            rank = ranks[kind, row]
             for direction in (-1, 1):
-                for at in range(place + direction, place + direction * (_REACH + 1), direction):
-                    if not 0 <= at < len(times) or bands[kind, at] != bands[kind, place]:
+                for position in range(rank + direction, rank + direction * (_NEIGHBOURS + 1), direction):
+                    if not 0 <= position < len(times) or bands[kind, position] != bands[kind, rank]:
                         break
-                    near = orders[kind, at]
+                    near = orders[kind, position]
                     if abs(times[near] - times[row]) > _WITHIN_MS:
                         break
                     other = cards[near]
@@ -157,23 +159,23 @@ def _occasions(
                         others.append(other)
                         began.append(times[row])
                         anywhere.append(np.inf)
-                        same_shop.append(np.inf)
-                    slot, crowd = latest[other], _crowd(points, row, near)
-                    anywhere[slot] = min(anywhere[slot], crowd)
+                        same_merchant.append(np.inf)
+                    slot, expected = latest[other], _chance_matches(points, row, near)
+                    anywhere[slot] = min(anywhere[slot], expected)
                     if merchants[near] == merchants[row] != MISSING:
-                        same_shop[slot] = min(same_shop[slot], crowd)
+                        same_merchant[slot] = min(same_merchant[slot], expected)
     for other in others:
         latest[other] = -1
-    return np.array(others), np.column_stack((np.array(anywhere), np.array(same_shop)))
+    return np.array(others), np.column_stack((np.array(anywhere), np.array(same_merchant)))
 
 
 @inlined
-def _crowd(points: _Points, row: int, near: int) -> float:
-    """How many payments of all traffic would by chance match `row` as well as `near` does."""
+def _chance_matches(points: _Points, row: int, near: int) -> float:
+    """Returns how many payments of all traffic would by chance match `row` as closely as `near` does."""
     hour, alike = points.within_hour[row], points.share_alike[row]
-    at_usual_rate = hour * (abs(points.times[near] - points.times[row]) + points.tick_ms) / _WITHIN_MS
+    at_usual_rate = hour * (abs(points.times[near] - points.times[row]) + points.resolution_ms) / _WITHIN_MS
     between = points.not_later[max(row, near)] - points.earlier[min(row, near)]
-    in_time = min(hour, max(at_usual_rate, 2 * (between - _COMPANY)))
+    in_time = min(hour, max(at_usual_rate, 2 * (between - _RING_PAYMENTS)))
     highest = max(points.share_up_to[row], points.share_up_to[near])
     in_amount = min(alike, 2 * (highest - min(points.share_below[row], points.share_below[near])))
     # A product this small can come about in many ways: nearer in time and further in amount, or the reverse.

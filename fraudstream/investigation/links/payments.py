@@ -1,4 +1,4 @@
-"""Payments as numbered columns, which is all that the search for links needs of them."""
+"""Encodes payments as columns of integers, which is all that the search for links needs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ MISSING = -1
 
 
 @dataclass(frozen=True)
-class Names:
-    """A text column as numbers. They follow the texts' order, so that the order of the rows changes no result."""
+class EncodedColumn:
+    """A text column as integer codes. They follow the texts' sort order, so the order of the rows changes no result."""
 
     codes: Array
     texts: pa.Array
 
     @classmethod
-    def of(cls, column: pa.ChunkedArray) -> "Names":
+    def of(cls, column: pa.ChunkedArray) -> "EncodedColumn":
         texts = pc.unique(column).drop_null().sort()
         texts = texts.filter(pc.not_equal(texts, ""))
         return cls(to_numpy(pc.index_in(column, texts).fill_null(MISSING)).astype(np.int64), texts)
@@ -32,13 +32,13 @@ class Names:
 
 @dataclass(frozen=True)
 class Payments:
-    """In time order, each once, and each with a card."""
+    """The distinct payments that have a card, in time order."""
 
     times: Array
     cents: Array
-    cards: Names
-    merchants: Names
-    devices: Names
+    cards: EncodedColumn
+    merchants: EncodedColumn
+    devices: EncodedColumn
     is_fraud: Array
 
     @classmethod
@@ -46,13 +46,13 @@ class Payments:
         tables = [pa.table(part.select([name for name in COLUMNS if name in part.schema.names])) for part in parts]
         rows = pa.concat_tables([ROWS.empty_table().select(COLUMNS), *tables], promote_options="default")
         rows = rows.filter(pc.not_equal(rows["card_id"], ""))
-        ids = Names.of(rows["transaction_id"]).codes
+        ids = EncodedColumn.of(rows["transaction_id"]).codes
         _, firsts = np.unique(ids, return_index=True)
         rows = rows.take(firsts[np.argsort(times_ms(rows)[firsts], kind="stable")])
-        cards, merchants, devices = (Names.of(rows[name]) for name in ("card_id", "merchant_id", "device_id"))
+        cards, merchants, devices = (EncodedColumn.of(rows[name]) for name in ("card_id", "merchant_id", "device_id"))
         if tokens and tokens.fingerprint():
             # A transfer names the card that it goes to by its number.
-            merchants = Names(merchants.codes, tokens.resolve_payees(merchants.texts, cards.texts))
+            merchants = EncodedColumn(merchants.codes, tokens.resolve_payees(merchants.texts, cards.texts))
         cents = np.round(to_numpy(rows["amount"]) * 100).astype(np.int64)
         return cls(times_ms(rows), cents, cards, merchants, devices, to_numpy(rows["is_fraud"].fill_null(False)))
 
@@ -64,11 +64,11 @@ class Payments:
         return len(self.cards.texts)
 
     @cached_property
-    def at_merchants(self) -> csr_array:
-        return self.tally(self.merchants.codes)
+    def merchant_counts(self) -> csr_array:
+        return self.per_card(self.merchants.codes)
 
-    def tally(self, keys: Array, values: Array | None = None) -> csr_array:
-        """A row for each card and a column for each key, with the number of payments or the sum of `values`."""
+    def per_card(self, keys: Array, values: Array | None = None) -> csr_array:
+        """Returns a sparse table of cards by keys, with the number of payments or the sum of `values`."""
         known = keys != MISSING
         values = np.ones(len(self)) if values is None else values.astype(np.float64)
         shape = self.card_count, keys.max(initial=0) + 1
@@ -77,10 +77,16 @@ class Payments:
         return table
 
 
-def users_of(uses: csr_array) -> Array:
+def rows_by_card(cards: Array, card_count: int) -> tuple[Array, Array]:
+    """Returns the rows in order of card, and where each card's rows start among them."""
+    rows = np.argsort(cards, kind="stable")
+    return rows, np.searchsorted(cards[rows], np.arange(card_count + 1))
+
+
+def cards_per_column(uses: csr_array) -> Array:
     return np.bincount(uses.indices, minlength=uses.shape[1])
 
 
-def only(uses: csr_array, columns: Array) -> csr_array:
-    """1 where a card uses one of the chosen columns."""
+def uses_among(uses: csr_array, columns: Array) -> csr_array:
+    """Returns a table of cards by the chosen columns, with 1 where a card uses one."""
     return csr_array(uses[:, np.flatnonzero(columns)] != 0, dtype=np.float64)

@@ -9,11 +9,11 @@ from scipy.stats import nbinom
 
 from benchmarks import rings
 from benchmarks.rings import Planter
-from fraudstream.investigation.links.chance import surprise_of
-from fraudstream.investigation.links.clustering import UNGROUPED, groups_of
+from fraudstream.investigation.links.clustering import UNGROUPED, cluster_cards
 from fraudstream.investigation.links.common_points import common_points
 from fraudstream.investigation.links.groups import find_groups
 from fraudstream.investigation.links.payments import Payments
+from fraudstream.investigation.links.significance import surprisal_of
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_producer.simulator.script import Fraud, Scenario
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
@@ -117,14 +117,14 @@ def test_transfers_between_card_numbers_are_followed_by_their_tokens():
 def test_a_bridge_between_two_rings_does_not_merge_them():
     pairs = [(one, other) for base in (0, 6) for one in range(base, base + 6) for other in range(one + 1, base + 6)]
     first, second = np.transpose([*pairs, (5, 6)])
-    groups = groups_of(coo_array((np.full(len(first), 50.0), (first, second)), (13, 13)), 3)
+    groups = cluster_cards(coo_array((np.full(len(first), 50.0), (first, second)), (13, 13)), 3)
     assert len(set(groups[:6])) == len(set(groups[6:12])) == 1 and groups[0] != groups[6] and groups[12] == UNGROUPED
 
 
 @pytest.mark.parametrize(("count", "expected"), [(2, 0.001), (5, 0.3), (80, 30)])
-def test_surprise_is_the_tails_and_never_more(count, expected):
+def test_surprisal_is_the_tails_and_never_more(count, expected):
     exact = -nbinom.logsf(count - 1, 25, 25 / (25 + expected))
-    assert exact - 0.1 < surprise_of(count, expected, 0.2) <= exact + 1e-9
+    assert exact - 0.1 < surprisal_of(count, expected, 0.2) <= exact + 1e-9
 
 
 def test_a_breached_merchant_is_named_and_a_busy_one_is_not(planter, traffic):
