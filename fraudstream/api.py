@@ -117,10 +117,9 @@ def backtest(
     """
     resolved = _settings(settings, columns, method, retrain)
     frame = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=True)
-    until_ms, train_from_ms = (
-        frame.stream.parse_time(str(each)) if each else None for each in (test_until, train_from)
-    )
-    period = backtesting.Period(frame.stream.moment(str(test_from)), until_ms, train_from_ms)
+    start_ms = frame.stream.parse_time(str(test_from))
+    others = (frame.stream.parse_time(str(each)) if each else None for each in (test_until, train_from))
+    period = backtesting.Period(start_ms, *others)
     backtesting.require_frauds(frame.stream, period)
     decided: list[pa.RecordBatch] = []
     run = backtesting.backtest(

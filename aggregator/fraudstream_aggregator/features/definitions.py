@@ -1,7 +1,7 @@
 """Names every feature, and holds the `[features]` settings. A windowed feature is named `ENTITY_MEASURE_WINDOW`.
 
 To add a measure, add it to `CardMeasure` here, compute it in `windows._measure`, and give it words in the scorer's
-`explain/reasons.py`. A `MerchantMeasure` is computed in `merchants._build_table` instead.
+`explain/wording.py`. A `MerchantMeasure` is computed in `merchants._build_table` instead.
 """
 
 from collections.abc import Mapping
