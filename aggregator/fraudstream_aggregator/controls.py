@@ -12,7 +12,7 @@ class MerchantControls(ControlHandler):
 
     def __init__(self, features: FeaturePolicy) -> None:
         super().__init__()
-        self.merchants = MerchantRisk(features.of_merchants)
+        self.merchants = MerchantRisk(features.merchant_features)
 
     def prepare(self) -> None:
         self.merchants.prepare()

@@ -66,7 +66,7 @@ def set_traps(trap):
     wrap(producer.KafkaProducer, "commit", committing)
     wrap(commits.Committer, "commit", after=committed)
     wrap(redis_store.PartitionStore, "write", lambda *_: reach("before-cards"))
-    wrap(redis_store.PartitionStore, "_show", after=lambda *_: reach("before-marker"))
+    wrap(redis_store.PartitionStore, "_write_figures", after=lambda *_: reach("before-marker"))
     wrap(redis_store.PartitionStore, "_sweep", lambda *_: reach("after-marker"))
     wrap(archive.Archive, "_write", after=lambda *_: reach("archiving"))
     wrap(registry, "write_atomically", after=lambda path, _: path.name == "manifest.json" and reach("saving-bundle"))

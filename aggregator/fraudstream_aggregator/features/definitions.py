@@ -182,12 +182,12 @@ class FeaturePolicy(Policy):
         return self._parsed("card_")
 
     @cached_property
-    def of_merchants(self) -> list[WindowedFeature]:
+    def merchant_features(self) -> list[WindowedFeature]:
         return self._parsed("merchant_")
 
     @cached_property
     def names(self) -> list[str]:
-        return self.transaction_features + [feature.name for feature in self.card_features + self.of_merchants]
+        return self.transaction_features + [feature.name for feature in self.card_features + self.merchant_features]
 
     @cached_property
     def horizon_ms(self) -> int:

@@ -208,7 +208,7 @@ class PartitionStore:
             card_ids = checkpoint.card_ids[start:stop].to_pylist()
             pairs = chain.from_iterable(zip(card_ids, checkpoint.states(start, stop), strict=True))
             self._change(_WRITE_CARDS, self._reach, *pairs)
-            self._show(card_ids, checkpoint.figures[:, start:stop], shared)
+            self._write_figures(card_ids, checkpoint.figures[:, start:stop], shared)
             start = stop
         marker = {
             "offset": checkpoint.offset,
@@ -220,7 +220,7 @@ class PartitionStore:
         cards = self._change(_WRITE_MARKER, *chain.from_iterable(marker.items()))
         return self._sweep(checkpoint, cards) if sweep else []
 
-    def _show(self, card_ids: list[str], figures: Array, shared: bool) -> None:
+    def _write_figures(self, card_ids: list[str], figures: Array, shared: bool) -> None:
         columns = [iso_times(pa.array(figures[0], TIME)).to_pylist()]
         for counts, totals in (figures[1:3], figures[3:5]):
             means = np.divide(totals, counts * AMOUNT_SCALE, out=np.full(len(counts), np.nan), where=counts > 0)
