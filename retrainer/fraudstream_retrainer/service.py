@@ -76,7 +76,7 @@ class _Session:
 
     def __init__(self, kafka: Transport[RetrainerSettings], home: DataDir, health: RoleHealth) -> None:
         self._kafka, self._home, self._topics, self._health = kafka, home, kafka.topics, health
-        self._clock, self._leading, self._serde = WatermarkTracker(), False, ingest_serde(kafka)
+        self._watermark, self._leading, self._serde = WatermarkTracker(), False, ingest_serde(kafka)
         self._letters: list[DeadLetter] = []
         self._flushed_at, self._unflushed = time.monotonic(), False
         self._copied = ReleaseHistory()
@@ -97,7 +97,7 @@ class _Session:
             self._controls = Controls(self._kafka.settings.features)
             self._listener = stack.enter_context(ControlListener(self._kafka, self._controls))
             self._open()
-            self._repair_home()
+            self._repair_future_dates()
             self._reader = stack.enter_context(closing(self._open_reader()))
             log.info("The retrainer is at work in %s", self._home.folder)
             while self._leading and not stop.is_set():
@@ -121,8 +121,9 @@ class _Session:
     on_lost = on_revoke
 
     def _open(self) -> None:
-        settings, topic_ids = self._kafka.settings, self._kafka.topic_id(self._topics.features)
-        self._journal = Journal.read(self._home.journal).on_cluster(topic_ids)
+        """Loads the journal and the archive, and publishes whatever the last run committed to disk alone."""
+        settings, topic_id = self._kafka.settings, self._kafka.topic_id(self._topics.features)
+        self._journal = Journal.read(self._home.journal).on_cluster(topic_id)
         unsent = self._journal.settle(self._published_receipt())
         self._tokenised = self._listener.has_card_key
         self._serde.tokens.agree(needed=self._tokenised)
@@ -137,7 +138,7 @@ class _Session:
             self._journal.close = DayClose()
         self._publish(unsent)
 
-    def _repair_home(self) -> None:
+    def _repair_future_dates(self) -> None:
         now_ms, folder = wall_clock_ms(), self._home.folder / "archive" / "future"
         future_dates.set_aside_stored_payments(self._history, now_ms, folder)
         if days := future_dates.redate_stored_labels(self._history, now_ms):
@@ -218,7 +219,9 @@ class _Session:
         unread = self._reader.positions.keys() - self._reader.at_end
         if any(tp.topic == self._topics.labels for tp in unread):
             return 0
-        return six_hour_start(min(self._clock.now_ms(time.monotonic(), {tp.partition for tp in unread}), present_ms))
+        return six_hour_start(
+            min(self._watermark.now_ms(time.monotonic(), {tp.partition for tp in unread}), present_ms)
+        )
 
     def _poll(self) -> None:
         self._reader.assign_new_partitions()
@@ -246,7 +249,7 @@ class _Session:
         header, scored_at_ms = headers.numbers(record), record.timestamp_ms
         if len(batch := future_dates.without_future(batch, scored_at_ms)):
             self._history.transactions.add(self._tokeniser.transactions(batch))
-            self._clock.observe(record.partition, np.minimum(times_ms(batch), scored_at_ms), time.monotonic())
+            self._watermark.observe(record.partition, np.minimum(times_ms(batch), scored_at_ms), time.monotonic())
             self._health.count(archived_rows=len(batch))
         source, reached = header.get(headers.SOURCE, 0), self._journal.reached
         reached[source] = max(reached.get(source, 0), header.get(headers.SOURCE_OFFSET, 0))
@@ -263,6 +266,7 @@ class _Session:
         self._commit(close)
 
     def _commit(self, close: DayClose) -> None:
+        """Flushes the archive, writes the journal with what the close has to publish, and then publishes that."""
         journal, letters = self._journal, self._letters
         journal.flushed += 1
         journal.stage(close, letters)
@@ -292,15 +296,10 @@ class _Session:
         elif unsent:
             self._send(self._committer, [])
         self._health.set_gauges(closed_until_seconds=journal.progress.closed_until_ms / 1000)
-        for entry in close.models:
-            self._home.registry.register(entry)
-            log.info(
-                "Model %s (%s) %s: %s",
-                entry.version,
-                entry.trigger,
-                "is live" if entry.promoted else "is refused",
-                entry.why,
-            )
+        for model in close.models:
+            self._home.registry.register(model)
+            outcome = "is live" if model.promoted else "is refused"
+            log.info("Model %s (%s) %s: %s", model.version, model.trigger, outcome, model.why)
         if journal.has_news:
             # Kafka forgets an idle group's receipt, and another retrainer's replaces it.
             journal.stage(DayClose(), [])

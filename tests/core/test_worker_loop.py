@@ -1,18 +1,16 @@
 """The worker loop, on the in-memory transport."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from threading import Event
 
 import pytest
 
 from fraudstream_core.kafka.commits import transaction
 from fraudstream_core.kafka.records import Commit, OutputBatch, Records, TopicPartition
-from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.worker.loop import Gap, Worker
 from fraudstream_core.worker.processor import Processed, Processor, committing
 from fraudstream_schemas.errors import Unreachable
-from tests.support.detector import eventually
+from tests.core.roles import running
 
 
 class Copier(Processor):
@@ -42,21 +40,8 @@ class Copier(Processor):
         self.partitions = []
 
 
-@contextmanager
-def running(kafka, processor, skip_gap=False):
-    health, stop = RoleHealth(), Event()
-    with ThreadPoolExecutor(1) as pool:
-        worker = pool.submit(Worker(kafka, lambda: nullcontext(processor), health, skip_gap).run, stop)
-
-        def until(condition):
-            return eventually(lambda: (worker.done() and worker.result()) or condition(), 30)
-
-        until.metric = lambda name: health.metrics.registry.get_sample_value(f"fraudstream_{name}", {"role": ""})
-        try:
-            yield until
-        finally:
-            stop.set()
-        worker.result()
+def worker(kafka, processor, skip_gap=False):
+    return running(lambda health, stop: Worker(kafka, lambda: nullcontext(processor), health, skip_gap).run(stop))
 
 
 def send(kafka, numbers):
@@ -76,7 +61,7 @@ def once(action):
 def test_a_restarted_worker_goes_on_from_its_last_commit(memory):
     for numbers in (range(10), range(10, 20)):
         send(memory, numbers)
-        with running(memory, processor := Copier(memory)) as until:
+        with worker(memory, processor := Copier(memory)) as until:
             until(lambda: copied(memory) == list(range(numbers.stop)))  # noqa: B023
         assert processor.events[0] == "revoked"
     assert memory.committed("aggregator", memory.topics.transactions) == {0: 7, 1: 7, 2: 6}
@@ -89,7 +74,7 @@ def test_an_outage_between_poll_and_commit_loses_and_repeats_nothing(memory):
     send(memory, range(10))
     processor = Copier(memory)
     processor.before_output = once(fail)
-    with running(memory, processor) as until:
+    with worker(memory, processor) as until:
         until(lambda: len(copied(memory)) >= 10)
         assert (processor.events[0], until.metric("restarts_total"), until.metric("healthy")) == ("dropped", 1, 1)
     assert copied(memory) == list(range(10))
@@ -99,10 +84,10 @@ def test_a_worker_that_was_expelled_cannot_commit_what_its_successor_has_process
     send(memory, range(10))
     zombie, polled, resumed = Copier(memory), Event(), Event()
     zombie.before_output = once(lambda: (polled.set(), resumed.wait(30)))
-    with running(memory, zombie) as until_zombie:
+    with worker(memory, zombie) as until_zombie:
         assert polled.wait(30)
         memory.groups["aggregator"][0].expel()
-        with running(memory, Copier(memory)) as until:
+        with worker(memory, Copier(memory)) as until:
             until(lambda: len(copied(memory)) == 10)
         resumed.set()
         until_zombie(lambda: until_zombie.metric("restarts_total") == 1 and zombie.partitions)
@@ -111,10 +96,10 @@ def test_a_worker_that_was_expelled_cannot_commit_what_its_successor_has_process
 
 def test_a_second_worker_takes_partitions_after_a_clean_revocation_and_hands_them_back(memory):
     first, second = Copier(memory), Copier(memory)
-    with running(memory, first) as until:
+    with worker(memory, first) as until:
         send(memory, range(10))
         until(lambda: first.partitions == [0, 1, 2])
-        with running(memory, second):
+        with worker(memory, second):
             send(memory, range(10, 20))
             until(lambda: (first.partitions, second.partitions) == ([0, 2], [1]))
             send(memory, range(20, 30))
@@ -128,10 +113,10 @@ def test_paused_records_are_not_committed_and_are_read_again_once_the_processor_
     send(memory, range(6))
     processor = Copier(memory)
     processor.ready = False
-    with running(memory, processor) as until:
+    with worker(memory, processor) as until:
         until(lambda: until.metric("waiting_partitions") == 3)
     assert (processor.events.count("paused"), memory.committed("aggregator", processor.topic)) == (1, {})
-    with running(memory, processor) as until:
+    with worker(memory, processor) as until:
         until(lambda: processor.events.count("paused") == 2)
         processor.ready = True
         until(lambda: len(copied(memory)) >= 6)
@@ -141,7 +126,7 @@ def test_paused_records_are_not_committed_and_are_read_again_once_the_processor_
 def test_offsets_are_committed_past_the_markers_of_a_transactional_producer(memory):
     with transaction(memory, "bank") as output:
         output.add(Records(memory.topics.transactions, [b"1"], None, [1]))
-    with running(memory, Copier(memory)) as until:
+    with worker(memory, Copier(memory)) as until:
         until(lambda: memory.committed("aggregator", memory.topics.transactions) == {1: 2})
 
 
@@ -149,7 +134,7 @@ def test_a_committed_offset_past_the_end_stops_the_worker(memory):
     memory.group_offsets["aggregator", TopicPartition(memory.topics.transactions, 2)] = Commit(5)
     with (
         pytest.raises(Gap, match="offset 5 lies past the end of partition 2"),
-        running(memory, Copier(memory)) as until,
+        worker(memory, Copier(memory)) as until,
     ):
         until(lambda: False)
 
@@ -161,7 +146,7 @@ def test_deleted_records_stop_the_worker_unless_it_may_skip_them(memory, monkeyp
     monkeypatch.setattr(
         memory, "offsets", lambda name, end=True, stable=False: offsets(name, end, stable) | ({} if end else {0: 2})
     )
-    with pytest.raises(Gap, match="Offsets 1 to 1 of partition 0"), running(memory, Copier(memory)) as until:
+    with pytest.raises(Gap, match="Offsets 1 to 1 of partition 0"), worker(memory, Copier(memory)) as until:
         until(lambda: False)
-    with running(memory, Copier(memory), skip_gap=True) as until:
+    with worker(memory, Copier(memory), skip_gap=True) as until:
         until(lambda: copied(memory) == [1, 2, 4, 5, 6, 7, 8])
