@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SERVERS := javac mvn redis-server
 PARALLEL := --numprocesses 4 --dist loadgroup --no-loadscope-reorder
+# Without cached bytecode, each worker and child process compiles every module again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 OLDEST_TESTS := tests/scorer tests/producer tests/mapping tests/methods/test_pipelines.py tests/test_commands.py \
 	tests/console/test_api.py tests/live/test_bank_formats.py

@@ -9,6 +9,7 @@ from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_producer.simulator.script import Fraud, Scenario
 from tests.support.detector import isolated_detector
+from tests.support.kernels import compile_kernels
 from tests.support.registry import registry_server, stand_in_server
 from tests.support.servers import start_servers
 from tests.support.sharing import CompileInTurn, shared
@@ -37,7 +38,7 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("secured-broker" if "broker" in item.fixturenames else item.path.stem))
     # These take longest, so the short ones are left to fill the gaps at the end.
     slow_files = {item.path for item in items if item.get_closest_marker("servers")}
-    items.sort(key=lambda item: item.path not in slow_files)
+    items.sort(key=lambda item: ("broker" not in item.fixturenames, item.path not in slow_files))
 
 
 @pytest.fixture(autouse=True)
@@ -60,9 +61,12 @@ def _environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def servers(tmp_path_factory):
+def servers(tmp_path_factory, request):
     """The addresses of the real Kafka and Redis that all tests share."""
-    return shared(tmp_path_factory, "servers", start_servers)
+    addresses = shared(tmp_path_factory, "servers", start_servers)
+    # It compiles the kernels, which must come before the first child process.
+    request.getfixturevalue("first_model")
+    return addresses
 
 
 @pytest.fixture(scope="session")
@@ -104,4 +108,9 @@ def cut_ms(stream):
 
 @pytest.fixture(scope="session")
 def first_model(stream, cut_ms, tmp_path_factory):
-    return train_file(stream, Settings.model_construct(), tmp_path_factory.mktemp("first"), cut_ms, lambda rows: None)
+    def train(folder, _):
+        model = train_file(stream, Settings.model_construct(), folder, cut_ms, lambda rows: None)
+        compile_kernels(model, folder)
+        return model
+
+    return shared(tmp_path_factory, "first-model", train)

@@ -14,7 +14,7 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.servers)])
 def database_url(request):
     """The setting `console.database`, for an empty database of each kind."""
     return request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None

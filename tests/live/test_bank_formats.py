@@ -83,6 +83,7 @@ def authorisation(ref, seconds=0, cents=4250):
     }
 
 
+@pytest.mark.servers
 @pytest.mark.parametrize("write", ["avro", "json-schema", "protobuf"])
 def test_each_event_comes_back_from_each_format(write, request):
     url = request.getfixturevalue("protobuf_registry" if write == "protobuf" else "registry")

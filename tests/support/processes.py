@@ -92,10 +92,10 @@ class _ForkedChild(Child):
     def __init__(self, arguments, log, environment):
         self.log, self.process = log, _ForkedProcess(arguments, environment, log, log)
 
-    def stop(self, timeout_seconds=20):
-        if timeout_seconds:
+    def stop(self, grace_seconds=20):
+        if grace_seconds:
             self.process.send_signal(signal.SIGTERM)
-            self.process.wait(timeout_seconds)
+            self.process.wait(grace_seconds)
         self.process.send_signal(signal.SIGKILL)
         return self.process.wait()
 
