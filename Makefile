@@ -19,11 +19,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 programs: install
-	scripts/install-programs $(SERVERS) initdb chromium kcat kustomize promtool
+	scripts/install-programs $(SERVERS) initdb chromium kcat kustomize promtool kafka
 
 # Without the servers, the demo runs in process.
 demo: install
-	-scripts/install-programs $(SERVERS)
+	-scripts/install-programs $(SERVERS) kafka
 	$(BIN)/fraudstream demo
 
 test: programs
