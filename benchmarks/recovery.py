@@ -42,7 +42,7 @@ def _resume_seconds(detector: Detector, workers: int, moment: str) -> float:
             send(producer, topic, islice(records, 200))
             time.sleep(0.1)
 
-    started = [detector.start_trapped(*FUSED) for _ in range(workers)]
+    started = [detector.start_with_failpoints(*FUSED) for _ in range(workers)]
     for worker in started:
         wait_for_log(worker, "works on")
     steady_at, victim = time.monotonic() + 3, started[0]
@@ -50,7 +50,7 @@ def _resume_seconds(detector: Detector, workers: int, moment: str) -> float:
     if moment == "at random":
         victim.process.send_signal(signal.SIGKILL)
     else:
-        victim.trap.write_text("outputs-sent SIGKILL")
+        victim.failpoint.write_text("outputs-sent SIGKILL")
     flow_until(lambda: not victim.running)
     killed_at, ends = time.monotonic(), kafka.offsets(topic)
     if workers == 1:

@@ -24,8 +24,8 @@ ALERTS, KUBERNETES = DEPLOY / "prometheus/alerts.yml", DEPLOY / "kubernetes"
 KUBERNETES_VERSION = "1.34"
 
 WORKER, RETRAINER = '{role="aggregator+scorer",instance="a"}', '{role="retrainer",instance="b"}'
-# An hour of a sound detector, by the minute, in promtool's notation; and what changes in each kind of trouble.
-SOUND = {
+# An hour of a healthy detector, by the minute, in promtool's notation; and what changes in each kind of failure.
+HEALTHY = {
     f"healthy{WORKER}": "1+0x60",
     f"healthy{RETRAINER}": "1+0x60",
     f"records_total{WORKER}": "0+6000x60",
@@ -41,7 +41,7 @@ SOUND = {
     f"day_close_errors_total{RETRAINER}": "0+0x60",
     f"budget_overrun{RETRAINER}": "0+0x60",
 }
-TROUBLES = {
+FAILURES = {
     "NoWorker": {f"healthy{WORKER}": "1+0x20 stale"},
     "RoleUnhealthy": {f"healthy{RETRAINER}": "0+0x60"},
     "NoModel": {f"waiting_partitions{WORKER}": "3+0x60"},
@@ -86,9 +86,9 @@ def test_every_metric_named_is_one_that_is_exported():
     assert "fraudstream_lag_records" in named and named <= exported
 
 
-def test_each_alert_fires_in_its_own_trouble_and_in_no_other():
+def test_each_alert_fires_in_its_own_failure_and_in_no_other():
     def case(changes, firing):
-        series = [{"series": f"fraudstream_{name}", "values": values} for name, values in (SOUND | changes).items()]
+        series = [{"series": f"fraudstream_{name}", "values": values} for name, values in (HEALTHY | changes).items()]
         expected = [{"labels": f'{{alertname="Fraudstream{name}"}}', "value": 1} for name in firing]
         query = {
             "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
@@ -98,8 +98,8 @@ def test_each_alert_fires_in_its_own_trouble_and_in_no_other():
         return {"interval": "1m", "input_series": series, "promql_expr_test": [query]}
 
     (group,) = yaml.safe_load(ALERTS.read_text())["groups"]
-    assert [rule["alert"] for rule in group["rules"]] == [f"Fraudstream{name}" for name in TROUBLES]
-    cases = [case({}, []), *(case(changes, [name]) for name, changes in TROUBLES.items())]
+    assert [rule["alert"] for rule in group["rules"]] == [f"Fraudstream{name}" for name in FAILURES]
+    cases = [case({}, []), *(case(changes, [name]) for name, changes in FAILURES.items())]
     Path("cases.yml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": cases}))
     run("promtool", "test", "rules", "cases.yml")
 

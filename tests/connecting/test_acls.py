@@ -34,8 +34,8 @@ def test_the_printed_acls_are_all_that_is_needed_and_no_more(
         detector.send([b"broken"])
         for topic in (detector.topics.alerts, detector.topics.drift, detector.topics.dead_letters):
             detector.wait_for(topic, 1)
-        assert detector.ask("status", "--seconds", "0")["dead_letters"] == 1
-        assert detector.ask("doctor")["faults"] == 0
+        assert detector.cli_json("status", "--seconds", "0")["dead_letters"] == 1
+        assert detector.cli_json("doctor")["faults"] == 0
         assert all(role.running for role in roles)
 
     # In these requests Kafka only tells what is allowed, or tries a wider right before the one that we have.

@@ -36,14 +36,14 @@ def installation(bank, first_model, tmp_path):
     return install
 
 
-def complaints(kafka, check):
-    """Each as one line. Every one must say how to mend it."""
+def problems(kafka, check):
+    """Returns the warnings and faults of the named checks, one to a line. Each must come with a fix."""
     findings = [each for each in examine(kafka, 2_000) if each.level != "ok"]
     assert all(each.mend for each in findings)
     return "\n".join(f"{each.level}: {each.detail} {each.mend}" for each in findings if each.check in check.split("|"))
 
 
-def test_a_sound_installation_passes_and_the_doctor_writes_and_shows_no_card_number(installation, payments, broker):
+def test_a_healthy_installation_passes_and_the_doctor_writes_and_shows_no_card_number(installation, payments, broker):
     detector, numbers = installation(), {}
     detector.send(
         [each | {"card_id": numbers.setdefault(each["card_id"], card_number(len(numbers)))} for each in payments]
@@ -88,19 +88,19 @@ def test_each_server_that_refuses_is_a_finding_of_its_own_without_the_password(b
 
 
 def test_before_the_first_run_it_names_what_is_missing_and_creates_nothing(bank, broker, namespace):
-    before, said = broker.topics(), complaints(Kafka(bank({"labels": f"{namespace}.chargebacks"})), "topics|model")
-    assert f"fault: Kafka has no topic {namespace}.chargebacks. Correct topics.labels" in said
-    assert "warning: These topics of ours do not exist yet" in said
-    assert "train FILE --promote" in said
+    before, output = broker.topics(), problems(Kafka(bank({"labels": f"{namespace}.chargebacks"})), "topics|model")
+    assert f"fault: Kafka has no topic {namespace}.chargebacks. Correct topics.labels" in output
+    assert "warning: These topics of ours do not exist yet" in output
+    assert "train FILE --promote" in output
     assert broker.topics() == before
 
 
-def test_topics_that_would_lose_records_are_named_with_the_command_that_mends_them(bank, broker, namespace):
+def test_topics_that_would_lose_records_are_named_with_the_command_that_fixes_them(bank, broker, namespace):
     broker.create_topic(f"{namespace}.transactions", config={"retention.ms": str(3 * DAY_MS)})
     broker.create_topic(f"{namespace}.control", partitions=2)
     broker.create_topic(f"{namespace}.alerts", config={"cleanup.policy": "compact"})
     broker.create_topic(f"{namespace}.features", config={"max.message.bytes": "10000", "retention.bytes": "1000000"})
-    said = complaints(Kafka(bank()), "topics|retention")
+    output = problems(Kafka(bank()), "topics|retention")
     for words in (
         "transactions keeps 3 days",
         f"--topic {namespace}.transactions --add-config retention.ms={39 * DAY_MS}",
@@ -110,7 +110,7 @@ def test_topics_that_would_lose_records_are_named_with_the_command_that_mends_th
         "at most 10,000 bytes",
         "features is limited by size",
     ):
-        assert words in said
+        assert words in output
 
 
 def test_missing_rights_are_faults_unless_only_an_extra_needs_them(installation, namespace):
@@ -118,20 +118,20 @@ def test_missing_rights_are_faults_unless_only_an_extra_needs_them(installation,
     detector = installation(
         allowed=lambda grant: (grant.operation, grant.name) not in withheld and grant.operation != "DESCRIBE_CONFIGS"
     )
-    said = complaints(detector.kafka, "acls|retention")
-    assert f"fault: This user may not write {namespace}.alerts." in said
-    assert f"warning: This user may not write {namespace}.labels. That is needed only for analysts" in said
-    assert "Allow DescribeConfigs" in said
+    output = problems(detector.kafka, "acls|retention")
+    assert f"fault: This user may not write {namespace}.alerts." in output
+    assert f"warning: This user may not write {namespace}.labels. That is needed only for analysts" in output
+    assert "Allow DescribeConfigs" in output
 
 
 def test_a_group_that_may_not_be_joined_is_a_fault(bank, namespace):
     kafka = Kafka(bank(allowed=lambda grant: grant.resource != "GROUP"))
-    assert f"fault: This user may not join the group {namespace}.aggregator." in complaints(kafka, "acls")
+    assert f"fault: This user may not join the group {namespace}.aggregator." in problems(kafka, "acls")
 
 
 def test_an_eviction_policy_is_seen_by_a_user_who_may_not_run_config(bank, redis):
     Redis.from_url(redis.url, password=redis.password).config_set("maxmemory-policy", "allkeys-lru", "maxmemory", "1gb")
-    assert "fault: Redis has the eviction policy allkeys-lru" in complaints(Kafka(bank()), "redis")
+    assert "fault: Redis has the eviction policy allkeys-lru" in problems(Kafka(bank()), "redis")
 
 
 @pytest.mark.parametrize(
@@ -152,27 +152,27 @@ def test_an_eviction_policy_is_seen_by_a_user_who_may_not_run_config(bank, redis
 def test_records_that_the_model_would_misread_are_faults(installation, payments, changed, check, words):
     detector = installation()
     detector.send(map(changed, payments))
-    said = complaints(detector.kafka, check)
-    assert said.startswith("fault") and words in said
+    output = problems(detector.kafka, check)
+    assert output.startswith("fault") and words in output
 
 
-def test_the_mapping_mends_what_it_found(installation, payments):
+def test_the_mapping_fixes_what_it_found(installation, payments):
     detector = installation(mapping={"minor_units": 2, "columns": {"amount": "sum.cents"}})
     detector.send(each | {"amount": None, "sum": {"cents": round(each["amount"] * 100)}} for each in payments)
-    assert complaints(detector.kafka, "records|fields|keys") == ""
+    assert problems(detector.kafka, "records|fields|keys") == ""
 
 
 @pytest.mark.parametrize(
     ("partitioner", "words"),
     [("random", "fault: .* several partitions.*rekey_from"), ("consistent", '"consistent_random"')],
 )
-def test_cards_that_are_split_or_placed_by_another_partitioner(installation, payments, partitioner, words):
+def test_cards_that_are_split_or_assigned_by_another_partitioner(installation, payments, partitioner, words):
     detector = installation()
     detector.send(payments, partitioner=partitioner, **{"sticky.partitioning.linger.ms": 0})
-    assert re.search(words, complaints(detector.kafka, "keys"))
+    assert re.search(words, problems(detector.kafka, "keys"))
 
 
-def test_with_rekeying_it_reads_the_banks_topic_and_minds_no_keys(installation, payments, broker, namespace):
+def test_with_rekeying_it_reads_the_banks_topic_and_ignores_its_keys(installation, payments, broker, namespace):
     broker.create_topic(source := f"{namespace}.source")
     detector = installation(rekey_from=source)
     producer = Kafka(detector.settings.on_sandbox(broker.inside, "")).producer()
@@ -181,7 +181,7 @@ def test_with_rekeying_it_reads_the_banks_topic_and_minds_no_keys(installation, 
         stamp_ms = to_ms(datetime.fromisoformat(each["event_time"])) - 7_200_000
         producer.produce(source, json.dumps(each), each["transaction_id"], timestamp=stamp_ms)
     assert producer.flush(30) == 0
-    assert complaints(detector.kafka, "keys|records|times").startswith("warning: Payments are dated 2.0 hours after")
+    assert problems(detector.kafka, "keys|records|times").startswith("warning: Payments are dated 2.0 hours after")
 
 
 def test_another_card_key_and_a_gap_in_the_log_are_faults(installation, payments, broker):
@@ -194,5 +194,5 @@ def test_another_card_key_and_a_gap_in_the_log_are_faults(installation, payments
     for deleted in broker.admin.delete_records([TopicPartition(detector.topics.transactions, 0, 5)]).values():
         deleted.result()
     elsewhere = detector.settings.model_copy(update={"cards": CardPolicy(key="b" * 32)})
-    said = complaints(Kafka(elsewhere), "card key|offsets")
-    assert "FRAUDSTREAM_CARDS__KEY" in said and "4 offsets" in said
+    output = problems(Kafka(elsewhere), "card key|offsets")
+    assert "FRAUDSTREAM_CARDS__KEY" in output and "4 offsets" in output

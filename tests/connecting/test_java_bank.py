@@ -101,8 +101,8 @@ def test_java_sends_avro_and_reads_the_alerts(
         broker.create_topic(name, partitions=4)
     settings = bank(names, allowed=lambda grant: not grant.only_for or grant.operation == "CREATE")
     topics = "\n".join(f'{field} = "{name}"' for field, name in settings.topics)
-    places = {"redis": redis.settings["redis"], "ca": broker.certificates.ca, "registry": registry}
-    Path("fraudstream.toml").write_text(SETTINGS.format(settings=settings, topics=topics, **places))
+    addresses = {"redis": redis.settings["redis"], "ca": broker.certificates.ca, "registry": registry}
+    Path("fraudstream.toml").write_text(SETTINGS.format(settings=settings, topics=topics, **addresses))
     secrets = settings.bus.client["sasl.password"], redis.settings["redis_password"]
     Path("secrets").mkdir()
     Path("secrets/FRAUDSTREAM_BUS__CLIENT__SASL_PASSWORD").write_text(secrets[0])
@@ -135,5 +135,5 @@ def test_java_sends_avro_and_reads_the_alerts(
     assert examined.returncode == 0, examined.stdout
     levels = {each["check"]: each["level"] for each in json.loads(examined.stdout)["findings"]}
     assert {levels[check] for check in ("kafka", "redis", "registry", "records", "keys", "fields")} == {"ok"}
-    said = commands + worker.log.read_text() + examined.stdout + examined.stderr + printed.decode()
-    assert not [secret for secret in (*secrets, *numbers.values()) if secret in said]
+    output = commands + worker.log.read_text() + examined.stdout + examined.stderr + printed.decode()
+    assert not [secret for secret in (*secrets, *numbers.values()) if secret in output]

@@ -42,7 +42,7 @@ def refusal(url, secret=None, **others):
     return str(raised.value)
 
 
-def test_a_password_may_stand_in_the_url_or_apart(redis):
+def test_a_password_may_be_in_the_url_or_a_setting_of_its_own(redis):
     assert connect_redis(Settings(redis=redis.url, redis_password=redis.password)).ping()
     assert connect_redis(Settings(redis=redis.url.replace("//", f"//:{quote(redis.password, safe='')}@"))).ping()
 
@@ -74,7 +74,7 @@ def test_each_way_to_fail_names_its_cause_and_no_password(redis, certificates, s
         "Error 8 while writing to socket. EOF occurred in violation of protocol (_ssl.c:2427)",
     ],
 )
-def test_a_connection_that_is_only_closed_is_put_down_to_tls(cause):
+def test_a_connection_that_is_only_closed_is_attributed_to_tls(cause):
     assert "client certificate" in redis_advice(cause, tls=True)
     assert "rediss://" in redis_advice(cause, tls=False)
 

@@ -94,7 +94,7 @@ def test_a_browser_changes_nothing_without_its_own_csrf_token(site):
     assert browser.get("/").status_code == 303
 
 
-def test_failed_sign_ins_are_slowed(site):
+def test_failed_sign_ins_are_throttled(site):
     site.accounts.add("forgetful", Role.analyst, "test")
     statuses = [site.sign_in("forgetful", "wrong")[1].status_code for _ in range(6)]
     assert statuses[:3] == [401] * 3 and 429 in statuses

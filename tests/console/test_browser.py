@@ -17,8 +17,8 @@ from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.time import DAY_MS
+from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
-from tests.support.numbers import VISA
 from tests.support.rows import between, payment
 
 FLAGS = [
@@ -39,13 +39,13 @@ def page(site):
         page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page(base_url=site.url)
         expect.set_options(timeout=120_000)
         page.set_default_timeout(120_000)
-        troubles = []
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and troubles.append(message.text))
-        page.on("request", lambda request: VISA in request.url and troubles.append(request.url))
-        page.on("request", lambda request: request.url.startswith(site.url) or troubles.append(request.url))
+        errors = []
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+        page.on("request", lambda request: VISA in request.url and errors.append(request.url))
+        page.on("request", lambda request: request.url.startswith(site.url) or errors.append(request.url))
         yield page
-    assert troubles == []
+    assert errors == []
 
 
 @pytest.fixture(scope="module")
@@ -142,8 +142,8 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     assert site.client(Role.analyst).get(page.url).status_code == 404
 
     page.get_by_role("link", name="Audit").click()
-    for deed in ("signed in", "claimed", "gave a verdict", "published a rule", "scored a file"):
-        expect(page.locator("table")).to_contain_text(deed)
+    for action in ("signed in", "claimed", "gave a verdict", "published a rule", "scored a file"):
+        expect(page.locator("table")).to_contain_text(action)
 
 
 def test_a_preview_counts_what_the_archive_holds(site, stream, cut_ms, retrained):

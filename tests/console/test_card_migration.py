@@ -24,7 +24,7 @@ from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.events import Label, Reason
 from fraudstream_schemas.time import to_datetime
 from tests.console.support import alert, file
-from tests.support.numbers import AMEX, KEY, MASTERCARD, VISA, everything_under, grouped, leaks, with_check_digit
+from tests.support.card_numbers import AMEX, KEY, MASTERCARD, VISA, everything_under, grouped, leaks, with_check_digit
 from tests.support.rows import NOON_MS
 
 ANALYST, NOON = User("first", Role.analyst), to_datetime(NOON_MS)

@@ -21,8 +21,7 @@ from fraudstream_schemas.events import Transaction
 from fraudstream_scorer.rules.lists import ENTRIES, ValueList
 from fraudstream_scorer.rules.store import RuleSet
 from tests.console.support import alert, file
-from tests.support.detector import eventually
-from tests.support.numbers import (
+from tests.support.card_numbers import (
     AMEX,
     KEY,
     MASTERCARD,
@@ -33,6 +32,7 @@ from tests.support.numbers import (
     leaks,
     with_check_digit,
 )
+from tests.support.detector import eventually
 from tests.support.rows import batch_of, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
@@ -151,15 +151,15 @@ def test_no_box_address_or_request_leaves_a_number_anywhere(site):
     # Whoever has only the stored id does not learn the number in it.
     assert decide(numbered | {"transaction_id": filed["transaction_id"]})["transaction_id"] == filed["transaction_id"]
 
-    edition = RuleSet.read(detector.kafka)
-    published = repr([edition.rule_records, edition.entries.to_pylist()]).encode()
+    rule_set = RuleSet.read(detector.kafka)
+    published = repr([rule_set.rule_records, rule_set.entries.to_pylist()]).encode()
     logs = [(str(child.log), child.log.read_bytes()) for child in detector.children]
     written = [*shown, *logs, *everything_under(detector.settings.home / "console"), ("control", published)]
     for name, topic in detector.topics.model_dump().items():
         written += everything_on(detector.kafka, topic) if name not in ("decisions", "control") else ()
     assert leaks(written, [VISA, MASTERCARD, AMEX, MISTYPED]) == {}
     assert [
-        place for place, data in written if re.search(rb"=2812101|cvv 737|PIN: 7391|onlinePin|cvv2\W+737", data)
+        source for source, data in written if re.search(rb"=2812101|cvv 737|PIN: 7391|onlinePin|cvv2\W+737", data)
     ] == []
 
 

@@ -35,9 +35,9 @@ from tests.support.rows import NOON_MS, batch_of, payment
 FIRST, SECOND = User("first", Role.analyst), User("second", Role.analyst)
 
 
-def do(database, deed, *arguments):
+def do(database, action, *arguments):
     with database.writing() as connection:
-        return deed(connection, *arguments)
+        return action(connection, *arguments)
 
 
 def cases(database, **filters):
@@ -97,7 +97,7 @@ def test_two_analysts_cannot_overwrite_each_other(database):
     with pytest.raises(Conflict, match="after you opened it"):
         do(database, actions.label_alerts, 1, 0, [1], False, SECOND)
     assert [(case.is_fraud, case.assignee) for case in cases(database, view="closed")] == [(True, None)]
-    assert [(deed.who, deed.action) for deed in do(database, audit.latest_entries, 9)] == [
+    assert [(each.who, each.action) for each in do(database, audit.latest_entries, 9)] == [
         ("first", "gave a verdict"),
         ("first", "claimed"),
     ]

@@ -58,7 +58,7 @@ def test_both_cookies_are_secure(app):
         (OUTSIDER, "192.0.2.{}", "192.0.2.1"),
     ],
 )
-def test_a_client_is_slowed_whatever_address_it_claims_and_its_neighbour_is_not(app, peer, chain, neighbour):
+def test_a_client_is_throttled_whatever_address_it_claims_and_its_neighbour_is_not(app, peer, chain, neighbour):
     tries = [sign_in(app, peer, chain.format(number), f"name-{number}", "wrong")[1] for number in range(21)]
     assert [each.status_code for each in tries] == [401] * 20 + [429]
     assert sign_in(app, INGRESS, neighbour)[1].status_code == 303

@@ -12,8 +12,8 @@ from fraudstream.sandbox.processes import free_ports
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import to_datetime
 from tests.console.support import Site, alert, csrf_of, installation
+from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
-from tests.support.numbers import VISA
 from tests.support.rows import NOON_MS, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"

@@ -11,13 +11,13 @@ from itertools import islice
 from confluent_kafka import KafkaException
 
 from fraudstream_schemas.errors import Unreachable
+from tests.faults.failpoints import CHECKPOINT_STEPS, COMMIT_STEPS
 from tests.faults.infrastructure import SESSION_SECONDS
 from tests.faults.outputs import differences, outputs_of
 from tests.faults.traffic import send, traffic
-from tests.faults.trapped import CHECKPOINT_STEPS, COMMIT_STEPS
 from tests.support.detector import eventually
 
-FUSED, APART = [("aggregator", "scorer")] * 2, [("aggregator",), ("scorer",)] * 2
+FUSED, SEPARATE = [("aggregator", "scorer")] * 2, [("aggregator",), ("scorer",)] * 2
 EVERY_FAULT = (
     "kill",
     *(f"kill {step}" for step in COMMIT_STEPS + CHECKPOINT_STEPS),
@@ -104,7 +104,7 @@ class _FaultInjector:
 
     def _hang(self, step):
         victim = self._rng.choice(list(self._workers))
-        victim.trap.write_text(f"{step} HANG")
+        victim.failpoint.write_text(f"{step} HANG")
         words = "does not take the offsets" if step == "sending-offsets" else "has hung"
         self._wait(lambda: words in victim.log.read_text())
 
@@ -186,14 +186,14 @@ class _FaultInjector:
         able = [each for each, roles in self._workers.items() if step not in CHECKPOINT_STEPS or "aggregator" in roles]
         victim = self._rng.choice(able)
         if step:
-            victim.trap.write_text(f"{step} {number.name}")
-            self._wait(lambda: not victim.trap.exists(), dying=victim)
+            victim.failpoint.write_text(f"{step} {number.name}")
+            self._wait(lambda: not victim.failpoint.exists(), dying=victim)
         else:
             victim.process.send_signal(number)
         return victim
 
     def _start(self, roles):
-        child = self._detector.start_trapped(*roles, environment=self._environment)
+        child = self._detector.start_with_failpoints(*roles, environment=self._environment)
         self._workers[child] = roles
         return child
 

@@ -27,8 +27,8 @@ def test_no_bytes_on_any_topic_stop_a_role(detector):
     for topic in (topics.transactions, topics.labels, topics.features, topics.control, detector.kafka.history_topic):
         for value in junk:
             names = (headers.SOURCE, headers.SOURCE_OFFSET, headers.SCORED, headers.CONTROL)
-            marks = [(name, rng.choice([b"0", b"1", None, rng.randbytes(3)])) for name in names]
-            producer.produce(topic, value, b"junk", partition=0, headers=marks)
+            record_headers = [(name, rng.choice([b"0", b"1", None, rng.randbytes(3)])) for name in names]
+            producer.produce(topic, value, b"junk", partition=0, headers=record_headers)
     for value in encode(damaged):
         producer.produce(topics.control, value, b"junk")
     producer.flush()

@@ -109,19 +109,19 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
     bank.grow(4)
     bank.pay([*CARDS[:30], "new-1", "new-2", "new-3"], 4)
     bank.send(before[:20], 4)
-    worker = detector.start_trapped(*FUSED)
+    worker = detector.start_with_failpoints(*FUSED)
     bank.assert_as_on_one_partition()
 
     for step, cards in (("committed", CARDS[30:36]), ("before-marker", CARDS[36:42])):
         detector.checkpointed()
-        worker.trap.write_text(f"{step} SIGKILL")
+        worker.failpoint.write_text(f"{step} SIGKILL")
         bank.pay(cards, 4)
         eventually(lambda: not worker.running)  # noqa: B023
         assert worker.stop() == -signal.SIGKILL
         # As if the partitions had been added long ago.
         recovery = _recovery(detector)
         recovery.send(PartitionCount(4, wall_clock_ms() - GRACE_MS, topic_id=recovery.topic_id))
-        worker = detector.start_trapped(*FUSED)
+        worker = detector.start_with_failpoints(*FUSED)
         bank.pay(cards, 4)
     bank.assert_as_on_one_partition()
     assert _recovery(detector).records(Cutover)
@@ -134,8 +134,8 @@ def test_cards_move_between_old_partitions_in_a_backlog_through_crashes_and_past
     bank.assert_as_on_one_partition()
 
     # Past the cutover, a second partition means a producer that is set up wrongly.
-    homes = zip(CARDS, *(detector.kafka.partitions_of(CARDS, count) for count in (3, 4)), strict=True)
-    (stray,) = bank.pay([next(card for card, old, new in homes if old != new)], 3)
+    partitions = zip(CARDS, *(detector.kafka.partitions_of(CARDS, count) for count in (3, 4)), strict=True)
+    (stray,) = bank.pay([next(card for card, old, new in partitions if old != new)], 3)
     detector.drain()
     wait_for_log(worker, "live on another")
     assert detector.features()[stray["transaction_id"]]["partial_history"]
@@ -150,7 +150,7 @@ def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(dete
         value = json.dumps(payment(name, stamp, card=card))
         producer.produce(detector.topics.transactions, value, card, partition, timestamp=now_ms + stamp)
     producer.flush(30)
-    worker = detector.start_trapped(*FUSED)
+    worker = detector.start_with_failpoints(*FUSED)
     detector.checkpointed()
 
     rows = detector.features()
@@ -158,7 +158,7 @@ def test_timestamps_that_contradict_the_log_hold_nothing_up_and_are_flagged(dete
     assert found == {"a0": (1, False), "a1": (0, False), "b0": (0, False), "b1": (0, True)}
 
     # One producer's record is decided and not yet stored when another's arrives, with an earlier timestamp.
-    worker.trap.write_text("committed SIGKILL")
+    worker.failpoint.write_text("committed SIGKILL")
     for name, seconds, partition, stamp in (("c0", 1, 0, 30), ("c1", 2, 1, 20)):
         value = json.dumps(payment(name, seconds, card="c"))
         producer.produce(detector.topics.transactions, value, "c", partition, timestamp=now_ms + stamp)

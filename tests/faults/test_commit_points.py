@@ -62,7 +62,7 @@ def test_an_unrecorded_flush_is_discarded_but_an_archive_that_lost_its_journal_i
     assert reopened.read(reopened.days()[0])["transaction_id"].to_pylist() == ["1", "2"]
 
 
-def test_a_journals_news_goes_out_unless_it_has_or_another_retrainer_has_closed_the_day():
+def test_a_journals_pending_output_is_published_unless_it_has_been_or_another_retrainer_has_closed_the_day():
     journal = Journal(progress=RetrainerState(closed_until_ms=2 * DAY_MS))
     journal.stage(DayClose(control=[BarrierAck("t")]), [])
     assert journal.settle("") and journal.settle(f"earlier {DAY_MS}")

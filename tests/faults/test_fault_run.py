@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.faults.fault_run import APART, EVERY_FAULT, FUSED, fault_run
-from tests.faults.trapped import UNGUARDED
+from tests.faults.failpoints import UNGUARDED
+from tests.faults.fault_run import EVERY_FAULT, FUSED, SEPARATE, fault_run
 
 SMALL_CACHE = {"cache_megabytes": 1}
 
@@ -49,8 +49,8 @@ def test_over_a_hundred_faults_in_a_million_transactions_change_no_output(own_br
 
 
 @pytest.mark.long
-def test_every_fault_with_the_roles_apart_changes_no_output(own_broker, first_model):
-    _check(fault_run(own_broker, first_model, EVERY_FAULT, 100_000, seed=3, workers=APART, worker=SMALL_CACHE))
+def test_every_fault_with_separate_roles_changes_no_output(own_broker, first_model):
+    _check(fault_run(own_broker, first_model, EVERY_FAULT, 100_000, seed=3, workers=SEPARATE, worker=SMALL_CACHE))
 
 
 @pytest.mark.long

@@ -78,7 +78,7 @@ def test_roles_whose_offsets_have_expired_stop_and_then_go_on_where_their_output
             require_offsets(kafka, role)
     assert len(list(gaps(kafka, kafka.plans))) == 3
 
-    assert {each["role"] for each in detector.ask("restore-offsets")["offsets"]} == {"rekeyer", *FUSED}
+    assert {each["role"] for each in detector.cli_json("restore-offsets")["offsets"]} == {"rekeyer", *FUSED}
     detector.start(*FUSED)
     _decided(detector, 14)
     eventually(lambda: not kafka.lag("rekeyer", source))

@@ -39,14 +39,14 @@ def test_two_rules_that_are_published_during_an_open_transaction_are_both_kept(d
         assert not wait(published, timeout=2).done
         getattr(other, ending)(30)
     assert [each.exception() for each in published] == [None, None]
-    edition = RuleSet.read(kafka)
-    assert (edition.version, list(edition.rules)) == (2, ["first", "second"])
+    rule_set = RuleSet.read(kafka)
+    assert (rule_set.version, list(rule_set.rules)) == (2, ["first", "second"])
 
 
 def test_a_change_is_refused_if_the_transaction_stays_open(detector, monkeypatch):
     other = _open_transaction(detector.kafka)
-    with monkeypatch.context() as impatient, pytest.raises(Unreachable, match="An open transaction holds up"):
-        impatient.setattr(kafka_module, "_OPEN_TRANSACTION_SECONDS", 1)
+    with monkeypatch.context() as patch, pytest.raises(Unreachable, match="An open transaction holds up"):
+        patch.setattr(kafka_module, "_OPEN_TRANSACTION_SECONDS", 1)
         _add_rule(detector.kafka, "first")
     other.abort_transaction(30)
     assert RuleSet.read(detector.kafka).version == 0

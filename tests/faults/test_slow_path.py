@@ -72,15 +72,15 @@ def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(standalone, r
     with standalone.detector(partitions=3) as detector, ThreadPoolExecutor(1) as pool:
         stream, start_ms, expected = _prepare(detector, request.getfixturevalue(plan))
         registry = DataDir(detector.settings.home).registry
-        retrainer = detector.start_trapped("retrainer")
+        retrainer = detector.start_with_failpoints("retrainer")
         eventually(lambda: (detector.settings.home / "journal.json").exists() and detector.kafka.members("aggregator"))
-        retrainer.trap.write_text(f"{steps[0]} SIGKILL")
+        retrainer.failpoint.write_text(f"{steps[0]} SIGKILL")
         replaying = pool.submit(detector.replay, stream, decide_from_ms=start_ms)
         for step in (*steps[1:], "none"):
             eventually(lambda: not retrainer.running, 300)  # noqa: B023
             assert retrainer.stop() == -signal.SIGKILL
             assert registry.list_models() == []
-            retrainer = detector.start_trapped("retrainer", trap=f"{step} SIGKILL")
+            retrainer = detector.start_with_failpoints("retrainer", failpoint=f"{step} SIGKILL")
         replaying.result()
         detector.drain()
         eventually(lambda: not detector.kafka.lag("retrainer", detector.topics.features))

@@ -77,7 +77,7 @@ def test_state_that_is_ahead_of_the_committed_offsets_is_refused(detector):
 @pytest.mark.parametrize("step", ["outputs-sent", "committed"])
 def test_a_kill_on_either_side_of_the_commit_leaves_one_decision_with_the_original_features(detector, step):
     detector.send([payment("a", 0), payment("b", 10)])
-    victim = detector.start_trapped(*FUSED, trap=f"{step} SIGKILL")
+    victim = detector.start_with_failpoints(*FUSED, failpoint=f"{step} SIGKILL")
     eventually(lambda: not victim.running)
     assert victim.stop() == -signal.SIGKILL
     detector.send([payment("c", 2 * HOUR)])
@@ -89,8 +89,8 @@ def test_a_kill_on_either_side_of_the_commit_leaves_one_decision_with_the_origin
 
 def test_a_worker_that_wakes_after_being_replaced_harms_nothing(detector):
     detector.send([payment("a", 0)])
-    sleeper = detector.start_trapped(*FUSED, trap="outputs-sent SIGSTOP")
-    eventually(lambda: not sleeper.trap.exists())
+    sleeper = detector.start_with_failpoints(*FUSED, failpoint="outputs-sent SIGSTOP")
+    eventually(lambda: not sleeper.failpoint.exists())
     detector.start(*FUSED)
     detector.send([payment("b", 1)])
     detector.drain()
@@ -108,7 +108,7 @@ def test_a_worker_that_joins_during_a_rebuild_changes_no_feature(infra, first_mo
     for disturbed in (False, True):
         with infra.detector(worker={"cache_megabytes": 1, "batch_records": 500}) as detector:
             detector.publish(first_model.records("first"))
-            producer, first = detector.kafka.producer(), detector.start_trapped(*FUSED)
+            producer, first = detector.kafka.producer(), detector.start_with_failpoints(*FUSED)
             send(producer, detector.topics.transactions, records[:150_000])
             producer.flush()
             if disturbed:
@@ -116,8 +116,8 @@ def test_a_worker_that_joins_during_a_rebuild_changes_no_feature(infra, first_mo
                 for node in infra.redis.nodes:
                     infra.redis.client(node).flushall()
                 wait_for_log(first, "Rebuilding")
-                first.trap.write_text("before-marker SIGSTOP")
-                eventually(lambda: not first.trap.exists())  # noqa: B023
+                first.failpoint.write_text("before-marker SIGSTOP")
+                eventually(lambda: not first.failpoint.exists())  # noqa: B023
                 second = detector.start(*FUSED)
                 eventually(lambda: detector.kafka.members("aggregator") == 2 or "works on" in second.log.read_text())  # noqa: B023
                 first.process.send_signal(signal.SIGCONT)
@@ -148,7 +148,7 @@ def test_odd_times_and_repeats_are_counted_as_documented(detector):
     assert (features["back"]["card_amount_sum_24h"], features["back"]["card_count_7d"]) == (0, 1)
 
 
-def test_uneven_partitions_hold_up_no_decision_and_days_close_without_ticks(detector):
+def test_uneven_partitions_hold_up_no_decision_and_days_close_without_barriers(detector):
     detector.start(*FUSED, "retrainer")
     producer = detector.kafka.producer()
     for partition, start, count in ((0, 2 * DAY, 200), (1, DAY, 3)):
@@ -199,8 +199,8 @@ def test_a_control_offset_that_does_not_exist_holds_nothing_up(detector):
     detector.start(*FUSED)
     producer = detector.kafka.producer()
     for name, offset in enumerate((b"9" * 18, b"9" * 40, b"-1", b"\xff", b"", None)):
-        marks = [(headers.CONTROL, offset)]
-        producer.produce(detector.topics.transactions, json.dumps(payment(name)), "c-1", headers=marks)
+        record_headers = [(headers.CONTROL, offset)]
+        producer.produce(detector.topics.transactions, json.dumps(payment(name)), "c-1", headers=record_headers)
     producer.flush()
     assert len(_decided(detector)) == 6
 

@@ -9,7 +9,7 @@ from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.topics import Topics
-from tests.faults.fault_run import APART, EVERY_FAULT, LEADER_KILLS, fault_run
+from tests.faults.fault_run import EVERY_FAULT, LEADER_KILLS, SEPARATE, fault_run
 from tests.support.detector import eventually
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def _replication(kafka):
     return pairs
 
 
-def _complaints(kafka):
+def _problems(kafka):
     findings = [*topics.shapes(kafka, kafka.plans, []), *topics.retention(kafka, kafka.plans)]
     return " ".join(f"{each.detail} {each.mend}" for each in findings if each.level != "ok")
 
@@ -41,10 +41,10 @@ def test_our_topics_get_three_replicas_even_if_a_broker_of_a_new_cluster_is_down
     eventually(lambda: (cluster := three_brokers.metadata()) and len(cluster.brokers) == 2)
     kafka = three_brokers.detector(partitions=1).kafka
     assert _replication(kafka) == {(3, 2)}
-    assert "out of sync" in _complaints(kafka)
+    assert "out of sync" in _problems(kafka)
     down.start()
     eventually(three_brokers.in_sync)
-    eventually(lambda: not _complaints(kafka))
+    eventually(lambda: not _problems(kafka))
 
 
 def test_the_replicas_can_be_set(three_brokers):
@@ -60,9 +60,9 @@ def test_doctor_names_the_topics_that_have_the_brokers_defaults(three_brokers):
     for created in kafka.admin.create_topics(old).values():
         created.result()
     create_topics(kafka)
-    said = _complaints(kafka)
-    assert "old.control has 1 of 3 replicas" in said and "kafka-reassign-partitions.sh" in said
-    assert "--topic old.decisions --add-config min.insync.replicas=2" in said
+    output = _problems(kafka)
+    assert "old.control has 1 of 3 replicas" in output and "kafka-reassign-partitions.sh" in output
+    assert "--topic old.decisions --add-config min.insync.replicas=2" in output
 
 
 def test_a_leader_kill_and_a_rolling_restart_change_no_output(three_brokers, first_model):
@@ -76,5 +76,5 @@ def test_faults_of_brokers_workers_and_redis_in_a_million_transactions_change_no
 
 
 @pytest.mark.long
-def test_faults_of_brokers_with_the_roles_apart_change_no_output(three_brokers, first_model):
-    _check(fault_run(three_brokers, first_model, [*LEADER_KILLS, "rolling_restart"], 100_000, seed=8, workers=APART))
+def test_faults_of_brokers_with_separate_roles_change_no_output(three_brokers, first_model):
+    _check(fault_run(three_brokers, first_model, [*LEADER_KILLS, "rolling_restart"], 100_000, seed=8, workers=SEPARATE))

@@ -40,8 +40,8 @@ from fraudstream_schemas.errors import BadSetting, Unreachable
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
 from fraudstream_schemas.time import to_datetime
 from tests.console.support import Site, alert
+from tests.support.card_numbers import VISA, everything_on, grouped, leaks, with_check_digit
 from tests.support.detector import eventually, wait_for_log
-from tests.support.numbers import VISA, everything_on, grouped, leaks, with_check_digit
 from tests.support.registry import stand_in_server
 from tests.support.rows import NOON_MS, batch_of, between, features_by_id, payment, transactions_of
 
@@ -107,9 +107,9 @@ def test_a_banks_protobuf_is_read_without_its_classes(protobuf_registry):
     assert json.loads(plain) == {"card": {"pan": 7}, "cents": 0, "channel": "SHOP"}
 
 
-def test_a_registry_that_refuses_or_is_away_blames_no_record(registry):
+def test_a_registry_that_refuses_or_is_away_rejects_no_record(registry):
     value = [json.dumps(payment("a")).encode()]
-    AvroSerializer(SchemaRegistryClient({"url": registry}), '"string"', conf=BY_TOPIC)("theirs", context("taken"))
+    AvroSerializer(SchemaRegistryClient({"url": registry}), '"string"', conf=BY_TOPIC)("record", context("taken"))
     httpx.put(f"{registry}/config/taken-value", json={"compatibility": "FULL"}, trust_env=False).raise_for_status()
     with pytest.raises(BadSetting, match="refuses our avro schema for taken-value"):
         Framing(SchemaRegistryPolicy(url=registry, write="avro")).write("taken", Transaction, value)
@@ -118,7 +118,7 @@ def test_a_registry_that_refuses_or_is_away_blames_no_record(registry):
 
 
 @pytest.mark.parametrize("stray", [b"\0\xff\xfe\xfd\xfc and so on", b"\1 is how this record happens to begin"])
-def test_a_record_that_only_looks_framed_is_blamed_and_not_the_registry(registry, stray):
+def test_a_record_that_only_looks_framed_is_rejected_and_stops_nothing(registry, stray):
     with pytest.raises(BadFrame, match="does not have the schema"):
         Framing(SchemaRegistryPolicy(url=registry)).read(stray)
 
@@ -137,7 +137,7 @@ def test_the_banks_avro_is_decided_on_and_every_role_follows_the_format(detector
     policy = SchemaRegistryPolicy(url=registry, write="avro")
     detector.change(mapping=MAPPING, schema_registry=policy, listen=f"127.0.0.1:{free_ports(1)[0]}")
     detector.publish(first_model.records("first"))
-    detector.ask("rules", "add", "all", "amount > 0")
+    detector.cli_json("rules", "add", "all", "amount > 0")
     serialise = AvroSerializer(client, json.dumps(AUTHORISATION), conf=BY_TOPIC)
     good, late = (
         serialise(each, context(topics.transactions)) for each in (authorisation("a"), authorisation("b", 2**31))
@@ -156,7 +156,7 @@ def test_the_banks_avro_is_decided_on_and_every_role_follows_the_format(detector
     analyst = site.client(Role.analyst)
     eventually(lambda: analyst.post("/v1/alerts/a/verdict", json={"is_fraud": True}).is_success)
     assert detector.wait_for(topics.labels, 1)[0]["source"] == "analyst"
-    letters = detector.ask("dead-letters", "list")["letters"]
+    letters = detector.cli_json("dead-letters", "list")["letters"]
     assert [(each["cause"], '"ref":"b"' in each["record"]) for each in letters] == [
         ("future_time", True),
         ("malformed", False),
@@ -184,7 +184,7 @@ def test_a_worker_waits_for_its_registry(detector, first_model, protobuf_registr
 
 
 def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, first_model):
-    topics, source = detector.topics, f"{detector.settings.bus.namespace}.theirs"
+    topics, source = detector.topics, f"{detector.settings.bus.namespace}.source"
     detector.change(rekey_from=source, mapping=FieldMapping(minor_units=2))
     assert "Correct rekey_from" in detector.cli("run", "aggregator").stderr
     detector.kafka.admin.create_topics([NewTopic(source, 4)])[source].result()
@@ -195,14 +195,14 @@ def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, 
     def send(some):
         producer = detector.kafka.producer()
         for number, each in enumerate(some):
-            theirs = each | {"amount": 100 * each["amount"], "card_id": grouped(each["card_id"], " " * (number % 2))}
-            producer.produce(source, json.dumps(theirs), partition=number % 4)
+            record = each | {"amount": 100 * each["amount"], "card_id": grouped(each["card_id"], " " * (number % 2))}
+            producer.produce(source, json.dumps(record), partition=number % 4)
         producer.produce(source, f"broken {cards[0]}")
         producer.flush()
 
     send(payments[:60])
     checked_tokens(detector.kafka).card(VISA)
-    crashing = detector.start_trapped("aggregator", "scorer", trap="outputs-sent SIGKILL")
+    crashing = detector.start_with_failpoints("aggregator", "scorer", failpoint="outputs-sent SIGKILL")
     eventually(lambda: not crashing.running)
     detector.start("aggregator", "scorer")
     detector.wait_for(topics.decisions, 60)
@@ -223,7 +223,7 @@ def test_a_topic_without_keys_is_rekeyed_exactly_once_through_a_crash(detector, 
 
 
 def test_warming_leaves_out_the_payments_that_have_yet_to_be_rekeyed(detector):
-    source = f"{detector.settings.bus.namespace}.theirs"
+    source = f"{detector.settings.bus.namespace}.source"
     detector.change(rekey_from=source)
     detector.kafka.admin.create_topics([NewTopic(source, 1)])[source].result()
     past = [payment("only in the file", -120), payment("copied, and since expired", -60), payment("waiting", 0)]

@@ -23,8 +23,7 @@ from fraudstream_schemas.topics import Topics
 from fraudstream_scorer.rules.lists import ENTRIES
 from fraudstream_scorer.rules.store import RuleSet, list_records
 from tests.live.test_card_numbers import DINERS, DISCOVER, JCB, frauds_in_the_archive, label, sent_by_the_bank
-from tests.support.detector import Detector, eventually, wait_for_log
-from tests.support.numbers import (
+from tests.support.card_numbers import (
     AMEX,
     CODE,
     MASTERCARD,
@@ -36,6 +35,7 @@ from tests.support.numbers import (
     grouped,
     leaks,
 )
+from tests.support.detector import Detector, eventually, wait_for_log
 from tests.support.rows import payment
 from tests.upgrade.released import Version
 
@@ -69,12 +69,16 @@ def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, st
         # The code says something of the label, so that the model uses it.
         codes = np.random.default_rng(0).integers(100, 400, len(rows)) + 200 * rows["is_fraud"].to_numpy()
         pq.write_table(rows.append_column("cvn", pa.array(codes)), "history.parquet")
-        model = old.ask("train", "history.parquet", "--promote")["model"]
+        model = old.cli_json("train", "history.parquet", "--promote")["model"]
         assert "attributes.cvn" in (home / "models" / model / "manifest.json").read_text()
-        old.ask("lists", "add", "block", JCB, "--field", "merchant_id", "--note", f"{grouped(JCB, '.')} CVV {CODE}")
-        old.ask("lists", "add", "block", f"{AMEX}/01")
-        old.ask("rules", "add", "device", f'device_id == "{DINERS}"', "--action", "review")
-        old.ask("rules", "add", "code", f"attributes.cvn is missing or attributes.cvn == {CODE}", "--action", "decline")
+        old.cli_json(
+            "lists", "add", "block", JCB, "--field", "merchant_id", "--note", f"{grouped(JCB, '.')} CVV {CODE}"
+        )
+        old.cli_json("lists", "add", "block", f"{AMEX}/01")
+        old.cli_json("rules", "add", "device", f'device_id == "{DINERS}"', "--action", "review")
+        old.cli_json(
+            "rules", "add", "code", f"attributes.cvn is missing or attributes.cvn == {CODE}", "--action", "decline"
+        )
         roles = old.start(*ROLES)
         spellings = [VISA, grouped(VISA, "."), f"{VISA}=2812101{CODE}", f"{VISA}FFF"]
         first = payment(DISCOVER, card=f"{MASTERCARD}/01", merchant_id=JCB, attributes={"cvn": int(CODE)})
@@ -84,7 +88,7 @@ def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, st
         detector.checkpointed()
         assert roles.stop() == 0
         assert set().union(*stored().values()) >= {*PUBLIC_NUMBERS, "cvn"} - {PUBLIC_NUMBERS[3]}
-        token, key = old.ask("token", VISA)["token"], (home / "card.key").read_text().strip()
+        token, key = old.cli_json("token", VISA)["token"], (home / "card.key").read_text().strip()
         # So that only Redis can give the windows.
         detector.delete_records(topics.transactions)
 
@@ -127,7 +131,7 @@ def test_a_merged_card_keeps_its_newest_events_and_is_split_if_it_lived_on_two_p
     assert redis.smembers(f"{{{namespace}:homes}}:split") == {token}
 
 
-def test_pieces_of_an_earlier_longer_list_are_deleted(detector):
+def test_chunks_of_an_earlier_longer_list_are_deleted(detector):
     detector.publish([Chunk("lists", 1, 2, VISA.encode()), *list_records(2, ENTRIES.empty_table())])
     assert leaks(everything_on(detector.kafka, detector.topics.control), [VISA])
     migrate_rules(detector.kafka)

@@ -20,8 +20,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.history import FRAUD
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.console.support import Site
-from tests.support.detector import eventually
-from tests.support.numbers import (
+from tests.support.card_numbers import (
     AMEX,
     CODE,
     FORMS,
@@ -38,11 +37,12 @@ from tests.support.numbers import (
     unpacked,
     with_check_digit,
 )
+from tests.support.detector import eventually
 from tests.support.rows import NOON_MS, NOW_MS, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 # A long id that no scheme could issue, although its check digit is valid.
-CHANCE = with_check_digit("170000000000123")
+LUHN_VALID_ID = with_check_digit("170000000000123")
 DISCOVER, JCB, DINERS = PUBLIC_NUMBERS[-3:]
 SECRETS = dict.fromkeys(SECRET_NAMES, int(CODE))
 # The model's fields that the files lack.
@@ -54,15 +54,15 @@ def label(name):
 
 
 def sent_by_the_bank(detector, topic, records):
-    """Keyed by the number, as its producer would. Returns their places, which are not ours to answer for."""
-    places, options = set(), {"delivery.report.only.error": False}
+    """Sends records as the bank would, and returns the partition and offset of each."""
+    positions, options = set(), {"delivery.report.only.error": False}
     producer = detector.kafka.producer(
-        on_delivery=lambda _, sent: places.add((sent.partition(), sent.offset())), **options
+        on_delivery=lambda _, sent: positions.add((sent.partition(), sent.offset())), **options
     )
     for key, record in records:
         producer.produce(topic, json.dumps(record) if isinstance(record, dict) else record, key)
     assert producer.flush(30) == 0
-    return places
+    return positions
 
 
 def frauds_in_the_archive(detector):
@@ -112,7 +112,7 @@ def in_every_form(way):
 
 
 def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_path_factory):
-    bank_files, said, topics = tmp_path_factory.mktemp("bank"), [], detector.topics
+    bank_files, output, topics = tmp_path_factory.mktemp("bank"), [], detector.topics
     numbers = [*as_numbers(stream, history := bank_files / "history.csv")[:5], *PUBLIC_NUMBERS]
     (small := bank_files / "small.csv").write_text(
         f"id,time,amount,pan,Karte\nfile-1,2026-03-02 12:00:05,7,{grouped(VISA)},{VISA}\n"
@@ -122,17 +122,17 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     forms = bank_files / "forms.csv"
     pd.DataFrame(rows).drop(columns=["onlinepin", "cardverificationvalue"]).to_csv(forms, index=False)
     absent = [word for column in ABSENT for word in ("--column", column)]
-    no_place = absent[:10]
+    no_location = absent[:10]
 
     def run(*arguments, status=0):
         done = detector.cli(*arguments)
         assert done.returncode == status, done.stderr
-        said.append((str(arguments[:2]), (done.stdout + done.stderr).encode()))
+        output.append((str(arguments[:2]), (done.stdout + done.stderr).encode()))
         return done.stdout
 
-    def visit(response, status=200):
+    def checked(response, status=200):
         assert response.status_code == status, response.text
-        said.append((f"page {len(said)}", response.content + repr(response.headers).encode()))
+        output.append((f"page {len(output)}", response.content + repr(response.headers).encode()))
         return response
 
     run("train", history, "--promote")
@@ -143,52 +143,54 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     workers = [detector.start("aggregator", "retrainer"), detector.start("scorer")]
     site = Site(detector)
     admin, service = site.client(Role.admin), site.client(Role.service)
-    visit(admin.post("/lists", data={"list": "block", "field": "card_id", "values": grouped(VISA), "note": VISA}), 303)
+    checked(
+        admin.post("/lists", data={"list": "block", "field": "card_id", "values": grouped(VISA), "note": VISA}), 303
+    )
     note = f"Card {grouped(JCB, '.')}, CVV {CODE}, PIN is {CODE}3, track {JCB}=2812101{CODE}"
-    visit(admin.post("/lists", data={"list": "block", "field": "merchant_id", "values": JCB, "note": note}), 303)
+    checked(admin.post("/lists", data={"list": "block", "field": "merchant_id", "values": JCB, "note": note}), 303)
     for values in (f"{AMEX} {JCB}", f"{AMEX}\tJane Doe"):
-        visit(admin.post("/lists", data={"list": "block", "field": "card_id", "values": values}), 422)
+        checked(admin.post("/lists", data={"list": "block", "field": "card_id", "values": values}), 422)
     device = {"name": "device", "condition": f'device_id == "{DINERS}-01"', "action": "review", "mode": "live"}
-    visit(admin.post("/rules", data=device), 303)
-    visit(admin.post("/rules", data=device | {"name": "code", "condition": f"attributes.cvn == {CODE}"}), 422)
+    checked(admin.post("/rules", data=device), 303)
+    checked(admin.post("/rules", data=device | {"name": "code", "condition": f"attributes.cvn == {CODE}"}), 422)
     rule = {"name": "watch", "condition": f'card_id == "{MASTERCARD}"', "action": "review", "mode": "live"}
-    visit(admin.post("/rules", data=rule), 303)
+    checked(admin.post("/rules", data=rule), 303)
     tries = (payment(f"try-{number}", card=MASTERCARD, cvv=VISA) for number in range(10_000))
-    eventually(lambda: visit(service.post(DECISIONS_URL, json=next(tries))).json()["decided_by"] == "rule:watch")
+    eventually(lambda: checked(service.post(DECISIONS_URL, json=next(tries))).json()["decided_by"] == "rule:watch")
 
     good = [
         payment(f"{VISA}-1", 1, card=VISA, device_id=VISA, pan=VISA, attributes={"pan": int(VISA)}),
-        payment(CHANCE, 2, card=grouped(VISA, "-")),
-        payment(CHANCE, 3, card=VISA),
+        payment(LUHN_VALID_ID, 2, card=grouped(VISA, "-")),
+        payment(LUHN_VALID_ID, 3, card=VISA),
     ]
     records = [(VISA, each) for each in good] + [(AMEX, each) for each in broken_records()]
     records += [(PUBLIC_NUMBERS[3], each) for each in in_every_form("topic")]
-    theirs = {topics.transactions: sent_by_the_bank(detector, topics.transactions, records)}
-    labels = [label(f"{VISA}-1"), label(CHANCE), label(DISCOVER), {"transaction_id": f"{VISA}-2"}]
-    theirs[topics.labels] = sent_by_the_bank(detector, topics.labels, [(VISA, each) for each in labels])
+    bank_positions = {topics.transactions: sent_by_the_bank(detector, topics.transactions, records)}
+    labels = [label(f"{VISA}-1"), label(LUHN_VALID_ID), label(DISCOVER), {"transaction_id": f"{VISA}-2"}]
+    bank_positions[topics.labels] = sent_by_the_bank(detector, topics.labels, [(VISA, each) for each in labels])
     run("replay", small, *absent, status=1)
     run("replay", small, *absent, "--skip-bad-rows")
-    run("replay", forms, *no_place)
+    run("replay", forms, *no_location)
     for request in in_every_form("http"):
         answer = service.post(DECISIONS_URL, json=request).raise_for_status().json()
         assert " " in request["transaction_id"] or answer["transaction_id"] == request["transaction_id"]
-    visit(service.post(DECISIONS_URL, json=payment("by-http", 9, card=grouped(VISA), note=VISA)))
-    visit(service.post(DECISIONS_URL, json=payment(f"{VISA}-1", 10, card=VISA)), 409)
-    visit(service.post(DECISIONS_URL, json=payment("bad", card=int(VISA))), 422)
+    checked(service.post(DECISIONS_URL, json=payment("by-http", 9, card=grouped(VISA), note=VISA)))
+    checked(service.post(DECISIONS_URL, json=payment(f"{VISA}-1", 10, card=VISA)), 409)
+    checked(service.post(DECISIONS_URL, json=payment("bad", card=int(VISA))), 422)
 
-    # However it came, the card has one history and one place on the block list.
+    # However it came, the card has one history and one entry on the block list.
     renamed, token = tokens.label_ids(pa.array([f"{VISA}-1"]))[0].as_py(), tokens.card(VISA)
     decided = [row for row in detector.features().values() if row["card_id"] == token]
     assert [(row["transaction_id"], row["card_count_1h"], row["decided_by"]) for row in decided] == [
-        (name, earlier, "list:block") for earlier, name in enumerate([renamed, CHANCE, "file-1", "by-http"])
+        (name, earlier, "list:block") for earlier, name in enumerate([renamed, LUHN_VALID_ID, "file-1", "by-http"])
     ]
-    warmed = visit(
+    warmed = checked(
         service.post(DECISIONS_URL, json=payment("warmed", (stream.times[-1] - NOON_MS) / 1000, card=numbers[3]))
     )
     assert detector.features()["warmed"]["card_count_30d"] > 0 and not warmed.json()["partial_history"]
     assert not detector.redis.sismember(f"{{{detector.settings.bus.namespace}:homes}}:split", token)
     encrypted = tokens.text("transaction_id", DISCOVER)
-    eventually(lambda: frauds_in_the_archive(detector) >= {renamed, CHANCE, encrypted})
+    eventually(lambda: frauds_in_the_archive(detector) >= {renamed, LUHN_VALID_ID, encrypted})
 
     # Each id comes back on its one decision, and lists and rules meet the merchants and devices that they name.
     decisions = {each["transaction_id"]: each for each in detector.read(topics.decisions)}
@@ -200,27 +202,27 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     eventually(lambda: tokens.text("transaction_id", f"{DISCOVER}-01") in frauds_in_the_archive(detector))
 
     def labelled():
-        alerts = visit(admin.get("/v1/alerts", params={"card_id": VISA})).json()["alerts"]
-        return {each["transaction_id"] for each in alerts if each["is_fraud"]} == {renamed, CHANCE} and alerts
+        alerts = checked(admin.get("/v1/alerts", params={"card_id": VISA})).json()["alerts"]
+        return {each["transaction_id"] for each in alerts if each["is_fraud"]} == {renamed, LUHN_VALID_ID} and alerts
 
     case = f"/cases/{eventually(labelled)[0]['case_id']}"
-    assert case in visit(admin.get("/", params={"q": grouped(VISA)}, follow_redirects=True)).text
-    assert "…1881" in visit(admin.get("/")).text
-    assert token in visit(admin.get("/lists", params={"q": VISA, "card": VISA})).text
-    visit(admin.post(f"{case}/notes", data={"note": f"She read out {grouped(VISA)}. {note}"}), 303)
-    visit(admin.post(f"/v1/alerts/{VISA}/verdict", json={"is_fraud": True}), 404)
-    visit(admin.post("/rules/preview", data=rule))
-    visit(admin.post("/rules", data=rule | {"condition": f"card_id == {VISA}"}), 422)
-    visit(admin.post("/rules", data=rule | {"name": "bin", "condition": 'card_id starts with "401288"'}), 422)
-    visit(admin.post("/uploads", files={"file": (f"{VISA}.csv", small.read_bytes())}), 422)
-    upload = {"files": {"file": (f"{VISA}.csv", forms.read_bytes())}, "data": {"columns": ", ".join(no_place[1::2])}}
-    result = visit(admin.post("/uploads", **upload), 303).headers["location"]
+    assert case in checked(admin.get("/", params={"q": grouped(VISA)}, follow_redirects=True)).text
+    assert "…1881" in checked(admin.get("/")).text
+    assert token in checked(admin.get("/lists", params={"q": VISA, "card": VISA})).text
+    checked(admin.post(f"{case}/notes", data={"note": f"She read out {grouped(VISA)}. {note}"}), 303)
+    checked(admin.post(f"/v1/alerts/{VISA}/verdict", json={"is_fraud": True}), 404)
+    checked(admin.post("/rules/preview", data=rule))
+    checked(admin.post("/rules", data=rule | {"condition": f"card_id == {VISA}"}), 422)
+    checked(admin.post("/rules", data=rule | {"name": "bin", "condition": 'card_id starts with "401288"'}), 422)
+    checked(admin.post("/uploads", files={"file": (f"{VISA}.csv", small.read_bytes())}), 422)
+    upload = {"files": {"file": (f"{VISA}.csv", forms.read_bytes())}, "data": {"columns": ", ".join(no_location[1::2])}}
+    result = checked(admin.post("/uploads", **upload), 303).headers["location"]
     for page in (case, result, f"{result}/result.csv", "/uploads", "/rules", "/audit", "/health"):
-        visit(admin.get(page))
+        checked(admin.get(page))
 
     detector.wait_for(topics.dead_letters, len(broken_records()) + 3)
     letters = json.loads(run("dead-letters", "list", "--json"))["letters"]
-    (fixed := bank_files / "fixed.json").write_text(json.dumps(payment("mended", card=AMEX, pan=AMEX)))
+    (fixed := bank_files / "fixed.json").write_text(json.dumps(payment("corrected", card=AMEX, pan=AMEX)))
     run("dead-letters", "resend", next(each["name"] for each in letters if "2099" in each["record"]), "--fixed", fixed)
     assert json.loads(run("dead-letters", "resend", "--cause", "id_reused", "--json"))["sent"] == 2
     assert json.loads(run("explain", renamed, "--json"))["matches"]
@@ -229,22 +231,22 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     run("score", small, *absent, "--skip-bad-rows", "--out", "scores.csv")
     run("features", forms, "--out", "features.parquet")
     detector.checkpointed()
-    assert detector.features()["mended"]["card_id"] == tokens.card(AMEX)
+    assert detector.features()["corrected"]["card_id"] == tokens.card(AMEX)
     assert [each.stop() for each in (*workers, site.child)] == [0, 0, 0]
 
     written = [
-        *said,
+        *output,
         *everything_under(detector.folder),
         *everything_in_redis(detector.redis, detector.settings.bus.namespace),
     ]
     for topic in (plan.name for plan in detector.kafka.plans.values()):
-        for place, data in everything_on(detector.kafka, topic, theirs.get(topic, ())):
+        for source, data in everything_on(detector.kafka, topic, bank_positions.get(topic, ())):
             if topic == topics.decisions and data.startswith(b"{") and json.loads(data)["transaction_id"] in sent:
-                written.append((place, json.dumps(json.loads(data) | {"transaction_id": ""}).encode()))
+                written.append((source, json.dumps(json.loads(data) | {"transaction_id": ""}).encode()))
             else:
-                written.append((place, data))
+                written.append((source, data))
     assert leaks(written, numbers) == {}
-    assert not any(b"attributes.cvn" in piece for _, data in written[len(said) :] for piece in unpacked(data))
+    assert not any(b"attributes.cvn" in piece for _, data in written[len(output) :] for piece in unpacked(data))
     assert not any(tokens.key.read().encode() in data for _, data in written)
     # The same search does find them where the bank put them.
     found = leaks([*everything_on(detector.kafka, topics.transactions), *everything_under(bank_files)], numbers)
@@ -269,5 +271,5 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
     detector.change(cards=CardPolicy(key=KEY.upper()))
     refused = detector.cli("run", "aggregator")
     assert (refused.returncode, len(refused.stderr.splitlines()), KEY.upper() in refused.stderr) == (1, 1, False)
-    assert detector.ask("adopt-key")["replaced"] == tokens(key=KEY).fingerprint()
+    assert detector.cli_json("adopt-key")["replaced"] == tokens(key=KEY).fingerprint()
     tokens(key=KEY.upper()).agree(needed=True)

@@ -45,9 +45,9 @@ def test_a_feed_needs_no_mapping_and_only_its_unreadable_records_are_dead_letter
         assert "does not have the schema" in unknown and "'pii' (ENCRYPT)" in encrypted
         page = httpx.get(f"http://{metrics}/metrics", trust_env=False).text
         assert 'fraudstream_skipped_records_total{role="aggregator+scorer"} 2.0' in page
-        assert detector.ask("dead-letters", "resend", "--cause", "malformed")["sent"] == 0
+        assert detector.cli_json("dead-letters", "resend", "--cause", "malformed")["sent"] == 0
         detector.change(schema_registry=SchemaRegistryPolicy(url=server.url, skip_rules=["pii"]))
-        assert detector.ask("dead-letters", "resend", "--cause", "malformed")["sent"] == 1
+        assert detector.cli_json("dead-letters", "resend", "--cause", "malformed")["sent"] == 1
         eventually(lambda: "encrypted" in detector.features())
 
 

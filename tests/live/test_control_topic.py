@@ -17,7 +17,7 @@ from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
 from fraudstream_scorer.controls import Controls
 from tests.support.detector import eventually
-from tests.support.retraining import retrainer_of, saved, stored_release, variant
+from tests.support.retraining import other_version, running_retrainer, save_bundles, stored_release
 from tests.support.rows import NOON_MS, batch_of, between, payment
 
 TODAY_MS = day_start(NOON_MS)
@@ -58,9 +58,9 @@ def merchant_records(day, frauds, whole=False):
 
 def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, first_model):
     snapshots = merchant_records(-2, {-3: 1}, whole=True), merchant_records(-1, {-3: 1, -2: 10}, whole=True)
-    first, retrained = first_model.bundle, variant(first_model.bundle, 1)
-    saved(detector, first, merchant_risk=snapshots[0])
-    registry = saved(detector, retrained, merchant_risk=snapshots[1])
+    first, retrained = first_model.bundle, other_version(first_model.bundle, 1)
+    save_bundles(detector, first, merchant_risk=snapshots[0])
+    registry = save_bundles(detector, retrained, merchant_risk=snapshots[1])
     manual.promote(detector.kafka, registry, first.version, "first")
     worker = detector.start("aggregator", "scorer")
     detector.publish([*merchant_records(-1, {-2: 10}), *merchant_records(0, {-1: 100})])
@@ -84,14 +84,14 @@ def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, fir
 
 
 def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(detector, first_model):
-    kafka, first, second = detector.kafka, first_model.bundle, variant(first_model.bundle, 1)
-    registry, days = saved(detector), range(-KEPT_RELEASES - 20, 0)
+    kafka, first, second = detector.kafka, first_model.bundle, other_version(first_model.bundle, 1)
+    registry, days = save_bundles(detector), range(-KEPT_RELEASES - 20, 0)
     with ControlListener(kafka, running := Controls(kafka.settings.features)) as listener:
         detector.publish(stored_release(first, None, "first", Thresholds(0.25)))
         detector.publish(each for day in days for each in stored_release(second, TODAY_MS + day * DAY_MS, "budget"))
         detector.publish(each for day in days for each in merchant_records(day, {day - 1: 1}))
         detector.publish(Rules(number, (Rule("big", f"amount > {number}", "review"),)) for number in range(1, 251))
-        with retrainer_of(detector):
+        with running_retrainer(detector):
             kinds = Counter(key.partition("/")[0] for key in compact(detector))
         # The last of the first model's releases stays for a rollback, as does that of the second before the latest.
         assert (kinds["release"], kinds["rules"], kinds["merchants"]) == (KEPT_RELEASES + 2, KEPT_RULE_VERSIONS, 33)

@@ -20,7 +20,14 @@ from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime, wall_clock_ms
 from fraudstream_scorer.model.bundle import Bundle
 from tests.support.detector import eventually
-from tests.support.retraining import close_day, closed_until_seconds, retrainer_of, saved, send_scored, stored_release
+from tests.support.retraining import (
+    close_day,
+    closed_until_seconds,
+    running_retrainer,
+    save_bundles,
+    send_scored,
+    stored_release,
+)
 from tests.support.rows import NOON_MS, batch_of, payment
 from tests.upgrade.released import RELEASES, checkout
 
@@ -45,12 +52,12 @@ def closed_until_ms(detector):
     return Journal.read(DataDir(detector.settings.home).journal).progress.closed_until_ms
 
 
-def test_no_payment_label_or_tick_closes_a_day_in_the_future(detector):
+def test_no_payment_label_or_barrier_closes_a_day_in_the_future(detector):
     now_ms = wall_clock_ms()
     send_at(detector, now_ms + YEAR_MS, "next-year", 3_000)
     send_at(detector, now_ms + 23 * HOUR_MS, "tomorrow")
     detector.send([label("tomorrow-0", now_ms + YEAR_MS)], detector.topics.labels)
-    with retrainer_of(detector) as until:
+    with running_retrainer(detector) as until:
         until(lambda: closed_until_ms(detector))
         close_day(detector, until, now_ms + YEAR_MS)
     assert now_ms - 7 * HOUR_MS < closed_until_ms(detector) <= wall_clock_ms()
@@ -75,9 +82,9 @@ def start_released_retrainer(detector):
 def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, first_model, home):
     today_ms, first = day_start(wall_clock_ms()), first_model.bundle
     detector.publish(stored_release(first, None, "first"))
-    send_at(detector, today_ms - 3 * DAY_MS, "sound")
+    send_at(detector, today_ms - 3 * DAY_MS, "valid")
     detector.send(
-        [label("sound-0", today_ms - 3 * DAY_MS), label("sound-1", today_ms + YEAR_MS)], detector.topics.labels
+        [label("valid-0", today_ms - 3 * DAY_MS), label("valid-1", today_ms + YEAR_MS)], detector.topics.labels
     )
     old = start_released_retrainer(detector)
     eventually(lambda: closed_until_ms(detector))
@@ -91,7 +98,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     assert old.stop() == 0
     training = structs.replace(first.manifest.training, as_of=to_datetime(today_ms + YEAR_MS))
     future = Bundle(structs.replace(first.manifest, training=training), first.model)
-    registry = saved(detector, future)
+    registry = save_bundles(detector, future)
     registry.register(ModelRecord(future.version, training.as_of, "monthly", True, ""))
     detector.publish(stored_release(future, today_ms + YEAR_MS, "monthly"))
     assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_clock_ms())} == {
@@ -103,7 +110,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
         shutil.rmtree(detector.settings.home)
 
     running = MerchantControls(detector.settings.features)
-    with ControlListener(detector.kafka, running), retrainer_of(detector) as until:
+    with ControlListener(detector.kafka, running), running_retrainer(detector) as until:
         until(lambda: 0 < closed_until_seconds(until.health) * 1000 <= wall_clock_ms())
         send_at(detector, today_ms, "today")
         until(
@@ -126,7 +133,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
 
 def test_a_retrainer_whose_own_clock_is_behind_withdraws_nothing(detector, first_model):
     detector.publish([*first_model.records("first"), *stored_release(first_model.bundle, NOON_MS, "budget")])
-    send_at(detector, NOON_MS, "sound")
-    with retrainer_of(detector) as until:
+    send_at(detector, NOON_MS, "valid")
+    with running_retrainer(detector) as until:
         until(lambda: closed_until_ms(detector))
     assert read_index(detector.kafka).retired_keys(0) == history_in(detector).transactions.future_days(0, 0) == []

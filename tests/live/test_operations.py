@@ -34,7 +34,7 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
     alert = live.read(live.topics.alerts)[-1]
     live.publish(first_model.records("a later release"))
 
-    shown = live.ask("explain", alert["transaction_id"])
+    shown = live.cli_json("explain", alert["transaction_id"])
     assert shown["matches"] and shown["differences"] == {}
     assert shown["decision"].items() <= alert.items()
     assert (shown["transaction"], shown["reasons"]) == (alert["transaction"], alert["reasons"])
@@ -47,7 +47,7 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
     eventually(lambda: not live.kafka.lag("retrainer", live.topics.features))
     retrainer.stop()
     live.delete_records(live.topics.features)
-    archived = live.ask("explain", alert["transaction_id"])
+    archived = live.cli_json("explain", alert["transaction_id"])
     assert archived["matches"] and shown["nearest_cases"] == [] and len(archived["nearest_cases"]) == 5
     assert all(each["event_time"] < alert["event_time"] for each in archived["nearest_cases"])
     assert "nearest past case" in live.cli("explain", alert["transaction_id"]).stdout
@@ -68,7 +68,7 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
 def test_status_and_dead_letters_show_what_was_refused_and_send_it_again(live, first_model):
     live.send([payment("a", merchant_id="\x1b[2J"), payment("b", 1, amount="ten"), b"\x1b[2J"])
     live.drain()
-    seen = live.ask("status", "--seconds", "0")
+    seen = live.cli_json("status", "--seconds", "0")
     assert (seen["live_model"], seen["dead_letters"], seen["drift"]) == (first_model.bundle.version, 2, None)
     states = {role: (figures["state"], figures["lag"] > 0) for role, figures in seen["roles"].items()}
     assert states == {
@@ -78,14 +78,14 @@ def test_status_and_dead_letters_show_what_was_refused_and_send_it_again(live, f
     }
 
     assert "merchant_id: \\x1b[2J" in live.cli("explain", "a").stdout
-    listed = live.ask("dead-letters", "list")
+    listed = live.cli_json("dead-letters", "list")
     assert listed["causes"] == {"malformed": 2}
     assert "\\x1b[2J" in [letter["record"] for letter in listed["letters"]]
-    again = live.ask("dead-letters", "resend", "--cause", "malformed")
+    again = live.cli_json("dead-letters", "resend", "--cause", "malformed")
     assert (again["sent"], len(again["still_refused"])) == (0, 2)
     (name,) = (letter["name"] for letter in listed["letters"] if "ten" in letter["record"])
     Path("fixed.json").write_text(json.dumps(payment("b", 1)))
-    assert live.ask("dead-letters", "resend", name, "--fixed", "fixed.json")["sent"] == 1
+    assert live.cli_json("dead-letters", "resend", name, "--fixed", "fixed.json")["sent"] == 1
     live.drain()
     assert live.features()["b"]["card_count_1h"] == 1
 
@@ -98,7 +98,7 @@ def test_status_and_dead_letters_show_what_was_refused_and_send_it_again(live, f
 def test_warming_leaves_the_transactions_topic_alone_and_outlasts_redis(detector, first_model):
     past = [payment("long ago", -40 * DAY), payment("earlier", -60), payment("in both", 0)]
     detector.send(past[-1:])
-    assert detector.ask("warm", _file(past))["warmed"] == 2
+    assert detector.cli_json("warm", _file(past))["warmed"] == 2
     assert len(detector.read(detector.topics.transactions)) == 1
 
     detector.publish(first_model.records("first"))
@@ -127,7 +127,7 @@ def test_where_retention_is_short_the_archive_fills_the_windows(live):
     assert explain(live.kafka, "c").matches
     live.redis.delete(*live.redis.keys(f"*{live.settings.bus.namespace}*"))
 
-    assert live.ask("warm")["warmed"] == 2
+    assert live.cli_json("warm")["warmed"] == 2
     live.checkpointed()
     live.send([payment("d", 180)])
     live.drain()

@@ -17,7 +17,14 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.time import DAY_MS, day_start
 from tests.support.histories import LIGHT
-from tests.support.retraining import close_day, closed_until_seconds, retrainer_of, saved, stored_release, variant
+from tests.support.retraining import (
+    close_day,
+    closed_until_seconds,
+    other_version,
+    running_retrainer,
+    save_bundles,
+    stored_release,
+)
 
 
 class Killed(BaseException):
@@ -34,9 +41,12 @@ def seed(stream, cut_ms, tmp_path_factory):
 def live(detector, seed, cut_ms):
     """An installation that retrains daily, in which the model `second` has replaced `first`."""
     folder, detector.first = seed
-    detector.second, detector.third = variant(detector.first, 1), variant(detector.first, 2)
+    detector.second, detector.third = other_version(detector.first, 1), other_version(detector.first, 2)
     detector.change(retrain=RetrainPolicy(policy="daily"), training=Settings(**LIGHT).training)
-    detector.registry, detector.day_ms = saved(detector, detector.first, detector.second), day_start(cut_ms) + DAY_MS
+    detector.registry, detector.day_ms = (
+        save_bundles(detector, detector.first, detector.second),
+        day_start(cut_ms) + DAY_MS,
+    )
     shutil.copytree(folder, detector.settings.home / "seeds" / "0")
     for bundle in (detector.first, detector.second):
         manual.promote(detector.kafka, detector.registry, bundle.version, "by hand")
@@ -74,7 +84,7 @@ def winning_challenger(live, monkeypatch, meanwhile=lambda live: None, passed=Tr
 )
 def test_a_change_made_during_training_wins(live, monkeypatch, change, passed, winner):
     winning_challenger(live, monkeypatch, change, passed)
-    with retrainer_of(live) as until:
+    with running_retrainer(live) as until:
         close_day(live, until, live.day_ms)
     assert history_of(live).live.model == getattr(live, winner).version
     assert [(each.version, each.promoted) for each in live.registry.list_models()[2:]] == [
@@ -91,11 +101,11 @@ def test_a_rollback_wins_over_a_journal_that_is_published_after_a_crash(live, mo
         if written.close.release:
             raise Killed
 
-    with monkeypatch.context() as patch, pytest.raises(Killed), retrainer_of(live) as until:
+    with monkeypatch.context() as patch, pytest.raises(Killed), running_retrainer(live) as until:
         patch.setattr(journal.Journal, "write", write_and_die)
         close_day(live, until, live.day_ms)
     roll_back(live)
-    with retrainer_of(live) as until:
+    with running_retrainer(live) as until:
         (report,) = until(lambda: live.read(live.topics.drift))
     assert history_of(live).live.model == live.first.version
     assert "by hand" in report["response"] and not live.registry.list_models()[-1].promoted
@@ -123,7 +133,7 @@ def test_a_pin_and_the_history_outlive_the_retrainers_disk(live, monkeypatch, se
     shutil.copytree(seed[0], live.settings.home / "seeds" / "0")
     winning_challenger(live, monkeypatch)
     bundles_sent = sum(key_of(each).startswith("model/") for each in live.kafka.read_all(live.topics.control))
-    with retrainer_of(live) as until:
+    with running_retrainer(live) as until:
         close_day(live, until, live.day_ms)
     release = history_of(live).live
     assert (release.model, release.thresholds.review) == (live.second.version, 0.123)
@@ -134,13 +144,13 @@ def test_a_pin_and_the_history_outlive_the_retrainers_disk(live, monkeypatch, se
 
 
 def test_a_stored_pin_file_and_stored_releases_are_taken_over(detector, first_model):
-    first, second, third = (variant(first_model.bundle, number) for number in range(3))
+    first, second, third = (other_version(first_model.bundle, number) for number in range(3))
     for bundle, why in ((first, "first"), (second, "second"), (third, "third"), (second, "rolled back: by hand")):
         detector.publish(stored_release(bundle, None, why))
-    registry = saved(detector, first)
+    registry = save_bundles(detector, first)
     registry.pin_file.touch()
     assert manual.release_history(detector.kafka, registry).pinned
-    with retrainer_of(detector):
+    with running_retrainer(detector):
         history = read_index(detector.kafka).history()
     assert history.pinned and history.predecessor.model == first.version and not registry.pin_file.exists()
     assert not manual.unpin(detector.kafka, registry).pinned
@@ -149,7 +159,7 @@ def test_a_stored_pin_file_and_stored_releases_are_taken_over(detector, first_mo
 def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeypatch):
     winning_challenger(live, monkeypatch)
     home = DataDir(live.settings.home)
-    with retrainer_of(live) as until:
+    with running_retrainer(live) as until:
         live.send(
             [{"transaction_id": "archived", "is_fraud": True, "reported_at": "2025-01-07T00:00:00Z"}, b"?"],
             live.topics.labels,
@@ -160,8 +170,8 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
     assert entries[-1].promoted and stored.progress.probation.predecessor == live.second.version
     assert not list(home.folder.glob("seeds/*"))
 
-    live.third = variant(live.first, 3)
-    with retrainer_of(live) as until:
+    live.third = other_version(live.first, 3)
+    with running_retrainer(live) as until:
         assert closed_until_seconds(until.health) == live.day_ms / 1000
         close_day(live, until, live.day_ms + DAY_MS)
     reports = live.read(live.topics.drift)
@@ -175,6 +185,6 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
     shutil.rmtree(home.folder)
     group = live.kafka.group("retrainer")
     live.kafka.admin.delete_consumer_groups([group])[group].result()
-    with retrainer_of(live) as until:
+    with running_retrainer(live) as until:
         close_day(live, until, live.day_ms + DAY_MS)
     assert live.read(live.topics.drift) == reports

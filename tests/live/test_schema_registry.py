@@ -95,7 +95,7 @@ def test_nothing_is_written_in_clear_under_a_schema_that_says_it_is_encrypted(se
 
 
 @pytest.mark.parametrize("subject_of", ["pay", "a.record's.name"])
-def test_an_id_that_is_denied_beside_one_that_is_shown_blames_its_record(server, subject_of):
+def test_an_id_that_is_denied_beside_one_that_is_shown_rejects_its_record(server, subject_of):
     good, server.denies_unknown = written(server, topic=subject_of), True
     server.hidden = {"pay-value"} - {f"{subject_of}-value"}
     framing(server).check()
@@ -104,7 +104,7 @@ def test_an_id_that_is_denied_beside_one_that_is_shown_blames_its_record(server,
 
 
 @pytest.mark.parametrize("has_schemas", [True, False])
-def test_a_denied_id_alone_blames_its_record_while_we_may_read_the_topics_subject(server, has_schemas):
+def test_a_denied_id_alone_rejects_its_record_while_we_may_read_the_topics_subject(server, has_schemas):
     written(server, topic="pay" if has_schemas else "other")
     server.denies_unknown = True
     with pytest.raises(BadFrame, match="does not have the schema"):
@@ -112,7 +112,7 @@ def test_a_denied_id_alone_blames_its_record_while_we_may_read_the_topics_subjec
 
 
 @pytest.mark.parametrize(("denies_unknown", "restarted"), [(True, False), (True, True), (False, False)])
-def test_the_loss_of_a_right_blames_no_record(server, denies_unknown, restarted):
+def test_the_loss_of_a_right_rejects_no_record(server, denies_unknown, restarted):
     old, new, other = written(server), written(server, "json-schema"), written(server, "protobuf", "other")
     reader, server.denies_unknown = framing(server), denies_unknown
     reader.read(other, topic="other")
@@ -125,7 +125,7 @@ def test_the_loss_of_a_right_blames_no_record(server, denies_unknown, restarted)
     assert reader.read_all([old, new], True, "pay")[1] == {}
 
 
-def test_a_right_that_comes_back_during_a_look_up_blames_no_record(server):
+def test_a_right_that_comes_back_during_a_look_up_rejects_no_record(server):
     value, working = written(server), server.RequestHandlerClass
 
     def mending(self):
@@ -181,7 +181,7 @@ def test_one_id_is_another_schema_in_another_topics_context(server):
     assert read == [{"count": 7}, {"cents": 7}]
 
 
-def test_the_references_of_a_reference_are_sought_in_its_context(server):
+def test_the_references_of_a_reference_are_looked_up_in_its_context(server):
     def stored(schema, *references):
         listed = [SchemaReference(name, subject, 1).to_dict() for name, subject in references]
         return {"schema": json.dumps(schema), "references": listed}
@@ -199,7 +199,7 @@ def test_the_references_of_a_reference_are_sought_in_its_context(server):
         framing(server).read(b"\0\0\0\0\1\x0e", topic="pay")
 
 
-def test_a_schema_that_cannot_be_parsed_blames_its_record(server):
+def test_a_schema_that_cannot_be_parsed_rejects_its_record(server):
     server.schemas.append({"schema": '{"type": "no such type"}'})
     with pytest.raises(BadFrame, match="cannot be parsed"):
         framing(server).read(b"\0\0\0\0\1\x0e", topic="pay")

@@ -5,7 +5,7 @@ import pytest
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.key_check import CheckedTokens, WrongKey
-from tests.support.numbers import VISA, everything_on
+from tests.support.card_numbers import VISA, everything_on
 from tests.support.rows import batch_of, payment
 
 
@@ -28,7 +28,7 @@ def test_a_made_key_never_reaches_the_control_topic_and_a_machine_without_it_sto
             tokens_on("second").rows(batch)
 
     detector.change(cards=CardPolicy(tokenise=False))
-    detector.ask("adopt-key")
+    detector.cli_json("adopt-key")
     second = tokens_on("second")
     second.agree(needed=True)
     assert second.rows(by_chance).equals(by_chance)

@@ -120,4 +120,4 @@ def test_nothing_is_sent_to_kafka_from_a_file_that_lacks_an_input_of_the_live_mo
     for command in ("replay", "warm"):
         assert "--column category=NAME" in detector.cli(command, "new.csv").stderr
     assert detector.read(detector.topics.transactions) == []
-    assert detector.ask("replay", "new.csv", "--column", "category=Branche")["transactions"] == len(later)
+    assert detector.cli_json("replay", "new.csv", "--column", "category=Branche")["transactions"] == len(later)

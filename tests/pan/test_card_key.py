@@ -11,7 +11,7 @@ from fraudstream_core.pan import card_key
 from fraudstream_core.pan.card_key import CardPolicy, LostKey
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.errors import BadSetting
-from tests.support.numbers import KEY, VISA, everything_under
+from tests.support.card_numbers import KEY, VISA, everything_under
 from tests.support.rows import batch_of, payment
 
 TOKEN = "tok_khrndrrdhtdgfthdtdvgrrtcffktpgkh_1881"

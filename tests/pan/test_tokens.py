@@ -21,9 +21,7 @@ from fraudstream_retrainer.store.tokenise import ArchiveTokeniser
 from fraudstream_schemas.errors import BadFile, BadSetting
 from fraudstream_scorer.rules.card_numbers import redacted_condition, tokenised_condition
 from fraudstream_scorer.rules.syntax import BadRule
-from tests.support.detector import cli
-from tests.support.files import read, rows_of
-from tests.support.numbers import (
+from tests.support.card_numbers import (
     AMEX,
     FORMS,
     KEY,
@@ -36,6 +34,8 @@ from tests.support.numbers import (
     is_valid,
     with_check_digit,
 )
+from tests.support.detector import cli
+from tests.support.files import read, rows_of
 from tests.support.rows import batch_of, payment
 
 TOKENS = CardTokens(CardPolicy(key=KEY), Path())

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 from fraudstream.cli.main import app
 from fraudstream_producer.files.reader import read_file
 from fraudstream_schemas.errors import BadFile, BadSetting
+from tests.support.card_numbers import with_check_digit
 from tests.support.files import read, rows_of, values_of, with_column
-from tests.support.numbers import with_check_digit
 from tests.support.rows import NOW_MS
 
 

@@ -81,13 +81,13 @@ class Detector(ExitStack):
         """Starts `fraudstream run`, in a new interpreter unless `fork`."""
         return self._start(["fraudstream", "run", *roles], self._next_log(roles), self.settings.environment(), fork)
 
-    def start_trapped(self, *roles, trap="", environment=None):
-        """As `start`, but the child has a `trap`: see `tests.faults.trapped`."""
+    def start_with_failpoints(self, *roles, failpoint="", environment=None):
+        """As `start`, but the child has a `failpoint`: see `tests.faults.failpoints`."""
         log = self._next_log(roles)
-        (file := log.with_suffix(".trap")).write_text(trap)
+        (file := log.with_suffix(".failpoint")).write_text(failpoint)
         variables = self.settings.environment() | (environment or {})
-        child = self._start(["tests.faults.trapped", file, *roles], log, variables)
-        child.trap = file
+        child = self._start(["tests.faults.failpoints", file, *roles], log, variables)
+        child.failpoint = file
         return child
 
     def _next_log(self, roles):
@@ -142,7 +142,7 @@ class Detector(ExitStack):
         """The scored rows of the features topic, by id."""
         return {row["transaction_id"]: row for batch in self.scored_batches() for row in pa.table(batch).to_pylist()}
 
-    def ask(self, *arguments):
+    def cli_json(self, *arguments):
         """The result of a command that must succeed."""
         done = self.cli(*arguments, "--json")
         assert done.returncode == 0, done.stderr
@@ -150,8 +150,8 @@ class Detector(ExitStack):
 
     def delete_records(self, topic):
         """As retention does, with all that the topic holds."""
-        places = [TopicPartition(topic, *end) for end in self.kafka.offsets(topic).items()]
-        for deleted in self.kafka.admin.delete_records(places).values():
+        ends = [TopicPartition(topic, *end) for end in self.kafka.offsets(topic).items()]
+        for deleted in self.kafka.admin.delete_records(ends).values():
             deleted.result()
 
     def stored_offsets(self):

@@ -9,7 +9,7 @@ from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.validation import ValidatedBatch
-from tests.support.numbers import KEY, VISA
+from tests.support.card_numbers import KEY, VISA
 from tests.support.rows import batch_of, payment
 
 

@@ -22,7 +22,7 @@ from tests.support.detector import eventually
 
 
 @contextmanager
-def retrainer_of(detector):
+def running_retrainer(detector):
     """Yields a function that waits for a condition, and raises at once whatever ends the retrainer."""
     health, stop = RoleHealth(), Event()
     with ThreadPoolExecutor(1) as pool:
@@ -45,10 +45,10 @@ def closed_until_seconds(health):
 
 
 def close_day(detector, until, time_ms):
-    tick = Barrier(secrets.token_hex(4), to_datetime(time_ms), {}, {})
+    barrier = Barrier(secrets.token_hex(4), to_datetime(time_ms), {}, {})
     with ControlListener(detector.kafka) as listener:
-        detector.publish([tick])
-        until(lambda: listener.acknowledged_id == tick.id)
+        detector.publish([barrier])
+        until(lambda: listener.acknowledged_id == barrier.id)
 
 
 def send_scored(detector, batch):
@@ -59,12 +59,12 @@ def send_scored(detector, batch):
     assert producer.flush(30) == 0
 
 
-def variant(bundle, number):
+def other_version(bundle, number):
     """Another version, which scores the same."""
     return Bundle(bundle.manifest, bundle.model + b" " * number)
 
 
-def saved(detector, *bundles, merchant_risk=()):
+def save_bundles(detector, *bundles, merchant_risk=()):
     registry = DataDir(detector.settings.home).registry
     for bundle in bundles:
         registry.save(bundle, list(merchant_risk))

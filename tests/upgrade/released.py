@@ -44,7 +44,7 @@ class Version:
             self._environment["PYTHONPATH"] = os.pathsep.join(map(str, folders))
             assert self._python("-c", "import fraudstream; print(fraudstream.__file__)").startswith(str(source))
 
-    def ask(self, *arguments):
+    def cli_json(self, *arguments):
         return json.loads(self._python("-m", "fraudstream", *map(str, arguments), "--json"))
 
     def start(self, *roles):

@@ -19,8 +19,8 @@ from fraudstream.settings import Settings
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
 from fraudstream_schemas.topics import Topics
 from tests.console.support import csrf_of
+from tests.support.card_numbers import VISA, with_check_digit
 from tests.support.detector import Detector, eventually
-from tests.support.numbers import VISA, with_check_digit
 from tests.support.rows import between
 from tests.upgrade.released import RELEASES, Version
 
@@ -78,18 +78,18 @@ def _payment(name, time_ms, **fields):
 def _use_the_release(run):
     """Leaves something in each store, and notes what the release says of it."""
     old, detector, admin = run.old, run.detector, run.admin
-    run.model = old.ask("train", "history.parquet", "--promote")["model"]
-    old.ask("warm", "history.parquet")
-    old.ask("models", "pin")
-    old.ask("rules", "add", "watched", 'merchant_id == "m-watched"', "--action", "review")
-    old.ask("lists", "add", "block", VISA, "--note", "reported stolen")
-    run.user = old.ask("users", "add", "admin", "--role", "admin")
+    run.model = old.cli_json("train", "history.parquet", "--promote")["model"]
+    old.cli_json("warm", "history.parquet")
+    old.cli_json("models", "pin")
+    old.cli_json("rules", "add", "watched", 'merchant_id == "m-watched"', "--action", "review")
+    old.cli_json("lists", "add", "block", VISA, "--note", "reported stolen")
+    run.user = old.cli_json("users", "add", "admin", "--role", "admin")
     admin.headers["Authorization"] = f"Bearer {run.user['token']}"
 
     roles = old.start(*ALL_ROLES)
     _wait_for_console(admin, roles)
     eventually(lambda: detector.kafka.members("retrainer") and detector.kafka.members("aggregator"))
-    old.ask("replay", "fused.parquet")
+    old.cli_json("replay", "fused.parquet")
     detector.send([b"unreadable"])
     run.request = _payment("by-http", run.start_ms + 4 * DAY_MS, card_id=VISA)
     run.answer = admin.post(DECISIONS_URL, json=run.request).raise_for_status().json()
@@ -101,17 +101,19 @@ def _use_the_release(run):
         run.upload = admin.post("/uploads", files={"file": file}).headers["location"]
     run.uploaded = admin.get(f"{run.upload}/result.csv").raise_for_status().text
     _sign_in(run.browser, run.user["password"])
-    run.listings = {command: old.ask(*command) for command in (("rules", "list"), ("lists", "show"), ("users", "list"))}
+    run.listings = {
+        command: old.cli_json(*command) for command in (("rules", "list"), ("lists", "show"), ("users", "list"))
+    }
     detector.drain()
     roles.stop(0)
 
     # An aggregator alone leaves feature batches that nobody has scored, and the last file waits in the log.
     aggregator = old.start("aggregator")
-    old.ask("replay", "unscored.parquet")
+    old.cli_json("replay", "unscored.parquet")
     detector.drain()
     aggregator.stop(0)
-    old.ask("replay", "waiting.parquet")
-    old.ask("features", "all.parquet", "--out", "features.parquet")
+    old.cli_json("replay", "waiting.parquet")
+    old.cli_json("features", "all.parquet", "--out", "features.parquet")
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -136,7 +138,7 @@ def run(request, servers, stream, cut_ms, tmp_path_factory):
             run.topics.decisions, sum(len(run.ids[name]) for name in ("fused", "unscored", "waiting"))
         )
         eventually(lambda: "The retrainer is at work" in run.roles.log.read_text())
-        run.new.ask("replay", "after.parquet")
+        run.new.cli_json("replay", "after.parquet")
         run.decided = [name for part, names in run.ids.items() if part != "history" for name in names]
         run.decisions = run.detector.wait_for(run.topics.decisions, len(run.decided) + 1)
         yield run
@@ -162,7 +164,7 @@ def test_cards_keep_their_tokens_and_windows_without_a_rebuild_from_nothing(run)
 
 def test_a_decision_of_either_version_is_computed_again_the_same(run):
     for part in ("fused", "unscored", "after"):
-        explained = run.new.ask("explain", run.ids[part][-1])
+        explained = run.new.cli_json("explain", run.ids[part][-1])
         assert explained["matches"], explained["differences"]
 
 
@@ -179,13 +181,13 @@ def test_the_retrainer_goes_on_with_its_archive_its_journal_and_the_pin(run):
     days = [report["window_end"] for report in run.detector.read(run.topics.drift)]
     assert days == sorted(set(days)) and days[0] < to_datetime(run.start_ms + 4 * DAY_MS).isoformat()
     assert days[-1].startswith(str(to_datetime(run.start_ms + 8 * DAY_MS).date()))
-    models = run.new.ask("models")
+    models = run.new.cli_json("models")
     assert (models["live"], models["pinned"]) == (run.model, True)
     assert run.model in [each["version"] for each in models["models"]]
 
 
 def test_rules_and_lists_are_kept_and_still_decide(run):
-    assert {command: run.new.ask(*command) for command in run.listings} == run.listings
+    assert {command: run.new.cli_json(*command) for command in run.listings} == run.listings
     time_ms = run.start_ms + 8.9 * DAY_MS
     for request, decision in (
         (_payment("blocked", time_ms, card_id=VISA), ("decline", run.answer["decided_by"])),

@@ -1,4 +1,4 @@
-"""`fraudstream run`, with traps: `python -m tests.faults.trapped TRAP_FILE ROLE...`.
+"""`fraudstream run`, with failpoints: `python -m tests.faults.failpoints FILE ROLE...`.
 
 Writing `STEP SIGNAL` to the file makes the process send itself that signal when it next reaches the step.
 `STEP HANG` makes the thread that reaches it wait for ever.
@@ -20,15 +20,15 @@ from fraudstream_retrainer.store import archive, journal
 
 COMMIT_STEPS = ("offsets-sent", "outputs-sent", "committed")
 CHECKPOINT_STEPS = ("before-cards", "before-marker", "after-marker")
-UNGUARDED = "TRAPPED_WITHOUT_OFFSET_GUARD"
+UNGUARDED = "FAILPOINTS_WITHOUT_OFFSET_GUARD"
 
 
-def set_traps(trap):
+def install_failpoints(failpoint):
     def reach(step, prepare=lambda: None):
-        words = trap.read_text().split() if trap.exists() else []
+        words = failpoint.read_text().split() if failpoint.exists() else []
         if len(words) == 2 and words[0] == step:
             prepare()
-            trap.unlink()
+            failpoint.unlink()
             if words[1] == "HANG":
                 # The committer has a deadline of its own, which must come first.
                 if step != "sending-offsets":
@@ -80,6 +80,6 @@ def is_a_release(records):
 
 
 if __name__ == "__main__":
-    set_traps(Path(sys.argv[1]))
+    install_failpoints(Path(sys.argv[1]))
     sys.argv[1] = "run"
     main()

@@ -18,7 +18,7 @@ VISA, MASTERCARD, AMEX = "4012888888881881", "5105105105105100", "37828224631000
 
 
 def is_valid(digits):
-    doubled = "".join(str(int(digit) * (1 + place % 2)) for place, digit in enumerate(reversed(digits)))
+    doubled = "".join(str(int(digit) * (1 + index % 2)) for index, digit in enumerate(reversed(digits)))
     return sum(map(int, doubled)) % 10 == 0
 
 
@@ -95,12 +95,12 @@ def everything_on(kafka, topic, sent_by_the_bank=frozenset(), compacted=False):
     if compacted:
         messages = sorted({each.key(): each for each in messages}.values(), key=lambda each: each.offset())
     for message in messages:
-        place, value = f"{topic} {message.partition()}:{message.offset()}", message.value() or b""
+        source, value = f"{topic} {message.partition()}:{message.offset()}", message.value() or b""
         if topic == kafka.topics.control and (chunk := json.loads(value or "{}")).get("type") == "chunk":
             blob = blob * (chunk["index"] > 0) + base64.b64decode(chunk["data"])
             value = blob * (chunk["index"] + 1 == chunk["count"])
         if (message.partition(), message.offset()) not in sent_by_the_bank:
-            yield from ((place, part or b"") for part in (message.key(), value, repr(message.headers()).encode()))
+            yield from ((source, part or b"") for part in (message.key(), value, repr(message.headers()).encode()))
 
 
 def everything_under(folder):
@@ -111,8 +111,8 @@ def everything_under(folder):
                 yield str(path), data
 
 
-def leaks(places, numbers):
-    return {place: found for place, data in places if (found := found_in(data, numbers))}
+def leaks(sources, numbers):
+    return {source: found for source, data in sources if (found := found_in(data, numbers))}
 
 
 def _raw_messages(kafka, topic):
