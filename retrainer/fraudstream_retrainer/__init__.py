@@ -1,1 +1,1 @@
-"""The slow path: history, labels, drift, training and promotion."""
+"""The retrainer service: it archives transactions and labels, detects drift, and trains and promotes models."""

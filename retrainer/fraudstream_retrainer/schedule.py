@@ -1,34 +1,24 @@
-"""When each policy retrains, and what it does about each kind of drift."""
+"""Retraining policies: when each one calls for a new model."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from fraudstream_retrainer.drift.monitor import WEEK_MS
+from fraudstream_retrainer.drift.monitor import CHECKS
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_schemas.config import Policy
 from fraudstream_schemas.drift import DriftReport, Kind
-from fraudstream_schemas.time import DAY_MS, Duration
+from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration
 
 Schedule = Literal["never", "monthly", "psi", "daily", "auto"]
 
-_SAFEGUARDS: dict[Kind, str] = {
-    "field broke": "keep these days out of training, and change neither the model nor its thresholds",
-    "labels stopped": "learn nothing from the silence, and keep the model",
-}
-_RESPONSES: dict[str, dict[Kind, str]] = {
-    "psi": {"customers changed": "keep the thresholds to the budget, and retrain"},
-    "auto": {
-        "customers changed": "keep the thresholds to the budget, and retrain when labels of the change have matured",
-        "fraud changed": "retrain now, and again as more labels of it arrive",
-    },
-}
+# Under `auto`, drifted inputs are retrained on once this many days of them have mature labels.
 _MATURED_DAYS = 3
 
 
 @dataclass(frozen=True)
 class Trigger:
     why: str
-    # Whether the newest misses and the costliest frauds count many times over.
+    # Whether training gives extra weight to the newest missed frauds and to large amounts.
     urgent: bool = False
 
 
@@ -39,24 +29,27 @@ class RetrainPolicy(Policy):
     rest: Duration = Duration("7d")
     online: bool = False
 
-    def response(self, kind: Kind) -> str | None:
-        return (_SAFEGUARDS | _RESPONSES.get(self.policy, {})).get(kind)
+    def response(self, kind: Kind) -> str:
+        """Returns what a drift report says that this policy does about the alarm."""
+        return CHECKS[kind].safeguard or CHECKS[kind].responses.get(self.policy, f"none under the policy {self.policy}")
 
     def trigger(
-        self, now_ms: int, trained_at_ms: int, label_delay_ms: int, report: DriftReport, progress: RetrainerState
+        self, now_ms: int, trained_at_ms: int, label_delay_ms: int, report: DriftReport, state: RetrainerState
     ) -> Trigger | None:
-        # A new model takes its thresholds and its reference from the last week, so that must be sound.
-        if self.policy == "never" or report.kind in _SAFEGUARDS or now_ms < progress.repaired_at_ms + WEEK_MS:
+        """Returns the reason to retrain now, or None."""
+        blocked = report.kind and CHECKS[report.kind].safeguard
+        # A new model takes its thresholds and PSI reference from the last week, so no field may have broken in it.
+        if self.policy == "never" or blocked or now_ms < state.repaired_at_ms + WEEK_MS:
             return None
-        if self.policy == "auto" and any(due_ms <= now_ms for due_ms in progress.answers_due_ms):
+        if self.policy == "auto" and any(due_ms <= now_ms for due_ms in state.retrain_due_ms):
             return Trigger("fraud changed", urgent=True)
-        if now_ms < progress.spoilt_until_ms + WEEK_MS:
+        if now_ms < state.excluded_until_ms + WEEK_MS:
             return None
         if self.policy == "daily":
             return Trigger("daily", urgent=True)
-        if now_ms - max(progress.attempted_at_ms, trained_at_ms) < self.rest.ms:
+        if now_ms - max(state.attempted_at_ms, trained_at_ms) < self.rest.ms:
             return None
         patience_days = {"psi": 0, "auto": label_delay_ms / DAY_MS + _MATURED_DAYS}.get(self.policy)
-        if patience_days is not None and progress.inputs_drifted and progress.days_drifted >= patience_days:
+        if patience_days is not None and state.inputs_drifted and state.days_drifted >= patience_days:
             return Trigger(f"drift in {', '.join(report.drifted[:3])}")
         return Trigger("monthly") if now_ms - trained_at_ms >= self.refresh.ms else None

@@ -1,4 +1,4 @@
-"""The retrainer: at the end of each day it reports merchant risk and drift, and answers as its policy says."""
+"""The retrainer's work at the end of each day: merchant statistics, drift checks, retraining and thresholds."""
 
 import logging
 from collections.abc import Iterator
@@ -8,22 +8,21 @@ from pathlib import Path
 from msgspec import Struct
 
 from fraudstream_retrainer.deployment.challenger import recent_examples, train_challenger
-from fraudstream_retrainer.deployment.promotion import EVALUATION_MS, ChampionComparison, is_holdout
+from fraudstream_retrainer.deployment.promotion import EVALUATION_MS, ChampionComparison
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
 from fraudstream_retrainer.deployment.thresholds import adjust_thresholds, budget_overrun
-from fraudstream_retrainer.drift.diagnosis import DriftMonitor
-from fraudstream_retrainer.drift.monitor import WEEK_MS, DriftPolicy
+from fraudstream_retrainer.drift.monitor import CHECKS, DriftMonitor, DriftPolicy
 from fraudstream_retrainer.merchant_stats import MerchantReporter
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.state import Probation, RetrainerState
 from fraudstream_retrainer.training.attempts import counted_attempt
-from fraudstream_retrainer.training.dataset import CannotTrain, Examples
+from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.control import ControlRecord, Release, Thresholds, in_chunks
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import BadBundle, NewerFormat
-from fraudstream_schemas.time import DAY_MS, day_start, to_date, to_datetime, to_ms
+from fraudstream_schemas.time import DAY_MS, WEEK_MS, day_start, to_date, to_datetime
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.model.releases import LoadedRelease, new_release
@@ -35,12 +34,12 @@ _ERROR_LENGTH = 300
 
 
 class DayClose(Struct, rename={"models": "entries"}):
-    """What a day's end gave rise to."""
+    """The results of closing a day: control records to publish, drift reports, and the models that were trained."""
 
     control: list[ControlRecord] = []
     drift: list[DriftReport] = []
     models: list[ModelRecord] = []
-    # The id of the release that was live when the close began. Its own release stands only while that one does.
+    # The id of the release that was live when the close began. A new release is withdrawn if that has changed.
     replaces: str = ""
     # The steps that failed, each with its cause.
     errors: list[str] = []
@@ -57,17 +56,18 @@ def release_records(
     thresholds: Thresholds | None = None,
     rollback: bool = False,
 ) -> list[ControlRecord]:
+    """Returns the control records that release a bundle: its chunks, then the release."""
     release = new_release(bundle.version, thresholds or bundle.manifest.thresholds, effective_from_ms, why, rollback)
     return [*in_chunks(release.blob, bundle.zipped()), release]
 
 
 @contextmanager
-def _isolated(step: str, now_ms: int, close: DayClose) -> Iterator[None]:
-    """A step that the data makes fail would fail again after a restart, so it is reported and the day goes on."""
+def _reporting_errors(step: str, now_ms: int, close: DayClose) -> Iterator[None]:
+    """Records a step's exception in `close` and goes on, since bad data would fail again after a restart."""
     try:
         yield
     except Exception as error:
-        # The operator can mend the disk or upgrade, and then loses nothing. Arrow's errors about data have no errno.
+        # A disk error or a newer format stops the retrainer until it is fixed. Arrow's data errors have no errno.
         if isinstance(error, NewerFormat) or (isinstance(error, OSError) and error.errno):
             raise
         cause = f"{type(error).__name__}: {error}".splitlines()[0][:_ERROR_LENGTH]
@@ -82,22 +82,20 @@ class Retrainer:
         registry: ModelRegistry,
         policy: RetrainPolicy,
         drift: DriftPolicy,
-        progress: RetrainerState,
+        state: RetrainerState,
         attempts_file: Path | None = None,
     ) -> None:
-        """`attempts_file` is for a retrainer that is started again if it dies."""
-        self._attempts_file = attempts_file
-        self.state, self.merchants = progress, MerchantReporter(trainer.history)
-        self._trainer, self._registry, self._policy = trainer, registry, policy
-        self._diagnostician = DriftMonitor(drift, trainer.history, progress)
+        self.state, self.merchants = state, MerchantReporter(trainer.history)
+        self._trainer, self._registry, self._policy, self._attempts_file = trainer, registry, policy, attempts_file
+        self._drift_monitor = DriftMonitor(drift, trainer.history, state)
         self._learner: OnlineLearner | None = None
         self._predecessor: Model | None = None
         self._overrunning = False
 
     def close_day(self, now_ms: int, champion: LoadedRelease | None) -> DayClose:
-        """All that it publishes takes effect from the time that it closes, and rests on what was known before.
+        """Does the work that is due at `now_ms`, using only what was known before it. Results take effect from then.
 
-        Past midnight, it only brings merchant risk up to date.
+        It is called every six hours of event time. Between midnights it only updates the merchant statistics.
         """
         close, since_ms = DayClose(), self.state.closed_until_ms
         self.state.closed_until_ms = max(now_ms, since_ms)
@@ -106,12 +104,12 @@ class Retrainer:
             if champion:
                 self._at_midnight(day_start(since_ms), midnight_ms, champion, close)
         if now_ms > max(since_ms, midnight_ms):
-            self.report_merchants(now_ms, close, only_news=True)
+            self.report_merchants(now_ms, close, only_if_new_labels=True)
         return close
 
-    def report_merchants(self, now_ms: int, close: DayClose, only_news: bool = False) -> None:
-        with _isolated("merchant risk", now_ms, close):
-            if uses_merchants(self._trainer.features) and (not only_news or self.merchants.has_news(now_ms)):
+    def report_merchants(self, now_ms: int, close: DayClose, only_if_new_labels: bool = False) -> None:
+        with _reporting_errors("merchant risk", now_ms, close):
+            if self._trainer.uses_merchants and (not only_if_new_labels or self.merchants.has_new_labels(now_ms)):
                 close.control += self.merchants.report(now_ms)
 
     def _at_midnight(self, since_ms: int, now_ms: int, champion: LoadedRelease, close: DayClose) -> None:
@@ -119,67 +117,66 @@ class Retrainer:
             # A person has chosen this model, so it is not the retrainer's to take back.
             self.state.probation = None
         # A model is left alone for its first day, since it would only be compared with its own reference.
-        if now_ms < (trained_ms := to_ms(champion.model.bundle.manifest.training.as_of)) + DAY_MS:
+        if now_ms < (trained_ms := champion.model.trained_at_ms) + DAY_MS:
             return
 
         window = to_datetime(now_ms - WEEK_MS), to_datetime(now_ms)
         report = DriftReport(*window, champion.model.version, 0, "alarm", None, {}, [])
-        with _isolated("drift", now_ms, close):
-            report = self._diagnostician.report(champion.model, max(since_ms, trained_ms), now_ms)
-        with _isolated("the budget check", now_ms, close):
+        with _reporting_errors("drift", now_ms, close):
+            report = self._drift_monitor.report(champion.model, max(since_ms, trained_ms), now_ms)
+        with _reporting_errors("the budget check", now_ms, close):
             report.budget_overrun = budget_overrun(self._trainer, now_ms)
         if report.budget_overrun and not self._overrunning:
             log.warning("On %s: %s", to_date(now_ms), report.budget_overrun)
         self._overrunning = bool(report.budget_overrun)
         if report.kind:
-            report.response = self._policy.response(report.kind) or f"none under the policy {self._policy.policy}"
-        if report.kind != "field broke":
+            report.response = self._policy.response(report.kind)
+        if not (report.kind and CHECKS[report.kind].freezes_release):
             self._respond(now_ms, champion, report, close)
         report.errors = list(close.errors)
         close.drift.append(report)
 
     def _respond(self, now_ms: int, champion: LoadedRelease, report: DriftReport, close: DayClose) -> None:
+        """Publishes at most one release: a rollback, else a new model, else new thresholds."""
         if champion.pinned:
             report.response = report.response and "keep the thresholds to the budget; the model is pinned"
         else:
-            with _isolated("the rollback check", now_ms, close):
-                close.control += self._rollback(now_ms, champion, report)
+            with _reporting_errors("the rollback check", now_ms, close):
+                close.control += self._roll_back_if_worse(now_ms, champion, report)
             if not close.release:
-                with _isolated("training", now_ms, close):
-                    close.control += self._replacement(now_ms, champion, report, close)
+                with _reporting_errors("training", now_ms, close):
+                    close.control += self._retrain(now_ms, champion, report, close)
         if not close.release:
-            with _isolated("setting thresholds", now_ms, close):
-                close.control += self._keep_to_budget(now_ms, champion)
+            with _reporting_errors("setting thresholds", now_ms, close):
+                close.control += self._adjust_thresholds(now_ms, champion)
         if close.release:
             close.replaces = champion.release.id
 
-    def _replacement(
+    def _retrain(
         self, now_ms: int, champion: LoadedRelease, report: DriftReport, close: DayClose
     ) -> list[ControlRecord]:
-        """The release of a new model, if one is called for and proves itself."""
-        progress, trained_ms = self.state, to_ms(champion.model.bundle.manifest.training.as_of)
-        trigger = self._policy.trigger(now_ms, trained_ms, self._trainer.history.label_delay_ms, report, progress)
+        """Trains a challenger if the policy calls for one, and returns its release if it passes."""
+        state, trained_ms = self.state, champion.model.trained_at_ms
+        trigger = self._policy.trigger(now_ms, trained_ms, self._trainer.history.label_delay_ms, report, state)
         if trigger is None:
-            return self._correction(now_ms, champion, close.models) if self._policy.online else []
-        progress.attempted_at_ms = now_ms
-        progress.answers_due_ms = [due_ms for due_ms in progress.answers_due_ms if due_ms > now_ms]
+            return self._update_online(now_ms, champion, close.models) if self._policy.online else []
+        state.attempted_at_ms = now_ms
+        state.retrain_due_ms = [due_ms for due_ms in state.retrain_due_ms if due_ms > now_ms]
         try:
             with counted_attempt(self._attempts_file) if self._attempts_file else nullcontext():
-                bundle, judgement = train_challenger(self._trainer, champion, now_ms, progress, trigger.urgent)
+                bundle, result = train_challenger(self._trainer, champion, now_ms, state, trigger.urgent)
         except CannotTrain as error:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)
             close.errors.append(f"training failed: {error}")
             return []
         self._registry.save(bundle, merchant_snapshot(self._trainer, now_ms))
-        records = self._promotion(now_ms, champion, bundle, trigger.why) if judgement.passed else []
-        close.models.append(
-            ModelRecord(bundle.version, to_datetime(now_ms), trigger.why, judgement.passed, judgement.why)
-        )
+        records = self._promote(now_ms, champion, bundle, trigger.why) if result.passed else []
+        close.models.append(ModelRecord(bundle.version, to_datetime(now_ms), trigger.why, result.passed, result.why))
         if records:
-            progress.days_drifted = 0
+            state.days_drifted = 0
         return records
 
-    def _promotion(
+    def _promote(
         self, now_ms: int, champion: LoadedRelease, bundle: Bundle, why: str, thresholds: Thresholds | None = None
     ) -> list[ControlRecord]:
         self._registry.save_if_missing(champion.model.bundle)
@@ -188,13 +185,13 @@ class Retrainer:
         self.state.probation = Probation(bundle.version, champion.model.version, champion.release.thresholds, until_ms)
         return release_records(bundle, now_ms, why, thresholds)
 
-    def _rollback(self, now_ms: int, champion: LoadedRelease, report: DriftReport) -> list[ControlRecord]:
-        """Judges the live model against the one that it replaced, on payments that neither has trained on."""
+    def _roll_back_if_worse(self, now_ms: int, champion: LoadedRelease, report: DriftReport) -> list[ControlRecord]:
+        """Returns a release of the predecessor, if it clearly beats the model on probation on unseen payments."""
         probation = self.state.probation
         if not probation or probation.model != champion.model.version or now_ms > probation.until_ms:
             return []
         try:
-            trial = ChampionComparison.of(self._unseen(now_ms, champion), champion)
+            comparison = ChampionComparison.of(self._unseen_examples(now_ms, champion), champion)
             if not (predecessor := self._predecessor) or predecessor.version != probation.predecessor:
                 predecessor = self._predecessor = Model(self._registry.read_bundle(probation.predecessor))
         except CannotTrain:
@@ -203,51 +200,44 @@ class Retrainer:
             log.warning("%s cannot be judged against its predecessor: %s", champion.model.version, error)
             self.state.probation = None
             return []
-        if not (judgement := trial.clearly_better(predecessor)).passed:
+        if not (result := comparison.clearly_better(predecessor)).passed:
             return []
         thresholds = adjust_thresholds(self._trainer, self.state, now_ms, predecessor, probation.thresholds)[0]
         self.state.probation, self.state.attempted_at_ms = None, now_ms
-        why = f"rolled back: {judgement.why}"
+        why = f"rolled back: {result.why}"
         log.warning("On %s, %s was %s", to_date(now_ms), champion.model.version, why)
         report.rolled_back, report.response = True, "; ".join(filter(None, (why, report.response)))
         return release_records(predecessor.bundle, now_ms, why, thresholds, rollback=True)
 
-    def _correction(self, now_ms: int, champion: LoadedRelease, entries: list[ModelRecord]) -> list[ControlRecord]:
-        """The release of what the online learner has learnt, if that is clearly better than what is live."""
+    def _update_online(self, now_ms: int, champion: LoadedRelease, models: list[ModelRecord]) -> list[ControlRecord]:
+        """Updates the online learner, and returns its release if it clearly beats the live model."""
         base = uncorrected(champion.model.bundle)
         if not self._learner or self._learner.base.version != base.version:
             self._learner = OnlineLearner(self._trainer.history, base)
         self._learner.learn_until(now_ms, self.state.broken_days)
-        rival = Model(self._learner.bundle())
+        challenger = Model(self._learner.bundle())
         try:
-            unseen = self._unseen(now_ms, champion)
-            judgement = ChampionComparison.of(unseen[is_holdout(unseen.rows, 0)], champion).clearly_better(rival)
+            unseen = self._unseen_examples(now_ms, champion)
+            result = ChampionComparison.of(unseen[is_holdout(unseen.rows)], champion).clearly_better(challenger)
         except CannotTrain:
             return []
-        if not judgement.passed or now_ms < self.state.repaired_at_ms + WEEK_MS:
+        if not result.passed or now_ms < self.state.repaired_at_ms + WEEK_MS:
             return []
-        thresholds = adjust_thresholds(self._trainer, self.state, now_ms, rival, champion.release.thresholds)[0]
-        self._registry.save(rival.bundle, merchant_snapshot(self._trainer, now_ms))
-        entries.append(ModelRecord(rival.version, to_datetime(now_ms), ONLINE, True, judgement.why))
-        return self._promotion(now_ms, champion, rival.bundle, ONLINE, thresholds)
+        thresholds = adjust_thresholds(self._trainer, self.state, now_ms, challenger, champion.release.thresholds)[0]
+        self._registry.save(challenger.bundle, merchant_snapshot(self._trainer, now_ms))
+        models.append(ModelRecord(challenger.version, to_datetime(now_ms), ONLINE, True, result.why))
+        return self._promote(now_ms, champion, challenger.bundle, ONLINE, thresholds)
 
-    def _unseen(self, now_ms: int, champion: LoadedRelease) -> Examples:
-        trained_until_ms = to_ms(champion.model.bundle.manifest.training.last_event)
-        start_ms = max(trained_until_ms + 1, now_ms - self._trainer.history.label_delay_ms - EVALUATION_MS)
-        return recent_examples(self._trainer, start_ms, now_ms, self.state)
+    def _unseen_examples(self, now_ms: int, champion: LoadedRelease) -> Examples:
+        start_ms = max(champion.model.last_event_ms + 1, now_ms - self._trainer.history.label_delay_ms - EVALUATION_MS)
+        return recent_examples(self._trainer, start_ms, now_ms, self.state, urgent=True)
 
-    def _keep_to_budget(self, now_ms: int, champion: LoadedRelease) -> list[ControlRecord]:
-        thresholds, why = adjust_thresholds(
-            self._trainer, self.state, now_ms, champion.model, champion.release.thresholds
-        )
-        unchanged = thresholds == champion.release.thresholds
-        return [] if unchanged else release_records(champion.model.bundle, now_ms, why, thresholds)
-
-
-def uses_merchants(features: list[str]) -> bool:
-    return any(name.startswith("merchant_") for name in features)
+    def _adjust_thresholds(self, now_ms: int, champion: LoadedRelease) -> list[ControlRecord]:
+        current = champion.release.thresholds
+        thresholds, why = adjust_thresholds(self._trainer, self.state, now_ms, champion.model, current)
+        return [] if thresholds == current else release_records(champion.model.bundle, now_ms, why, thresholds)
 
 
 def merchant_snapshot(trainer: Trainer, now_ms: int) -> list[ControlRecord]:
-    """The whole of merchant risk, for a bundle to carry."""
-    return MerchantReporter(trainer.history).report(now_ms) if uses_merchants(trainer.features) else []
+    """Returns the complete merchant statistics as control records, to be saved beside a bundle."""
+    return MerchantReporter(trainer.history).report(now_ms) if trainer.uses_merchants else []

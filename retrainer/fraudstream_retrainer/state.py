@@ -1,4 +1,4 @@
-"""What the retrainer must remember from one day to the next. The journal keeps it across a restart."""
+"""What the retrainer remembers from one day to the next. The journal keeps it across a restart."""
 
 from msgspec import Struct
 
@@ -7,14 +7,14 @@ from fraudstream_schemas.time import DAY_MS
 
 
 class ExcludedRange(Struct):
-    """Days from a broken field to the time when the last window has forgotten it."""
+    """Days left out of training: from a broken field until the longest feature window no longer includes it."""
 
     start_ms: int
     end_ms: int
 
 
 class Probation(Struct):
-    """A promoted model, and what to go back to should it prove worse."""
+    """A newly promoted model, and the release to roll back to if it proves worse before `until_ms`."""
 
     model: str
     predecessor: str
@@ -22,30 +22,30 @@ class Probation(Struct):
     until_ms: int
 
 
-class RetrainerState(Struct):
+class RetrainerState(Struct, rename={"excluded_ranges": "spoilt", "retrain_due_ms": "answers_due_ms"}):
     closed_until_ms: int = 0
     attempted_at_ms: int = 0
     days_drifted: int = 0
-    # Whether that is long enough for an alarm.
+    # Whether `days_drifted` is enough for an alarm.
     inputs_drifted: bool = False
     broken_days: list[int] = []
-    spoilt: list[ExcludedRange] = []
+    excluded_ranges: list[ExcludedRange] = []
     labels_stopped_at_ms: int = 0
     fraud_changed_at_ms: int = 0
     fraud_change: str = ""
-    # When the retrainings that answer the change are due.
-    answers_due_ms: list[int] = []
+    # When the retrainings that follow a change in fraud are due.
+    retrain_due_ms: list[int] = []
     probation: Probation | None = None
 
     def rewind(self, time_ms: int) -> None:
         """Forgets whatever was concluded from days after this time."""
         self.closed_until_ms, self.attempted_at_ms = time_ms, min(self.attempted_at_ms, time_ms)
         self.broken_days = [day for day in self.broken_days if day + DAY_MS <= time_ms]
-        self.spoilt = [span for span in self.spoilt if span.start_ms + DAY_MS <= time_ms]
+        self.excluded_ranges = [span for span in self.excluded_ranges if span.start_ms + DAY_MS <= time_ms]
         if self.labels_stopped_at_ms > time_ms:
             self.labels_stopped_at_ms = 0
         if self.fraud_changed_at_ms > time_ms:
-            self.fraud_changed_at_ms, self.fraud_change, self.answers_due_ms = 0, "", []
+            self.fraud_changed_at_ms, self.fraud_change, self.retrain_due_ms = 0, "", []
 
     @property
     def repaired_at_ms(self) -> int:
@@ -53,5 +53,5 @@ class RetrainerState(Struct):
         return max(self.broken_days, default=-DAY_MS) + DAY_MS
 
     @property
-    def spoilt_until_ms(self) -> int:
-        return max((span.end_ms for span in self.spoilt), default=0)
+    def excluded_until_ms(self) -> int:
+        return max((span.end_ms for span in self.excluded_ranges), default=0)

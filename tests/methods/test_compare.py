@@ -36,10 +36,10 @@ def compared(*options):
 
 
 def failing(monkeypatch, model, error):
-    def learn(data, **settings):
+    def fit(data, **settings):
         raise error
 
-    monkeypatch.setitem(METHODS, model, replace(METHODS[model], learn=learn))
+    monkeypatch.setitem(METHODS, model, replace(METHODS[model], fit=fit))
 
 
 def test_all_twelve_models_are_ranked_with_intervals_times_and_a_report():

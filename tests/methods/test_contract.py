@@ -1,5 +1,6 @@
 """The one contract that every model keeps."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -18,7 +19,9 @@ CHOICES = [
     *(ModelChoice(model=model, imbalance="weight") for model in MODELS if model not in ("xgboost", "stack")),
     ModelChoice(model="mars-ann-cbr", imbalance="smote", cascade=True),
 ]
-TRAIN, VALIDATION, TEST = drawn(1_500, 0), drawn(1_000, 1), drawn(3_000, 2)
+# Names that XGBoost refuses, or that JSON must escape.
+NAMES = ["a[0]", "x<y", 'say "a",\tb\\', "größe 😀", "line\nbreak\0", '"feature_names":[]']
+TRAIN, VALIDATION, TEST = replace(drawn(1_500, 0), names=NAMES), drawn(1_000, 1), drawn(3_000, 2)
 
 
 def title(choice):
@@ -37,9 +40,9 @@ def fitted(choice):
 
 @cache
 def served(choice):
-    part, names = deserialize(fitted(choice).serialized)
+    predictor, names = deserialize(fitted(choice).serialized)
     assert names == TRAIN.names
-    return part
+    return predictor
 
 
 def test_it_learns_and_its_scores_are_calibrated(choice):
@@ -55,11 +58,11 @@ def test_the_stored_arrays_give_the_training_librarys_margins(choice):
 
 @pytest.mark.parametrize("rows", [1, 7, 100])
 def test_the_batch_size_changes_no_margin_and_no_reason(choice, rows):
-    matrix, part = TEST.matrix[:, :200].copy(), served(choice)
-    batches = [batch.copy() for batch in np.split(matrix, range(rows, 200, rows), axis=1)]
-    for method in (part.margins, part.contributions):
+    matrix, predictor = TEST.matrix[:, :110].copy(), served(choice)
+    batches = [batch.copy() for batch in np.split(matrix, range(rows, 110, rows), axis=1)]
+    for method in (predictor.margins, predictor.contributions):
         np.testing.assert_array_equal(np.hstack([method(batch) for batch in batches]), method(matrix))
-    np.testing.assert_array_equal(matrix, TEST.matrix[:, :200])
+    np.testing.assert_array_equal(matrix, TEST.matrix[:, :110])
 
 
 def test_missing_and_absurd_values_get_finite_margins_and_reasons(choice):
@@ -73,20 +76,20 @@ def test_an_empty_batch_gets_no_margins(choice):
 
 
 def test_reasons_add_up_and_name_the_inputs_that_matter(choice):
-    part, frauds = served(choice), TEST[TEST.is_fraud].matrix
-    contributions = part.contributions(frauds)
-    assert part.exact == (choice.model in EXACT)
+    predictor, frauds = served(choice), TEST[TEST.is_fraud].matrix
+    contributions = predictor.contributions(frauds)
+    assert predictor.exact == (choice.model in EXACT)
     assert TEST.names[contributions.mean(axis=1).argmax()] in ("up", "down")
     if not choice.cascade:
-        assert np.ptp(part.margins(frauds) - contributions.sum(axis=0)) < 2e-3
+        assert np.ptp(predictor.margins(frauds) - contributions.sum(axis=0)) < 2e-3
 
 
-def test_its_recipe_gives_the_same_model_again(choice):
+def test_its_parameters_give_the_same_model_again(choice):
     first = fitted(choice)
     again = refit(first.params, first.calibration, TRAIN)
-    assert again.params == first.params
+    assert (again.params, deserialize(again.serialized)[1]) == (first.params, NAMES)
     assert again.params.get("model", "xgboost") == choice.model
-    # The default XGBoost's recipe has more rounds than its first fit had.
+    # The default XGBoost's parameters have more rounds than its first fit had.
     if not choice.is_default:
         assert again.serialized == first.serialized
 
@@ -104,9 +107,9 @@ def test_its_recipe_gives_the_same_model_again(choice):
 def test_with_shuffled_labels_it_scores_at_chance(choice):
     """On the validation rows as well, which resampling or selection before the split would flatter."""
     rows = drawn(5_000, 3, noise=26 if choice.rfecv else 3, shuffled=True)
-    place = np.arange(len(rows))
-    validation, test = rows[(place >= 600) & (place < 2_800)], rows[place >= 2_800]
-    model = tune(choice, rows[place < 600], validation, 0.03, search=False)
+    position = np.arange(len(rows))
+    validation, test = rows[(position >= 600) & (position < 2_800)], rows[position >= 2_800]
+    model = tune(choice, rows[position < 600], validation, 0.03, search=False)
     for unseen in (validation, test):
         scores = model.scores(unseen.matrix)
         assert roc_auc_score(unseen.is_fraud, scores) == pytest.approx(0.5, abs=0.1)

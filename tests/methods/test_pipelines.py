@@ -7,8 +7,7 @@ import pytest
 from imblearn.combine import SMOTETomek
 
 from fraudstream.evaluation.inspection import training_notes
-from fraudstream_retrainer.training.baselines import cascade as screening
-from fraudstream_retrainer.training.baselines import pipelines
+from fraudstream_retrainer.training.baselines import cascade, preparation
 from fraudstream_retrainer.training.baselines.catalogue import METHODS
 from fraudstream_retrainer.training.baselines.pipelines import Pipeline
 from fraudstream_retrainer.training.baselines.preparation import fit_preprocessor, rebalance, select_by_rfecv
@@ -23,6 +22,8 @@ from fraudstream_scorer.inference.serialization import deserialize
 from tests.support.methods import drawn
 
 ROWS = drawn(3_000, 0)
+# Read before `conftest.py` shrinks them.
+DEFAULTS = {name: method.settings for name, method in METHODS.items()}
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -46,13 +47,13 @@ def test_resampling_makes_a_fraud_for_every_ten_genuine_rows(imbalance):
     assert data.y.sum() / (~data.y).sum() == pytest.approx(0.1, rel=0.15)
     assert (len(np.unique(data.x[data.y], axis=0)) > ROWS.is_fraud.sum()) == (imbalance != "oversample")
     assert ((~data.y).sum() < (~ROWS.is_fraud).sum()) == (imbalance == "smote-tomek")
-    assert len(data.untreated.y) == len(ROWS)
+    assert len(data.original.y) == len(ROWS)
 
 
 def test_tomek_links_are_those_of_imbalanced_learn():
     columns = fit_preprocessor(ROWS)
     ours = rebalance(columns, ROWS, "smote-tomek")
-    theirs = SMOTETomek(sampling_strategy=0.1, random_state=0).fit_resample(ours.untreated.x, ours.untreated.y)
+    theirs = SMOTETomek(sampling_strategy=0.1, random_state=0).fit_resample(ours.original.x, ours.original.y)
     np.testing.assert_array_equal(ours.x, theirs[0])
 
 
@@ -74,43 +75,45 @@ def test_a_fraud_is_repeated_as_its_weight_says():
 
 
 def test_elimination_drops_noise_but_keeps_25_columns():
-    rows = drawn(2_000, 0, noise=60)
+    rows = drawn(1_000, 0, noise=30)
     kept = select_by_rfecv(fit_preprocessor(rows), rows)
-    assert 25 <= len(kept) < 64
+    assert 25 <= len(kept) < 34
     assert {0, 1} <= set(kept.sources)
 
 
 @pytest.mark.parametrize(("model", "fits"), [("lda", 3 * 5), ("stack", 4 * 3)])
 def test_no_step_sees_the_rows_that_its_fold_is_judged_on(monkeypatch, model, fits):
     rows, seen = drawn(500, 0), []
-    for name in ("scaled_columns", "selected", "treated"):
-        step = getattr(pipelines, name)
+    for name in ("fit_preprocessor", "select_by_rfecv", "rebalance"):
+        step = getattr(preparation, name)
 
         def watched(*arguments, name=name, step=step):
-            seen.append((name, len(arguments[name != "scaled_columns"])))
+            seen.append((name, len(arguments[name != "fit_preprocessor"])))
             return step(*arguments)
 
-        monkeypatch.setattr(pipelines, name, watched)
-    pipeline = Pipeline.usual(model, "smote", rfecv=True)
+        monkeypatch.setattr(preparation, name, watched)
+    pipeline = Pipeline.with_defaults(model, "smote", rfecv=True)
     pipeline.fit(rows) if model == "stack" else pipeline.tuned(rows)
 
     in_folds = [name for name, count in seen if count <= 0.81 * len(rows)]
-    assert [in_folds.count(name) for name in ("scaled_columns", "selected", "treated")] == [fits] * 3
+    assert [in_folds.count(name) for name in ("fit_preprocessor", "select_by_rfecv", "rebalance")] == [fits] * 3
 
 
 def test_the_grid_finds_the_depth_that_the_fraud_needs(monkeypatch):
     monkeypatch.setitem(METHODS, "cart", replace(METHODS["cart"], grid={"depth": (1, 4, 2), "leaf": (5,)}))
     rows = replace(ROWS, is_fraud=(ROWS.matrix[3:] > 0.3).all(axis=0))
-    assert Pipeline.usual("cart").tuned(rows).settings == {"cart": {"depth": 4, "leaf": 5}}
+    assert Pipeline.with_defaults("cart").tuned(rows).settings == {"cart": {"depth": 4, "leaf": 5}}
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_both_ends_of_every_grid_can_be_fitted(name):
-    rows = drawn(300, 0)
-    for end in (0, -1):
-        settings = {key: values[end] for key, values in METHODS[name].grid.items()}
-        learnt = Pipeline(name, "none", False, {name: settings}).fit(rows)
-        np.testing.assert_allclose(learnt.part.margins(rows.matrix), learnt.library_margins(rows.matrix), atol=1e-3)
+def test_the_defaults_and_both_ends_of_every_grid_can_be_fitted(name):
+    rows = drawn(200, 0)
+    ends = ({key: values[end] for key, values in METHODS[name].grid.items()} for end in (0, -1))
+    for settings in (DEFAULTS[name], *ends):
+        estimator = Pipeline(name, "none", False, {name: settings}).fit(rows)
+        np.testing.assert_allclose(
+            estimator.predictor.margins(rows.matrix), estimator.library_margins(rows.matrix), atol=1e-3
+        )
 
 
 def test_a_slow_model_takes_a_sample_and_its_recipe_says_so(monkeypatch):
@@ -129,7 +132,7 @@ def test_a_librarys_refusal_names_the_model(monkeypatch):
 
 def test_mars_gives_the_network_the_inputs_that_matter_and_the_cases_are_real():
     rows = drawn(3_000, 0, noise=20)
-    picked = Pipeline.usual("mars-ann-cbr", "smote").fit(rows).part.inner
+    picked = Pipeline.with_defaults("mars-ann-cbr", "smote").fit(rows).predictor.inner
     assert {0, 1} <= set(picked.preprocessor.sources)
     assert len(picked.preprocessor) < 15
     assert len(picked.inner.knn.cases) == len(rows)
@@ -138,10 +141,10 @@ def test_mars_gives_the_network_the_inputs_that_matter_and_the_cases_are_real():
 def test_close_cases_overrule_a_pass_but_not_a_flag_and_a_tie_is_genuine():
     points = floats([-9], [-9.1], [-5], [-5.1], [-1], [-1.1], [3], [3.1])
     cases = KnnClassifier(points, np.array([1, 1, 1, 0, 0, 0, 0, 0], bool), 2)
-    part, queries = KnnOverride(Linear(floats(1), 0.0), cases), floats([-9, -5, -1, 3])
-    assert part.margins(queries).tolist() == [0, -5, -1, 3]
-    assert part.contributions(queries).tolist() == [[0, -5, -1, 3]]
-    assert part.with_cases(floats([-1, -1]), np.array([True, True])).margins(queries).tolist() == [0, -5, 0, 3]
+    predictor, queries = KnnOverride(Linear(floats(1), 0.0), cases), floats([-9, -5, -1, 3])
+    assert predictor.margins(queries).tolist() == [0, -5, -1, 3]
+    assert predictor.contributions(queries).tolist() == [[0, -5, -1, 3]]
+    assert predictor.with_cases(floats([-1, -1]), np.array([True, True])).margins(queries).tolist() == [0, -5, 0, 3]
 
 
 def test_approximate_reasons_are_shapley_values_where_inputs_act_in_pairs():
@@ -155,23 +158,23 @@ def test_approximate_reasons_are_shapley_values_where_inputs_act_in_pairs():
     assert Pairs().contributions(floats([2], [1], [5], [7])).ravel().tolist() == [5, 3, 5, 0]
 
 
-def test_the_cascade_shows_the_dear_model_few_rows_and_keeps_its_alerts():
+def test_the_cascade_shows_the_second_stage_few_rows_and_keeps_its_alerts():
     validation, test = drawn(3_000, 1), drawn(20_000, 2)
-    alone, cascade = (
+    alone, cascaded = (
         tune(ModelChoice(model="svm", cascade=each), ROWS, validation, 0.04, False) for each in (False, True)
     )
-    part, _ = deserialize(cascade.serialized)
-    passed, margins = part.first_stage.margins(test.matrix) >= part.threshold, part.margins(test.matrix)
-    assert passed.mean() == pytest.approx(cascade.params["cascade"]["passed_share"], abs=0.03)
+    predictor, _ = deserialize(cascaded.serialized)
+    passed, margins = predictor.first_stage.margins(test.matrix) >= predictor.threshold, predictor.margins(test.matrix)
+    assert passed.mean() == pytest.approx(cascaded.params["cascade"]["passed_share"], abs=0.03)
     assert passed.mean() < 0.5
     assert margins[~passed].max() < margins[passed].min()
-    scores = (model.scores(test.matrix) for model in (alone, cascade))
+    scores = (model.scores(test.matrix) for model in (alone, cascaded))
     before, after = ((each[test.is_fraud] > np.quantile(each, 0.96)).mean() for each in scores)
     assert after >= before - 0.01
 
 
 def test_more_rows_are_passed_on_where_the_cheap_model_would_clear_frauds(monkeypatch):
-    monkeypatch.setattr(screening, "_SCREEN", Hyperparameters(depth=1, rounds=1))
+    monkeypatch.setattr(cascade, "_FIRST_STAGE", Hyperparameters(depth=1, rounds=1))
     rows = replace(ROWS, is_fraud=ROWS.matrix[3:].sum(axis=0) > 3.5)
     model = tune(ModelChoice(model="logistic", cascade=True), rows, rows, 0.02, False)
     assert model.params["cascade"]["passed_share"] > 0.1

@@ -11,20 +11,32 @@ from hypothesis import strategies as st
 
 from fraudstream_retrainer.training.choices import ModelChoice
 from fraudstream_retrainer.training.methods import tune
+from fraudstream_retrainer.training.trainer import check_rows
+from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle
+from fraudstream_schemas.time import to_datetime
 from fraudstream_scorer.inference.ensembles import Forest
 from fraudstream_scorer.inference.serialization import PREDICTOR_TYPES, deserialize, serialize
+from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, Manifest, Training
+from fraudstream_scorer.model.inputs import Inputs
 from fraudstream_scorer.model.model import Model
-from tests.support.methods import bundled, drawn
+from tests.support.methods import drawn
 
 ROWS = drawn(400, 0)
 
 
+def bundled(fitted):
+    training = Training(*[to_datetime(0)] * 3, len(ROWS), 0, fitted.params, {})
+    inputs, checks = Inputs(ROWS.names, [], {}), check_rows(fitted, ROWS)
+    manifest = Manifest(BUNDLE_FORMAT, inputs, fitted.calibration, Thresholds(0.5), {}, checks, training)
+    return Bundle(manifest, fitted.serialized)
+
+
 @pytest.fixture(scope="module")
-def bundles(first_model):
+def bundles():
     choices = [ModelChoice(model=model) for model in ("stack", "pca-svm")]
     choices.append(ModelChoice(model="mars-ann-cbr", cascade=True, cascade_recall_loss=0.9))
-    return [bundled(first_model.bundle, tune(choice, ROWS, ROWS, 0.03, False), ROWS) for choice in choices]
+    return [bundled(tune(choice, ROWS, ROWS, 0.03, False)) for choice in choices]
 
 
 def members(document):
@@ -33,6 +45,23 @@ def members(document):
         yield document
     for child in document.values() if isinstance(document, dict) else document if isinstance(document, list) else ():
         yield from members(child)
+
+
+def test_the_names_in_a_file_stay_as_stored(bundles):
+    parts = [each for bundle in bundles for each in members(json.loads(bundle.model)) if "type" in each]
+    assert {each["type"]: " ".join(list(each)[1:]) for each in parts} == {
+        "Boosted": "trees inputs",
+        "Cascade": "screen gate dear",
+        "Columns": "sources is_flag fills means scales",
+        "Forest": "roots left feature value",
+        "Linear": "weights intercept",
+        "Neighbours": "points is_fraud count",
+        "Network": "weights biases",
+        "Prepared": "columns inner",
+        "Reviewed": "classifier precedents",
+        "Stack": "members blend",
+        "SupportVectors": "vectors weights intercept gamma components offsets",
+    }
 
 
 def test_these_bundles_load_and_hold_every_listed_type(bundles):
@@ -47,8 +76,8 @@ def test_these_bundles_load_and_hold_every_listed_type(bundles):
     [
         (lambda model: model.update(type="pathlib.Path"), "not listed"),
         (lambda model: model["columns"]["fills"].update(dtype="O"), "dtype"),
-        (lambda model: model["columns"]["sources"].update(data=places(99, model)), "input that it does not have"),
-        (lambda model: model["columns"]["sources"].update(data=places(-1, model)), "input that it does not have"),
+        (lambda model: model["columns"]["sources"].update(data=indices(99, model)), "input that it does not have"),
+        (lambda model: model["columns"]["sources"].update(data=indices(-1, model)), "input that it does not have"),
         (lambda model: model["inner"]["vectors"]["shape"].reverse(), "do not fit"),
         (lambda model: model["inner"].update(gamma=1.0), "check rows"),
     ],
@@ -60,7 +89,7 @@ def test_a_file_that_is_not_as_trained_is_refused(bundles, change, message):
         Model(replace(bundles[1], model=json.dumps(document).encode()))
 
 
-def places(value, model):
+def indices(value, model):
     return base64.b64encode(np.full(model["columns"]["sources"]["shape"], value, np.int32)).decode()
 
 

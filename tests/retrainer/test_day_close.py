@@ -9,8 +9,8 @@ import pytest
 from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
 from fraudstream_retrainer import merchant_stats, stage
-from fraudstream_retrainer.drift import diagnosis
-from fraudstream_retrainer.drift.monitor import DriftPolicy
+from fraudstream_retrainer.drift.monitor import DriftMonitor, DriftPolicy
+from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.store.archive import Archive
 from fraudstream_retrainer.training.attempts import MAX_ATTEMPTS
 from fraudstream_schemas.control import MerchantChanges
@@ -19,7 +19,7 @@ from tests.support.rows import batch_of, payment
 
 STEPS = {
     "merchant risk": (merchant_stats.MerchantReporter, "report"),
-    "drift": (diagnosis.DriftMonitor, "report"),
+    "drift": (DriftMonitor, "report"),
     "training": (stage, "train_challenger"),
     "setting thresholds": (stage, "adjust_thresholds"),
 }
@@ -77,7 +77,7 @@ def test_a_training_that_keeps_killing_the_process_is_given_up(settled, tmp_path
     attempts_file, driver = tmp_path / "attempts", driver_under("daily", settled, tmp_path)
 
     def close_after_a_start():
-        progress, policy = deepcopy(settled.retrainer.state), stage.RetrainPolicy(policy="daily")
+        progress, policy = deepcopy(settled.retrainer.state), RetrainPolicy(policy="daily")
         driver.retrainer = stage.Retrainer(
             driver.trainer, driver.registry, policy, DriftPolicy(), progress, attempts_file
         )

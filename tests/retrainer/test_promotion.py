@@ -10,12 +10,12 @@ import pytest
 from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
 from fraudstream_retrainer.deployment.challenger import train_challenger
-from fraudstream_retrainer.deployment.promotion import ChampionComparison, is_holdout
+from fraudstream_retrainer.deployment.promotion import ChampionComparison
 from fraudstream_retrainer.drift.adversarial import adversarial_validation
-from fraudstream_retrainer.drift.monitor import DriftPolicy, PsiMonitor
+from fraudstream_retrainer.drift.psi import PsiMonitor
 from fraudstream_retrainer.stage import release_records
 from fraudstream_retrainer.state import Probation, RetrainerState
-from fraudstream_retrainer.training.dataset import sample_examples
+from fraudstream_retrainer.training.dataset import is_holdout, sample_examples
 from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.control import Pin
 from fraudstream_schemas.errors import BadBundle
@@ -55,7 +55,7 @@ def with_column(rows, name, values):
 
 
 def psi_report(driver, history):
-    return PsiMonitor(DriftPolicy(), history).report(champion(driver).model, NOW)
+    return PsiMonitor(history, alarm=0.25, min_rows=1_000).report(champion(driver).model, NOW)
 
 
 def test_steady_weeks_are_stable_and_a_classifier_cannot_tell_them_apart(driver):
@@ -89,38 +89,39 @@ def shuffled(examples):
 
 
 def trained(driver, examples):
-    return Model(driver.trainer.train(examples, NOW, recipe=champion(driver).model.bundle.manifest).bundle)
+    return Model(driver.trainer.train(examples, NOW, template=champion(driver).model.bundle.manifest).bundle)
 
 
 @pytest.fixture
 def trial_rows(driver):
     recent = sample_examples(driver.history, at(42), NOW, 100_000)
-    return recent[is_holdout(recent.rows, 0)]
+    return recent[is_holdout(recent.rows)]
 
 
 def test_a_sound_challenger_passes(driver):
-    bundle, judgement = train_challenger(driver.trainer, champion(driver), NOW, RetrainerState(), urgent=False)
-    assert judgement.passed, judgement.why
+    bundle, result = train_challenger(driver.trainer, champion(driver), NOW, RetrainerState(), urgent=False)
+    assert result.passed, result.why
     assert bundle.manifest.training.frauds == driver.trainer.examples(NOW).frauds
 
 
 def test_a_challenger_trained_on_shuffled_labels_is_refused_even_on_shuffled_labels(driver, trial_rows):
     challenger = trained(driver, shuffled(driver.trainer.examples(NOW)))
-    assert not ChampionComparison.of(trial_rows, champion(driver)).judge(challenger).passed
+    assert not ChampionComparison.of(trial_rows, champion(driver)).no_worse(challenger).passed
     assert (
-        "no better than chance" in ChampionComparison.of(shuffled(trial_rows), champion(driver)).judge(challenger).why
+        "no better than chance"
+        in ChampionComparison.of(shuffled(trial_rows), champion(driver)).no_worse(challenger).why
     )
 
 
 def test_a_challenger_that_has_forgotten_a_kind_of_fraud_is_refused(driver, trial_rows):
     examples = driver.trainer.examples(NOW)
     challenger = trained(driver, examples[~examples.is_fraud | (to_numpy(examples.rows["amount"]) < 5)])
-    assert not ChampionComparison.of(trial_rows, champion(driver)).judge(challenger).passed
+    assert not ChampionComparison.of(trial_rows, champion(driver)).no_worse(challenger).passed
 
 
 def test_days_with_a_broken_field_are_left_out_of_training(driver):
-    progress = RetrainerState(broken_days=[at(day) for day in range(56, 70)])
-    assert train_challenger(driver.trainer, champion(driver), NOW, progress, True)[0].manifest.training.last_event < (
+    state = RetrainerState(broken_days=[at(day) for day in range(56, 70)])
+    assert train_challenger(driver.trainer, champion(driver), NOW, state, True)[0].manifest.training.last_event < (
         train_challenger(driver.trainer, champion(driver), NOW, RetrainerState(), True)[0].manifest.training.last_event
     )
 

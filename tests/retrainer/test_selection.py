@@ -1,22 +1,17 @@
 """Which attributes become a model's inputs."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from fraudstream_retrainer.drift.adversarial import adversarial_validation
+from fraudstream_retrainer.drift.psi import reference_histogram
 from fraudstream_retrainer.training.budget import Budget
-from fraudstream_retrainer.training.choices import MODELS, ModelChoice
 from fraudstream_retrainer.training.dataset import Examples, sample_examples
 from fraudstream_retrainer.training.feature_selection import choose_inputs
-from fraudstream_retrainer.training.methods import refit, tune
 from fraudstream_retrainer.training.trainer import Trainer, TrainingPolicy
 from fraudstream_schemas.columns import TRANSACTIONS, batch_with_nulls, pack_attributes
-from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.model.model import Model
 from tests.support.histories import add_day, at, empty_history, report
-from tests.support.methods import drawn
 
 ROWS = np.arange(1_000)
 IS_FRAUD = ROWS % 34 == 0
@@ -41,22 +36,17 @@ def without(values, missing):
         (without(NOISE, IS_FRAUD | (ROWS % 2 == 1)), False),
     ],
 )
-def test_missing_values_do_not_hide_an_attribute_that_gives_the_label_away(values, leaks):
+def test_missing_values_do_not_hide_an_attribute_that_leaks_the_label(values, leaks):
     rows = batch_with_nulls(TRANSACTIONS, {"amount": NOISE, "attributes": pack_attributes({"x": values}, len(ROWS))})
     inputs, left_out = choose_inputs(Examples(rows, IS_FRAUD, np.ones(len(ROWS)), ROWS < 0), [])
     assert ("gives the label away" in left_out.get("attributes.x", "")) == leaks
     assert ("attributes.x" in inputs.names) != leaks
 
 
-@pytest.mark.parametrize("choice", [*({"model": name} for name in MODELS), {"cascade": True}], ids=str)
-def test_every_kind_of_model_trains_on_any_names(choice):
-    train, validation = (replace(drawn(500, seed), names=ODD_NAMES) for seed in (0, 1))
-    fitted = tune(ModelChoice(**choice), train, validation, 0.05, search=False)
-    assert deserialize(refit(fitted.params, fitted.calibration, train).serialized)[1] == ODD_NAMES
-
-
 def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "_filling", lambda *_: ())
+    monkeypatch.setattr(
+        Trainer, "_psi_reference", lambda _, __, values: {n: reference_histogram(v) for n, v in values.items()}
+    )
     history, rng = empty_history(tmp_path), np.random.default_rng(0)
     for day in range(28):
         values = {name: rng.random(200) for name in ODD_NAMES} | {"rare[0]": without(rng.random(200), ROWS[:200] > 5)}

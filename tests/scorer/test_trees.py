@@ -1,6 +1,7 @@
 """The tree kernels against XGBoost itself."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from fraudstream_scorer.inference.trees import Trees, TreeScorer
 INPUTS = 6
 
 
+@cache
 def grown(depth, max_bin=64, rounds=25):
     rng = np.random.default_rng(depth)
     rows = rng.normal(size=(3_000, INPUTS)).astype(np.float32)

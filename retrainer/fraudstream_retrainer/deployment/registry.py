@@ -1,4 +1,4 @@
-"""The models on disk, each with the story of how it came about."""
+"""The model registry: bundles on disk, each with a record of why it was trained and whether it was promoted."""
 
 from datetime import datetime
 from pathlib import Path
@@ -13,7 +13,7 @@ from fraudstream_schemas.control import ControlRecord, Pin, Release, decode_cont
 from fraudstream_schemas.errors import BadBundle, require_format
 from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, MANIFEST_FILE, MODEL_FILE, Bundle
 
-_ENTRY_FILE, _MERCHANTS_FILE, _LIVE_FILE = "entry.json", "merchant-risk.jsonl", "live.json"
+_RECORD_FILE, _MERCHANTS_FILE, _LIVE_FILE = "entry.json", "merchant-risk.jsonl", "live.json"
 _RELEASES_FILE = "releases.jsonl"
 
 
@@ -27,9 +27,9 @@ class ModelRecord(msgspec.Struct, frozen=True):
 
 
 class ModelRegistry:
-    """A model exists once its entry does, which is written last, so a crash leaves no half bundle.
+    """A folder for each model. Its record is written last, so a crash never registers half a bundle.
 
-    The control topic says which model is live. The copy here only serves commands that need no servers.
+    The control topic says which model is live. The cache of that here serves commands that need no servers.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -42,25 +42,22 @@ class ModelRegistry:
         for name, data in files.items():
             write_atomically(self.folder / bundle.version / name, data)
 
-    def register(self, entry: ModelRecord) -> None:
-        write_atomically(self.folder / entry.version / _ENTRY_FILE, msgspec.json.encode(entry))
+    def register(self, record: ModelRecord) -> None:
+        write_atomically(self.folder / record.version / _RECORD_FILE, msgspec.json.encode(record))
 
     def list_models(self) -> list[ModelRecord]:
-        """Oldest first, by when they were recorded."""
-        paths = sorted(self.folder.glob(f"*/{_ENTRY_FILE}"), key=lambda path: (path.stat().st_mtime_ns, path))
-        return [self._entry(path) for path in paths]
+        """Returns the records in the order in which they were written."""
+        paths = sorted(self.folder.glob(f"*/{_RECORD_FILE}"), key=lambda path: (path.stat().st_mtime_ns, path))
+        return [self._model_record(path) for path in paths]
 
     def is_available(self, version: str) -> bool:
-        """A model that came by the control topic has no entry, and counts while it is live."""
-        live = self.live()
-        return (
-            self.has_bundle(version)
-            if live and live.model == version
-            else (self.folder / version / _ENTRY_FILE).exists()
-        )
+        """Returns whether the model is registered. One that came by the control topic counts while it is live."""
+        if (live := self.live()) and live.model == version:
+            return self.has_bundle(version)
+        return (self.folder / version / _RECORD_FILE).exists()
 
     def has_bundle(self, version: str) -> bool:
-        """Whether its bundle is saved whole."""
+        """Returns whether all the bundle's files are saved, registered or not."""
         return (self.folder / version / _MERCHANTS_FILE).exists()
 
     def bundle(self, version: str) -> Bundle:
@@ -69,12 +66,12 @@ class ModelRegistry:
         return self.read_bundle(version)
 
     def read_bundle(self, version: str) -> Bundle:
-        """A bundle that the caller knows to be whole, though it may have no entry."""
+        """Reads a bundle, registered or not."""
         paths = (self.folder / version / name for name in (MANIFEST_FILE, MODEL_FILE))
         return Bundle.from_files(version, {path.name: path.read_bytes() for path in paths if path.exists()})
 
     def save_if_missing(self, bundle: Bundle) -> None:
-        """Saves a bundle that came by the control topic, unless it is here already."""
+        """Saves a bundle that came by the control topic, and so has no merchant statistics."""
         if not self.has_bundle(bundle.version):
             self.save(bundle, [])
 
@@ -85,7 +82,7 @@ class ModelRegistry:
             raise BadBundle(f"The merchant risk of bundle {version} is damaged: {error}") from error
 
     def cache_history(self, history: ReleaseHistory) -> None:
-        """The copy also keeps the releases that have left the topic, by which old decisions are explained."""
+        """Saves the release history. Releases that have left the topic are kept, to explain old decisions."""
         if not history.live:
             return
         with FileLock(self.folder / f"{_RELEASES_FILE}.lock"):
@@ -95,24 +92,24 @@ class ModelRegistry:
             write_atomically(self.folder / _LIVE_FILE, b"\n".join(encode([history.live, Pin(history.pinned)])))
 
     def cached_history(self) -> ReleaseHistory:
-        releases = tuple(each for each in self._records(_RELEASES_FILE) if isinstance(each, Release))
-        return ReleaseHistory(releases, Pin(True) in self._records(_LIVE_FILE) or self.pin_file.exists())
+        releases = tuple(each for each in self._control_records(_RELEASES_FILE) if isinstance(each, Release))
+        return ReleaseHistory(releases, Pin(True) in self._control_records(_LIVE_FILE) or self.pin_file.exists())
 
     def live(self) -> Release | None:
-        """As it was when the retrainer or a command last looked."""
-        return next((each for each in self._records(_LIVE_FILE) if isinstance(each, Release)), None)
+        """Returns the live release as of the last `cache_history`."""
+        return next((each for each in self._control_records(_LIVE_FILE) if isinstance(each, Release)), None)
 
-    def _records(self, name: str) -> list[ControlRecord]:
+    def _control_records(self, name: str) -> list[ControlRecord]:
         path = self.folder / name
         try:
             return list(map(decode_control, path.read_bytes().splitlines())) if path.exists() else []
         except msgspec.DecodeError as error:
             raise BadBundle(f"{path} is damaged: {error}") from error
 
-    def _entry(self, path: Path) -> ModelRecord:
+    def _model_record(self, path: Path) -> ModelRecord:
         try:
-            entry = msgspec.json.decode(path.read_bytes(), type=ModelRecord)
+            record = msgspec.json.decode(path.read_bytes(), type=ModelRecord)
         except msgspec.DecodeError as error:
             raise BadBundle(f"{path} is damaged: {error}") from error
-        require_format(f"The bundle {entry.version}", entry.format, BUNDLE_FORMAT)
-        return entry
+        require_format(f"The bundle {record.version}", record.format, BUNDLE_FORMAT)
+        return record

@@ -3,7 +3,6 @@
 import numpy as np
 from msgspec import structs
 
-from fraudstream_retrainer.drift.monitor import WEEK_MS
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import History, decided
 from fraudstream_retrainer.training.budget import ScoredTraffic, is_burst
@@ -11,7 +10,7 @@ from fraudstream_retrainer.training.dataset import sample_traffic
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.control import Thresholds
-from fraudstream_schemas.time import DAY_MS, to_date, to_ms
+from fraudstream_schemas.time import DAY_MS, WEEK_MS, to_date
 from fraudstream_scorer.model.model import Model
 
 _SAMPLE_ROWS = 100_000
@@ -24,9 +23,9 @@ _OVERRUN_TIMES = 1.25
 
 
 def adjust_thresholds(
-    trainer: Trainer, progress: RetrainerState, now_ms: int, model: Model, thresholds: Thresholds
+    trainer: Trainer, state: RetrainerState, now_ms: int, model: Model, thresholds: Thresholds
 ) -> tuple[Thresholds, str]:
-    """The thresholds that the latest sound and ordinary days call for, and why if they differ."""
+    """Returns the thresholds that fit the budget on recent days without bursts, and the reason if they changed."""
     budget = trainer.budget
     if not (rows_a_day := trainer.rows_a_day(now_ms)):
         return thresholds, ""
@@ -34,8 +33,8 @@ def adjust_thresholds(
         return structs.replace(thresholds, review=budget.cost_threshold), "the budget's costs call for it"
     days = int(np.clip(_ENOUGH_ALERTS / (share * rows_a_day), 7, _MAX_DAYS))
     # Earlier rows were trained on, so they score lower than new ones will.
-    unseen_from_ms = min(to_ms(model.bundle.manifest.training.as_of), now_ms) - WEEK_MS
-    start_ms = max(now_ms - days * DAY_MS, unseen_from_ms, progress.repaired_at_ms)
+    unseen_from_ms = min(model.trained_at_ms, now_ms) - WEEK_MS
+    start_ms = max(now_ms - days * DAY_MS, unseen_from_ms, state.repaired_at_ms)
     if (rows := sample_traffic(trainer.history, start_ms, now_ms, _SAMPLE_ROWS)) is None:
         return thresholds, ""
     traffic = ScoredTraffic(model.scores(model.matrix(rows)), times_ms(rows), now_ms, rows_a_day)
@@ -50,12 +49,12 @@ def adjust_thresholds(
 
 
 def budget_overrun(trainer: Trainer, now_ms: int) -> str:
-    """Says how the model's alerts overran the budget in the day or the week before midnight, if they did."""
+    """Returns a message if the model's alerts overran the budget in the last day or week, or else an empty text."""
     history = trainer.history
     counts = {day: _model_alerts(history, day) for day in history.days(now_ms - WEEK_MS, now_ms)}
     for days, period in ((1, "on"), (7, "in the week to")):
-        judged = [count for day, count in counts.items() if day >= now_ms - days * DAY_MS]
-        alerts, rows = sum(count[0] for count in judged), sum(count[1] for count in judged)
+        in_period = [count for day, count in counts.items() if day >= now_ms - days * DAY_MS]
+        alerts, rows = sum(count[0] for count in in_period), sum(count[1] for count in in_period)
         if not rows or (share := trainer.budget.alert_share(rows / days)) is None:
             continue
         if is_burst(alerts, share * rows) if days == 1 else is_burst(alerts, share * rows, _OVERRUN_TIMES):
@@ -67,9 +66,9 @@ def budget_overrun(trainer: Trainer, now_ms: int) -> str:
 
 
 def _model_alerts(history: History, day: int) -> tuple[int, int]:
-    """The alerts that no rule or list decided, and the day's transactions."""
-    table, places = history.transactions.read(day), history.day_index(day).rows
+    """Returns the day's number of alerts that no rule or list decided, and its number of transactions."""
+    table, positions = history.transactions.read(day), history.day_index(day).rows
     alerted = decided(table, "review", "decline")
     if "decided_by" in table.schema.names:
         alerted = alerted & to_numpy(table["decided_by"].is_null())
-    return int(np.count_nonzero(alerted[places])), len(places)
+    return int(np.count_nonzero(alerted[positions])), len(positions)

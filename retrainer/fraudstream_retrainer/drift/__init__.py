@@ -1,1 +1,1 @@
-"""Drift checks, and the diagnosis that combines them."""
+"""Drift detection. `monitor.CHECKS` lists the checks; the other modules hold their statistics."""

@@ -1,20 +1,29 @@
-"""Compares the latest week of traffic with the live model's reference."""
+"""Runs the drift checks at the end of each day.
 
-import numpy as np
+To add one, write a function like those below, list it in `CHECKS`, and add its name to the reports' `Kind`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
 from pydantic import Field
 
-from fraudstream_retrainer.drift.psi import SCORE, bin_counts, psi
+from fraudstream_aggregator.features.definitions import WindowedFeature
+from fraudstream_retrainer.drift import concept
+from fraudstream_retrainer.drift.adversarial import adversarial_validation
+from fraudstream_retrainer.drift.data_quality import DataQualityMonitor
+from fraudstream_retrainer.drift.psi import SCORE, PsiMonitor
+from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
-from fraudstream_retrainer.training.dataset import in_sample
-from fraudstream_schemas.columns import Array
 from fraudstream_schemas.config import Policy
-from fraudstream_schemas.drift import DriftReport
-from fraudstream_schemas.time import DAY_MS, to_datetime
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
+from fraudstream_schemas.drift import DriftReport, Kind
+from fraudstream_schemas.time import DAY_MS, WEEK_MS
+from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.model.model import Model
 
-# A whole week on both sides, so that a weekend is never compared with a working day.
-WEEK_MS = 7 * DAY_MS
-_ROWS_A_DAY = 20_000
+# The days after a change in fraud on which to retrain. Its first labels are too few to learn it from.
+_RETRAIN_DAYS = (0, 1, 3, 6, 12)
 
 
 class DriftPolicy(Policy):
@@ -25,36 +34,110 @@ class DriftPolicy(Policy):
     misses_alarm: float = Field(default=3.5, gt=0)
 
 
-class PsiMonitor:
-    def __init__(self, policy: DriftPolicy, history: History) -> None:
-        self._policy, self._history = policy, history
-        self._counts: dict[tuple[str, int, int], dict[str, Array]] = {}
+class CheckedDay(NamedTuple):
+    """The live model, its report with the PSI filled in, the time of the previous report, and the time now."""
 
-    def report(self, model: Model, now_ms: int) -> DriftReport:
-        """Its status goes no further than `watching`. Whether that makes an alarm is for the diagnosis."""
-        days = self._history.days(now_ms - WEEK_MS, now_ms)
-        keys = [(model.version, day, self._history.transactions.changes(day)) for day in days]
-        self._counts = {key: self._counts.get(key) or self._count(model, key[1]) for key in keys}
-        rows = sum(len(self._history.day_index(day).ids) for day in days)
-        window = to_datetime(now_ms - WEEK_MS), to_datetime(now_ms)
-        started_this_week = not self._history.days(0, now_ms - WEEK_MS + DAY_MS)
-        if rows < self._policy.min_rows or started_this_week:
-            return DriftReport(*window, model.version, rows, "too little data", None, {}, [])
+    model: Model
+    report: DriftReport
+    since_ms: int
+    now_ms: int
 
-        indices = {
-            name: round(psi(reference, np.sum([counts[name] for counts in self._counts.values()], axis=0)), 4)
-            for name, reference in model.bundle.manifest.reference.items()
-        }
-        drifted = sorted((n for n in indices if indices[n] > self._policy.psi_alarm), key=lambda n: -indices[n])
-        score_psi = indices.pop(SCORE, None)
-        return DriftReport(
-            *window, model.version, rows, "watching" if drifted else "stable", score_psi, indices, drifted
+
+class DriftMonitor:
+    def __init__(self, policy: DriftPolicy, history: History, state: RetrainerState) -> None:
+        self.policy, self.history, self.state = policy, history, state
+        self.psi, self.data_quality = (
+            PsiMonitor(history, policy.psi_alarm, policy.min_rows),
+            DataQualityMonitor(history),
         )
 
-    def _count(self, model: Model, day: int) -> dict[str, Array]:
-        ids = self._history.day_index(day).ids
-        share = min(1.0, _ROWS_A_DAY / len(ids))
-        matrix = model.matrix(self._history.rows(day, in_sample(ids, share)))
-        values = dict(zip(model.inputs.names, matrix, strict=True)) | {SCORE: model.scores(matrix)}
-        references = model.bundle.manifest.reference
-        return {name: bin_counts(values[name], reference.edges) / share for name, reference in references.items()}
+    def report(self, model: Model, since_ms: int, now_ms: int) -> DriftReport:
+        """Runs every check, and reports the first that fires."""
+        report = self.psi.report(model, now_ms)
+        if report.drifted or (now_ms // DAY_MS % 7 == 0 and report.status == "stable"):
+            report.adversarial_auc, report.moved = adversarial_validation(self.history, model, now_ms)
+        day = CheckedDay(model, report, since_ms, now_ms)
+        for kind, check in CHECKS.items():
+            if (detail := check.detect(self, day)) and not report.kind:
+                report.status, report.kind, report.detail = "alarm", kind, detail
+        return report
+
+
+def _field_broke(monitor: DriftMonitor, day: CheckedDay) -> str:
+    """Describes the fields that broke since the previous report, and excludes their days from training."""
+    state, inputs = monitor.state, day.model.inputs
+    found: dict[str, str] = {}
+    windowed = (name for name in inputs.features if name.startswith(("card_", "merchant_")))
+    window_ms = max((WindowedFeature.parse(name).reach_ms for name in windowed), default=0)
+    for day_ms in monitor.history.days(max(day.since_ms, day.now_ms - WEEK_MS), day.now_ms):
+        if broken := monitor.data_quality.broken(day_ms, inputs.names, state.broken_days):
+            in_windows = any(not name.startswith(ATTRIBUTE_PREFIX) for name in broken)
+            state.broken_days.append(day_ms)
+            state.excluded_ranges.append(ExcludedRange(day_ms, day_ms + DAY_MS + in_windows * window_ms))
+            found |= broken
+    day.report.broken_fields = list(found)
+    return "; ".join(f"{name} {fault}" for name, fault in found.items())
+
+
+def _labels_stopped(monitor: DriftMonitor, day: CheckedDay) -> str | None:
+    if detail := concept.labels_stopped(monitor.history, day.now_ms):
+        monitor.state.labels_stopped_at_ms = day.now_ms
+    return detail
+
+
+def _fraud_changed(monitor: DriftMonitor, day: CheckedDay) -> str | None:
+    """Describes a rise in missed frauds and schedules retrainings. The alarm lasts until the last of them is due."""
+    state, now_ms = monitor.state, day.now_ms
+    if now_ms <= state.fraud_changed_at_ms + _RETRAIN_DAYS[-1] * DAY_MS:
+        return state.fraud_change
+    # The usual level of misses is estimated afresh after the last alarm or broken field.
+    start_ms, threshold = max(state.fraud_changed_at_ms, state.repaired_at_ms), monitor.policy.misses_alarm
+    if detail := concept.fraud_changed(monitor.history, start_ms, now_ms, threshold, state.broken_days):
+        state.fraud_changed_at_ms, state.fraud_change = now_ms, detail
+        state.retrain_due_ms = [now_ms + days * DAY_MS for days in _RETRAIN_DAYS]
+    return detail
+
+
+def _customers_changed(monitor: DriftMonitor, day: CheckedDay) -> str | None:
+    """Describes lasting PSI drift, apart from any that a broken field or a label outage has left in the windows."""
+    state, policy, drifted = monitor.state, monitor.policy, day.report.drifted
+    if day.now_ms < state.labels_stopped_at_ms + MAX_MERCHANT_WINDOW.ms + WEEK_MS:
+        drifted = [name for name in drifted if not name.startswith(("merchant_", SCORE))]
+    if day.now_ms < state.excluded_until_ms + WEEK_MS:
+        drifted = []
+    state.days_drifted = state.days_drifted + 1 if drifted else 0
+    state.inputs_drifted = state.days_drifted >= policy.persistence_days
+    if not state.inputs_drifted:
+        return None
+    return f"PSI has been over {policy.psi_alarm:g} for {state.days_drifted} days: {', '.join(drifted[:3])}"
+
+
+class DriftCheck(NamedTuple):
+    """`detect` returns the alarm's detail if the check fires. The other fields say what the retrainer then does."""
+
+    detect: Callable[[DriftMonitor, CheckedDay], str | None]
+    # The report's response under each policy that reacts. `RetrainPolicy.trigger` decides when it retrains.
+    responses: Mapping[str, str] = {}
+    # If set, no policy retrains during the alarm, and this is the response.
+    safeguard: str = ""
+    # Whether rollbacks and threshold changes stop too.
+    freezes_release: bool = False
+
+
+# In order of precedence, since an earlier fault can set off the later checks.
+CHECKS: dict[Kind, DriftCheck] = {
+    "field broke": DriftCheck(
+        _field_broke,
+        safeguard="keep these days out of training, and change neither the model nor its thresholds",
+        freezes_release=True,
+    ),
+    "labels stopped": DriftCheck(_labels_stopped, safeguard="learn nothing from the silence, and keep the model"),
+    "fraud changed": DriftCheck(_fraud_changed, {"auto": "retrain now, and again as more labels of it arrive"}),
+    "customers changed": DriftCheck(
+        _customers_changed,
+        {
+            "psi": "keep the thresholds to the budget, and retrain",
+            "auto": "keep the thresholds to the budget, and retrain when labels of the change have matured",
+        },
+    ),
+}

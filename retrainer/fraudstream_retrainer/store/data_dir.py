@@ -1,4 +1,4 @@
-"""The folder in which the slow path keeps its models and its history."""
+"""The layout of `FRAUDSTREAM_HOME`: the archive, its journal, the models, and pending imports."""
 
 import secrets
 import shutil
@@ -11,24 +11,24 @@ from fraudstream_retrainer.store.history import History
 
 
 class DataDir:
-    """Only the retrainer writes to the archive. Others leave it a seed, which it adopts."""
+    """The data folder. Only the retrainer writes the archive; other commands submit imports to it under `seeds/`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.journal = folder, folder / "journal.json"
         self.registry = ModelRegistry(folder / "models")
 
     def history(self, label_delay_ms: int, flushed: int | None = None) -> History:
-        """Without `flushed` it only reads, and is safe beside a running retrainer."""
+        """Opens the archive. Without `flushed` it deletes nothing, and is safe beside a running retrainer."""
         return History(self.folder / "archive", label_delay_ms, flushed)
 
     def discard_drafts(self) -> None:
-        """Those that a killed retrainer was writing. Only the one at work may call this."""
-        for draft in (*self.folder.glob(f".*.{self.journal.name}"), *self.folder.glob("archive/*/*/.*.parquet")):
-            draft.unlink()
+        """Deletes the temporary files of a killed retrainer. Only the active retrainer may call this."""
+        for temporary in (*self.folder.glob(f".*.{self.journal.name}"), *self.folder.glob("archive/*/*/.*.parquet")):
+            temporary.unlink()
 
     @contextmanager
     def staging_folder(self) -> Iterator[Path]:
-        """A folder for a history, which is deleted unless it becomes a seed."""
+        """Yields a temporary folder for a history, which is deleted unless it is passed to `submit_import`."""
         folder = self.folder / "seeds" / f".{secrets.token_hex(6)}"
         folder.mkdir(parents=True)
         try:
@@ -36,18 +36,15 @@ class DataDir:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def submit_import(self, scratch: Path) -> None:
-        scratch.rename(scratch.with_name(scratch.name.lstrip(".")))
+    def submit_import(self, staging: Path) -> None:
+        staging.rename(staging.with_name(staging.name.lstrip(".")))
 
     def adopt_seeds(self, history: History) -> list[Path]:
-        """Adds the seeds' rows. A crash before `discard_seeds` adds them twice, and reading drops one copy."""
+        """Adds the imports' rows to the history. A crash before `discard_seeds` repeats that; reading drops repeats."""
         seeds = sorted(self.folder.glob("seeds/[0-9a-f]*"))
         for seed in seeds:
             source = History(seed, history.label_delay_ms)
-            for origin, archive in (
-                (source.transactions, history.transactions),
-                (source.labels, history.labels),
-            ):
+            for origin, archive in ((source.transactions, history.transactions), (source.labels, history.labels)):
                 for day in origin.days():
                     archive.add(origin.read(day))
         return seeds

@@ -1,4 +1,4 @@
-"""Keeps what a wrong clock has dated in the future out of the retrainer's work."""
+"""Keeps records that a wrong clock has dated in the future out of the archive and the registry."""
 
 import logging
 from pathlib import Path
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def without_future(payments: pa.RecordBatch, scored_at_ms: int) -> pa.RecordBatch:
-    """Workers refuse such payments, but the features topic may still hold some."""
+    """Returns the payments without those dated too far after their scoring, which an older worker let through."""
     if not (ahead := times_ms(payments) > scored_at_ms + MAX_AHEAD_MS).any():
         return payments
     log.warning("%d payments dated in the future are not archived.", ahead.sum())
@@ -26,16 +26,16 @@ def without_future(payments: pa.RecordBatch, scored_at_ms: int) -> pa.RecordBatc
 
 
 def dated_by(labels: pa.RecordBatch | pa.Table, now_ms: int) -> pa.RecordBatch | pa.Table:
-    """A label that has arrived is known now, whatever its date. Only a replay sends labels ahead of their time."""
+    """Moves future report times back to now. Labels from a replay keep theirs, as it sends them ahead on purpose."""
     ahead = (times_ms(labels, "reported_at") > now_ms + CLOCK_SKEW_MS) & ~to_numpy(_replayed(labels))
     if not ahead.any():
         return labels
-    place = labels.schema.get_field_index("reported_at")
-    return labels.set_column(place, labels.schema[place], pc.if_else(ahead, pa.scalar(now_ms, TIME), labels[place]))
+    index = labels.schema.get_field_index("reported_at")
+    return labels.set_column(index, labels.schema[index], pc.if_else(ahead, pa.scalar(now_ms, TIME), labels[index]))
 
 
 def redate_stored_labels(history: History, now_ms: int) -> list[int]:
-    """Adds them again under today's date, and returns the days to set aside once that is committed."""
+    """Archives future-dated labels again under today, and returns the days to set aside after the commit."""
     days = []
     for day in history.labels.future_days(now_ms, MAX_AHEAD_MS):
         labels = history.labels.read(day)
@@ -52,10 +52,10 @@ def set_aside_stored_payments(history: History, now_ms: int, folder: Path) -> No
 
 
 def demote_future_models(registry: ModelRegistry, now_ms: int) -> None:
-    """Their releases have been withdrawn from the control topic."""
-    for entry in registry.list_models():
-        if entry.promoted and to_ms(entry.trained_at) > now_ms + CLOCK_SKEW_MS:
-            registry.register(structs.replace(entry, promoted=False, why="trained on a day in the future"))
+    """Marks the models trained on a future day as not promoted, since their releases have been withdrawn."""
+    for record in registry.list_models():
+        if record.promoted and to_ms(record.trained_at) > now_ms + CLOCK_SKEW_MS:
+            registry.register(structs.replace(record, promoted=False, why="trained on a day in the future"))
 
 
 def _replayed(labels: pa.RecordBatch | pa.Table) -> pa.Array:

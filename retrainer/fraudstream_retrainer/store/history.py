@@ -1,4 +1,4 @@
-"""The archive joined with its labels: what was known of each transaction at a given time."""
+"""The archived transactions joined with their labels: what was known of each at a given time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from fraudstream_schemas.time import DAY_MS, day_start
 
 UNKNOWN, GENUINE, FRAUD, PRESUMED_FRAUD = range(4)
 
-# Days without a label are a silence, not luck, if this many thefts were expected (about 1 in 8,000).
+# Days without labels are a feed outage if this many incidents were expected. Chance gives that 1 time in 8,000.
 _SILENT_EXPECTED = 9
 # Labels seldom come later than this, so older days are not searched for them.
 LABEL_REACH_MS = 200 * DAY_MS
@@ -28,7 +28,7 @@ LABEL_ID = "label_id"
 
 @dataclass(frozen=True)
 class DayIndex:
-    """One day's transactions in time order, each once. `rows` are their places in the archive's day."""
+    """Key columns of one day's transactions, deduplicated and in time order. `rows` are their archive positions."""
 
     rows: Array
     ids: Array
@@ -37,13 +37,14 @@ class DayIndex:
     cards: Array
     allowed: Array
     declined: Array
+    # The order that sorts `ids`.
     by_id: Array
     segments: Array
 
 
 @dataclass(frozen=True)
 class _Labels:
-    """In order of report, so that a later label overwrites an earlier one."""
+    """Labels as arrays, in order of report, so that a later label overwrites an earlier one."""
 
     ids: Array
     is_fraud: Array
@@ -57,7 +58,7 @@ class History:
         self.label_delay_ms = label_delay_ms
         self.transactions = Archive(folder / "transactions", "event_time", flushed)
         self.labels = Archive(folder / "labels", "reported_at", flushed)
-        self._ledgers: dict[int, tuple[int, DayIndex]] = {}
+        self._indexes: dict[int, tuple[int, DayIndex]] = {}
         self._label_days: dict[int, tuple[int, _Labels]] = {}
 
     def flush(self, number: int) -> None:
@@ -65,66 +66,71 @@ class History:
         self.labels.flush(number)
 
     def drop_before(self, before_ms: int) -> None:
-        """For a run that needs only recent days and keeps nothing."""
-        self.transactions.forget_waiting(before_ms)
-        self._ledgers = {day: cached for day, cached in self._ledgers.items() if day >= before_ms}
+        """Frees the unflushed transactions of earlier days, for an offline run that never flushes."""
+        self.transactions.drop_buffered(before_ms)
+        self._indexes = {day: cached for day, cached in self._indexes.items() if day >= before_ms}
 
     def days(self, start_ms: int, end_ms: int) -> list[int]:
         return [day for day in self.transactions.days() if day_start(start_ms) <= day < end_ms]
 
     def day_index(self, day: int) -> DayIndex:
-        changes = self.transactions.changes(day)
-        if day not in self._ledgers or self._ledgers[day][0] != changes:
-            while sum(len(ledger.ids) for _, ledger in self._ledgers.values()) > _CACHED_ROWS:
-                del self._ledgers[min(self._ledgers)]
-            self._ledgers[day] = changes, _ledger(self.transactions.read(day))
-        return self._ledgers[day][1]
+        revision = self.transactions.revision(day)
+        if day not in self._indexes or self._indexes[day][0] != revision:
+            while sum(len(index.ids) for _, index in self._indexes.values()) > _CACHED_ROWS:
+                del self._indexes[min(self._indexes)]
+            self._indexes[day] = revision, _index_day(self.transactions.read(day))
+        return self._indexes[day][1]
 
     def rows(self, day: int, chosen: Array | None = None) -> pa.RecordBatch:
-        """The day's rows in its ledger's order, or those of them that `chosen` picks."""
-        places = self.day_index(day).rows
-        return one_batch(self.transactions.read(day).take(places if chosen is None else places[chosen]))
+        """Returns the day's rows in the order of its `DayIndex`, or those of them that `chosen` picks."""
+        positions = self.day_index(day).rows
+        return one_batch(self.transactions.read(day).take(positions if chosen is None else positions[chosen]))
 
     def outcomes(self, start_ms: int, as_of_ms: int) -> dict[int, Array]:
-        """For each day from `start_ms`, what was known of each row of its ledger at `as_of_ms`."""
+        """Returns, for each day from `start_ms`, the outcome known at `as_of_ms` of each row of its `DayIndex`.
+
+        An unlabelled row matures after the label delay, unless the label feed was down for its day.
+        """
         days = self.days(start_ms, as_of_ms)
         labels = self._labels(days[0] - DAY_MS if days else as_of_ms, as_of_ms)
-        matches = {day: _matches(day, self.day_index(day), labels) for day in days}
-        outcomes = {day: _labelled(self.day_index(day), labels, *matches[day]) for day in days}
+        matches = {day: _join_labels(day, self.day_index(day), labels) for day in days}
+        outcomes = {day: _latest_labels(self.day_index(day), labels, *matches[day]) for day in days}
         matured_until = as_of_ms - self.label_delay_ms
-        # Verdicts must not hide a silent feed, unless they are all the labels that there have ever been.
+        # Analysts' labels must not hide an outage of the label feed, unless there has never been a feed.
         from_feed = ~labels.from_analyst | (labels.from_analyst.all() and not len(self.feed_days(0, as_of_ms)))
         due = [day for day in days if day < matured_until]
-        counts = np.array([len(np.unique(rows[from_feed[places]])) for rows, places in map(matches.__getitem__, due)])
+        counts = np.array(
+            [len(np.unique(rows[from_feed[positions]])) for rows, positions in map(matches.__getitem__, due)]
+        )
         silent = _silent_days(due, counts, np.array([len(outcomes[day]) for day in due]))
         for day, known in outcomes.items():
-            ledger = self.day_index(day)
+            index = self.day_index(day)
             if day not in silent:
-                old = (known == UNKNOWN) & (ledger.times < matured_until)
-                # A declined payment brings no chargeback, so its silence says nothing.
-                known[old] = np.where(ledger.declined[old], PRESUMED_FRAUD, GENUINE)
-            known[ledger.times >= as_of_ms] = UNKNOWN
+                old = (known == UNKNOWN) & (index.times < matured_until)
+                # A declined payment brings no chargeback, so its lack of a label does not make it genuine.
+                known[old] = np.where(index.declined[old], PRESUMED_FRAUD, GENUINE)
+            known[index.times >= as_of_ms] = UNKNOWN
         return outcomes
 
     def fraud_reports(self, start_ms: int, as_of_ms: int) -> Iterator[tuple[DayIndex, Array, Array]]:
-        """For each day from `start_ms`: its ledger, the rows known to be frauds, and when each was first reported."""
+        """Yields for each day its index, the rows known to be frauds, and when each was first reported."""
         labels = self._labels(start_ms - DAY_MS, as_of_ms)
         for day in self.days(start_ms, as_of_ms):
-            ledger = self.day_index(day)
-            rows, places = _matches(day, ledger, labels)
-            standing = labels.is_fraud[places] & (_labelled(ledger, labels, rows, places)[rows] == FRAUD)
-            frauds, first = np.unique(rows[standing], return_index=True)
-            yield ledger, frauds, labels.reported[places[standing][first]]
+            index = self.day_index(day)
+            rows, positions = _join_labels(day, index, labels)
+            still_fraud = labels.is_fraud[positions] & (_latest_labels(index, labels, rows, positions)[rows] == FRAUD)
+            frauds, first = np.unique(rows[still_fraud], return_index=True)
+            yield index, frauds, labels.reported[positions[still_fraud][first]]
 
     def feed_days(self, start_ms: int, as_of_ms: int) -> Array:
-        """The whole days on which labels came. Analysts' verdicts do not count, lest they hide a silent feed."""
+        """Returns the complete days on which the label feed sent anything. Analysts' labels do not count."""
         days = (day for day in self.labels.days() if start_ms <= day <= as_of_ms - DAY_MS)
         return np.array([day for day in days if not self._label_day(day).from_analyst.all()], np.int64)
 
     def _label_day(self, day: int) -> _Labels:
-        changes = self.labels.changes(day)
-        if day not in self._label_days or self._label_days[day][0] != changes:
-            self._label_days[day] = changes, _label_day(self.labels.read(day))
+        revision = self.labels.revision(day)
+        if day not in self._label_days or self._label_days[day][0] != revision:
+            self._label_days[day] = revision, _label_day(self.labels.read(day))
         return self._label_days[day][1]
 
     def _labels(self, start_ms: int, as_of_ms: int) -> _Labels:
@@ -135,7 +141,7 @@ class History:
         return _Labels(*(column[:reported] for column in columns))
 
 
-def _ledger(table: pa.Table) -> DayIndex:
+def _index_day(table: pa.Table) -> DayIndex:
     names = [table[name] for name in (LABEL_ID, "transaction_id") if name in table.schema.names]
     ids, times = fingerprints(pc.coalesce(*names)), times_ms(table)
     # Ordering by id among equal times makes training independent of the order of arrival.
@@ -152,14 +158,14 @@ def _ledger(table: pa.Table) -> DayIndex:
 
 
 def decided(rows: pa.RecordBatch | pa.Table, *actions: str) -> Array:
-    """Which rows got one of these decisions. Those from before the first model got none."""
+    """Returns which rows got one of these decisions. Rows from before the first model got none."""
     if "decision" not in rows.schema.names:
         return np.zeros(len(rows), bool)
     return to_numpy(pc.is_in(rows["decision"], pa.array(actions)))
 
 
 def card_hashes(rows: pa.RecordBatch | pa.Table) -> Array:
-    """A fingerprint of each row's card. A row without one stands alone."""
+    """Returns a hash of each row's card id, or of its transaction id if it has no card."""
     return fingerprints(pc.coalesce(rows["card_id"], rows["transaction_id"]))
 
 
@@ -170,30 +176,30 @@ def _label_day(table: pa.Table) -> _Labels:
     return _Labels(ids, to_numpy(table["is_fraud"]), reported, *sources)
 
 
-def _matches(day: int, ledger: DayIndex, labels: _Labels) -> tuple[Array, Array]:
-    """The row of the ledger and the place among the labels of each label that belongs to the day."""
+def _join_labels(day: int, index: DayIndex, labels: _Labels) -> tuple[Array, Array]:
+    """Returns, for each label of this day's transactions, its row in the index and its position in `labels`."""
     first, last = np.searchsorted(labels.reported, [day - DAY_MS, day + LABEL_REACH_MS])
     ids = labels.ids[first:last]
-    rows = ledger.by_id[np.searchsorted(ledger.ids[ledger.by_id], ids).clip(max=len(ledger.ids) - 1)]
-    # A file says what would have happened. Had we declined the payment, nobody would have found out.
-    found = (ledger.ids[rows] == ids) & ~(ledger.declined[rows] & labels.from_replay[first:last])
+    rows = index.by_id[np.searchsorted(index.ids[index.by_id], ids).clip(max=len(index.ids) - 1)]
+    # A replay's label is ignored for a payment that we declined, which in life would bring no chargeback.
+    found = (index.ids[rows] == ids) & ~(index.declined[rows] & labels.from_replay[first:last])
     return rows[found], first + np.flatnonzero(found)
 
 
-def _labelled(ledger: DayIndex, labels: _Labels, rows: Array, places: Array) -> Array:
-    known = np.full(len(ledger.ids), UNKNOWN, np.int8)
-    known[rows] = np.where(labels.is_fraud[places], FRAUD, GENUINE)
+def _latest_labels(index: DayIndex, labels: _Labels, rows: Array, positions: Array) -> Array:
+    known = np.full(len(index.ids), UNKNOWN, np.int8)
+    known[rows] = np.where(labels.is_fraud[positions], FRAUD, GENUINE)
     return known
 
 
 def _silent_days(days: list[int], labels: Array, rows: Array) -> set[int]:
-    """The runs of days that got no label although the other days' rate says that they should have."""
-    if not (heard := labels > 0).any():
+    """Returns the days in runs that got no labels, where the other days' rate makes chance an unlikely cause."""
+    if not (has_labels := labels > 0).any():
         return set(days)
     expected = rows * (labels.sum() / rows.sum())
     # One theft brings many labels, which shows as more spread between days than chance would give.
-    usual = rows[heard] * (labels.sum() / rows[heard].sum())
-    expected /= max(1, np.mean((labels[heard] - usual) ** 2 / usual))
-    run = np.cumsum(heard)
-    owed = np.bincount(run, expected * ~heard)[run]
-    return set(np.array(days)[~heard & (owed >= _SILENT_EXPECTED)].tolist())
+    usual = rows[has_labels] * (labels.sum() / rows[has_labels].sum())
+    expected /= max(1, np.mean((labels[has_labels] - usual) ** 2 / usual))
+    run = np.cumsum(has_labels)
+    expected_in_run = np.bincount(run, expected * ~has_labels)[run]
+    return set(np.array(days)[~has_labels & (expected_in_run >= _SILENT_EXPECTED)].tolist())

@@ -1,4 +1,4 @@
-"""Keeps card numbers and security codes out of the archive, and takes them out of one that holds some."""
+"""Keeps card numbers and security codes out of the archive, and removes them from one that holds some."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,17 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fraudstream_core.atomic import atomic_path, write_atomically
+from fraudstream_core.atomic import write_atomically
 from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_retrainer.store.archive import write_parquet
 from fraudstream_retrainer.store.history import LABEL_ID
 from fraudstream_schemas.columns import one_batch, with_columns
 
-# Grows whenever more is taken out, so that an archive is looked over once more.
+# Raise this when more is tokenised, so that existing archives are rewritten once more.
 _VERSION = 2
 
 
 class ArchiveTokeniser:
-    """While there is no key, no card id has been a number, so a label loses only what a scheme could issue."""
+    """Tokenises rows for the archive. Until a card key exists, labels lose only numbers that a scheme could issue."""
 
     def __init__(self, tokens: CardTokens) -> None:
         self._tokens = tokens
@@ -40,30 +41,29 @@ class ArchiveTokeniser:
         return batch
 
     def seal(self, folder: Path) -> None:
-        """Rewrites an archive or a seed, once for each key. Each file changes whole, so a crash only repeats work."""
-        stamp = folder / "sealed"
-        if stamp.exists() and stamp.read_text() == f"{_VERSION} {self.fingerprint}":
+        """Tokenises a stored archive or import, once for each key. Files change atomically, so a crash is safe."""
+        marker = folder / "sealed"
+        if marker.exists() and marker.read_text() == f"{_VERSION} {self.fingerprint}":
             return
         _rewrite(folder, "transactions", self.transactions)
-        if (made := self._tokens.fingerprint()) != self.fingerprint:
-            self.fingerprint = made
+        # The first card number creates the key, and then the files before it need another pass.
+        if (fingerprint := self._tokens.fingerprint()) != self.fingerprint:
+            self.fingerprint = fingerprint
             _rewrite(folder, "transactions", self.transactions)
         _rewrite(folder, "labels", self.labels)
-        write_atomically(stamp, f"{_VERSION} {self.fingerprint}".encode())
+        write_atomically(marker, f"{_VERSION} {self.fingerprint}".encode())
 
 
-def _rewrite(folder: Path, kind: str, sealed: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
+def _rewrite(folder: Path, kind: str, tokenise: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
     for part in folder.glob(f"**/{kind}/*/[0-9]*.parquet"):
         try:
             table = pq.ParquetFile(part).read()
         except pa.ArrowInvalid:
             continue  # The archive names a damaged file when it needs it.
         before = one_batch(table)
-        if (after := sealed(before)) is before:
+        if (after := tokenise(before)) is before:
             continue
         texts = [field.name for field in before.schema if not pa.types.is_floating(field.type)]
         # Without the features, since a missing one is NaN and so never equal.
         if after.num_columns != before.num_columns or not after.select(texts).equals(before.select(texts)):
-            with atomic_path(part) as draft:
-                rewritten = pa.table(after).replace_schema_metadata(table.schema.metadata)
-                pq.write_table(rewritten, draft, use_dictionary=False, compression="lz4")
+            write_parquet(part, pa.table(after).replace_schema_metadata(table.schema.metadata))

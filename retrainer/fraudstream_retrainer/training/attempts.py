@@ -1,4 +1,4 @@
-"""Counts trainings that ended the process, so that one which always does cannot stop the day from closing."""
+"""Counts trainings that killed the process, so that one which always does cannot stop the day from closing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,13 @@ from pathlib import Path
 from fraudstream_core.atomic import write_atomically
 from fraudstream_retrainer.training.dataset import CannotTrain
 
-# More than one, since a deployment or a lost machine may end a sound training too.
+# More than one, since a deployment or a lost machine may end a healthy training too.
 MAX_ATTEMPTS = 3
 
 
 @contextmanager
 def counted_attempt(count_file: Path) -> Iterator[None]:
-    """The file outlives a training only if the process ends in it."""
+    """Counts the attempt in a file that only a crash leaves behind. Raises `CannotTrain` after `MAX_ATTEMPTS`."""
     unfinished = int(count_file.read_bytes()) if count_file.exists() else 0
     try:
         if unfinished >= MAX_ATTEMPTS:

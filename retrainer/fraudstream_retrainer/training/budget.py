@@ -1,4 +1,4 @@
-"""Thresholds that follow from what a bank can review, or from what its mistakes cost."""
+"""The alert budget: thresholds from how many alerts a bank can review, or from what its mistakes cost."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -31,14 +31,14 @@ class Budget(Policy):
         return self
 
     def alert_share(self, rows_a_day: float) -> float | None:
-        """None where costs decide, and not a number of reviews."""
+        """Returns the share of transactions that may alert, or None if costs set the threshold."""
         if self.miss_cost:
             return None
         return min(1.0, self.per_day / rows_a_day) if self.per_day else self.share or DEFAULT_SHARE
 
     @property
     def cost_threshold(self) -> float:
-        """The score from which a review pays."""
+        """The score above which a review costs less than the expected loss."""
         assert self.miss_cost and self.false_alarm_cost
         return min(self.false_alarm_cost / (self.false_alarm_cost + self.miss_cost), MAX_REVIEW_THRESHOLD)
 
@@ -53,7 +53,7 @@ class Budget(Policy):
         return min(float(nearest), MAX_REVIEW_THRESHOLD)
 
     def decline_threshold(self, scores: Array, weights: Array, is_fraud: Array) -> float | None:
-        """The lowest score from which validation rows reach the stated precision."""
+        """Returns the lowest score at which the rows reach `decline_precision`, or None."""
         if self.decline_precision is None:
             return None
         levels, declined = _at_or_above(scores, weights)
@@ -72,7 +72,7 @@ class ScoredTraffic:
     rows_a_day: float
 
     def without_bursts(self, budget: Budget, threshold: float) -> tuple[Array, float]:
-        """The scores and the volume of ordinary days, so that an attack cannot raise the threshold over itself.
+        """Returns the scores and daily volume without burst days, so that an attack cannot raise the threshold.
 
         A burst is a day with far more alerts than both the budget and the calmest day of the last week, and with at
         least one fraud among them by their scores. So a rise becomes ordinary once it has lasted a whole week.
@@ -99,11 +99,11 @@ class ScoredTraffic:
 
 
 def is_burst(alerts: Any, expected: Any, times: float = 2) -> Any:
-    """Whether the alerts are over so many times those expected, and more than chance explains."""
+    """Returns whether the alerts exceed `times` those expected, and by more than chance explains."""
     return alerts > np.maximum(times * expected, expected + 3 * np.sqrt(expected) + 1)
 
 
 def _at_or_above(scores: Array, weights: Array) -> tuple[Array, Array]:
-    """Each distinct score from the highest, and the weight of the rows that reach it."""
+    """Returns each distinct score from the highest down, and the total weight of the rows that reach it."""
     levels, level_of = np.unique(-scores, return_inverse=True)
     return -levels, np.bincount(level_of, weights).cumsum()

@@ -1,4 +1,4 @@
-"""Which model to train and how, in names that cost no import to know."""
+"""The settings that choose a model and how it is trained. This module imports no training library."""
 
 from typing import Literal, get_args
 
@@ -12,7 +12,7 @@ ModelName = Literal[
 Imbalance = Literal["none", "oversample", "smote", "adasyn", "weight", "smote-tomek"]
 MODELS: tuple[ModelName, ...] = get_args(ModelName)
 IMBALANCES: tuple[Imbalance, ...] = get_args(Imbalance)
-# Those whose case base takes in newly decided cases.
+# The models that learn online by adding labelled cases.
 CASE_BASED: tuple[ModelName, ...] = ("knn", "mars-ann-cbr")
 
 
@@ -27,5 +27,5 @@ class ModelChoice(Policy):
 
     @property
     def is_default(self) -> bool:
-        """Whether this is XGBoost by its own search, on inputs as they come."""
+        """Whether this is the production XGBoost of `xgb.py`, rather than a baseline pipeline."""
         return self.model == "xgboost" and not (self.imbalance or self.rfecv or self.grids)

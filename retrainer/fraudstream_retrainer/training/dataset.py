@@ -1,4 +1,4 @@
-"""Rows drawn from the history to learn from: all the frauds, and a sample of the rest."""
+"""Training sets sampled from the history."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_retrainer.store.archive import concatenated
-from fraudstream_retrainer.store.history import FRAUD, GENUINE, PRESUMED_FRAUD, History
+from fraudstream_retrainer.store.history import FRAUD, GENUINE, PRESUMED_FRAUD, History, card_hashes
 from fraudstream_schemas.columns import Array, one_batch, times_ms, to_numpy
 from fraudstream_schemas.errors import FraudstreamError
+
+_HOLDOUT_CARD_SHARE = 0.3
 
 
 class CannotTrain(FraudstreamError):
@@ -17,7 +19,7 @@ class CannotTrain(FraudstreamError):
 
 @dataclass(frozen=True)
 class Examples:
-    """In time order. A row's `weight` is the number of transactions that it stands for."""
+    """Labelled rows in time order. A row's `weight` is the number of transactions that it stands for."""
 
     rows: pa.RecordBatch
     is_fraud: Array
@@ -40,43 +42,6 @@ class Examples:
         return int(np.count_nonzero(self.is_fraud & ~self.presumed))
 
 
-def in_sample(ids: Array, share: float) -> Array:
-    """Picks by fingerprint, so the same rows are drawn in every run."""
-    return (ids & 0xFFFFFF) < share * 0x1000000
-
-
-def sample_examples(history: History, start_ms: int, as_of_ms: int, max_genuine: int) -> Examples:
-    outcomes = history.outcomes(start_ms, as_of_ms)
-    genuine = sum(int(np.count_nonzero(known == GENUINE)) for known in outcomes.values())
-    share = min(1.0, max_genuine / max(1, genuine))
-    tables, kinds = [], []
-    for day, known in outcomes.items():
-        ledger = history.day_index(day)
-        chosen = (known >= FRAUD) | ((known == GENUINE) & in_sample(ledger.ids, share))
-        if (chosen := chosen & (ledger.times >= start_ms)).any():
-            tables.append(pa.table(history.rows(day, chosen)))
-            kinds.append(known[chosen])
-    if not tables:
-        raise CannotTrain("No transaction has a known outcome yet: there are no fraud labels to learn from")
-    rows, kind = one_batch(concatenated(tables)), np.concatenate(kinds)
-    weight, presumed = np.where(kind == GENUINE, 1 / share, 1.0), kind == PRESUMED_FRAUD
-    if presumed.any():
-        weight[presumed] = to_numpy(rows["score"])[presumed]
-    return Examples(rows, kind >= FRAUD, weight, presumed)
-
-
-def sample_traffic(history: History, start_ms: int, end_ms: int, max_rows: int) -> pa.RecordBatch | None:
-    """An even sample of all transactions, labelled or not."""
-    ledgers = {day: history.day_index(day) for day in history.days(start_ms, end_ms)}
-    share = min(1.0, max_rows / max(1, sum(len(ledger.ids) for ledger in ledgers.values())))
-    tables = [
-        pa.table(history.rows(day, chosen))
-        for day, ledger in ledgers.items()
-        if (chosen := in_sample(ledger.ids, share) & (ledger.times >= start_ms) & (ledger.times < end_ms)).any()
-    ]
-    return one_batch(concatenated(tables)) if tables else None
-
-
 @dataclass(frozen=True)
 class LabelledMatrix:
     """Examples as arrays, in time order, with a column of `matrix` for each."""
@@ -93,3 +58,46 @@ class LabelledMatrix:
     def __getitem__(self, chosen: Array) -> "LabelledMatrix":
         matrix = self.matrix.compress(chosen, axis=1)
         return LabelledMatrix(self.names, matrix, self.is_fraud[chosen], self.weight[chosen], self.times[chosen])
+
+
+def is_holdout(rows: pa.RecordBatch, since_ms: int = 0) -> Array:
+    """Returns which rows belong to the holdout cards. Holding out whole days would hide new fraud from training."""
+    return (times_ms(rows) >= since_ms) & (((card_hashes(rows) >> 32) & 0xFFFF) < _HOLDOUT_CARD_SHARE * 0x10000)
+
+
+def in_sample(ids: Array, share: float) -> Array:
+    """Returns which rows are in a sample of this share. It goes by their hashes, so every run picks the same rows."""
+    return (ids & 0xFFFFFF) < share * 0x1000000
+
+
+def sample_examples(history: History, start_ms: int, as_of_ms: int, max_genuine: int) -> Examples:
+    """Returns every fraud known at `as_of_ms`, and a sample of about `max_genuine` genuine rows."""
+    outcomes = history.outcomes(start_ms, as_of_ms)
+    genuine = sum(int(np.count_nonzero(known == GENUINE)) for known in outcomes.values())
+    share = min(1.0, max_genuine / max(1, genuine))
+    tables, kinds = [], []
+    for day, known in outcomes.items():
+        index = history.day_index(day)
+        chosen = (known >= FRAUD) | ((known == GENUINE) & in_sample(index.ids, share))
+        if (chosen := chosen & (index.times >= start_ms)).any():
+            tables.append(pa.table(history.rows(day, chosen)))
+            kinds.append(known[chosen])
+    if not tables:
+        raise CannotTrain("No transaction has a known outcome yet: there are no fraud labels to learn from")
+    rows, kind = one_batch(concatenated(tables)), np.concatenate(kinds)
+    weight, presumed = np.where(kind == GENUINE, 1 / share, 1.0), kind == PRESUMED_FRAUD
+    if presumed.any():
+        weight[presumed] = to_numpy(rows["score"])[presumed]
+    return Examples(rows, kind >= FRAUD, weight, presumed)
+
+
+def sample_traffic(history: History, start_ms: int, end_ms: int, max_rows: int) -> pa.RecordBatch | None:
+    """Returns a uniform sample of all transactions, labelled or not, or None if there are none."""
+    indexes = {day: history.day_index(day) for day in history.days(start_ms, end_ms)}
+    share = min(1.0, max_rows / max(1, sum(len(index.ids) for index in indexes.values())))
+    tables = [
+        pa.table(history.rows(day, chosen))
+        for day, index in indexes.items()
+        if (chosen := in_sample(index.ids, share) & (index.times >= start_ms) & (index.times < end_ms)).any()
+    ]
+    return one_batch(concatenated(tables)) if tables else None

@@ -1,4 +1,4 @@
-"""Chooses a model's inputs, and works out the figures over all traffic that they need."""
+"""Chooses a model's inputs, and computes the amount quantiles and text frequencies that they need."""
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ _FRAUDS_MISSING, _GENUINE_MISSING = 0.1, 0.01
 
 
 def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict[str, str]]:
-    """The inputs, and why each other candidate was left out."""
+    """Returns the inputs, and why each other candidate was left out."""
     genuine = examples.rows.filter(~examples.is_fraud)
     quantiles = np.quantile(to_numpy(genuine["amount"]), np.arange(1, 101) / 100).tolist()
     shares = {name: _shares(pc.ascii_lower(genuine[field])) for name, field in SHARES.items()}
@@ -27,7 +27,7 @@ def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict
     left_out = {
         name: why
         for name, values in zip(candidates, matrix, strict=True)
-        if (why := _unfit(name, values) or _gives_away(name, values, examples.is_fraud))
+        if (why := _why_useless(name, values) or _gives_away(name, values, examples.is_fraud))
     }
     names = [name for name in candidates if name not in left_out]
     if not names:
@@ -65,8 +65,8 @@ def _enough_to_judge(frauds: Array, genuine: Array) -> bool:
     return len(frauds) >= _MIN_FRAUDS_TO_JUDGE and len(genuine) >= _MIN_ROWS_TO_JUDGE
 
 
-def _unfit(name: str, values: Array) -> str | None:
-    """`values` are in time order."""
+def _why_useless(name: str, values: Array) -> str | None:
+    """Returns why these values, in time order, are of no use as an input, or None."""
     present = values[~np.isnan(values)]
     if not len(present):
         return "the data lacks its field"

@@ -1,4 +1,4 @@
-"""What every model is fitted on, and what fitting one gives."""
+"""The result of fitting any kind of model, and its calibration."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,29 +7,25 @@ from typing import Any
 import numpy as np
 
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.bundle import Calibration
 
 
 @dataclass(frozen=True)
 class FittedModel:
-    """A model's file, and all that it takes to fit the same model to other rows."""
+    """A model's file, the parameters with which to fit it again, and functions that predict with it."""
 
     serialized: bytes
     params: dict[str, Any]
     calibration: Calibration
     margins: Callable[[Array], Array]
-    # By the library that trained it, for the check rows.
+    # The training library's own predictions, which the bundle's check rows record.
     library_margins: Callable[[Array], Array]
 
     def scores(self, matrix: Array) -> Array:
-        return probabilities(self.margins(matrix), self.calibration.slope, self.calibration.intercept)
-
-    def library_scores(self, matrix: Array) -> Array:
-        return probabilities(self.library_margins(matrix), self.calibration.slope, self.calibration.intercept)
+        return self.calibration.scores(self.margins(matrix))
 
 
-def platt(margins: Array, is_fraud: Array, weight: Array) -> Calibration:
+def platt_scaling(margins: Array, is_fraud: Array, weight: Array) -> Calibration:
     from sklearn.linear_model import LogisticRegression
 
     regression = LogisticRegression(C=10, solver="newton-cholesky")

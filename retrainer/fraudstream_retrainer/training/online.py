@@ -1,17 +1,16 @@
-"""A river learner that corrects the live model's log-odds, one label at a time. A case base learns by growing."""
+"""Online learning between retrainings: corrections to the live model's log-odds, or new cases for a k-NN model."""
 
 from typing import Any
 
 import numpy as np
 from msgspec import structs
 
-from fraudstream_retrainer.deployment.promotion import is_holdout
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_retrainer.training.choices import CASE_BASED
-from fraudstream_retrainer.training.dataset import in_sample
+from fraudstream_retrainer.training.dataset import in_sample, is_holdout
 from fraudstream_retrainer.training.trainer import nan_to_none
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.time import DAY_MS, day_start, to_ms
+from fraudstream_schemas.time import DAY_MS, day_start
 from fraudstream_scorer.model.bundle import Bundle, Case, Correction
 from fraudstream_scorer.model.model import Model, bin_indices
 
@@ -24,7 +23,7 @@ def uncorrected(bundle: Bundle) -> Bundle:
 
 
 class OnlineLearner:
-    """A logistic regression on each input's bin, learning from the labels that came after the trees were fitted.
+    """A logistic regression on each input's bin, fitted to the labels that came after the base model's training.
 
     It keeps nothing on disk: after a restart it goes through the same days again.
     """
@@ -33,8 +32,8 @@ class OnlineLearner:
         from river import linear_model, optim
 
         self.base, self._history = Model(base), history
-        self._start_ms = to_ms(base.manifest.training.last_event) + 1
-        self._learnt_until_ms = day_start(to_ms(base.manifest.training.as_of))
+        self._start_ms = self.base.last_event_ms + 1
+        self._learnt_until_ms = day_start(self.base.trained_at_ms)
         self._edges = {
             name: each.edges for name, each in base.manifest.reference.items() if name in base.manifest.inputs.names
         }
@@ -53,38 +52,36 @@ class OnlineLearner:
             self._learnt_until_ms = as_of_ms
 
     def bundle(self) -> Bundle:
-        """The model with what has been learnt, as plain arrays."""
+        """Returns the base bundle with the corrections or cases learnt so far."""
         weights, base = self._regression.weights, self.base.bundle
         if self._keeps_cases:
             return Bundle(structs.replace(base.manifest, cases=list(self._cases.values())), base.model)
         corrections = {
-            name: Correction(edges, [weights.get((name, place), 0.0) for place in range(len(edges) + 2)])
+            name: Correction(edges, [weights.get((name, number), 0.0) for number in range(len(edges) + 2)])
             for name, edges in self._edges.items()
         }
         return Bundle(structs.replace(base.manifest, corrections=corrections), base.model)
 
-    def _learn(self, day: int, news: Array) -> None:
-        """The held-out cards are left for judging it."""
-        ledger = self._history.day_index(day)
-        recipe = self.base.bundle.manifest.training.params
-        share = recipe["genuine_share"] if self._keeps_cases else min(1.0, _GENUINE_A_DAY / len(news))
-        chosen = ((news == FRAUD) | ((news == GENUINE) & in_sample(ledger.ids, share))) & (
-            ledger.times >= self._start_ms
-        )
-        if not chosen.any():
+    def _learn(self, day: int, new_outcomes: Array) -> None:
+        """Learns from the day's newly known outcomes, except those of the holdout cards."""
+        index = self._history.day_index(day)
+        params = self.base.bundle.manifest.training.params
+        share = params["genuine_share"] if self._keeps_cases else min(1.0, _GENUINE_A_DAY / len(new_outcomes))
+        chosen = (new_outcomes == FRAUD) | ((new_outcomes == GENUINE) & in_sample(index.ids, share))
+        if not (chosen := chosen & (index.times >= self._start_ms)).any():
             return
         rows = self._history.rows(day, chosen)
         matrix = self.base.matrix(rows)
-        is_fraud, learnt = news[chosen] == FRAUD, np.flatnonzero(~is_holdout(rows, 0)).tolist()
+        is_fraud, training_rows = new_outcomes[chosen] == FRAUD, np.flatnonzero(~is_holdout(rows)).tolist()
         if self._keeps_cases:
-            # By id, so that a later label takes the place of an earlier one.
-            ids = ledger.ids[chosen].tolist()
-            self._cases |= {ids[row]: Case(nan_to_none(matrix[:, row]), bool(is_fraud[row])) for row in learnt}
+            # By id, so that a later label replaces an earlier one.
+            ids = index.ids[chosen].tolist()
+            self._cases |= {ids[row]: Case(nan_to_none(matrix[:, row]), bool(is_fraud[row])) for row in training_rows}
             return
         values = dict(zip(self.base.inputs.names, matrix, strict=True))
         bins = {name: bin_indices(values[name], edges).tolist() for name, edges in self._edges.items()}
         offsets = self.base.log_odds(matrix) - np.log(share)
-        for row in learnt:
-            # The trees' opinion stands in for the intercept, so that only what they get wrong is learnt.
+        for row in training_rows:
+            # The base model's log-odds serve as the intercept, so that only its errors are learnt.
             self._regression.intercept = float(offsets[row])
             self._regression.learn_one({(name, bins[name][row]): 1.0 for name in bins}, bool(is_fraud[row]))

@@ -1,4 +1,4 @@
-"""From the history to a bundle."""
+"""Trains a model on the history, and packs it into a bundle with its thresholds and PSI reference."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from fraudstream_retrainer.drift.monitor import WEEK_MS
 from fraudstream_retrainer.drift.psi import SCORE, reference_histogram
 from fraudstream_retrainer.store.history import FRAUD, History
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE, Budget, ScoredTraffic
@@ -19,9 +18,10 @@ from fraudstream_retrainer.training.dataset import (
     sample_traffic,
 )
 from fraudstream_retrainer.training.feature_selection import choose_inputs
+from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
 from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MAX_REVIEW_THRESHOLD, Thresholds
-from fraudstream_schemas.time import DAY_MS, Duration, to_datetime
+from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration, to_datetime
 from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, CheckRow, Histogram, Manifest, Training
 from fraudstream_scorer.model.inputs import InputReader
 
@@ -29,7 +29,7 @@ MIN_FRAUDS = 10
 _VALIDATION_SHARE = 0.2
 _TRAFFIC_ROWS = 200_000
 _CHECK_ROWS = 64
-# At a busy merchant this is just the age of the last tallies, so its drift says nothing about customers.
+# At a busy merchant this is just the age of the last statistics, so its drift says nothing about customers.
 _FOLLOWS_LABEL_FEED = "merchant_days_since_genuine_"
 
 
@@ -71,64 +71,69 @@ class Trainer:
     policy: TrainingPolicy
     budget: Budget
 
+    @property
+    def uses_merchants(self) -> bool:
+        return any(name.startswith("merchant_") for name in self.features)
+
     def examples(self, as_of_ms: int, start_ms: int | None = None) -> Examples:
-        """The policy's span, made longer where it holds few frauds. Rows with whole windows, if enough."""
+        """Samples the policy's span, longer if it has few frauds. Rows with partial history go, if enough remain."""
         days = self.history.days(start_ms or 0, as_of_ms) or [as_of_ms]
         newest, span_ms = min(days[-1] + DAY_MS, as_of_ms - self.history.label_delay_ms), self.policy.span.ms
         while newest - span_ms > days[0] and self._frauds(newest - span_ms, as_of_ms) < 50 * MIN_FRAUDS:
             span_ms *= 2
         start_ms = max(start_ms or 0, newest - span_ms)
         examples = sample_examples(self.history, start_ms, as_of_ms, self.policy.max_genuine_rows)
-        whole = ~to_numpy(examples.rows["partial_history"])
-        return examples[whole] if examples.is_fraud[whole].sum() >= 0.5 * examples.is_fraud.sum() else examples
+        full_windows = ~to_numpy(examples.rows["partial_history"])
+        enough = examples.is_fraud[full_windows].sum() >= 0.5 * examples.is_fraud.sum()
+        return examples[full_windows] if enough else examples
 
     def train(
         self,
         examples: Examples,
         as_of_ms: int,
         search: bool = True,
-        recipe: Manifest | None = None,
+        template: Manifest | None = None,
         traffic_rows: int = _TRAFFIC_ROWS,
         held_out: Array | None = None,
     ) -> Trained:
-        """Given an earlier model's manifest as `recipe`, it fits that kind of model once, and keeps its calibration.
+        """Tunes a model, validating on the `held_out` rows or else the latest, then refits it on all the examples.
 
-        The rows that are `held_out` validate, or else the latest do.
+        With `template`, an earlier model's manifest, it skips tuning and keeps that model's parameters and calibration.
         """
         from fraudstream_retrainer.training.methods import refit, tune
 
-        later = validation_rows(examples) if held_out is None else held_out
+        is_validation = validation_rows(examples) if held_out is None else held_out
         inputs, left_out = choose_inputs(examples, self.features)
         reader = InputReader(inputs)
-        matrix = reader.matrix(examples.rows)
-        rows = LabelledMatrix(inputs.names, matrix, examples.is_fraud, examples.weight, examples.times)
-        as_of_ms = min(as_of_ms, self._last_event_ms(as_of_ms) + 1)
+        rows = LabelledMatrix(
+            inputs.names, reader.matrix(examples.rows), examples.is_fraud, examples.weight, examples.times
+        )
+        last_day = self.history.day_index(self.history.days(0, as_of_ms)[-1])
+        as_of_ms = min(as_of_ms, int(last_day.times[-1]) + 1)
         rows_a_day, validation = self.rows_a_day(as_of_ms), None
-        if recipe:
-            final = refit(recipe.training.params, recipe.calibration, rows)
+        if template:
+            final = refit(template.training.params, template.calibration, rows)
         else:
             alert_share = self.budget.alert_share(rows_a_day) or DEFAULT_SHARE
-            fitted = tune(self.policy, rows[~later], unseen := rows[later], alert_share, search)
-            validation = Validation(examples[later], fitted.scores(unseen.matrix))
+            fitted = tune(self.policy, rows[~is_validation], unseen := rows[is_validation], alert_share, search)
+            validation = Validation(examples[is_validation], fitted.scores(unseen.matrix))
             final = refit(fitted.params, fitted.calibration, rows)
 
         traffic = sample_traffic(self.history, as_of_ms - WEEK_MS, as_of_ms, traffic_rows)
         assert traffic is not None
         recent = reader.matrix(traffic)
         recent_scores = final.scores(recent)
-        # Best for a budget is the latest week, if it has no outcomes yet and so was not trained on.
+        # The threshold comes from the latest week if that was not trained on, or else from the validation rows.
         week_unseen = times_ms(traffic)[0] > examples.times[~examples.is_fraud][-1] - DAY_MS
         week = ScoredTraffic(recent_scores, times_ms(traffic), as_of_ms, rows_a_day)
-        ordinary, rows_a_day = week.without_bursts(
-            self.budget, recipe.thresholds.review if recipe else MAX_REVIEW_THRESHOLD
-        )
+        in_force = template.thresholds.review if template else MAX_REVIEW_THRESHOLD
+        ordinary, rows_a_day = week.without_bursts(self.budget, in_force)
         sample = ordinary, np.ones(len(ordinary))
         if validation and not (week_unseen and len(traffic) >= len(validation.scores) / 8):
             sample = validation.scores, validation.examples.weight
         review = self.budget.review_threshold(*sample, rows_a_day)
-        decline = validation.decline_threshold(self.budget) if validation else recipe and recipe.thresholds.decline
+        decline = validation.decline_threshold(self.budget) if validation else template and template.thresholds.decline
 
-        checked = matrix.take(_check_positions(examples.is_fraud), axis=1)
         first, last = to_datetime(examples.times[0]), to_datetime(examples.times[-1])
         size, quality = round(examples.weight.sum()), validation.quality() if validation else {}
         manifest = Manifest(
@@ -136,25 +141,23 @@ class Trainer:
             inputs,
             final.calibration,
             Thresholds(review, max(decline, review) if decline else None),
-            _references(dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores}, self._filling(traffic)),
-            _check_rows(inputs.names, checked, final.library_scores(checked)),
+            self._psi_reference(traffic, dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores}),
+            check_rows(final, rows),
             Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.params, quality),
         )
         return Trained(Bundle(manifest, final.serialized), left_out, validation)
 
-    def _filling(self, traffic: pa.RecordBatch) -> tuple[str, ...]:
-        """How the names begin of the inputs whose windows had not filled by the time of this traffic."""
-        if to_numpy(traffic["partial_history"]).mean() > 0.1:
-            return "card_", "merchant_", SCORE
+    def _psi_reference(self, traffic: pa.RecordBatch, values: dict[str, Array]) -> dict[str, Histogram]:
+        """Returns each input's histogram, except for those whose windows were still filling, which drift anyway."""
         # A merchant's windows end a label delay back, so they fill that much later.
         known_ms = times_ms(traffic)[0] - self.history.label_delay_ms - self.history.transactions.days()[0]
-        return ("merchant_",) if known_ms < MAX_MERCHANT_WINDOW.ms else ()
-
-    def _last_event_ms(self, as_of_ms: int) -> int:
-        return int(self.history.day_index(self.history.days(0, as_of_ms)[-1]).times[-1])
+        skipped: tuple[str, ...] = ("merchant_" if known_ms < MAX_MERCHANT_WINDOW.ms else _FOLLOWS_LABEL_FEED,)
+        if to_numpy(traffic["partial_history"]).mean() > 0.1:
+            skipped = "card_", "merchant_", SCORE
+        return {name: reference_histogram(column) for name, column in values.items() if not name.startswith(skipped)}
 
     def rows_a_day(self, as_of_ms: int) -> float:
-        """Over the last week, and 0 if it had no transactions."""
+        """Returns the mean daily number of transactions over the last week, or 0 if it had none."""
         days = self.history.days(as_of_ms - WEEK_MS, as_of_ms)
         times = np.concatenate([np.empty(0, np.int64), *(self.history.day_index(day).times for day in days)])
         times = times[times < as_of_ms]
@@ -173,7 +176,7 @@ def require_both_outcomes(frauds: int, genuine: int) -> None:
 
 
 def validation_rows(examples: Examples) -> Array:
-    """The last fifth by time, or more where that has under a tenth of the frauds."""
+    """Returns which rows validate: the last fifth by time, or more where that has under a tenth of the frauds."""
     frauds, genuine = examples.times[examples.is_fraud & ~examples.presumed], examples.times[~examples.is_fraud]
     require_both_outcomes(len(frauds), len(genuine))
     cut = genuine[int(len(genuine) * (1 - _VALIDATION_SHARE))]
@@ -183,19 +186,12 @@ def validation_rows(examples: Examples) -> Array:
     return examples.times >= cut
 
 
-def _references(values: dict[str, Array], filling: tuple[str, ...]) -> dict[str, Histogram]:
-    """None for the inputs whose windows were still filling, since they would drift by themselves."""
-    unwatched = (*filling, _FOLLOWS_LABEL_FEED)
-    return {name: reference_histogram(column) for name, column in values.items() if not name.startswith(unwatched)}
-
-
-def _check_positions(is_fraud: Array) -> Array:
-    return np.concatenate([np.flatnonzero(kind)[-_CHECK_ROWS // 2 :] for kind in (is_fraud, ~is_fraud)])
-
-
-def _check_rows(names: list[str], matrix: Array, scores: Array) -> list[CheckRow]:
-    rows = (dict(zip(names, nan_to_none(row), strict=True)) for row in matrix.T)
-    return [CheckRow(row, score) for row, score in zip(rows, scores.tolist(), strict=True)]
+def check_rows(model: FittedModel, rows: LabelledMatrix) -> list[CheckRow]:
+    """Returns the newest rows of each outcome, with the scores that the training library gives them."""
+    newest = [np.flatnonzero(kind)[-_CHECK_ROWS // 2 :] for kind in (rows.is_fraud, ~rows.is_fraud)]
+    matrix = rows.matrix.take(np.concatenate(newest), axis=1)
+    inputs = (dict(zip(rows.names, nan_to_none(row), strict=True)) for row in matrix.T)
+    return list(map(CheckRow, inputs, model.calibration.scores(model.library_margins(matrix)).tolist()))
 
 
 def nan_to_none(values: Array) -> list[float | None]:

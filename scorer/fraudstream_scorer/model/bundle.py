@@ -8,10 +8,13 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
+from fraudstream_schemas.columns import Array
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle, require_format
+from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.inputs import Inputs
 
 BUNDLE_FORMAT = 1
@@ -23,6 +26,12 @@ class Calibration(Struct, frozen=True):
 
     slope: float = 1.0
     intercept: float = 0.0
+
+    def log_odds(self, margins: Array) -> Array:
+        return margins.astype(np.float64) * self.slope + self.intercept
+
+    def scores(self, margins: Array) -> Array:
+        return probabilities(margins, self.slope, self.intercept)
 
 
 class Histogram(Struct, frozen=True):

@@ -6,9 +6,9 @@ from msgspec import DecodeError
 
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import BadBundle
+from fraudstream_schemas.time import to_ms
 from fraudstream_scorer.inference.ensembles import Boosted
 from fraudstream_scorer.inference.serialization import deserialize
-from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.inputs import InputReader
 
@@ -27,6 +27,8 @@ class Model:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.version, self.inputs = bundle, bundle.version, bundle.manifest.inputs
+        training = bundle.manifest.training
+        self.trained_at_ms, self.last_event_ms = to_ms(training.as_of), to_ms(training.last_event)
         try:
             self._predictor, names = deserialize(bundle.model)
             if names != self.inputs.names:
@@ -43,12 +45,10 @@ class Model:
         return self._reader.matrix(batch)
 
     def scores(self, matrix: Array) -> Array:
-        calibration = self.bundle.manifest.calibration
-        return probabilities(self._margins(matrix), calibration.slope, calibration.intercept)
+        return self.bundle.manifest.calibration.scores(self._margins(matrix))
 
     def log_odds(self, matrix: Array) -> Array:
-        calibration = self.bundle.manifest.calibration
-        return self._margins(matrix).astype(np.float64) * calibration.slope + calibration.intercept
+        return self.bundle.manifest.calibration.log_odds(self._margins(matrix))
 
     def contributions(self, matrix: Array) -> Array:
         """Returns each input's contribution to each row's log-odds, shaped like the matrix."""

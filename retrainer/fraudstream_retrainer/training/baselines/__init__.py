@@ -1,1 +1,1 @@
-"""The published methods: fitted by scikit-learn, imbalanced-learn and XGBoost, and handed over as plain arrays."""
+"""Baseline models from the literature, listed in `catalogue.py`. Each is converted to arrays for the scorer."""

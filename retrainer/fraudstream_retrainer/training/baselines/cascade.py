@@ -1,6 +1,6 @@
-"""Puts a few shallow trees before a dear model, to clear as many rows as the stated loss of recall allows."""
+"""Puts shallow trees in front of an expensive model, to clear as many rows as the allowed loss of recall permits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -13,14 +13,14 @@ from fraudstream_scorer.inference.ensembles import Boosted
 from fraudstream_scorer.inference.serialization import deserialize, serialize
 from fraudstream_scorer.model.bundle import Calibration
 
-_SCREEN = xgb.Hyperparameters(depth=4, rounds=150)
+_FIRST_STAGE = xgb.Hyperparameters(depth=4, rounds=150)
 # Rows to pass on for each that may alert. A few validation frauds cannot show a small loss, so never fewer than five.
 _PASSED_PER_ALERT = (5, 10, 20, 40)
 
 
 @dataclass(frozen=True)
 class CascadeParams:
-    """`slope` and `intercept` put the screen's margins on the dear model's scale."""
+    """The share of rows that reach the second stage, and the rescaling of the first stage's margins to its scale."""
 
     passed_share: float
     slope: float
@@ -28,45 +28,46 @@ class CascadeParams:
     # On the validation rows, at the alert budget.
     recall_loss: float
 
-    @classmethod
-    def settled(
-        cls, dear: FittedModel, train: LabelledMatrix, validation: LabelledMatrix, alert_share: float, max_loss: float
-    ) -> tuple["CascadeParams", FittedModel]:
-        """The smallest share to pass on that keeps to the loss, or all. Also the cascade that showed it."""
-        screen = xgb.refit(_SCREEN, Calibration(), train)
-        own = xgb.calibrate(screen.margins(validation.matrix), validation, _SCREEN)
-        scale = (
-            own.slope / dear.calibration.slope,
-            (own.intercept - dear.calibration.intercept) / dear.calibration.slope,
-        )
-        alone = recall_at(dear.margins(validation.matrix), validation, alert_share)
-        for share in (*(times * alert_share for times in _PASSED_PER_ALERT if times * alert_share < 1), 1.0):
-            cascade = cls(share, *scale, 0.0)._joined(screen, dear, train)
-            loss = alone - recall_at(cascade.margins(validation.matrix), validation, alert_share)
-            if loss <= max_loss:
-                break
-        return cls(share, *scale, loss), cascade
 
-    def before(self, dear: FittedModel, rows: LabelledMatrix) -> FittedModel:
-        return self._joined(xgb.refit(_SCREEN, Calibration(), rows), dear, rows)
+def tune(
+    second_stage: FittedModel, train: LabelledMatrix, validation: LabelledMatrix, alert_share: float, max_loss: float
+) -> FittedModel:
+    """Returns the cascade that passes on the smallest share of rows while losing at most `max_loss` of recall."""
+    first_stage = xgb.refit(_FIRST_STAGE, Calibration(), train)
+    own = xgb.calibrate(first_stage.margins(validation.matrix), validation, _FIRST_STAGE)
+    target = second_stage.calibration
+    scale = own.slope / target.slope, (own.intercept - target.intercept) / target.slope
+    alone = recall_at(second_stage.margins(validation.matrix), validation, alert_share)
+    for share in (*(times * alert_share for times in _PASSED_PER_ALERT if times * alert_share < 1), 1.0):
+        cascade = _combine(CascadeParams(share, *scale, 0.0), first_stage, second_stage, train)
+        loss = alone - recall_at(cascade.margins(validation.matrix), validation, alert_share)
+        if loss <= max_loss:
+            break
+    return replace(cascade, params=second_stage.params | {"cascade": asdict(CascadeParams(share, *scale, loss))})
 
-    def _joined(self, screen: FittedModel, dear: FittedModel, rows: LabelledMatrix) -> FittedModel:
-        if self.passed_share == 1:
-            return dear
-        cheap = deserialize(screen.serialized)[0]
-        assert isinstance(cheap, Boosted)
-        cheap = replace(cheap, trees=cheap.trees.rescaled(self.slope, self.intercept))
-        margins = cheap.margins(rows.matrix)
-        gate = float(np.quantile(margins, 1 - self.passed_share, weights=rows.weight, method="inverted_cdf"))
-        part = Cascade(cheap, gate, deserialize(dear.serialized)[0])
 
-        def library_margins(matrix: Array) -> Array:
-            cleared = screen.library_margins(matrix) * self.slope + self.intercept
-            return np.where(cheap.margins(matrix) < gate, cleared, soft_maximum(dear.library_margins(matrix), gate))
+def refit(params: CascadeParams, second_stage: FittedModel, rows: LabelledMatrix) -> FittedModel:
+    cascade = _combine(params, xgb.refit(_FIRST_STAGE, Calibration(), rows), second_stage, rows)
+    return replace(cascade, params=second_stage.params | {"cascade": asdict(params)})
 
-        return replace(
-            dear, serialized=serialize(part, rows.names), margins=part.margins, library_margins=library_margins
-        )
+
+def _combine(params: CascadeParams, first: FittedModel, second: FittedModel, rows: LabelledMatrix) -> FittedModel:
+    if params.passed_share == 1:
+        return second
+    boosted = deserialize(first.serialized)[0]
+    assert isinstance(boosted, Boosted)
+    boosted = replace(boosted, trees=boosted.trees.rescaled(params.slope, params.intercept))
+    margins = boosted.margins(rows.matrix)
+    threshold = float(np.quantile(margins, 1 - params.passed_share, weights=rows.weight, method="inverted_cdf"))
+    cascade = Cascade(boosted, threshold, deserialize(second.serialized)[0])
+
+    def library_margins(matrix: Array) -> Array:
+        cleared = first.library_margins(matrix) * params.slope + params.intercept
+        passed = soft_maximum(second.library_margins(matrix), threshold)
+        return np.where(boosted.margins(matrix) < threshold, cleared, passed)
+
+    serialized = serialize(cascade, rows.names)
+    return FittedModel(serialized, second.params, second.calibration, cascade.margins, library_margins)
 
 
 def recall_at(margins: Array, rows: LabelledMatrix, alert_share: float) -> float:

@@ -1,9 +1,9 @@
-"""Each single model, with its settings and its grid. Where a paper gives them, they are the paper's."""
+"""Each baseline with its default settings and its search grid. Where a paper gives them, they are the paper's."""
 
 from fraudstream_retrainer.training.baselines.dense_models import lda, logistic, mlp, pca_svm, svm
 from fraudstream_retrainer.training.baselines.estimator import Method
 from fraudstream_retrainer.training.baselines.knn_models import knn, mars_ann_cbr
-from fraudstream_retrainer.training.baselines.tree_models import cart, extreme_boosting, forest, gradient_boosting
+from fraudstream_retrainer.training.baselines.tree_models import cart, forest, gradient_boosting, xgboost_trees
 
 STACK = "stack"
 STACK_MEMBERS = ("xgboost", "forest", "boosting", "mlp")
@@ -12,7 +12,7 @@ _SVM, _SVM_GRID = {"c": 10, "gamma": 0.01}, {"c": (0.1, 1, 10), "gamma": (0.001,
 
 METHODS: dict[str, Method] = {
     "xgboost": Method(
-        extreme_boosting,
+        xgboost_trees,
         {"trees": 300, "rate": 0.1, "depth": 5},
         {"trees": (100, 200, 300), "rate": (0.01, 0.1), "depth": (3, 5, 7)},
     ),

@@ -1,4 +1,4 @@
-"""The estimators that fit weights: linear models, support vector machines, and the network."""
+"""The baselines that fit weights: linear models, support vector machines, and the neural network."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,27 +24,27 @@ _L1_SOLVER = "liblinear" if sklearn.__version__.startswith(("1.8.", "1.9.")) els
 
 
 def logistic(data: PreparedData, c: float, penalty: str) -> FittedEstimator:
-    solving = {"l1_ratio": 1, "solver": _L1_SOLVER, "tol": 1e-3} if penalty == "l1" else {"solver": "newton-cholesky"}
-    model = LogisticRegression(C=c, random_state=0, **solving)
+    solver = {"l1_ratio": 1, "solver": _L1_SOLVER, "tol": 1e-3} if penalty == "l1" else {"solver": "newton-cholesky"}
+    model = LogisticRegression(C=c, random_state=0, **solver)
     return _linear(model.fit(data.x.astype(np.float64), data.y, sample_weight=data.weight))
 
 
 def lda(data: PreparedData, shrinkage: float) -> FittedEstimator:
-    """A class weight would only move its intercept. Shrinkage lets it take inputs that repeat each other."""
+    """Fits linear discriminant analysis, shrunk for collinear inputs. Class weights would only move its intercept."""
     model = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)
     return _linear(model.fit(data.x.astype(np.float64), data.y))
 
 
 def svm(data: PreparedData, c: float, gamma: float) -> FittedEstimator:
-    part, model = _support_vectors(data, c, gamma)
-    return FittedEstimator(part, lambda matrix: model.decision_function(matrix.T))
+    predictor, model = _support_vectors(data, c, gamma)
+    return FittedEstimator(predictor, lambda matrix: model.decision_function(matrix.T))
 
 
 def pca_svm(data: PreparedData, variance: float, c: float, gamma: float) -> FittedEstimator:
     pca = PCA(variance, svd_solver="covariance_eigh").fit(data.x.astype(np.float64))
-    part, model = _support_vectors(replace(data, x=pca.transform(data.x)), c, gamma)
-    part = replace(part, components=_floats(pca.components_.T), offsets=_floats(-pca.components_ @ pca.mean_))
-    return FittedEstimator(part, lambda matrix: model.decision_function(pca.transform(matrix.T)))
+    predictor, model = _support_vectors(replace(data, x=pca.transform(data.x)), c, gamma)
+    predictor = replace(predictor, components=_floats(pca.components_.T), offsets=_floats(-pca.components_ @ pca.mean_))
+    return FittedEstimator(predictor, lambda matrix: model.decision_function(pca.transform(matrix.T)))
 
 
 def mlp(data: PreparedData, layers: Sequence[int], rate: float) -> FittedEstimator:
@@ -60,13 +60,13 @@ def mlp(data: PreparedData, layers: Sequence[int], rate: float) -> FittedEstimat
     model.fit(data.x.astype(np.float64), data.y, sample_weight=data.weight)
     # So that its output is the margin, which a probability would round away.
     model.out_activation_ = "identity"
-    part = Network(list(map(_floats, model.coefs_)), list(map(_floats, model.intercepts_)))
-    return FittedEstimator(part, lambda matrix: model.predict_proba(matrix.T)[:, 1].copy())
+    predictor = Network(list(map(_floats, model.coefs_)), list(map(_floats, model.intercepts_)))
+    return FittedEstimator(predictor, lambda matrix: model.predict_proba(matrix.T)[:, 1].copy())
 
 
 def _linear(model: Any) -> FittedEstimator:
-    part = Linear(_floats(model.coef_[0]), float(model.intercept_[0]))
-    return FittedEstimator(part, lambda matrix: model.decision_function(matrix.T))
+    predictor = Linear(_floats(model.coef_[0]), float(model.intercept_[0]))
+    return FittedEstimator(predictor, lambda matrix: model.decision_function(matrix.T))
 
 
 def _support_vectors(data: PreparedData, c: float, gamma: float) -> tuple[SupportVectors, Any]:
@@ -76,5 +76,5 @@ def _support_vectors(data: PreparedData, c: float, gamma: float) -> tuple[Suppor
 
 
 def _floats(array: Array) -> Array:
-    """Without what is too small to matter, and would be slow to multiply."""
+    """Converts to float32, with zero for values so tiny that multiplying by them would be slow."""
     return np.ascontiguousarray(np.where(np.abs(array) < 1e-12, 0, array), np.float32)

@@ -1,6 +1,6 @@
 """The search in MARS's forward pass: what each possible pair of hinges would take off the squared error.
 
-The model so far is held as an orthonormal basis. A candidate's worth follows from its inner products with that basis
+The model so far is held as an orthonormal basis. A candidate's gain follows from its inner products with that basis
 and with the target. One pass over the rows gives those for every knot, and a later step adds only the new vectors'.
 """
 
@@ -16,7 +16,7 @@ from fraudstream_schemas.columns import Array
 DEPENDENT = 1e-8
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     gain: float
     variable: int
     knot: float
@@ -24,7 +24,7 @@ class Offer(NamedTuple):
 
 @dataclass
 class Parent:
-    """A term that hinges may multiply. Its figures, by variable and knot, are of the part outside the basis.
+    """A term that hinges may multiply. Its inner products, by variable and knot, are of what lies outside the basis.
 
     The first knot is the variable's minimum, so its hinge is the straight line. A mirrored pair of hinges spans the
     same space as that line and one hinge.
@@ -40,11 +40,11 @@ class Parent:
 
 
 class HingeSearch:
-    def __init__(self, rows: Array, target: Array, weights: Array, candidate_knots: int) -> None:
-        self._root_weights, self._target = np.sqrt(weights), target
+    def __init__(self, rows: Array, target: Array, candidate_knots: int) -> None:
+        self._target = target
         self._basis = np.empty((0, len(rows)))
         shares = np.arange(candidate_knots) / candidate_knots
-        self._knots = np.array([np.quantile(x, shares, weights=weights, method="inverted_cdf") for x in rows.T])
+        self._knots = np.array([np.quantile(x, shares, method="inverted_cdf") for x in rows.T])
         self._bins = np.array(
             [np.searchsorted(knots, x, "right") - 1 for knots, x in zip(self._knots, rows.T, strict=True)], np.int32
         )
@@ -57,9 +57,8 @@ class HingeSearch:
     def squared_error(self) -> float:
         return float(np.sum(self._outside(self._target) ** 2))
 
-    def include(self, values: Array) -> bool:
+    def include(self, column: Array) -> bool:
         """Adds a term to the basis, unless it lies there already."""
-        column = values * self._root_weights
         # Twice, as one pass leaves rounding errors that grow with each vector.
         rest = self._outside(self._outside(column))
         if not rest @ rest > DEPENDENT * (column @ column):
@@ -68,7 +67,6 @@ class HingeSearch:
         return True
 
     def parent(self, values: Array, own_variables: list[int]) -> Parent:
-        values = values * self._root_weights
         squared, with_line, above = _lengths(self._bins, self._past_knot, self._knots, values)
         allowed = (above >= self._end_span) & (above[:, :1] - above >= self._end_span)
         allowed[:, 0] = True
@@ -76,7 +74,7 @@ class HingeSearch:
         with_target = self._products(values, self._target[None])[:, :, 0]
         return Parent(values, allowed, DEPENDENT * squared, squared, with_line, with_target)
 
-    def best_knot(self, parent: Parent) -> Offer:
+    def best_knot(self, parent: Parent) -> Candidate:
         self._catch_up(parent)
         line_is_new = parent.squared[:, :1] > parent.floor[:, :1]
         line_squared = np.where(line_is_new, parent.squared[:, :1], np.inf)
@@ -86,7 +84,7 @@ class HingeSearch:
         gains = with_target**2 / np.where(squared > parent.floor, squared, np.inf)
         gains = np.where(parent.allowed, gains + parent.with_target[:, :1] ** 2 / line_squared, 0)
         variable, knot = np.unravel_index(np.argmax(gains), gains.shape)
-        return Offer(float(gains[variable, knot]), int(variable), float(self._knots[variable, knot]))
+        return Candidate(float(gains[variable, knot]), int(variable), float(self._knots[variable, knot]))
 
     def _catch_up(self, parent: Parent) -> None:
         vectors = self._basis[parent.vectors_seen :]
@@ -107,15 +105,15 @@ class HingeSearch:
 
 @kernel
 def _hinge_products(bins: Array, past_knot: Array, knots: Array, rows: Array, vectors: Array) -> Array:
-    """For each variable, knot and vector: the sum over the rows of the hinge times the vector."""
+    """Returns for each variable, knot and vector the sum over the rows of the hinge times the vector."""
     products = np.zeros((*knots.shape, vectors.shape[1]))
     for variable in range(len(knots)):
         sums, moments = np.zeros(products.shape[1:]), products[variable]
-        for at, row in enumerate(rows):
+        for position, row in enumerate(rows):
             knot, past = bins[variable, row], past_knot[variable, row]
             for vector in range(vectors.shape[1]):
-                sums[knot, vector] += vectors[at, vector]
-                moments[knot, vector] += vectors[at, vector] * past
+                sums[knot, vector] += vectors[position, vector]
+                moments[knot, vector] += vectors[position, vector] * past
         for knot in range(knots.shape[1] - 2, -1, -1):
             gap = knots[variable, knot + 1] - knots[variable, knot]
             for vector in range(vectors.shape[1]):
@@ -126,7 +124,7 @@ def _hinge_products(bins: Array, past_knot: Array, knots: Array, rows: Array, ve
 
 @kernel
 def _lengths(bins: Array, past_knot: Array, knots: Array, values: Array) -> tuple[Array, Array, Array]:
-    """For each hinge times `values`: its squared length, its product with the line, and its number of rows."""
+    """Returns for each hinge times `values` its squared length, its product with the line, and its number of rows."""
     squared, with_line, above = np.zeros(knots.shape), np.zeros(knots.shape), np.zeros(knots.shape)
     for variable in range(len(knots)):
         sums, moments, squares = np.zeros(knots.shape[1]), np.zeros(knots.shape[1]), squared[variable]

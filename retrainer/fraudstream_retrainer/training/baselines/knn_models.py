@@ -1,10 +1,10 @@
-"""The estimators that keep past cases."""
+"""The baselines that use k nearest neighbours."""
 
 import numpy as np
 
 from fraudstream_retrainer.training.baselines.dense_models import mlp
 from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
-from fraudstream_retrainer.training.baselines.mars import Mars
+from fraudstream_retrainer.training.baselines.mars import mars_terms
 from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.composites import Preprocessed, Preprocessor
@@ -14,17 +14,17 @@ _MARS_ROWS = 10_000
 
 
 def knn(data: PreparedData, neighbours: int) -> FittedEstimator:
-    """A class weight would not change the order of its scores. No library is involved, so it checks itself."""
-    part = KnnClassifier(data.x, data.y, min(neighbours, len(data.y)))
-    return FittedEstimator(part, part.margins)
+    """Keeps the rows as cases. It ignores class weights, which would not change the order of its scores."""
+    predictor = KnnClassifier(data.x, data.y, min(neighbours, len(data.y)))
+    return FittedEstimator(predictor, predictor.margins)
 
 
 def mars_ann_cbr(data: PreparedData, units: int, neighbours: int) -> FittedEstimator:
-    """MARS picks the variables, a network classifies on them, and past cases review what the network passes."""
-    real = data.untreated or data
+    """Selects variables by MARS and fits a network on them, with a k-NN override (case-based reasoning)."""
+    real = data.original or data
     rows = sample_mask(real.y, _MARS_ROWS)
-    variables = Mars().fit(real.x[rows], real.y[rows].astype(float)).variables_
-    # Where nothing is significant, there is nothing to choose by.
+    variables = sorted({hinge.variable for term in mars_terms(real.x[rows], real.y[rows]) for hinge in term})
+    # If MARS keeps no variable, all are used.
     chosen = np.array(variables or range(real.x.shape[1]), np.int32)
     network = mlp(PreparedData(data.x[:, chosen], data.y, data.weight), [units], rate=0.003)
     knn = KnnClassifier(real.x[:, chosen], real.y, min(neighbours, len(real.y)))
@@ -35,4 +35,4 @@ def mars_ann_cbr(data: PreparedData, units: int, neighbours: int) -> FittedEstim
         margins = network.library_margins(matrix[chosen])
         return np.where(knn.cases.majority_is_fraud(matrix[chosen].T, knn.count), margins.clip(0), margins)
 
-    return FittedEstimator(Preprocessed(selection, KnnOverride(network.part, knn)), library_margins)
+    return FittedEstimator(Preprocessed(selection, KnnOverride(network.predictor, knn)), library_margins)

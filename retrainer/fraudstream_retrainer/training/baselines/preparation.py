@@ -24,7 +24,7 @@ _MEDIAN_ROWS = _SELECTION_ROWS = 10_000
 
 
 def sample_mask(is_fraud: Array, max_genuine: int, max_frauds: int | None = None) -> Array:
-    """Which rows to keep: so many genuine ones, and so many frauds or all of them."""
+    """Returns a mask that keeps at most so many genuine rows and frauds, at random with a fixed seed."""
     kept, rng = np.zeros(len(is_fraud), bool), np.random.default_rng(0)
     for kind, limit in ((~is_fraud, max_genuine), (is_fraud, max_frauds)):
         kept[rng.permutation(np.flatnonzero(kind))[:limit]] = True
@@ -32,13 +32,13 @@ def sample_mask(is_fraud: Array, max_genuine: int, max_frauds: int | None = None
 
 
 def fold_masks(is_fraud: Array, count: int = FOLDS) -> list[Array]:
-    """The rows that each fold holds out. They are not shuffled, so that the frauds of one theft stay together."""
+    """Returns the rows that each fold holds out. They are not shuffled, so that one theft's frauds stay together."""
     splitter = StratifiedKFold(min(count, is_fraud.sum(), (~is_fraud).sum()))
     return [np.bincount(held, minlength=len(is_fraud)) > 0 for _, held in splitter.split(is_fraud, is_fraud)]
 
 
 def fit_preprocessor(rows: LabelledMatrix) -> Preprocessor:
-    """The median fills a gap, and an input that has gaps gets a flag for them."""
+    """Fits median imputation and standard scaling, with a missing-value flag for each input that has gaps."""
     imputer = SimpleImputer(strategy="median", keep_empty_features=True)
     medians = imputer.fit(rows.matrix.T[sample_mask(rows.is_fraud, _MEDIAN_ROWS)]).statistics_.astype(np.float64)
     gaps = np.isnan(rows.matrix)
@@ -49,7 +49,7 @@ def fit_preprocessor(rows: LabelledMatrix) -> Preprocessor:
 
 
 def select_by_rfecv(columns: Preprocessor, rows: LabelledMatrix) -> Preprocessor:
-    """Recursive elimination by a logistic regression, for as long as cross-validated F1 does not suffer."""
+    """Returns the columns that recursive feature elimination keeps, by a logistic regression's cross-validated F1."""
     if len(columns) <= _FEWEST_SELECTED:
         return columns
     rows = rows[sample_mask(rows.is_fraud, _SELECTION_ROWS)]
@@ -60,29 +60,29 @@ def select_by_rfecv(columns: Preprocessor, rows: LabelledMatrix) -> Preprocessor
 
 
 def rebalance(columns: Preprocessor, rows: LabelledMatrix, imbalance: Imbalance) -> PreparedData:
-    """Few models take weights, so a fraud is repeated as often as its weight says. Calibration sees to the rest."""
-    untreated = PreparedData(np.ascontiguousarray(columns.transform(rows.matrix).T), rows.is_fraud)
+    """Preprocesses the rows and treats class imbalance. As few models take weights, frauds are repeated by weight."""
+    original = PreparedData(np.ascontiguousarray(columns.transform(rows.matrix).T), rows.is_fraud)
     weights, copies = rows.weight[rows.is_fraud], np.ones(len(rows), int)
     copies[rows.is_fraud] = np.diff(np.rint(np.cumsum(weights / np.median(weights))), prepend=0)
-    x, y = untreated.x.repeat(copies, axis=0), rows.is_fraud.repeat(copies)
+    x, y = original.x.repeat(copies, axis=0), rows.is_fraud.repeat(copies)
     frauds, genuine = y.sum(), (~y).sum()
     if imbalance == "weight":
-        return PreparedData(x, y, np.where(y, genuine / frauds, 1.0), untreated)
-    if imbalance != "none" and has_room_to_resample(imbalance, frauds, genuine):
+        return PreparedData(x, y, np.where(y, genuine / frauds, 1.0), original)
+    if imbalance != "none" and has_room_to_resample(imbalance, genuine, frauds):
         x, y = _sampler(imbalance, min(_SMOTE_NEIGHBOURS, int(frauds) - 1)).fit_resample(x, y)
     if imbalance == "smote-tomek":
         linked = tomek_links(x, y)
         x, y = x[~linked], y[~linked]
-    return PreparedData(x, y, None, untreated)
+    return PreparedData(x, y, None, original)
 
 
-def has_room_to_resample(imbalance: Imbalance, frauds: int, genuine: int) -> bool:
-    """ADASYN rounds each fraud's share of the new rows, and fails if that leaves none."""
+def has_room_to_resample(imbalance: Imbalance, genuine: int, frauds: int) -> bool:
+    """Returns whether frauds are rare enough to oversample. ADASYN needs more room, or it rounds to no new rows."""
     return (2 * frauds if imbalance == "adasyn" else frauds + 1) <= _FRAUDS_TO_GENUINE * genuine
 
 
 def tomek_links(x: Array, y: Array) -> Array:
-    """The frauds and genuine rows that are each other's nearest. imbalanced-learn would search from every row."""
+    """Returns which rows are in a Tomek link. It searches from frauds only, where imbalanced-learn uses every row."""
     index = NearestNeighbors(n_neighbors=2).fit(x)
     frauds = np.flatnonzero(y)
     nearest = index.kneighbors(x[frauds], return_distance=False)[:, 1]
@@ -97,6 +97,6 @@ def _sampler(imbalance: Imbalance, neighbours: int) -> Any:
     shared = {"sampling_strategy": _FRAUDS_TO_GENUINE, "random_state": 0}
     if imbalance == "oversample":
         return RandomOverSampler(**shared)
-    return (
-        ADASYN(n_neighbors=neighbours, **shared) if imbalance == "adasyn" else SMOTE(k_neighbors=neighbours, **shared)
-    )
+    if imbalance == "adasyn":
+        return ADASYN(n_neighbors=neighbours, **shared)
+    return SMOTE(k_neighbors=neighbours, **shared)

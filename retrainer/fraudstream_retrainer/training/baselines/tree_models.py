@@ -1,10 +1,10 @@
-"""The estimators that grow trees."""
+"""The tree-based baselines, and the conversion of scikit-learn's trees to the scorer's layout."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import xgboost
+from scipy.special import logit
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
@@ -16,18 +16,14 @@ from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.inference.trees import LEAF, Trees
 
 
-def extreme_boosting(data: PreparedData, trees: int, rate: float, depth: int) -> FittedEstimator:
-    names = [f"x{place}" for place in range(data.x.shape[1])]
-    parameters = xgb.FIXED | {"learning_rate": rate, "max_depth": depth}
-    rows = xgboost.QuantileDMatrix(data.x, data.y, weight=data.weight, feature_names=names, max_bin=xgb.BINS, nthread=1)
-    booster = xgboost.train(parameters, rows, trees)
-    return FittedEstimator(
-        deserialize(bytes(booster.save_raw("json")))[0], lambda matrix: xgb.margins_of(booster, matrix)
-    )
+def xgboost_trees(data: PreparedData, trees: int, rate: float, depth: int) -> FittedEstimator:
+    booster = xgb.train_booster({"learning_rate": rate, "max_depth": depth}, trees, (data.x, data.y, data.weight))
+    predictor, _ = deserialize(xgb.model_json(booster, list(map(str, range(data.x.shape[1])))))
+    return FittedEstimator(predictor, lambda matrix: xgb.margins_of(booster, matrix))
 
 
 def gradient_boosting(data: PreparedData, trees: int, rate: float, depth: int) -> FittedEstimator:
-    """By histograms, since exact splits take a hundred times as long. With no penalty, rare frauds make it diverge."""
+    """Fits histogram gradient boosting. Exact splits are far slower, and without L2 rare frauds make it diverge."""
     model = HistGradientBoostingClassifier(
         learning_rate=rate,
         max_iter=trees,
@@ -38,11 +34,13 @@ def gradient_boosting(data: PreparedData, trees: int, rate: float, depth: int) -
         early_stopping=False,
         random_state=0,
     ).fit(data.x, data.y, sample_weight=data.weight)
-    # scikit-learn has no public view of these trees. The check rows would show a change in this one.
-    grown = (predictor.nodes for (predictor,) in model._predictors)
+    # scikit-learn has no public view of these trees. If their layout changed, the bundle's check rows would fail.
+    nodes = (predictor.nodes for (predictor,) in model._predictors)
     fields = ("left", "right", "feature_idx", "num_threshold", "value", "count")
-    roots, left, feature, value, cover = _flat(_Tree(each["is_leaf"] > 0, *(each[f] for f in fields)) for each in grown)
-    flat = Trees(roots, left, feature, value, np.zeros(len(left), np.uint8), cover, model._baseline_prediction.item())
+    grown = (_Tree(each["is_leaf"] > 0, *(each[field] for field in fields)) for each in nodes)
+    roots, left, feature, value, cover = _flatten(grown)
+    base_margin = float(logit(np.average(data.y, weights=data.weight)))
+    flat = Trees(roots, left, feature, value, np.zeros(len(left), np.uint8), cover, base_margin)
     return FittedEstimator(Boosted(flat, data.x.shape[1]), lambda matrix: model.decision_function(matrix.T))
 
 
@@ -51,22 +49,25 @@ def forest(data: PreparedData, trees: int, depth: int | None, split: int) -> Fit
     model.fit(data.x, data.y, sample_weight=data.weight)
     # Threads would add the trees' votes in any order.
     model.set_params(n_jobs=1)
-    part = Forest(*_flat(_grown(member.tree_, member.tree_.value[:, 0, 1]) for member in model.estimators_)[:4])
-    return FittedEstimator(part, lambda matrix: smoothed_logit(model.predict_proba(matrix.T)[:, 1].copy()))
+    predictor = Forest(
+        *_flatten(_from_sklearn(member.tree_, member.tree_.value[:, 0, 1]) for member in model.estimators_)[:4]
+    )
+    return FittedEstimator(predictor, lambda matrix: smoothed_logit(model.predict_proba(matrix.T)[:, 1].copy()))
 
 
 def cart(data: PreparedData, depth: int, leaf: int) -> FittedEstimator:
-    """Each leaf gets one more row of the overall mix. Else the pure ones tie, and no threshold fits a budget."""
+    """Fits one tree. Leaf rates are smoothed by one average row, or pure leaves would tie and fit no budget."""
     model = DecisionTreeClassifier(criterion="entropy", max_depth=depth, min_samples_leaf=leaf, random_state=0)
     tree = model.fit(data.x, data.y, sample_weight=data.weight).tree_
     shares = (tree.value[:, 0, 1] * tree.n_node_samples + tree.value[0, 0, 1]) / (tree.n_node_samples + 1)
     return FittedEstimator(
-        Forest(*_flat([_grown(tree, shares)])[:4]), lambda matrix: smoothed_logit(shares[model.apply(matrix.T)])
+        Forest(*_flatten([_from_sklearn(tree, shares)])[:4]),
+        lambda matrix: smoothed_logit(shares[model.apply(matrix.T)]),
     )
 
 
 class _Tree(NamedTuple):
-    """As scikit-learn has it: a row goes left if it is at or below the threshold."""
+    """One tree in scikit-learn's layout, where a row goes left if it is at or below the threshold."""
 
     is_leaf: Array
     left: Array
@@ -77,13 +78,13 @@ class _Tree(NamedTuple):
     cover: Array
 
 
-def _grown(tree: Any, shares: Array) -> _Tree:
+def _from_sklearn(tree: Any, shares: Array) -> _Tree:
     children = tree.children_left, tree.children_right
     return _Tree(tree.children_left == LEAF, *children, tree.feature, tree.threshold, shares, tree.n_node_samples)
 
 
-def _flat(trees: Iterable[_Tree]) -> tuple[Array, ...]:
-    """The roots, left children, features, values and covers, level by level so that siblings are neighbours."""
+def _flatten(trees: Iterable[_Tree]) -> tuple[Array, ...]:
+    """Returns the roots, left children, features, values and covers, in level order so that siblings are adjacent."""
     roots, columns = [0], []
     for tree in trees:
         levels = [np.zeros(1, np.int64)]
