@@ -65,6 +65,13 @@ class History:
         self.transactions.flush(number)
         self.labels.flush(number)
 
+    def add_archive(self, folder: Path) -> None:
+        """Adds all rows of another archive. Adding them twice is harmless, since reading drops duplicates."""
+        other = History(folder, self.label_delay_ms)
+        for source, target in ((other.transactions, self.transactions), (other.labels, self.labels)):
+            for day in source.days():
+                target.add(source.read(day))
+
     def drop_before(self, before_ms: int) -> None:
         """Frees the unflushed transactions of earlier days, for an offline run that never flushes."""
         self.transactions.drop_buffered(before_ms)

@@ -24,16 +24,16 @@ def closed_until_ms(receipt: str) -> int:
     return int(closed) if closed.isdecimal() else 0
 
 
-class Journal(Struct):
+class Journal(Struct, rename={"commit_id": "stamp"}):
     format: int = ARCHIVE_FORMAT
     flushed: int = 0
     progress: RetrainerState = field(default_factory=RetrainerState)
-    # How far the features and labels topics are archived, and which offsets of transactions that covers.
+    # The offsets up to which the features and labels topics are archived, and the transactions topic's that they cover.
     topic_id: str = ""
     offsets: dict[str, dict[int, int]] = {}
     reached: dict[int, int] = {}
-    # What the last commit has to publish, and a stamp by which to tell whether it has.
-    stamp: str = ""
+    # What the last commit has to publish, and a random id by which a restart can tell whether it was published.
+    commit_id: str = ""
     close: DayClose = field(default_factory=DayClose)
     letters: list[DeadLetter] = []
 
@@ -51,7 +51,7 @@ class Journal(Struct):
         write_atomically(path, msgspec.json.encode(self))
 
     def on_cluster(self, topic_id: str) -> "Journal":
-        """On new topics the archive stays, but the offsets and the clock of the old ones mean nothing."""
+        """Returns this journal, or if the topic was recreated a new one that keeps only the archive's flush number."""
         return self if topic_id == self.topic_id else Journal(flushed=self.flushed, topic_id=topic_id)
 
     @property
@@ -60,22 +60,22 @@ class Journal(Struct):
 
     @property
     def receipt(self) -> str:
-        """What Kafka keeps of a commit, for any retrainer to read."""
-        return f"{self.stamp} {self.progress.closed_until_ms}"
+        """The metadata committed to Kafka with the offsets, which any retrainer can read."""
+        return f"{self.commit_id} {self.progress.closed_until_ms}"
 
     def settle(self, receipt: str) -> bool:
-        """Squares the journal with the last receipt in Kafka, and tells whether its news is still to be sent."""
-        if receipt.partition(" ")[0] == self.stamp:
+        """Compares the journal with the last receipt in Kafka, and returns whether its output is still to be sent."""
+        if receipt.partition(" ")[0] == self.commit_id:
             return False
         if (closed_ms := closed_until_ms(receipt)) >= self.progress.closed_until_ms:
-            # A retrainer with another home has closed these days meanwhile, and its word stands.
+            # A retrainer with another data folder has closed these days meanwhile, so our results are dropped.
             self.progress.closed_until_ms = closed_ms
             self.stage(DayClose(), self.letters)
         return self.has_news
 
     def stage(self, close: DayClose, letters: list[DeadLetter]) -> None:
         """Sets what to publish next."""
-        self.stamp, self.close, self.letters = secrets.token_hex(8), close, letters
+        self.commit_id, self.close, self.letters = secrets.token_hex(8), close, letters
 
     def defer_to(self, history: ReleaseHistory) -> None:
         """Withdraws the staged release if a person has changed or pinned the live model since the close began."""
@@ -106,7 +106,7 @@ class Journal(Struct):
             return True
         if self.close.replaces:
             return self.close.replaces != live.id
-        # A stored journal may not name the release that it replaces, which leaves the models to go by.
+        # A journal from an earlier version lacks `replaces`, so the models' versions are compared instead.
         probation = self.progress.probation
         replaced = probation.predecessor if probation and any(each.promoted for each in self.close.models) else None
         return live.effective_from is None and live.model != (replaced or release.model)
