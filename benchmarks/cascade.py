@@ -26,7 +26,7 @@ from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_retrainer.stage import merchant_snapshot
 from fraudstream_retrainer.training.baselines.cascade import recall_at
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE
-from fraudstream_retrainer.training.dataset import LabelledMatrix
+from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_scorer.inference.composites import Cascade
 from fraudstream_scorer.inference.serialization import deserialize
@@ -45,7 +45,7 @@ def recalls(model: Model, split: Split) -> dict[str, float | None]:
     """On the test rows, at the same share of alerts with the cascade and without."""
     part, names = deserialize(model.bundle.model)
     outcomes, matrix = split.outcomes, model.matrix(split.test)
-    rows = LabelledMatrix(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
+    rows = Dataset(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
     cascade = part if isinstance(part, Cascade) else None
     return {
         "cleared": cascade and float((cascade.first_stage.margins(matrix) < cascade.threshold).mean()),

@@ -15,7 +15,7 @@ from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_schemas.columns import LABELS, Array, times_ms
 from fraudstream_schemas.events import ANALYST_SOURCE
 from fraudstream_schemas.time import DAY_MS
-from fraudstream_scorer.inference.case_base import NO_CASE, CaseBase
+from fraudstream_scorer.inference.knn import NO_CASE, CaseBase
 from fraudstream_scorer.model.inputs import InputReader, Inputs
 
 DAYS, NEIGHBOURS = 30, 5

@@ -32,7 +32,7 @@ class MerchantReporter:
         # The records on which the next report of changes builds, oldest first.
         self._chain: list[MerchantChanges] = []
 
-    def check_against(self, published: Iterable[MerchantChanges], now_ms: int) -> None:
+    def resync_with(self, published: Iterable[MerchantChanges], now_ms: int) -> None:
         """Makes the next report a full one, unless `published` holds exactly the reports made so far."""
         start_ms = to_ms(self._chain[0].effective_from) if self._chain else now_ms
         if {each for each in published if start_ms <= to_ms(each.effective_from) < now_ms} != set(self._chain):

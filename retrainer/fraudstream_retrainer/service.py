@@ -58,7 +58,7 @@ def run_retrainer(kafka: Transport[RetrainerSettings], health: RoleHealth, stop:
             health.error = None
             lock.acquire(cancel_check=stop.is_set)
         try:
-            home.discard_drafts()
+            home.remove_temporary_files()
             keep_running(lambda: _Session(kafka, home, health).run(stop), stop, health)
         finally:
             lock.release()
@@ -123,18 +123,18 @@ class _Session:
     def _open(self) -> None:
         """Loads the journal and the archive, and publishes whatever the last run committed to disk alone."""
         settings, topic_id = self._kafka.settings, self._kafka.topic_id(self._topics.features)
-        self._journal = Journal.read(self._home.journal).on_cluster(topic_id)
-        unsent = self._journal.settle(self._published_receipt())
+        self._journal = Journal.read(self._home.journal).for_topic(topic_id)
+        unsent = self._journal.reconcile(self._published_receipt())
         self._tokenised = self._listener.has_card_key
         self._serde.tokens.agree(needed=self._tokenised)
         self._tokeniser = ArchiveTokeniser(self._serde.tokens)
-        self._tokeniser.seal(self._home.folder / "archive")
+        self._tokeniser.tokenise_folder(self._home.folder / "archive")
         self._history = self._home.history(settings.label_delay.ms, self._journal.flushed)
         trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
-        registry, progress = self._home.registry, self._journal.progress
+        registry, state = self._home.registry, self._journal.state
         attempts_file = self._home.folder / "training-attempts"
-        self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, progress, attempts_file)
-        if progress.closed_until_ms > wall_clock_ms() + CLOCK_SKEW_MS:
+        self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, state, attempts_file)
+        if state.closed_until_ms > wall_clock_ms() + CLOCK_SKEW_MS:
             self._journal.close = DayClose()
         self._publish(unsent)
 
@@ -148,16 +148,16 @@ class _Session:
 
     def _rewind(self, now_ms: int) -> bool:
         """Goes back from a day that was closed in the future, to the newest one that has payments."""
-        index, progress = self._listener.index, self._journal.progress
+        index, state = self._listener.index, self._journal.state
         times = [each.effective_from for each in index.history().releases]
         times += [each.effective_from for each in index.merchant_versions()]
         published_ms = max(map(to_ms, filter(None, times)), default=0)
         if published_ms > now_ms + CLOCK_SKEW_MS:
             return False  # Those records were not in the future when they were sent, so our own clock is behind.
         midnight_ms = max(self._history.days(0, now_ms), default=0)
-        log.warning("Days were closed until %s, in the future. They are open again.", to_date(progress.closed_until_ms))
+        log.warning("Days were closed until %s, in the future. They are open again.", to_date(state.closed_until_ms))
         future_dates.demote_future_models(self._home.registry, now_ms)
-        progress.rewind(max(published_ms, midnight_ms - DAY_MS))
+        state.rewind(max(published_ms, midnight_ms - DAY_MS))
         if midnight_ms > published_ms:
             self._close_day(midnight_ms)
         else:
@@ -186,18 +186,18 @@ class _Session:
             # The first card number has come, so the labels that are already archived may hold some.
             self._commit(DayClose())
             self._open()
-        self._adopt_seeds()
+        self._merge_imports()
         if (history := self._listener.index.history()) != self._copied:
             copy_to_home(self._kafka, self._home.registry, history)
             self._copied = history
         present_ms, barrier = wall_clock_ms(), self._listener.barrier
-        in_future = self._journal.progress.closed_until_ms > present_ms + CLOCK_SKEW_MS
+        in_future = self._journal.state.closed_until_ms > present_ms + CLOCK_SKEW_MS
         if in_future and not self._catching_up and self._rewind(present_ms):
             return
         if barrier and barrier.id != self._listener.acknowledged_id and self._reached(barrier):
             # A barrier from the future is answered, and closes nothing.
             self._close_day(to_ms(barrier.time) if to_ms(barrier.time) <= present_ms else 0, BarrierAck(barrier.id))
-        elif (now_ms := self._watermark_ms(present_ms)) > self._journal.progress.closed_until_ms:
+        elif (now_ms := self._watermark_ms(present_ms)) > self._journal.state.closed_until_ms:
             self._close_day(now_ms)
         elif self._unflushed and (
             time.monotonic() - self._flushed_at > _FLUSH_SECONDS
@@ -205,14 +205,13 @@ class _Session:
         ):
             self._commit(DayClose())
 
-    def _adopt_seeds(self) -> None:
-        if not (waiting := list(self._home.folder.glob("seeds/[0-9a-f]*"))):
-            return
-        for seed in waiting:
-            self._tokeniser.seal(seed)
-        seeds = self._home.adopt_seeds(self._history)
-        self._commit(DayClose())
-        self._home.discard_seeds(seeds)
+    def _merge_imports(self) -> None:
+        if imports := self._home.pending_imports():
+            for folder in imports:
+                self._tokeniser.tokenise_folder(folder)
+                self._history.add_archive(folder)
+            self._commit(DayClose())
+            self._home.discard_imports(imports)
 
     def _watermark_ms(self, present_ms: int) -> int:
         """The start of the six hours that event time has reached, or 0 while labels wait to be read."""
@@ -251,16 +250,19 @@ class _Session:
             self._history.transactions.add(self._tokeniser.transactions(batch))
             self._watermark.observe(record.partition, np.minimum(times_ms(batch), scored_at_ms), time.monotonic())
             self._health.count(archived_rows=len(batch))
-        source, reached = header.get(headers.SOURCE, 0), self._journal.reached
+        source, reached = header.get(headers.SOURCE, 0), self._journal.source_offsets
         reached[source] = max(reached.get(source, 0), header.get(headers.SOURCE_OFFSET, 0))
 
     def _reached(self, barrier: Barrier) -> bool:
-        goals = ((barrier.transactions, self._journal.reached), (barrier.labels, self._journal.offsets["labels"]))
+        goals = (
+            (barrier.transactions, self._journal.source_offsets),
+            (barrier.labels, self._journal.offsets["labels"]),
+        )
         return all(at.get(partition, 0) >= end for ends, at in goals for partition, end in ends.items())
 
     def _close_day(self, now_ms: int, *acks: BarrierAck) -> None:
         self._listener.catch_up()
-        self._retrainer.merchants.check_against(self._listener.index.merchant_versions(), now_ms)
+        self._retrainer.merchants.resync_with(self._listener.index.merchant_versions(), now_ms)
         close = self._retrainer.close_day(now_ms, self._controls.releases.latest())
         close.control += acks
         self._commit(close)
@@ -281,8 +283,8 @@ class _Session:
         )
         for report in close.drift:
             self._health.set_gauges(drift_alarm=report.status == "alarm", budget_overrun=bool(report.budget_overrun))
-        self._history.transactions.tidy()
-        self._history.labels.tidy()
+        self._history.transactions.compact()
+        self._history.labels.compact()
 
     def _publish(self, unsent: bool) -> None:
         """Sends what the journal holds. The commit carries its receipt, by which a restart knows that it was sent."""
@@ -290,17 +292,17 @@ class _Session:
         if unsent and close.release:
             with release_lock(self._kafka) as committer:
                 self._listener.catch_up()
-                journal.defer_to(self._listener.index.history())
+                journal.withdraw_if_overruled(self._listener.index.history())
                 journal.write(self._home.journal)
                 self._send(committer, self._listener.index.retired_keys(wall_clock_ms()))
         elif unsent:
             self._send(self._committer, [])
-        self._health.set_gauges(closed_until_seconds=journal.progress.closed_until_ms / 1000)
+        self._health.set_gauges(closed_until_seconds=journal.state.closed_until_ms / 1000)
         for model in close.models:
             self._home.registry.register(model)
             outcome = "is live" if model.promoted else "is refused"
             log.info("Model %s (%s) %s: %s", model.version, model.trigger, outcome, model.why)
-        if journal.has_news:
+        if journal.has_output:
             # Kafka forgets an idle group's receipt, and another retrainer's replaces it.
             journal.stage(DayClose(), [])
             journal.write(self._home.journal)
@@ -312,7 +314,7 @@ class _Session:
         if release and live and live.model == release.model and f"{release.blob}/0" in index:
             # New thresholds need no second copy of the bundle.
             records = [each for each in records if not (isinstance(each, Chunk) and each.blob == release.blob)]
-        if (closed_until_ms := journal.progress.closed_until_ms) != index.watermark_ms():
+        if (closed_until_ms := journal.state.closed_until_ms) != index.watermark_ms():
             records = [Watermark(to_datetime(closed_until_ms)), *records]
         output.add(tombstones(self._kafka, keys))
         output.add(control_records(self._kafka, records))

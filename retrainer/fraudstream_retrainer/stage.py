@@ -7,8 +7,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from fraudstream_retrainer.deployment.challenger import recent_examples, train_challenger
-from fraudstream_retrainer.deployment.promotion import EVALUATION_MS, ChampionComparison
+from fraudstream_retrainer.deployment.challenger import (
+    EVALUATION_MS,
+    ChampionComparison,
+    recent_examples,
+    train_challenger,
+)
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
 from fraudstream_retrainer.deployment.thresholds import adjust_thresholds, budget_overrun
 from fraudstream_retrainer.drift.monitor import CHECKS, DriftMonitor, DriftPolicy

@@ -63,12 +63,12 @@ def test_an_unrecorded_flush_is_discarded_but_an_archive_that_lost_its_journal_i
 
 
 def test_a_journals_pending_output_is_published_unless_it_has_been_or_another_retrainer_has_closed_the_day():
-    journal = Journal(progress=RetrainerState(closed_until_ms=2 * DAY_MS))
+    journal = Journal(state=RetrainerState(closed_until_ms=2 * DAY_MS))
     journal.stage(DayClose(control=[BarrierAck("t")]), [])
-    assert journal.settle("") and journal.settle(f"earlier {DAY_MS}")
-    assert not journal.settle(journal.receipt)
-    assert not journal.settle(f"another {3 * DAY_MS}")
-    assert journal.progress.closed_until_ms == 3 * DAY_MS
+    assert journal.reconcile("") and journal.reconcile(f"earlier {DAY_MS}")
+    assert not journal.reconcile(journal.receipt)
+    assert not journal.reconcile(f"another {3 * DAY_MS}")
+    assert journal.state.closed_until_ms == 3 * DAY_MS
 
 
 def test_a_few_wrong_dates_cannot_move_the_clock():

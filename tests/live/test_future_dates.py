@@ -49,7 +49,7 @@ def history_in(detector):
 
 
 def closed_until_ms(detector):
-    return Journal.read(DataDir(detector.settings.home).journal).progress.closed_until_ms
+    return Journal.read(DataDir(detector.settings.home).journal).state.closed_until_ms
 
 
 def test_no_payment_label_or_barrier_closes_a_day_in_the_future(detector):

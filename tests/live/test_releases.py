@@ -10,7 +10,7 @@ from fraudstream_core.control.index import key_of
 from fraudstream_core.control.records import read_index
 from fraudstream_retrainer import stage
 from fraudstream_retrainer.deployment import manual
-from fraudstream_retrainer.deployment.promotion import ComparisonResult
+from fraudstream_retrainer.deployment.challenger import ComparisonResult
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.store import journal
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -167,7 +167,7 @@ def test_a_retrainer_that_has_used_all_that_it_stores_starts_again(live, monkeyp
         until(lambda: live.read(live.topics.dead_letters))
         close_day(live, until, live.day_ms)
     stored, entries = journal.Journal.read(home.journal), live.registry.list_models()
-    assert entries[-1].promoted and stored.progress.probation.predecessor == live.second.version
+    assert entries[-1].promoted and stored.state.probation.predecessor == live.second.version
     assert not list(home.folder.glob("seeds/*"))
 
     live.third = other_version(live.first, 3)

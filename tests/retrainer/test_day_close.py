@@ -110,5 +110,5 @@ def test_a_damaged_file_does_not_stop_the_merging_of_other_days(tmp_path):
         archive.flush(number)
     first, second = sorted(tmp_path.iterdir())
     max(first.iterdir()).write_bytes(b"damaged")
-    archive.tidy()
+    archive.compact()
     assert [len(list(day.iterdir())) for day in (first, second)] == [16, 1]

@@ -9,8 +9,7 @@ import pytest
 
 from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_retrainer.deployment.challenger import train_challenger
-from fraudstream_retrainer.deployment.promotion import ChampionComparison
+from fraudstream_retrainer.deployment.challenger import ChampionComparison, train_challenger
 from fraudstream_retrainer.drift.adversarial import adversarial_validation
 from fraudstream_retrainer.drift.psi import PsiMonitor
 from fraudstream_retrainer.stage import release_records

@@ -57,7 +57,7 @@ def staged(model, replaces):
     """A journal that is about to promote `b` over `a`, or to give `a` new thresholds."""
     new, promoting = release(model, 9), model == "b"
     journal = Journal(
-        progress=RetrainerState(probation=Probation("b", "a", Thresholds(0.1), at(40)) if promoting else None)
+        state=RetrainerState(probation=Probation("b", "a", Thresholds(0.1), at(40)) if promoting else None)
     )
     entries = [ModelRecord("b", to_datetime(at(9)), "monthly", True, "better")] * promoting
     journal.stage(DayClose([*in_chunks(new.blob, b"zip"), new, BarrierAck("t")], [], entries, replaces), [])
@@ -77,13 +77,15 @@ def staged(model, replaces):
 )
 def test_a_staged_release_gives_way_to_a_persons_change(replaces, model, since, pinned, stands):
     journal = staged(model, replaces)
-    journal.defer_to(ReleaseHistory((release("a"), *since), pinned))
+    journal.withdraw_if_overruled(ReleaseHistory((release("a"), *since), pinned))
     assert journal.close.control == (staged(model, replaces).close.control if stands else [BarrierAck("t")])
     promoted = stands and model == "b"
-    assert any(each.promoted for each in journal.close.models) == bool(journal.progress.probation) == promoted
+    assert any(each.promoted for each in journal.close.models) == bool(journal.state.probation) == promoted
 
 
 def test_a_release_that_went_out_before_a_crash_does_not_undo_a_later_rollback():
     journal = staged("b", release("a").id)
-    journal.defer_to(ReleaseHistory((release("a"), journal.close.release, release("a", why="back", rollback=True))))
+    journal.withdraw_if_overruled(
+        ReleaseHistory((release("a"), journal.close.release, release("a", why="back", rollback=True)))
+    )
     assert journal.close.release is None and journal.close.models[0].promoted

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
 
-from fraudstream_scorer.inference.case_base import NO_CASE, CaseBase
+from fraudstream_scorer.inference.knn import NO_CASE, CaseBase
 
 
 def on_a_line(positions, outcomes):

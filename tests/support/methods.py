@@ -1,12 +1,8 @@
 """Rows with a known signal, for the models' tests."""
 
 import numpy as np
-from msgspec import structs
 
-from fraudstream_retrainer.training.dataset import LabelledMatrix
-from fraudstream_retrainer.training.trainer import nan_to_none
-from fraudstream_scorer.model.bundle import Bundle, CheckRow
-from fraudstream_scorer.model.inputs import Inputs
+from fraudstream_retrainer.training.dataset import Dataset
 
 
 def drawn(count, seed, noise=3, shuffled=False):
@@ -18,17 +14,4 @@ def drawn(count, seed, noise=3, shuffled=False):
     matrix[1] -= 2.5 * is_fraud
     matrix[2, rng.random(count) < np.where(is_fraud, 0.4, 0.1)] = np.nan
     labels = rng.permutation(is_fraud) if shuffled else is_fraud
-    return LabelledMatrix(names, matrix.astype(np.float32), labels, np.ones(count), np.arange(count) * 1_000)
-
-
-def bundled(template, fitted, rows):
-    """A bundle for a model of these rows, with the rest of its manifest taken from another."""
-    scores = fitted.library_scores(rows.matrix).tolist()
-    checks = [
-        CheckRow(dict(zip(rows.names, nan_to_none(row), strict=True)), score)
-        for row, score in zip(rows.matrix.T, scores, strict=True)
-    ]
-    manifest = structs.replace(
-        template.manifest, inputs=Inputs(rows.names, [], {}), calibration=fitted.calibration, check_rows=checks
-    )
-    return Bundle(manifest, fitted.serialized)
+    return Dataset(names, matrix.astype(np.float32), labels, np.ones(count), np.arange(count) * 1_000)

@@ -91,7 +91,7 @@ class Archive:
             del self._buffered[day]
         self.buffered_bytes = 0
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Merges each day's small files into one. Call it only when every flush has been recorded."""
         for day, parts in self._parts.items():
             while len(parts) >= _MAX_PARTS and day not in self._unmergeable:

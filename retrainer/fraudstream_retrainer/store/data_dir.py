@@ -21,7 +21,7 @@ class DataDir:
         """Opens the archive. Without `flushed` it deletes nothing, and is safe beside a running retrainer."""
         return History(self.folder / "archive", label_delay_ms, flushed)
 
-    def discard_drafts(self) -> None:
+    def remove_temporary_files(self) -> None:
         """Deletes the temporary files of a killed retrainer. Only the active retrainer may call this."""
         for temporary in (*self.folder.glob(f".*.{self.journal.name}"), *self.folder.glob("archive/*/*/.*.parquet")):
             temporary.unlink()
@@ -39,16 +39,9 @@ class DataDir:
     def submit_import(self, staging: Path) -> None:
         staging.rename(staging.with_name(staging.name.lstrip(".")))
 
-    def adopt_seeds(self, history: History) -> list[Path]:
-        """Adds the imports' rows to the history. A crash before `discard_seeds` repeats that; reading drops repeats."""
-        seeds = sorted(self.folder.glob("seeds/[0-9a-f]*"))
-        for seed in seeds:
-            source = History(seed, history.label_delay_ms)
-            for origin, archive in ((source.transactions, history.transactions), (source.labels, history.labels)):
-                for day in origin.days():
-                    archive.add(origin.read(day))
-        return seeds
+    def pending_imports(self) -> list[Path]:
+        return sorted(self.folder.glob("seeds/[0-9a-f]*"))
 
-    def discard_seeds(self, seeds: list[Path]) -> None:
-        for seed in seeds:
-            shutil.rmtree(seed.rename(seed.with_name(f".{seed.name}")))
+    def discard_imports(self, imports: list[Path]) -> None:
+        for folder in imports:
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}")))

@@ -24,14 +24,14 @@ def closed_until_ms(receipt: str) -> int:
     return int(closed) if closed.isdecimal() else 0
 
 
-class Journal(Struct, rename={"commit_id": "stamp"}):
+class Journal(Struct, rename={"state": "progress", "source_offsets": "reached", "commit_id": "stamp"}):
     format: int = ARCHIVE_FORMAT
     flushed: int = 0
-    progress: RetrainerState = field(default_factory=RetrainerState)
+    state: RetrainerState = field(default_factory=RetrainerState)
     # The offsets up to which the features and labels topics are archived, and the transactions topic's that they cover.
     topic_id: str = ""
     offsets: dict[str, dict[int, int]] = {}
-    reached: dict[int, int] = {}
+    source_offsets: dict[int, int] = {}
     # What the last commit has to publish, and a random id by which a restart can tell whether it was published.
     commit_id: str = ""
     close: DayClose = field(default_factory=DayClose)
@@ -50,34 +50,34 @@ class Journal(Struct, rename={"commit_id": "stamp"}):
     def write(self, path: Path) -> None:
         write_atomically(path, msgspec.json.encode(self))
 
-    def on_cluster(self, topic_id: str) -> "Journal":
+    def for_topic(self, topic_id: str) -> "Journal":
         """Returns this journal, or if the topic was recreated a new one that keeps only the archive's flush number."""
         return self if topic_id == self.topic_id else Journal(flushed=self.flushed, topic_id=topic_id)
 
     @property
-    def has_news(self) -> bool:
+    def has_output(self) -> bool:
         return self.close != DayClose() or bool(self.letters)
 
     @property
     def receipt(self) -> str:
         """The metadata committed to Kafka with the offsets, which any retrainer can read."""
-        return f"{self.commit_id} {self.progress.closed_until_ms}"
+        return f"{self.commit_id} {self.state.closed_until_ms}"
 
-    def settle(self, receipt: str) -> bool:
+    def reconcile(self, receipt: str) -> bool:
         """Compares the journal with the last receipt in Kafka, and returns whether its output is still to be sent."""
         if receipt.partition(" ")[0] == self.commit_id:
             return False
-        if (closed_ms := closed_until_ms(receipt)) >= self.progress.closed_until_ms:
+        if (closed_ms := closed_until_ms(receipt)) >= self.state.closed_until_ms:
             # A retrainer with another data folder has closed these days meanwhile, so our results are dropped.
-            self.progress.closed_until_ms = closed_ms
+            self.state.closed_until_ms = closed_ms
             self.stage(DayClose(), self.letters)
-        return self.has_news
+        return self.has_output
 
     def stage(self, close: DayClose, letters: list[DeadLetter]) -> None:
         """Sets what to publish next."""
         self.commit_id, self.close, self.letters = secrets.token_hex(8), close, letters
 
-    def defer_to(self, history: ReleaseHistory) -> None:
+    def withdraw_if_overruled(self, history: ReleaseHistory) -> None:
         """Withdraws the staged release if a person has changed or pinned the live model since the close began."""
         close, release = self.close, self.close.release
         if not release or not history.live:
@@ -94,7 +94,7 @@ class Journal(Struct, rename={"commit_id": "stamp"}):
             return
         why = "the live model was changed or pinned by hand meanwhile"
         log.warning("The release of %s is withdrawn: %s.", release.model, why)
-        self.progress.probation = None
+        self.state.probation = None
         close.models = [
             structs.replace(each, promoted=False, why=why) if each.promoted else each for each in close.models
         ]
@@ -107,6 +107,6 @@ class Journal(Struct, rename={"commit_id": "stamp"}):
         if self.close.replaces:
             return self.close.replaces != live.id
         # A journal from an earlier version lacks `replaces`, so the models' versions are compared instead.
-        probation = self.progress.probation
+        probation = self.state.probation
         replaced = probation.predecessor if probation and any(each.promoted for each in self.close.models) else None
         return live.effective_from is None and live.model != (replaced or release.model)

@@ -40,7 +40,7 @@ class ArchiveTokeniser:
             batch = batch.set_column(batch.schema.get_field_index(name), name, safe)
         return batch
 
-    def seal(self, folder: Path) -> None:
+    def tokenise_folder(self, folder: Path) -> None:
         """Tokenises a stored archive or import, once for each key. Files change atomically, so a crash is safe."""
         marker = folder / "sealed"
         if marker.exists() and marker.read_text() == f"{_VERSION} {self.fingerprint}":

@@ -43,7 +43,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class LabelledMatrix:
+class Dataset:
     """Examples as arrays, in time order, with a column of `matrix` for each."""
 
     names: list[str]
@@ -55,9 +55,9 @@ class LabelledMatrix:
     def __len__(self) -> int:
         return len(self.times)
 
-    def __getitem__(self, chosen: Array) -> "LabelledMatrix":
+    def __getitem__(self, chosen: Array) -> "Dataset":
         matrix = self.matrix.compress(chosen, axis=1)
-        return LabelledMatrix(self.names, matrix, self.is_fraud[chosen], self.weight[chosen], self.times[chosen])
+        return Dataset(self.names, matrix, self.is_fraud[chosen], self.weight[chosen], self.times[chosen])
 
 
 def is_holdout(rows: pa.RecordBatch, since_ms: int = 0) -> Array:

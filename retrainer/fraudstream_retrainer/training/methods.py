@@ -5,14 +5,12 @@ from typing import Any
 from fraudstream_retrainer.training import xgb
 from fraudstream_retrainer.training.baselines import cascade
 from fraudstream_retrainer.training.choices import ModelChoice
-from fraudstream_retrainer.training.dataset import LabelledMatrix
+from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_scorer.model.bundle import Calibration
 
 
-def tune(
-    choice: ModelChoice, train: LabelledMatrix, validation: LabelledMatrix, alert_share: float, search: bool
-) -> FittedModel:
+def tune(choice: ModelChoice, train: Dataset, validation: Dataset, alert_share: float, search: bool) -> FittedModel:
     """Chooses the model's parameters, fits it on `train`, and calibrates it on `validation`."""
     if choice.is_default:
         fitted = xgb.tune(train, validation, search)
@@ -25,7 +23,7 @@ def tune(
     return fitted
 
 
-def refit(params: dict[str, Any], calibration: Calibration, rows: LabelledMatrix) -> FittedModel:
+def refit(params: dict[str, Any], calibration: Calibration, rows: Dataset) -> FittedModel:
     """Fits a model with the parameters and calibration of an earlier one on other rows."""
     if "cascade" in params:
         second_stage = refit({key: value for key, value in params.items() if key != "cascade"}, calibration, rows)

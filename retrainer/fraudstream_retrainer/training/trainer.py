@@ -10,13 +10,7 @@ from fraudstream_retrainer.drift.psi import SCORE, reference_histogram
 from fraudstream_retrainer.store.history import FRAUD, History
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE, Budget, ScoredTraffic
 from fraudstream_retrainer.training.choices import ModelChoice
-from fraudstream_retrainer.training.dataset import (
-    CannotTrain,
-    Examples,
-    LabelledMatrix,
-    sample_examples,
-    sample_traffic,
-)
+from fraudstream_retrainer.training.dataset import CannotTrain, Dataset, Examples, sample_examples, sample_traffic
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
@@ -105,9 +99,7 @@ class Trainer:
         is_validation = validation_rows(examples) if held_out is None else held_out
         inputs, left_out = choose_inputs(examples, self.features)
         reader = InputReader(inputs)
-        rows = LabelledMatrix(
-            inputs.names, reader.matrix(examples.rows), examples.is_fraud, examples.weight, examples.times
-        )
+        rows = Dataset(inputs.names, reader.matrix(examples.rows), examples.is_fraud, examples.weight, examples.times)
         last_day = self.history.day_index(self.history.days(0, as_of_ms)[-1])
         as_of_ms = min(as_of_ms, int(last_day.times[-1]) + 1)
         rows_a_day, validation = self.rows_a_day(as_of_ms), None
@@ -186,7 +178,7 @@ def validation_rows(examples: Examples) -> Array:
     return examples.times >= cut
 
 
-def check_rows(model: FittedModel, rows: LabelledMatrix) -> list[CheckRow]:
+def check_rows(model: FittedModel, rows: Dataset) -> list[CheckRow]:
     """Returns the newest rows of each outcome, with the scores that the training library gives them."""
     newest = [np.flatnonzero(kind)[-_CHECK_ROWS // 2 :] for kind in (rows.is_fraud, ~rows.is_fraud)]
     matrix = rows.matrix.take(np.concatenate(newest), axis=1)

@@ -11,7 +11,7 @@ import numpy as np
 import xgboost
 from xgboost import Booster
 
-from fraudstream_retrainer.training.dataset import LabelledMatrix
+from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_retrainer.training.fitted import FittedModel, platt_scaling
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS
@@ -64,7 +64,7 @@ class _Candidate(NamedTuple):
     losses: Array
 
 
-def tune(train: LabelledMatrix, validation: LabelledMatrix, search: bool) -> FittedModel:
+def tune(train: Dataset, validation: Dataset, search: bool) -> FittedModel:
     """Fits the defaults. With `search` it also tries each alternative, then those that helped together."""
     changes = [change for change in _ALTERNATIVES if search and _is_feasible(change, train)]
     with ThreadPoolExecutor(min(4, cpu_count() or 1)) as pool:
@@ -78,7 +78,7 @@ def tune(train: LabelledMatrix, validation: LabelledMatrix, search: bool) -> Fit
     return min(candidates, key=lambda candidate: candidate.losses.sum()).model
 
 
-def refit(params: Hyperparameters, calibration: Calibration, rows: LabelledMatrix) -> FittedModel:
+def refit(params: Hyperparameters, calibration: Calibration, rows: Dataset) -> FittedModel:
     booster = train_booster({"max_depth": params.depth}, params.rounds, _sample(params, rows))
     return _fitted(booster, params, calibration, rows.names)
 
@@ -105,13 +105,13 @@ def model_json(booster: Booster, names: list[str]) -> bytes:
     return bytes(booster.save_raw("json")).replace(key + b"[]", key + msgspec.json.encode(names), 1)
 
 
-def calibrate(margins: Array, validation: LabelledMatrix, params: Hyperparameters) -> Calibration:
+def calibrate(margins: Array, validation: Dataset, params: Hyperparameters) -> Calibration:
     """Returns the Platt scaling, or for a model that has learnt nothing just the undoing of its fraud weight."""
     calibration = platt_scaling(margins, validation.is_fraud, validation.weight)
     return calibration if calibration.slope > 0.1 else Calibration(1.0, -float(np.log(params.fraud_weight)))
 
 
-def _is_feasible(change: dict[str, Any], train: LabelledMatrix) -> bool:
+def _is_feasible(change: dict[str, Any], train: Dataset) -> bool:
     """Returns whether the rows span more days than the change needs, and it leaves a fraud to learn from."""
     days = change.get("half_life_days") or change.get("span_days") or -1
     return _age_days(train)[0] > days and bool(train.is_fraud[_used(Hyperparameters(**change), train)].any())
@@ -123,7 +123,7 @@ def _beats(challenger: _Candidate, base: _Candidate) -> bool:
     return bool(gains.sum() > 2 * gains.std() * np.sqrt(len(gains)))
 
 
-def _fit(params: Hyperparameters, train: LabelledMatrix, validation: LabelledMatrix) -> _Candidate:
+def _fit(params: Hyperparameters, train: Dataset, validation: Dataset) -> _Candidate:
     """Fits with early stopping on the validation rows, and calibrates on them."""
     weight = validation.weight * np.where(validation.is_fraud, params.fraud_weight, 1)
     stop_on = validation.matrix.T, validation.is_fraud, weight
@@ -142,16 +142,16 @@ def _fitted(booster: Booster, params: Hyperparameters, calibration: Calibration,
     return FittedModel(model_json(booster, names), asdict(params), calibration, margins, margins)
 
 
-def _age_days(rows: LabelledMatrix) -> Array:
+def _age_days(rows: Dataset) -> Array:
     return (rows.times[-1] - rows.times) / DAY_MS
 
 
-def _used(params: Hyperparameters, rows: LabelledMatrix) -> Array:
+def _used(params: Hyperparameters, rows: Dataset) -> Array:
     sampled = np.random.default_rng(0).random(len(rows)) < params.genuine_share
     return (rows.is_fraud | sampled) & (_age_days(rows) <= (params.span_days or np.inf))
 
 
-def _sample(params: Hyperparameters, rows: LabelledMatrix) -> Sample:
+def _sample(params: Hyperparameters, rows: Dataset) -> Sample:
     weight = rows.weight * np.where(rows.is_fraud, params.fraud_weight, 1 / params.genuine_share)
     if params.half_life_days:
         weight *= 0.5 ** (_age_days(rows) / params.half_life_days)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from fraudstream_retrainer.training import xgb
-from fraudstream_retrainer.training.dataset import LabelledMatrix
+from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.composites import Cascade, soft_maximum
@@ -30,7 +30,7 @@ class CascadeParams:
 
 
 def tune(
-    second_stage: FittedModel, train: LabelledMatrix, validation: LabelledMatrix, alert_share: float, max_loss: float
+    second_stage: FittedModel, train: Dataset, validation: Dataset, alert_share: float, max_loss: float
 ) -> FittedModel:
     """Returns the cascade that passes on the smallest share of rows while losing at most `max_loss` of recall."""
     first_stage = xgb.refit(_FIRST_STAGE, Calibration(), train)
@@ -46,12 +46,12 @@ def tune(
     return replace(cascade, params=second_stage.params | {"cascade": asdict(CascadeParams(share, *scale, loss))})
 
 
-def refit(params: CascadeParams, second_stage: FittedModel, rows: LabelledMatrix) -> FittedModel:
+def refit(params: CascadeParams, second_stage: FittedModel, rows: Dataset) -> FittedModel:
     cascade = _combine(params, xgb.refit(_FIRST_STAGE, Calibration(), rows), second_stage, rows)
     return replace(cascade, params=second_stage.params | {"cascade": asdict(params)})
 
 
-def _combine(params: CascadeParams, first: FittedModel, second: FittedModel, rows: LabelledMatrix) -> FittedModel:
+def _combine(params: CascadeParams, first: FittedModel, second: FittedModel, rows: Dataset) -> FittedModel:
     if params.passed_share == 1:
         return second
     boosted = deserialize(first.serialized)[0]
@@ -70,6 +70,6 @@ def _combine(params: CascadeParams, first: FittedModel, second: FittedModel, row
     return FittedModel(serialized, second.params, second.calibration, cascade.margins, library_margins)
 
 
-def recall_at(margins: Array, rows: LabelledMatrix, alert_share: float) -> float:
+def recall_at(margins: Array, rows: Dataset, alert_share: float) -> float:
     threshold = np.quantile(margins, 1 - alert_share, weights=rows.weight, method="inverted_cdf")
     return float(np.average(margins[rows.is_fraud] > threshold, weights=rows.weight[rows.is_fraud]))

@@ -20,7 +20,7 @@ from fraudstream_retrainer.training.baselines import preparation
 from fraudstream_retrainer.training.baselines.catalogue import METHODS, STACK, STACK_MEMBERS
 from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, Settings
 from fraudstream_retrainer.training.choices import CASE_BASED, Imbalance, ModelChoice
-from fraudstream_retrainer.training.dataset import CannotTrain, LabelledMatrix
+from fraudstream_retrainer.training.dataset import CannotTrain, Dataset
 from fraudstream_retrainer.training.fitted import FittedModel, platt_scaling
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import BadSetting
@@ -50,16 +50,16 @@ class Pipeline:
         names = STACK_MEMBERS if model == STACK else (model,)
         return cls(model, imbalance, rfecv, {name: METHODS[name].settings for name in names})
 
-    def tuned(self, rows: LabelledMatrix) -> "Pipeline":
+    def tuned(self, rows: Dataset) -> "Pipeline":
         return replace(self, settings={name: self._best_settings(name, rows) for name in self.settings})
 
-    def fit(self, rows: LabelledMatrix, share: float = 1.0) -> FittedEstimator:
+    def fit(self, rows: Dataset, share: float = 1.0) -> FittedEstimator:
         """Fits on rows that are this `share` of the final training set, and scales the sample limits to match."""
         if self.model == STACK:
             return self._fit_stack(rows, share)
         return self._fit_single(self.model, rows, share, self.settings[self.model])
 
-    def _fit_single(self, name: str, rows: LabelledMatrix, share: float, settings: Settings) -> FittedEstimator:
+    def _fit_single(self, name: str, rows: Dataset, share: float, settings: Settings) -> FittedEstimator:
         method = METHODS[name]
         rows = rows[preparation.sample_mask(rows.is_fraud, *method.sample_sizes(rows.is_fraud, share))]
         # One thread a fit gives the same model on any number of cores. OpenMP's limit holds for one thread only.
@@ -70,13 +70,11 @@ class Pipeline:
         predictor = Preprocessed(columns, inner.predictor)
         return FittedEstimator(predictor, lambda matrix: inner.library_margins(columns.transform(matrix)))
 
-    def _held_out_margins(
-        self, name: str, rows: LabelledMatrix, held: Array, share: float, settings: Settings
-    ) -> Array:
+    def _held_out_margins(self, name: str, rows: Dataset, held: Array, share: float, settings: Settings) -> Array:
         estimator = self._fit_single(name, rows[~held], share * (1 - held.mean()), settings)
         return estimator.predictor.margins(rows[held].matrix)
 
-    def _best_settings(self, name: str, rows: LabelledMatrix) -> Settings:
+    def _best_settings(self, name: str, rows: Dataset) -> Settings:
         """Returns the grid point with the best mean F1 over the folds, each at its best threshold."""
         grid, held_out = list(ParameterGrid(METHODS[name].grid)), preparation.fold_masks(rows.is_fraud)
 
@@ -87,7 +85,7 @@ class Pipeline:
         results = _in_parallel(f1, ((settings, held) for settings in grid for held in held_out))
         return grid[np.reshape(results, (len(grid), -1)).mean(axis=1).argmax()]
 
-    def _fit_stack(self, rows: LabelledMatrix, share: float) -> FittedEstimator:
+    def _fit_stack(self, rows: Dataset, share: float) -> FittedEstimator:
         """Fits the members, and a logistic regression on their out-of-fold margins and on the inputs."""
         out_of_fold = np.empty((len(self.settings), len(rows)))
 
@@ -112,7 +110,7 @@ class Pipeline:
         )
 
 
-def tune(choice: ModelChoice, train: LabelledMatrix, validation: LabelledMatrix) -> FittedModel:
+def tune(choice: ModelChoice, train: Dataset, validation: Dataset) -> FittedModel:
     pipeline = Pipeline.with_defaults(choice.model, choice.imbalance or "none", choice.rfecv)
     with _library_guard(choice.model):
         pipeline = pipeline.tuned(train) if choice.grids else pipeline
@@ -125,18 +123,18 @@ def tune(choice: ModelChoice, train: LabelledMatrix, validation: LabelledMatrix)
     return replace(fitted, calibration=calibration)
 
 
-def refit(params: dict[str, Any], calibration: Calibration, rows: LabelledMatrix) -> FittedModel:
+def refit(params: dict[str, Any], calibration: Calibration, rows: Dataset) -> FittedModel:
     with _library_guard(params["model"]):
         return _fitted(msgspec.convert(params, Pipeline), calibration, rows, 1.0)
 
 
-def _fitted(pipeline: Pipeline, calibration: Calibration, rows: LabelledMatrix, share: float) -> FittedModel:
+def _fitted(pipeline: Pipeline, calibration: Calibration, rows: Dataset, share: float) -> FittedModel:
     predictor, library_margins = pipeline.fit(rows, share)
     params = asdict(pipeline) | _sampling_summary(pipeline, rows)
     return FittedModel(serialize(predictor, rows.names), params, calibration, predictor.margins, library_margins)
 
 
-def _sampling_summary(pipeline: Pipeline, rows: LabelledMatrix) -> dict[str, Any]:
+def _sampling_summary(pipeline: Pipeline, rows: Dataset) -> dict[str, Any]:
     """Returns, for the manifest, which estimators took a sample of the rows and which were not resampled."""
     sizes = {name: METHODS[name].sample_sizes(rows.is_fraud) for name in pipeline.settings}
     summary: dict[str, Any] = {"sampled": {name: list(size) for name, size in sizes.items() if sum(size) < len(rows)}}

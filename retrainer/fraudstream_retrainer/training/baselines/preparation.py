@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fraudstream_retrainer.training.baselines.estimator import PreparedData
 from fraudstream_retrainer.training.choices import Imbalance
-from fraudstream_retrainer.training.dataset import LabelledMatrix
+from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import importing_extra
 from fraudstream_scorer.inference.composites import Preprocessor
@@ -37,7 +37,7 @@ def fold_masks(is_fraud: Array, count: int = FOLDS) -> list[Array]:
     return [np.bincount(held, minlength=len(is_fraud)) > 0 for _, held in splitter.split(is_fraud, is_fraud)]
 
 
-def fit_preprocessor(rows: LabelledMatrix) -> Preprocessor:
+def fit_preprocessor(rows: Dataset) -> Preprocessor:
     """Fits median imputation and standard scaling, with a missing-value flag for each input that has gaps."""
     imputer = SimpleImputer(strategy="median", keep_empty_features=True)
     medians = imputer.fit(rows.matrix.T[sample_mask(rows.is_fraud, _MEDIAN_ROWS)]).statistics_.astype(np.float64)
@@ -48,7 +48,7 @@ def fit_preprocessor(rows: LabelledMatrix) -> Preprocessor:
     return Preprocessor(sources, np.arange(len(sources)) >= len(gaps), medians[sources], scaler.mean_, scaler.scale_)
 
 
-def select_by_rfecv(columns: Preprocessor, rows: LabelledMatrix) -> Preprocessor:
+def select_by_rfecv(columns: Preprocessor, rows: Dataset) -> Preprocessor:
     """Returns the columns that recursive feature elimination keeps, by a logistic regression's cross-validated F1."""
     if len(columns) <= _FEWEST_SELECTED:
         return columns
@@ -59,7 +59,7 @@ def select_by_rfecv(columns: Preprocessor, rows: LabelledMatrix) -> Preprocessor
     return columns[elimination.fit(columns.transform(rows.matrix).T.astype(np.float64), rows.is_fraud).support_]
 
 
-def rebalance(columns: Preprocessor, rows: LabelledMatrix, imbalance: Imbalance) -> PreparedData:
+def rebalance(columns: Preprocessor, rows: Dataset, imbalance: Imbalance) -> PreparedData:
     """Preprocesses the rows and treats class imbalance. As few models take weights, frauds are repeated by weight."""
     original = PreparedData(np.ascontiguousarray(columns.transform(rows.matrix).T), rows.is_fraud)
     weights, copies = rows.weight[rows.is_fraud], np.ones(len(rows), int)
