@@ -1,4 +1,4 @@
-"""Compares a challenger with the champion, by the frauds that each catches at the same number of false alarms."""
+"""Trains a challenger, and compares it with the champion by the frauds caught at equal false alarms."""
 
 from dataclasses import dataclass, replace
 
@@ -23,6 +23,14 @@ _TOLERANCE = 0.95
 _MIN_FRAUDS = 5
 # High, since the test is repeated daily.
 _SIGNIFICANT_Z = 3
+_NEWEST_MS, _NEWEST_WEIGHT = 3 * DAY_MS, 10
+_AMOUNT_WEIGHT_RANGE = 0.25, 8
+_EVALUATION_ROWS = 100_000
+# The comparison needs no threshold, so the challenger gets only a rough one.
+_ROUGH_TRAFFIC_ROWS = 4_000
+_MIN_FRAUDS_TO_CALIBRATE = 30
+# The first model may have stopped early on fraud that was easy to learn.
+_MIN_ROUNDS = 100
 
 
 @dataclass(frozen=True)
@@ -85,19 +93,10 @@ class ChampionComparison:
         return scores > np.sort(scores[genuine])[::-1][: false_alarms + 1][-1]
 
 
-_NEWEST_MS, _NEWEST_WEIGHT = 3 * DAY_MS, 10
-_AMOUNT_WEIGHT_RANGE = 0.25, 8
-_EVALUATION_ROWS = 100_000
-# The comparison needs no threshold, so the challenger gets only a rough one.
-_ROUGH_TRAFFIC_ROWS = 4_000
-_MIN_FRAUDS_TO_CALIBRATE = 30
-# The first model may have stopped early on fraud that was easy to learn.
-_MIN_ROUNDS = 100
-
-
 def train_challenger(
     trainer: Trainer, champion: LoadedRelease, now_ms: int, state: RetrainerState, urgent: bool
 ) -> tuple[Bundle, ComparisonResult]:
+    """Trains without the holdout cards and tests on those. A challenger that passes is refitted on all cards."""
     examples = _without_excluded(trainer.examples(now_ms), state, urgent)
     matured_ms = int(examples.times[~examples.is_fraud].max(initial=0))
     recent = recent_examples(trainer, matured_ms - EVALUATION_MS, now_ms, state, urgent)

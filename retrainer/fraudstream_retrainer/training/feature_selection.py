@@ -27,7 +27,7 @@ def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict
     left_out = {
         name: why
         for name, values in zip(candidates, matrix, strict=True)
-        if (why := _why_useless(name, values) or _gives_away(name, values, examples.is_fraud))
+        if (why := _why_useless(name, values) or _label_leakage(name, values, examples.is_fraud))
     }
     names = [name for name in candidates if name not in left_out]
     if not names:
@@ -45,7 +45,7 @@ def _shares(texts: pa.Array) -> dict[str, float]:
     return {text: count / len(texts) for text, count in list(_commonest(texts).items())[:_MAX_TEXTS]}
 
 
-def _gives_away(name: str, values: Array, is_fraud: Array) -> str | None:
+def _label_leakage(name: str, values: Array, is_fraud: Array) -> str | None:
     """No signal that is known before the outcome is never wrong."""
     if not name.startswith(ATTRIBUTE_PREFIX):
         return None

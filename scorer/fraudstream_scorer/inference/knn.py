@@ -1,4 +1,4 @@
-"""Exact nearest-neighbour search over labelled cases."""
+"""Exact nearest-neighbour search over labelled cases, and the predictors that use it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
