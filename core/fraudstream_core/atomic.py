@@ -1,4 +1,4 @@
-"""Writing a stored file so that a crash leaves all of it or none."""
+"""Writes files atomically, so that a crash leaves the old content or the new."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yields a draft to write, which then takes the place of `path`."""
+    """Yields a temporary path to write, which then replaces `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.getpid()}.{path.name}")
     try:

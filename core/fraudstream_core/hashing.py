@@ -8,7 +8,7 @@ from fraudstream_schemas.columns import KEYWORD_FIELDS, Array
 
 ABSENT = 0
 
-_AS_THEY_ARE, _LOWER_CASE = (np.frombuffer(each, np.uint8) for each in (bytes(range(256)), bytes(range(256)).lower()))
+_SAME_CASE, _LOWER_CASE = (np.frombuffer(each, np.uint8) for each in (bytes(range(256)), bytes(range(256)).lower()))
 
 
 def field_fingerprints(rows: pa.RecordBatch | pa.Table, field: str) -> Array:
@@ -16,18 +16,18 @@ def field_fingerprints(rows: pa.RecordBatch | pa.Table, field: str) -> Array:
 
 
 def fingerprints(texts: pa.Array | pa.ChunkedArray, any_case: bool = False) -> Array:
-    """One int64 for each text, which is `ABSENT` where the text is missing or empty."""
+    """Hashes each text to an int64, which is `ABSENT` where the text is missing or empty."""
     if texts.null_count == len(texts):
         return np.zeros(len(texts), np.int64)
     if isinstance(texts, pa.ChunkedArray):
         return np.concatenate([fingerprints(chunk, any_case) for chunk in texts.chunks])
     if texts.null_count:
         texts = texts.fill_null("")
-    return _fingerprint(*text_buffers(texts), _LOWER_CASE if any_case else _AS_THEY_ARE)
+    return _fingerprint(*text_buffers(texts), _LOWER_CASE if any_case else _SAME_CASE)
 
 
 def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
-    """For a kernel: where each text begins, with the last one's end, and all their bytes."""
+    """Returns a text column's offsets, one more than it has rows, and its bytes, for a kernel to read."""
     _, offsets, data = texts.buffers()
     # An empty array need have no buffers.
     ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset) if len(texts) else np.zeros(1, np.int32)
@@ -35,7 +35,7 @@ def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
 
 
 def read_only(array: Array) -> Array:
-    """Numba compiles once for read-only arrays and again for writable ones, and Arrow gives both."""
+    """Returns a read-only view, since Numba would compile a kernel again for a writable array."""
     view = array.view()
     view.flags.writeable = False
     return view
@@ -51,22 +51,22 @@ def mix(value: int | np.uint64) -> int:
 
 
 @kernel
-def _fingerprint(ends: Array, data: Array, spelling: Array) -> Array:
+def _fingerprint(ends: Array, data: Array, byte_map: Array) -> Array:
     result = np.zeros(len(ends) - 1, np.int64)
     for row in range(len(result)):
         if ends[row + 1] > ends[row]:
             state = np.uint64(0xCBF29CE484222325)  # FNV-1a
             for at in range(np.uint64(ends[row]), np.uint64(ends[row + 1])):
-                state = (state ^ np.uint64(spelling[data[at]])) * np.uint64(0x100000001B3)
+                state = (state ^ np.uint64(byte_map[data[at]])) * np.uint64(0x100000001B3)
             result[row] = mix(state)
     return result
 
 
 @inlined
 def index_in(table: Array, fingerprint: int) -> int:
-    """Where a fingerprint is, or belongs, in an open-addressed table whose size is a power of two."""
+    """Returns the slot that holds a fingerprint, or would, in an open-addressed table whose size is a power of two."""
     mask = len(table) - 1
-    place = fingerprint & mask
-    while table[place] != ABSENT and table[place] != fingerprint:
-        place = (place + 1) & mask
-    return place
+    index = fingerprint & mask
+    while table[index] != ABSENT and table[index] != fingerprint:
+        index = (index + 1) & mask
+    return index

@@ -1,4 +1,4 @@
-"""How Numba compiles every kernel: cached on disk, and running beside other threads."""
+"""The decorators with which all Numba code is compiled."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,9 +9,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
+    """Compiles a function that Python calls. It is cached on disk, and releases the GIL."""
     return njit(cache=True, nogil=True, error_model="numpy")(function)
 
 
 def inlined(function: Function) -> Function:
-    """A part of a kernel that allocates nothing, so its arrays need no reference counts, which are slow."""
-    return njit(cache=True, error_model="numpy", forceinline=True, _nrt=False)(function)
+    """Compiles a kernel's helper into its caller, since a real call would count references to its arrays."""
+    return njit(cache=True, error_model="numpy", inline="always")(function)

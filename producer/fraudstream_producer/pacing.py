@@ -13,7 +13,7 @@ _STEP_SECONDS = 0.005
 
 
 class Pace:
-    """So many a second, or a multiple of real time, or with neither as fast as they can go."""
+    """Paces a replay at `rate` transactions a second, or at `speed` times real time, or with neither at full speed."""
 
     def __init__(self, rate: float | None = None, speed: float | None = None) -> None:
         self._rate, self._speed = rate, speed
@@ -21,7 +21,7 @@ class Pace:
         self._first_ms: int | None = None
 
     def schedule(self, batch: pa.RecordBatch) -> Iterator[tuple[float, pa.RecordBatch]]:
-        """Pieces of the batch, each with the seconds after the start at which it is due."""
+        """Yields slices of the batch, each with the seconds after the start at which it is due."""
         if not len(times := times_ms(batch)):
             return
         if self._first_ms is None:

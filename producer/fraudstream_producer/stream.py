@@ -1,36 +1,51 @@
 """A finite stream of rows in time order, whatever it came from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_core.mapping.source import SetAside
+from fraudstream_core.pan.masking import masked
 from fraudstream_schemas.columns import Array, one_batch, slices, times_ms
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.time import to_ms
 
 BATCH_ROWS = 65_536
+_MAX_REASONS = 5
+
+
+@dataclass
+class SkippedRows:
+    """The count of a file's rows that are not in its stream, and the reasons for the first few."""
+
+    count: int = 0
+    reasons: list[str] = field(default_factory=list)
+
+    def add(self, count: int, reasons: Iterable[str]) -> None:
+        self.count += count
+        self.reasons += islice(map(masked, reasons), _MAX_REASONS - len(self.reasons))
 
 
 @dataclass(frozen=True)
 class Stream:
-    """`batches` gives the rows from the start, in the `ROWS` schema, each time that it is called."""
+    """Transactions with their labels. `batches` yields them from the start, in the `ROWS` schema, at each call."""
 
     name: str
     times: Array
     batches: Callable[[], Iterator[pa.RecordBatch]]
     labelled: bool
+    # Why each column that reaches no model was left out.
     left_out: dict[str, str] = field(default_factory=dict)
-    skipped: SetAside = field(default_factory=SetAside)
+    skipped: SkippedRows = field(default_factory=SkippedRows)
     # What the user should know about how the file was read.
     notes: list[str] = field(default_factory=list)
-    # The refusal for a command that needs labels, if there are none.
+    # The error message for a command that needs labels, if there are none.
     why_unlabelled: str = "The transactions have no labels"
-    # The fields, and attributes as `attributes.NAME`, that the user has said to do without.
+    # The fields, and attributes as `attributes.NAME`, that the user has declared absent.
     absent: frozenset[str] = frozenset()
     # The fields that have a column, even if its cells are blank.
     fields: frozenset[str] = frozenset()
@@ -59,7 +74,7 @@ class Stream:
         return int(self.times[row] if row < len(self) else self.times[-1] + 1)
 
     def parse_time(self, given: str) -> int:
-        """A date, a date and time, or a share of the rows."""
+        """Parses a date, a date and time, or a share of the rows such as `80%`, into milliseconds."""
         with suppress(ValueError):
             if not given.endswith("%"):
                 return to_ms(datetime.fromisoformat(given))

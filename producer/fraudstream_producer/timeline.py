@@ -1,4 +1,4 @@
-"""The order of a replay: transactions, labels once they are reported, and the times at which the slow path acts."""
+"""The order of a replay: transactions, labels once they are reported, and the times at which the retrainer acts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Boundary:
-    """Every transaction and label from before this time has gone."""
+    """Every transaction and label from before this time has been sent."""
 
     time_ms: int
 
@@ -35,31 +35,31 @@ Step = Transactions | Labels | Boundary
 
 
 def timeline(stream: Stream, label_delay_ms: int, cuts: tuple[int, ...] = ()) -> Iterator[Step]:
-    """A boundary is each midnight, and the end of each quarter day in which a label was reported.
+    """Yields a replay's steps, with a `Boundary` at each midnight and after each six-hour period that had a label.
 
-    No batch spans a quarter day or one of the `cuts`. Labels still unreported at the end come last.
+    No batch spans two such periods or one of the `cuts`. Labels still unreported at the end come last.
     """
-    waiting, last = _Waiting(), six_hour_start(stream.times[0])
+    pending, last = _PendingLabels(), six_hour_start(stream.times[0])
     for rows in stream.batches():
         times = times_ms(rows)
-        quarters = np.flatnonzero(np.diff(times // SIX_HOURS_MS)) + 1
-        bounds = np.unique([0, *quarters, *np.searchsorted(times, cuts), len(rows)]).astype(int)
+        periods = np.flatnonzero(np.diff(times // SIX_HOURS_MS)) + 1
+        bounds = np.unique([0, *periods, *np.searchsorted(times, cuts), len(rows)]).astype(int)
         for start, stop in pairwise(bounds.tolist()):
-            yield from waiting.reported_by(times[start])
-            quarter, midnight = six_hour_start(times[start]), day_start(times[start])
+            yield from pending.reported_by(times[start])
+            period, midnight = six_hour_start(times[start]), day_start(times[start])
             if midnight > last:
                 yield Boundary(midnight)
-            if quarter > max(last, midnight) and quarter - SIX_HOURS_MS in waiting.quarters_with_labels:
-                yield Boundary(quarter)
-            last = quarter
+            if period > max(last, midnight) and period - SIX_HOURS_MS in pending.periods_with_labels:
+                yield Boundary(period)
+            last = period
             piece = rows.slice(start, stop - start)
             yield Transactions(piece.select(TRANSACTIONS.names))
-            waiting.add(labels_of(piece, label_delay_ms))
-    yield from waiting.reported_by(np.iinfo(np.int64).max)
+            pending.add(labels_of(piece, label_delay_ms))
+    yield from pending.reported_by(np.iinfo(np.int64).max)
 
 
 def labels_of(rows: pa.RecordBatch, label_delay_ms: int) -> pa.RecordBatch:
-    """As a bank reports them: every fraud, and a genuine payment only if the row says when."""
+    """Returns the labels that a bank would report: every fraud, and a genuine payment only if the row says when."""
     dated = pc.and_(rows["is_fraud"].is_valid(), rows["reported_at"].is_valid())
     rows = rows.select(["transaction_id", "is_fraud", "reported_at", "event_time"]).filter(
         pc.or_(rows["is_fraud"].fill_null(False), dated)
@@ -69,15 +69,15 @@ def labels_of(rows: pa.RecordBatch, label_delay_ms: int) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=LABELS)
 
 
-class _Waiting:
+class _PendingLabels:
     def __init__(self) -> None:
         self._labels = one_batch(LABELS.empty_table())
-        self.quarters_with_labels: set[int] = set()
+        self.periods_with_labels: set[int] = set()
 
     def add(self, labels: pa.RecordBatch) -> None:
         if len(labels):
-            quarters = times_ms(labels, "reported_at") // SIX_HOURS_MS * SIX_HOURS_MS
-            self.quarters_with_labels.update(np.unique(quarters).tolist())
+            periods = times_ms(labels, "reported_at") // SIX_HOURS_MS * SIX_HOURS_MS
+            self.periods_with_labels.update(np.unique(periods).tolist())
             self._labels = pa.concat_batches([self._labels, labels])
 
     def reported_by(self, time_ms: int) -> Iterator[Labels]:

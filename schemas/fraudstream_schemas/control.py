@@ -22,25 +22,23 @@ MAX_MERCHANT_WINDOW = Duration("30d")
 
 
 class Record(Struct, tag_field="type", kw_only=True, frozen=True):
+    # The template of the Kafka key, in which `0` is the record. Compaction keeps the newest record of each key.
+    KEY: ClassVar[str]
     format: int = CONTROL_FORMAT
 
     @property
     def key(self) -> str:
-        """Compaction keeps the newest record of each key."""
-        raise NotImplementedError
+        return self.KEY.format(self)
 
 
 class Chunk(Record, tag="chunk", frozen=True):
     """A piece of a blob. All pieces come before the record that names the blob."""
 
+    KEY = "{0.blob}/{0.index}"
     blob: str
     index: int
     count: int
     data: bytes
-
-    @property
-    def key(self) -> str:
-        return f"{self.blob}/{self.index}"
 
 
 class Thresholds(Struct, frozen=True):
@@ -53,6 +51,7 @@ class Thresholds(Struct, frozen=True):
 class Release(Record, tag="release", frozen=True):
     """Puts a model in force from an event time, or with none for every record scored from now on."""
 
+    KEY = "release/{0.id}"
     id: str
     model: str
     thresholds: Thresholds
@@ -62,7 +61,7 @@ class Release(Record, tag="release", frozen=True):
     rollback: bool | None = None
 
     def __post_init__(self) -> None:
-        """Also applies to a release that is read back, since a stored one may be of an earlier form."""
+        # This also runs on decoding, and so upgrades a release that an earlier version stored.
         if self.rollback is None:
             msgspec.structs.force_setattr(self, "rollback", self.why.startswith("rolled back"))
         if not self.thresholds.review <= MAX_REVIEW_THRESHOLD:
@@ -70,41 +69,31 @@ class Release(Record, tag="release", frozen=True):
             msgspec.structs.force_setattr(self, "thresholds", capped)
 
     @property
-    def key(self) -> str:
-        return f"release/{self.id}"
-
-    @property
     def blob(self) -> str:
-        """The bundle, which all releases of a model share."""
+        """The name of the bundle's blob, which all releases of a model share."""
         return f"model/{self.model}"
 
     @property
     def own_blob(self) -> str:
-        """Where a stored release may have a copy of the bundle to itself."""
+        """The name under which earlier versions stored a copy of the bundle with each release."""
         return f"bundle/{self.id}"
 
 
 class Pin(Record, tag="pin", frozen=True):
     """Whether the retrainer must leave the live model in place."""
 
+    KEY = "pin"
     pinned: bool
-
-    @property
-    def key(self) -> str:
-        return "pin"
 
 
 class MerchantChanges(Record, tag="merchant_changes", frozen=True):
-    """Daily tallies of merchants that changed since the last such record, or all of them if `whole`."""
+    """Daily counts of merchants that changed since the last such record, or all of them if `whole`."""
 
+    KEY = "merchants/{0.version}"
     version: str
     effective_from: datetime
     matured_until: datetime
     whole: bool = False
-
-    @property
-    def key(self) -> str:
-        return f"merchants/{self.version}"
 
     @property
     def blob(self) -> str:
@@ -129,22 +118,16 @@ class Rule(Struct, frozen=True):
 class Rules(Record, tag="rules", frozen=True):
     """All rules, for every record scored from now on. Rules and lists share one sequence of versions."""
 
+    KEY = "rules/{0.version}"
     version: int
     rules: tuple[Rule, ...]
-
-    @property
-    def key(self) -> str:
-        return f"rules/{self.version}"
 
 
 class Lists(Record, tag="lists", frozen=True):
     """All entries of the block and allow lists. Each version takes the keys of the last, which can be large."""
 
+    KEY = "lists"
     version: int
-
-    @property
-    def key(self) -> str:
-        return "lists"
 
     @property
     def blob(self) -> str:
@@ -154,46 +137,33 @@ class Lists(Record, tag="lists", frozen=True):
 class Barrier(Record, tag="tick", frozen=True):
     """A replay has sent everything before `time`, up to these offsets by partition, and waits."""
 
+    KEY = "tick"
     id: str
     time: datetime
     transactions: dict[int, int]
     labels: dict[int, int]
 
-    @property
-    def key(self) -> str:
-        return "tick"
-
 
 class BarrierAck(Record, tag="tick_answer", frozen=True):
-    """The retrainer has reached the tick and published all that follows from it."""
+    """The retrainer has reached the barrier and published all that follows from it."""
 
+    KEY = "tick-answer"
     id: str
-
-    @property
-    def key(self) -> str:
-        return "tick-answer"
 
 
 class Watermark(Record, tag="watermark", frozen=True):
     """The retrainer has done its work up to this event time. Unlike its group's offsets, this never expires."""
 
+    KEY = "watermark"
     time: datetime
-
-    @property
-    def key(self) -> str:
-        return "watermark"
 
 
 class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
     """Names the key from which this installation makes cards' tokens."""
 
     PREFIX: ClassVar[str] = "card-key/"
-
+    KEY = PREFIX + "{0.fingerprint}"
     fingerprint: str
-
-    @property
-    def key(self) -> str:
-        return self.PREFIX + self.fingerprint
 
 
 ControlRecord = (
@@ -201,12 +171,12 @@ ControlRecord = (
 )
 
 
-class _Stamp(Struct):
+class _FormatOnly(Struct):
     format: int = CONTROL_FORMAT
 
 
 def decode_control(value: bytes) -> ControlRecord:
-    require_format("A control record", msgspec.json.decode(value, type=_Stamp).format, CONTROL_FORMAT)
+    require_format("A control record", msgspec.json.decode(value, type=_FormatOnly).format, CONTROL_FORMAT)
     return msgspec.json.decode(value, type=ControlRecord)
 
 

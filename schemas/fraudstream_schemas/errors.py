@@ -1,31 +1,31 @@
-"""Faults that a user can mend. The command line prints them as one message."""
+"""The errors that a user can fix, which the command line prints as one message without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class FraudstreamError(Exception):
-    pass
+    """The base of these errors. Its message says what is wrong and what to do."""
 
 
 class BadFile(FraudstreamError):
-    pass
+    """An input or a stored file cannot be used as it is."""
 
 
 class BadSetting(FraudstreamError):
-    pass
+    """A setting or an option is invalid, or does not suit the installation."""
 
 
 class BadBundle(FraudstreamError):
-    pass
+    """A model bundle is damaged, or does not fit the declared features."""
 
 
 class Unreachable(FraudstreamError):
-    pass
+    """A server, such as Kafka, Redis or the Schema Registry, cannot be used now. Trying again may help."""
 
 
 class NewerFormat(FraudstreamError):
-    pass
+    """The data was written by a later release."""
 
 
 def require_format(what: str, found: int, supported: int) -> None:
@@ -37,6 +37,7 @@ def require_format(what: str, found: int, supported: int) -> None:
 
 @contextmanager
 def importing_extra(extra: str) -> Iterator[None]:
+    """Turns a failed import of an optional dependency into an error that names the extra to install."""
     try:
         yield
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""What one record may hold. Past a limit it is a dead letter."""
+"""The limits on one record. A record that exceeds one becomes a dead letter."""
 
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 
@@ -13,5 +13,5 @@ MAX_AHEAD_MS = DAY_MS
 # The year 3000. Any time up to it can still be written as a date, with a delay added.
 LAST_TIME_MS = 376_200 * DAY_MS
 
-# How far the clocks of two sound machines may differ.
+# How far the clocks of two healthy machines may differ.
 CLOCK_SKEW_MS = 5 * MINUTE_MS

@@ -12,7 +12,7 @@ MINUTE_MS = 60 * SECOND_MS
 HOUR_MS = 60 * MINUTE_MS
 DAY_MS = 24 * HOUR_MS
 WEEK_MS = 7 * DAY_MS
-# Merchant risk follows new labels this often. All else that the slow path does waits for midnight.
+# Merchant risk follows new labels this often. All else that the retrainer does waits for midnight.
 SIX_HOURS_MS = 6 * HOUR_MS
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -25,7 +25,7 @@ _UNITS = {
 
 
 class Duration(str):
-    """A length of time that keeps its spelling, since windows are named after it."""
+    """A length of time, in `ms` and in `words`. It is still its own text, since windows are named after that."""
 
     ms: int
     words: str
@@ -50,7 +50,7 @@ def wall_clock_ms() -> int:
 
 
 def to_ms(moment: datetime) -> int:
-    """A time with no zone is UTC."""
+    """Converts to milliseconds since 1970. A time with no zone is UTC."""
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(milliseconds=1)
 
 

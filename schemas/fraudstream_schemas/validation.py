@@ -21,7 +21,7 @@ class Rejection(NamedTuple):
 
 @dataclass(frozen=True)
 class ValidatedBatch:
-    """The rows that go on, where each stood among the inputs, and the inputs that were refused."""
+    """The valid rows, the position of each among the input records, and the rejections of other records."""
 
     batch: pa.RecordBatch
     positions: Array
@@ -33,12 +33,12 @@ class ValidatedBatch:
 
     @classmethod
     def merged(cls, parts: Iterable[tuple[Array, "ValidatedBatch"]]) -> "ValidatedBatch":
-        """Each part was made of the inputs at its places."""
+        """Merges batches into input order. Each comes with the positions of the inputs that it was made from."""
         batches, positions, rejections = [], [], []
-        for places, part in parts:
+        for inputs, part in parts:
             batches.append(part.batch)
-            positions.append(places[part.positions])
-            rejections += [each._replace(position=int(places[each.position])) for each in part.rejections]
+            positions.append(inputs[part.positions])
+            rejections += [each._replace(position=int(inputs[each.position])) for each in part.rejections]
         order = np.argsort(joined := np.concatenate(positions))
         return cls(pa.concat_batches(batches).take(order), joined[order], rejections)
 
@@ -47,13 +47,13 @@ class ValidatedBatch:
             return self
         return ValidatedBatch(self.batch.filter(~unwanted), self.positions[~unwanted], self.rejections)
 
-    def rejecting(self, faulty: Array, cause: str, detail: str) -> "ValidatedBatch":
-        kept = self.dropping(faulty)
-        rejections = [Rejection(position, cause, detail) for position in self.positions[faulty].tolist()]
+    def rejecting(self, invalid: Array, cause: str, detail: str) -> "ValidatedBatch":
+        kept = self.dropping(invalid)
+        rejections = [Rejection(position, cause, detail) for position in self.positions[invalid].tolist()]
         return ValidatedBatch(kept.batch, kept.positions, self.rejections + rejections)
 
     def with_batch(self, batch: pa.RecordBatch) -> "ValidatedBatch":
-        """The same rows, with the columns that a stage added."""
+        """Returns a copy with another batch of the same rows, such as one to which a stage added columns."""
         return ValidatedBatch(batch, self.positions, self.rejections)
 
 
@@ -64,7 +64,7 @@ def reject_impossible_reports(rows: ValidatedBatch) -> ValidatedBatch:
 
 
 def reject_impossible_times(rows: ValidatedBatch, received_ms: Array | int) -> ValidatedBatch:
-    """`received_ms` is each input's Kafka timestamp, or for a file the present."""
+    """Rejects times before 1970 or far past `received_ms`: each input's Kafka timestamp, or for a file the present."""
     rows = rows.rejecting(times_ms(rows.batch) < 0, "impossible_time", "event_time is before 1970")
     return reject_future_times(
         rows, received_ms[rows.positions] if isinstance(received_ms, np.ndarray) else received_ms
@@ -72,6 +72,6 @@ def reject_impossible_times(rows: ValidatedBatch, received_ms: Array | int) -> V
 
 
 def reject_future_times(rows: ValidatedBatch, present_ms: Array | int) -> ValidatedBatch:
-    """`present_ms` is one time, or one for each row."""
+    """Rejects times more than a day after `present_ms`, which is one time or one for each row."""
     ahead = times_ms(rows.batch) > np.minimum(present_ms, LAST_TIME_MS - MAX_AHEAD_MS) + MAX_AHEAD_MS
     return rows.rejecting(ahead, "future_time", "event_time is more than 24 hours in the future")

@@ -71,7 +71,7 @@ def test_a_key_stays_in_the_home_unless_its_new_place_is_safe(keys, key_in_home,
     if cause == "another user":
         monkeypatch.setattr(os, "geteuid", lambda: key_in_home.stat().st_uid + 1)
     elif cause == "no volume":
-        monkeypatch.setattr(card_key, "_goes_with_the_container", keys.__eq__)
+        monkeypatch.setattr(card_key, "_is_ephemeral", keys.__eq__)
         with pytest.raises(BadSetting, match="lost with this container"):
             tokens("new").card(VISA)
     elif cause == "Not a directory":

@@ -19,15 +19,15 @@ from tests.support.files import read, rows_of, values_of, with_column
 from tests.support.rows import NOW_MS
 
 
-def described(*cells, place=2, end="\n"):
+def described(*cells, index=2, end="\n"):
     rows = [["id", "date", "amount", "card"], *([f"t{n}", "2024-03-14", f"{n}.50", f"c{n}"] for n in range(len(cells)))]
     return "".join(
-        ",".join([*row[:place], cell, *row[place:]]) + end for row, cell in zip(rows, ["note", *cells], strict=True)
+        ",".join([*row[:index], cell, *row[index:]]) + end for row, cell in zip(rows, ["note", *cells], strict=True)
     )
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("place", [0, 2, 4])
+@pytest.mark.parametrize("index", [0, 2, 4])
 @pytest.mark.parametrize(
     "cells",
     [
@@ -40,9 +40,9 @@ def described(*cells, place=2, end="\n"):
         ('"Monitor', "Fuel", '"Books"'),
     ],
 )
-def test_a_stray_quote_never_joins_rows(cells, place, end):
+def test_a_stray_quote_never_joins_rows(cells, index, end):
     with pytest.raises(BadFile, match="row 3: a quote in it is never closed"):
-        read(described("Shop", *cells, "Last", place=place, end=end), skip_bad_rows=True)
+        read(described("Shop", *cells, "Last", index=index, end=end), skip_bad_rows=True)
 
 
 def test_harmless_quotes_and_cells_of_several_lines_are_read():

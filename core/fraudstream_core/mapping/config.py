@@ -1,7 +1,7 @@
-"""How a bank writes its payments, in files and on topics alike."""
+"""The `[mapping]` settings: how a bank writes its payments, in files and on topics alike."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator
 
-from fraudstream_core.mapping.layouts import NAMES
+from fraudstream_core.mapping.layouts import ALIASES, with_parts
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.config import Policy
 
@@ -35,16 +35,21 @@ class FieldMapping(Policy):
     # The values of the `debit_credit` column that mark a credit. Any other is then a debit.
     credit_marks: tuple[str, ...] = ()
 
+    def named_paths(self) -> list[str]:
+        """Returns the bank's columns that this mapping names, to use them or to ignore them."""
+        return [*with_parts(self.columns.values()), *self.ignore]
+
     @field_validator("columns")
     @classmethod
     def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
-        _among(NAMES, {field: name for field, name in columns.items() if not field.startswith(ATTRIBUTE_PREFIX)})
+        _require_known(ALIASES, (field for field in columns if not field.startswith(ATTRIBUTE_PREFIX)))
         return columns
 
     @field_validator("label_columns")
     @classmethod
     def _known_label_fields(cls, columns: dict[str, str]) -> dict[str, str]:
-        return _among(LABEL_FIELDS, columns)
+        _require_known(LABEL_FIELDS, columns)
+        return columns
 
     @field_validator("time_format")
     @classmethod
@@ -65,7 +70,6 @@ class FieldMapping(Policy):
         return zone
 
 
-def _among(fields: Collection[str], columns: dict[str, str]) -> dict[str, str]:
-    if unknown := [field for field in columns if field not in fields]:
+def _require_known(fields: Collection[str], given: Iterable[str]) -> None:
+    if unknown := [field for field in given if field not in fields]:
         raise ValueError(f"{unknown[0]!r} is not a field; the fields are {', '.join(fields)}")
-    return columns

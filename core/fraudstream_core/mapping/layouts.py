@@ -1,4 +1,4 @@
-"""Which column of a file is which field, and which of the others may reach a model. Names alone decide."""
+"""Decides by their names which column is which field, and which of the others are attributes."""
 
 import re
 import unicodedata
@@ -13,11 +13,11 @@ from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_TEXT_LENGTH
 
 _DATES = "trans_date transaction_date txn_date tx_date date"
 _CLOCKS = "trans_time transaction_time txn_time tx_time time"
-DEBITS = (
+DEBIT_ALIASES = (
     "debit debit_amount debit_amt debits withdrawal withdrawals withdrawal_amount withdrawal_amt money_out paid_out"
 )
-# Each field's names, best first. Sparkov's `lat` is the holder's home, so the merchant's place comes first.
-NAMES = {
+# Each field's names, best first. Sparkov's `lat` is the holder's home, so the merchant's location comes first.
+ALIASES = {
     "transaction_id": "transaction_id trans_num trans_id txn_id tx_id transaction_number payment_id id",
     "event_time": "event_time event_timestamp tx_datetime trans_date_trans_time transaction_datetime "
     f"transaction_timestamp timestamp timestamp_utc datetime {_DATES} {_CLOCKS} created_at ts unix_time transaction_dt "
@@ -26,7 +26,7 @@ NAMES = {
     "time_zone": "time_zone tz time_zone_name time_zone_id event_time_zone transaction_time_zone utc_offset gmt_offset "
     "utc_offset_hours utc_offset_minutes",
     "amount": "amount tx_amount amt transaction_amount transaction_amt txn_amount trans_amount billing_amount "
-    f"amount_usd amount_eur amount_gbp {DEBITS}",
+    f"amount_usd amount_eur amount_gbp {DEBIT_ALIASES}",
     "credit": "credit credit_amount credit_amt credits deposit deposits deposit_amount deposit_amt money_in paid_in",
     "debit_credit": "debit_credit credit_debit dr_cr cr_dr debit_credit_indicator credit_debit_indicator "
     "debit_credit_flag dr_cr_indicator cr_dr_indicator dc_indicator cdt_dbt_ind debit_or_credit af_bij soll_haben",
@@ -47,6 +47,7 @@ REQUIRED = ("event_time", "amount")
 TIME_FIELDS = ("event_time", "time_of_day", "reported_at")
 LABEL_LEAKAGE = "it gives the label away"
 
+# Why a column that is no field is not an attribute either: by the field that it is named like, then by its words.
 _FIELDS_LEFT_OUT = {
     "is_fraud": LABEL_LEAKAGE,
     "reported_at": LABEL_LEAKAGE,
@@ -64,7 +65,7 @@ _WORDS_LEFT_OUT = {
 
 @dataclass(frozen=True)
 class Layout:
-    """Columns are given by position, since headers can be empty or repeated."""
+    """The column index of each field and attribute, and why each other column is left out."""
 
     fields: dict[str, int]
     attributes: dict[str, int]
@@ -73,115 +74,118 @@ class Layout:
     parts: dict[str, tuple[int, ...]]
 
     @property
-    def places(self) -> set[int]:
+    def indices(self) -> set[int]:
         """The columns that fields are read from."""
         return {*self.fields.values(), *chain.from_iterable(self.parts.values())}
 
 
-def key(header: str) -> str:
-    """The same for `Card ID`, `cardId` and `card_id`."""
-    return _words(header).replace("_", "")
+def name_key(header: str) -> str:
+    """Returns what column names are compared by, which is the same for `Card ID`, `cardId` and `card_id`."""
+    return _snake_case(header).replace("_", "")
 
 
 def attribute_name(header: str) -> str:
-    """The same in any case: `city_pop` for `City Pop`, and `V1` for `v1`."""
-    words = _words(header)
+    """Returns a column's name as an attribute: `city_pop` for `City Pop`, and `V1` for `v1`."""
+    words = _snake_case(header)
     return words.upper() if re.fullmatch(r"[a-z]\d+", words) else words
 
 
 def known_keys(columns: Mapping[str, str]) -> set[str]:
-    """What marks a row as the header."""
+    """Returns the keys of all names that a field can have, by which a header row is recognised."""
     chosen = with_parts(name for name in columns.values() if not is_position(name))
-    return {*_keys(" ".join(NAMES.values())), *map(key, chosen)} - {""}
+    return {*_keys(" ".join(ALIASES.values())), *map(name_key, chosen)} - {""}
 
 
-def names_of(field: str, columns: Mapping[str, str]) -> set[str]:
+def alias_keys(field: str, columns: Mapping[str, str]) -> set[str]:
     """The keys of the headers that can stand for a field."""
-    return {*_keys(NAMES[field]), *map(key, with_parts([columns.get(field)]))}
+    return {*_keys(ALIASES[field]), *map(name_key, with_parts([columns.get(field)]))}
 
 
 def with_parts(names: Iterable[str | None]) -> list[str]:
-    """Each name, and the parts of one such as `User+Card`."""
+    """Returns each name, and the parts of one such as `User+Card`."""
     return [part.strip() for name in names if name for part in dict.fromkeys((name, *name.split("+")))]
 
 
-def is_among(header: str, names: str) -> bool:
-    return key(header) in _keys(names)
+def is_alias(header: str, names: str) -> bool:
+    return name_key(header) in _keys(names)
 
 
 def is_position(name: str) -> bool:
-    """`#3` or `3`, or several joined by `+`."""
+    """Whether a column is given by its number, as `#3` or `3`, or as several joined by `+`."""
     return all(re.fullmatch(r"#?[0-9]{1,6}", part.strip()) for part in name.split("+"))
 
 
 def has_columns(name: str, keys: Collection[str]) -> bool:
     """Whether the headers with these keys have the named column, or all the parts of `User+Card`."""
-    return key(name) in keys or all(key(part) in keys for part in name.split("+"))
+    return name_key(name) in keys or all(name_key(part) in keys for part in name.split("+"))
 
 
-def has_own_date(name: str, headers: Sequence[str]) -> bool:
+def repeats_date(name: str, headers: Sequence[str]) -> bool:
     """Whether a column of this name would only repeat the date of a time among the headers."""
-    times = set(_keys(NAMES["event_time"])) - set(_keys(_CLOCKS))
-    return key(name) in (*_keys(_DATES), "year", "month", "day", "hour") and not times.isdisjoint(map(key, headers))
+    times = set(_keys(ALIASES["event_time"])) - set(_keys(_CLOCKS))
+    is_date = name_key(name) in (*_keys(_DATES), "year", "month", "day", "hour")
+    return is_date and not times.isdisjoint(map(name_key, headers))
 
 
-def said_absent(columns: Mapping[str, str], ignore: Iterable[str]) -> frozenset[str]:
-    """The fields, and attributes as `attributes.NAME`, that the user has said to do without."""
+def declared_absent(columns: Mapping[str, str], ignore: Iterable[str]) -> frozenset[str]:
+    """Returns the fields, and attributes as `attributes.NAME`, that the user has mapped to nothing or ignored."""
     absent = {field for field, name in columns.items() if not name}
     for name in ignore:
         absent |= {ATTRIBUTE_PREFIX + name.removeprefix(ATTRIBUTE_PREFIX), ATTRIBUTE_PREFIX + attribute_name(name)}
-        absent |= {field for field, names in NAMES.items() if key(name) in _keys(names)}
+        absent |= {field for field, names in ALIASES.items() if name_key(name) in _keys(names)}
     return frozenset(absent)
 
 
-def listed(headers: Sequence[str]) -> str:
+def describe_columns(headers: Sequence[str]) -> str:
     if not any(headers):
         return f"It has {len(headers)} columns"
     return "Its columns are " + ", ".join(repr(header[:40]) for header in headers[:50])
 
 
-def lay_out(
+def match_columns(
     file: str,
     headers: Sequence[str],
     columns: Mapping[str, str],
     ignore: Iterable[str],
     required: Iterable[str] = REQUIRED,
 ) -> Layout:
-    ignored, chosen = set(map(key, ignore)), set(map(key, with_parts(columns.values())))
-    left_out = {header: "ignored on request" for header in headers if key(header) in ignored}
+    """Matches headers to fields, first as `columns` maps them and then by `ALIASES`. The rest may be attributes."""
+    ignored, chosen = set(map(name_key, ignore)), set(map(name_key, with_parts(columns.values())))
+    left_out = {header: "ignored on request" for header in headers if name_key(header) in ignored}
     positions = {int(name) - 1 for name in chosen if name.isdecimal() and len(name) < 7}
-    places: dict[str, int] = {}
-    for place, header in enumerate(headers):
-        if (header.startswith(ATTRIBUTE_PREFIX) and key(header) not in chosen) or header in left_out or not key(header):
+    indices: dict[str, int] = {}
+    for index, header in enumerate(headers):
+        key = name_key(header)
+        if not key or header in left_out or (header.startswith(ATTRIBUTE_PREFIX) and key not in chosen):
             continue
-        if (first := places.setdefault(key(header), place)) != place and positions.isdisjoint((first, place)):
+        if (first := indices.setdefault(key, index)) != index and positions.isdisjoint((first, index)):
             raise BadFile(
-                f"{file} has two columns named {header!r}, numbers {first + 1} and {place + 1}. "
+                f"{file} has two columns named {header!r}, numbers {first + 1} and {index + 1}. "
                 f"Rename one, name one by its position with --column FIELD=#{first + 1}, "
                 f"or leave both out with --ignore {header!r}."
             )
-    found = _match_fields(file, headers, places, columns, required)
+    found = _match_fields(file, headers, indices, columns, required)
     renamed = {
         field.removeprefix(ATTRIBUTE_PREFIX): found.pop(field)[0]
         for field in list(found)
         if field.startswith(ATTRIBUTE_PREFIX)
     }
     # A numeric zone is also a signal.
-    taken = {place for field, parts in found.items() if field != "time_zone" for place in parts}
+    taken = {index for field, parts in found.items() if field != "time_zone" for index in parts}
     attributes: dict[str, int] = {}
-    for place, header in enumerate(headers):
-        if place not in taken and is_card_secret(header):
+    for index, header in enumerate(headers):
+        if index not in taken and is_card_secret(header):
             left_out[header] = "a card's secret"
-        if place in taken or place in renamed.values() or header in left_out:
+        if index in taken or index in renamed.values() or header in left_out:
             continue
         nested = header.startswith(ATTRIBUTE_PREFIX)
-        why = _unfit(header.removeprefix(ATTRIBUTE_PREFIX)) if any(headers) else "it has no name"
+        why = _why_left_out(header.removeprefix(ATTRIBUTE_PREFIX)) if any(headers) else "it has no name"
         # What a record calls an attribute is one, under its own name, as it would be on Kafka.
         if why and (why == LABEL_LEAKAGE or not nested):
-            left_out[header or f"column {place + 1}"] = why
+            left_out[header or f"column {index + 1}"] = why
         else:
-            attributes[header.removeprefix(ATTRIBUTE_PREFIX) if nested else attribute_name(header)] = place
-    attributes |= {name: place for name, place in renamed.items() if not is_card_secret(headers[place])}
+            attributes[header.removeprefix(ATTRIBUTE_PREFIX) if nested else attribute_name(header)] = index
+    attributes |= {name: index for name, index in renamed.items() if not is_card_secret(headers[index])}
     if len(attributes) > MAX_ATTRIBUTES:
         raise BadFile(f"{file} has {len(attributes):,} other columns, and the limit is {MAX_ATTRIBUTES:,} attributes")
     if too_long := [name for name in attributes if len(name) > MAX_TEXT_LENGTH]:
@@ -191,62 +195,61 @@ def lay_out(
 
 
 def _match_fields(
-    file: str, headers: Sequence[str], places: dict[str, int], columns: Mapping[str, str], required: Iterable[str]
+    file: str, headers: Sequence[str], indices: dict[str, int], columns: Mapping[str, str], required: Iterable[str]
 ) -> dict[str, tuple[int, ...]]:
-    fields = {field: _locate(file, field, name, headers, places) for field, name in columns.items() if name}
-    for field, names in NAMES.items():
+    fields = {field: _locate(file, field, name, headers, indices) for field, name in columns.items() if name}
+    for field, names in ALIASES.items():
         taken = set(chain.from_iterable(fields.values()))
-        found = [places[name] for name in _keys(names) if name in places and places[name] not in taken]
-        if found and field not in columns and _is_wanted(field, headers, fields, columns):
+        found = [indices[name] for name in _keys(names) if name in indices and indices[name] not in taken]
+        if found and field not in columns and _is_applicable(field, headers, fields, columns):
             fields[field] = (found[0],)
     if missing := [field for field in required if field not in fields]:
-        flags = " ".join(f"--column {field}=NAME" for field in missing)
-        raise BadFile(f"{file} has no {' or '.join(missing)} column. {listed(headers)}. Say which with {flags}.")
+        names, flags = " or ".join(missing), " ".join(f"--column {field}=NAME" for field in missing)
+        raise BadFile(f"{file} has no {names} column. {describe_columns(headers)}. Say which with {flags}.")
     return fields
 
 
-def _locate(file: str, field: str, name: str, headers: Sequence[str], places: dict[str, int]) -> tuple[int, ...]:
-    def place_of(part: str) -> int | None:
-        if key(part) in places and (part in headers or not part.startswith("#")):
-            return places[key(part)]
-        return (
-            int(key(part)) - 1 if "+" not in part and is_position(part) and 0 < int(key(part)) <= len(headers) else None
-        )
+def _locate(file: str, field: str, name: str, headers: Sequence[str], indices: dict[str, int]) -> tuple[int, ...]:
+    def index_of(part: str) -> int | None:
+        if name_key(part) in indices and (part in headers or not part.startswith("#")):
+            return indices[name_key(part)]
+        is_index = "+" not in part and is_position(part) and 0 < int(name_key(part)) <= len(headers)
+        return int(name_key(part)) - 1 if is_index else None
 
     for parts in ([name],) if name in headers else (name.split("+"), [name]):
-        found = [place for part in parts if (place := place_of(part.strip())) is not None]
+        found = [index for part in parts if (index := index_of(part.strip())) is not None]
         if len(found) == len(parts):
-            if len(found) > 1 and not (field in TIME_FIELDS or (field in NAMES and field.endswith("_id"))):
+            if len(found) > 1 and not (field in TIME_FIELDS or (field in ALIASES and field.endswith("_id"))):
                 raise BadFile(f"Only an id or a time can be made of several columns, and {field} is neither")
             return tuple(found)
-    raise BadFile(f"{file} has no column {name!r} for --column {field}. {listed(headers)}.")
+    raise BadFile(f"{file} has no column {name!r} for --column {field}. {describe_columns(headers)}.")
 
 
-def _is_wanted(
+def _is_applicable(
     field: str, headers: Sequence[str], fields: Mapping[str, tuple[int, ...]], columns: Mapping[str, str]
 ) -> bool:
-    """Some fields only complete another, and are looked for only beside a column that needs them."""
-    time, amount = ("".join(key(headers[at]) for at in fields.get(each, ())) for each in REQUIRED)
+    """Whether to look for this field. One that only completes another needs a column that it can complete."""
+    time, amount = ("".join(name_key(headers[at]) for at in fields.get(each, ())) for each in REQUIRED)
     if field == "time_of_day":
         return time in _keys(_DATES) or ("event_time" in columns and bool(re.search("d[aá]t|day", time)))
     if field == "time_zone":
-        time += "".join(key(headers[at]) for at in fields.get("time_of_day", ()))
+        time += "".join(name_key(headers[at]) for at in fields.get("time_of_day", ()))
         # A zone that stands beside a local time is that one's.
-        has_local = any(re.search("local(date|time)|(date|time|stamp|at)local", key(each)) for each in headers)
+        has_local = any(re.search("local(date|time)|(date|time|stamp|at)local", name_key(each)) for each in headers)
         return not re.search("utc|gmt", time) and ("local" in time or not has_local)
-    return field != "credit" or amount in _keys(DEBITS)
+    return field != "credit" or amount in _keys(DEBIT_ALIASES)
 
 
-def _unfit(header: str) -> str | None:
+def _why_left_out(header: str) -> str | None:
     # Beside another time, a step is no copy of it.
-    if key(header) == "step":
+    if name_key(header) == "step":
         return None
-    by_field = (why for field, why in _FIELDS_LEFT_OUT.items() if key(header) in _keys(NAMES[field]))
-    by_words = (why for why, pattern in _WORDS_LEFT_OUT.items() if re.search(pattern, _words(header)))
+    by_field = (why for field, why in _FIELDS_LEFT_OUT.items() if name_key(header) in _keys(ALIASES[field]))
+    by_words = (why for why, pattern in _WORDS_LEFT_OUT.items() if re.search(pattern, _snake_case(header)))
     return next(by_field, None) or next(by_words, None)
 
 
-def _words(header: str) -> str:
+def _snake_case(header: str) -> str:
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", header).casefold()).strip("_")
 
 

@@ -1,15 +1,14 @@
-"""A file as a header and blocks of cells, before anything is known of their meaning."""
+"""A table as headers and blocks of raw cells, whatever the format of its file."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from fraudstream_core.pan.masking import masked
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import BadFile
 
@@ -20,19 +19,16 @@ Item = TypeVar("Item")
 
 
 class Block(NamedTuple):
-    """`rows` numbers them as an editor or a spreadsheet does. `torn` says why others could not be split."""
+    """Some rows of a table. `rows` numbers them as an editor does, and `malformed` has those that gave no cells."""
 
     columns: list[pa.Array]
     rows: Array
-    torn: Sequence[tuple[int, str]] = ()
-
-
-_NAMED_ROWS = 5
+    malformed: Sequence[tuple[int, str]] = ()
 
 
 @dataclass(frozen=True)
 class Source:
-    """`blocks` starts from the top each time that it is called."""
+    """A table that can be read many times: `blocks` starts from the top at each call."""
 
     name: str
     headers: list[str]
@@ -42,8 +38,8 @@ class Source:
     notes: Sequence[str] = ()
 
 
-def lines_of(file: str, text: io.TextIOWrapper) -> Iterator[str]:
-    """Never holds more of a line than the limit."""
+def bounded_lines(file: str, text: io.TextIOWrapper) -> Iterator[str]:
+    """Yields the lines, and raises at one that is too long without reading all of it."""
     for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
         if len(line) > MAX_LINE_LENGTH:
             raise BadFile(f"{file}, line {number:,}: it is longer than the limit of {MAX_LINE_LENGTH:,} characters")
@@ -56,33 +52,21 @@ def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield chunk
 
 
-def column_of(values: Sequence[Any]) -> pa.Array:
-    """Python's values in their own type if they share one, and else as text."""
+def to_column(values: Sequence[Any]) -> pa.Array:
+    """Makes a column of Python values: in their own type if they share one, and else as text."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds in ({str}, {int}, {float}, {bool}, {int, float}):
         try:
             return pa.array(values)
         except (OverflowError, pa.ArrowInvalid):
             pass  # A whole number too long for 64 bits, or for a float.
-    return pa.array([None if value is None else spell(value) for value in values], pa.string())
+    return pa.array([None if value is None else format_value(value) for value in values], pa.string())
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
     if value.is_integer() and abs(value) <= 2**53:
         return str(int(value))
     # A fourth decimal keeps 1.234 from looking like a thousand and more.
     return f"{value}0" if str(value)[-4:-3] == "." else str(value)
-
-
-@dataclass
-class SetAside:
-    """How many rows of a file are not in its stream, and why for the first few."""
-
-    count: int = 0
-    reasons: list[str] = field(default_factory=list)
-
-    def add(self, count: int, reasons: Iterable[str]) -> None:
-        self.count += count
-        self.reasons += islice(map(masked, reasons), _NAMED_ROWS - len(self.reasons))

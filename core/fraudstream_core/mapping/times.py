@@ -1,4 +1,4 @@
-"""A column of times: typed, spelled out, or counted from some start."""
+"""Parses a column of times: timestamps, text, or counts from some start."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.mapping.cells import Cells, matches, present
+from fraudstream_core.mapping.cells import Cells, present
 from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.mapping.dates import Dates, possible_orders
-from fraudstream_core.mapping.layouts import key
+from fraudstream_core.mapping.dates import DateParts, possible_orders
+from fraudstream_core.mapping.layouts import name_key
 from fraudstream_core.mapping.source import Source
 from fraudstream_core.mapping.zones import to_utc
-from fraudstream_schemas.columns import Array, to_numpy
+from fraudstream_schemas.columns import Array, matches, to_numpy
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, to_ms
 
 # The ULB data counts from its first transaction, in September 2013.
 _START_MS = 1_377_993_600_000
-# Each unit's length, and its zero.
+# Each unit's length in milliseconds, and the time that it counts from.
 _UNITS = {
     "elapsed": (1e3, _START_MS),
     "s": (1e3, 0),
@@ -37,7 +37,7 @@ _UNITS = {
 _UNIT_SIZES = (3e8, 3e11, 3e14, 3e17)
 _ELAPSED_HEADERS = ("time", "transactiondt")
 _EXCEL_DAYS = (30_000, 60_000)
-_LAST_MS, _BEYOND_ANY_UNIT = 253_402_300_799_999, 1e30
+_LAST_MS, _MAX_COUNT = 253_402_300_799_999, 1e30
 _COUNT = r"^-?\d+([.,]\d+)?([eE]\+?\d+)?$"
 _COMPACT_DATE = r"^(19|20)\d\d[01]\d[0-3]\d(\d{6})?$"
 _ISO_TIME = r"^\d{4}-\d\d-\d\dT"
@@ -47,141 +47,141 @@ _UNIT_FLAGS = (
 )
 
 
-class Times:
-    """All the time columns of a file share one date order."""
+class TimeParser:
+    """Parses a file's times, and infers their unit and date order. All its time columns share one order."""
 
-    def __init__(self, source: Source, form: FieldMapping, columns: Callable[[], Iterable[pa.Array]]) -> None:
-        """`columns` gives the texts of all the file's times."""
-        self._source, self._form, self._columns = source, form, columns
+    def __init__(self, source: Source, config: FieldMapping, columns: Callable[[], Iterable[pa.Array]]) -> None:
+        """`columns` yields the texts of all the file's times, from which the date order is inferred."""
+        self._source, self._config, self._columns = source, config, columns
         self._units: dict[int, str] = {}
         # The rows of the last column read for which nothing gave a zone.
         self.assumed_utc = np.zeros(0, bool)
 
     def read(self, cells: Cells) -> tuple[Array, Array]:
-        """Milliseconds in UTC, and which rows have any."""
+        """Returns milliseconds in UTC, and which rows have a time."""
         self.assumed_utc = np.zeros(len(cells.values), bool)
         if pa.types.is_timestamp(cells.values.type):
-            return self._typed(cells, cells.values), present(cells.values)
-        if self._form.time_format:
-            return self._formatted(cells, self._form.time_format)
-        return self._in_any_spelling(cells)
+            return self._from_timestamps(cells, cells.values), present(cells.values)
+        if self._config.time_format:
+            return self._from_format(cells, self._config.time_format)
+        return self._from_any_format(cells)
 
-    def _formatted(self, cells: Cells, pattern: str) -> tuple[Array, Array]:
-        """ISO 8601 cannot be misread, so it is taken too."""
+    def _from_format(self, cells: Cells, pattern: str) -> tuple[Array, Array]:
+        """Parses by the user's `strptime` pattern. ISO 8601 cannot be misread, so it is accepted too."""
         distinct = cells.filled.dictionary_encode()
-        parsed = pa.array([_parsed(text, pattern) for text in distinct.dictionary.to_pylist()], pa.int64())
+        parsed = pa.array([_strptime_ms(text, pattern) for text in distinct.dictionary.to_pylist()], pa.int64())
         parsed, known = parsed.take(distinct.indices), present(cells.filled)
         times, fits = to_numpy(parsed.fill_null(0)), present(parsed)
         if "%z" not in pattern:
             times = self._from_local(cells, times, fits)
         iso = ~fits & matches(cells.filled, _ISO_TIME)
-        cells.refuse(known & ~fits & ~iso, f"is not a real time in the format {pattern}", "--time-format")
+        cells.reject(known & ~fits & ~iso, f"is not a real time in the format {pattern}", "--time-format")
         if iso.any():
             others = replace(cells, values=pc.if_else(iso, cells.filled, None))
-            times = np.where(iso, self._in_any_spelling(others)[0], times)
+            times = np.where(iso, self._from_any_format(others)[0], times)
         return times, known
 
-    def _in_any_spelling(self, cells: Cells) -> tuple[Array, Array]:
+    def _from_any_format(self, cells: Cells) -> tuple[Array, Array]:
         texts, known = cells.filled, present(cells.filled)
         for zone in ("UTC", None):
             # Arrow is slow to fail on a whole column, so the first cells try alone.
             with suppress(pa.ArrowInvalid):
                 texts[:8].cast(pa.timestamp("ns", zone))
-                return self._typed(cells, texts.cast(pa.timestamp("ns", zone))), known
+                return self._from_timestamps(cells, texts.cast(pa.timestamp("ns", zone))), known
         counts = matches(texts, _COUNT)
-        if not self._form.time_unit and key(cells.header) not in _ELAPSED_HEADERS:
+        if not self._config.time_unit and name_key(cells.header) not in _ELAPSED_HEADERS:
             counts = counts & ~matches(texts, _COMPACT_DATE)
         times = np.zeros(len(texts), np.int64)
-        if 2 * counts.sum() < known.sum() and not (self._form.time_unit or cells.place in self._units):
+        if 2 * counts.sum() < known.sum() and not (self._config.time_unit or cells.index in self._units):
             # A small number among dates is a placeholder, and no sign of another unit.
             counts = counts & matches(texts, r"^\d{9}")
         if counts.any():
-            times = self._counted(cells, counts)
-        if (spelled := known & ~counts).any():
-            times = np.where(spelled, self._spelled(cells, spelled), times)
+            times = self._from_counts(cells, counts)
+        if (is_text := known & ~counts).any():
+            times = np.where(is_text, self._from_text(cells, is_text), times)
         return times, known
 
-    def _typed(self, cells: Cells, values: pa.Array) -> Array:
+    def _from_timestamps(self, cells: Cells, values: pa.Array) -> Array:
         ticks = to_numpy(values.cast(pa.int64()).fill_null(0))
         per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[values.type.unit]
         times = ticks * 1000 if per_second == 1 else ticks // (per_second // 1000)
         return times if values.type.tz else self._from_local(cells, times, present(values))
 
-    def _counted(self, cells: Cells, counts: Array) -> Array:
+    def _from_counts(self, cells: Cells, counts: Array) -> Array:
         texts = pc.replace_substring(pc.if_else(counts, cells.filled, "0"), ",", ".")
-        values = to_numpy(texts.cast(pa.float64())).clip(-_BEYOND_ANY_UNIT, _BEYOND_ANY_UNIT)
-        if not (unit := self._form.time_unit or self._units.get(cells.place)):
-            unit = self._units[cells.place] = self._unit_of(cells, values, counts)
-        if not self._form.time_unit and unit != "hours":
-            strays = counts & (np.digitize(values, _UNIT_SIZES) != list(_UNITS).index(unit))
-            cells.refuse(strays, f"is not in the unit of the other times ({unit})", _UNIT_FLAGS)
+        values = to_numpy(texts.cast(pa.float64())).clip(-_MAX_COUNT, _MAX_COUNT)
+        if not (unit := self._config.time_unit or self._units.get(cells.index)):
+            unit = self._units[cells.index] = self._infer_unit(cells, values, counts)
+        if not self._config.time_unit and unit != "hours":
+            invalid = counts & (np.digitize(values, _UNIT_SIZES) != list(_UNITS).index(unit))
+            cells.reject(invalid, f"is not in the unit of the other times ({unit})", _UNIT_FLAGS)
         length_ms, zero_ms = _UNITS[unit]
         # Finer units are cut, as a timestamp is. Coarser ones are rounded, since their fractions are inexact.
         times = (values // round(1 / length_ms) if length_ms < 1 else np.rint(values * length_ms)) + zero_ms
-        cells.refuse(counts & (np.abs(times) > _LAST_MS), f"is not a time in the unit {unit}", _UNIT_FLAGS)
+        cells.reject(counts & (np.abs(times) > _LAST_MS), f"is not a time in the unit {unit}", _UNIT_FLAGS)
         times = np.clip(times, -_LAST_MS, _LAST_MS).astype(np.int64)
         return self._from_local(cells, times, counts) if unit == "excel" else times
 
-    def _unit_of(self, cells: Cells, values: Array, counts: Array) -> str:
+    def _infer_unit(self, cells: Cells, values: Array, counts: Array) -> str:
         # PaySim's steps are hours. Other simulators' are days.
-        if key(cells.header) == "step" and "nameorig" in map(key, self._source.headers):
+        if name_key(cells.header) == "step" and "nameorig" in map(name_key, self._source.headers):
             return "hours"
         values = values[counts]
         unit = list(_UNITS)[int(np.digitize(np.quantile(values, 0.5, method="higher"), _UNIT_SIZES))]
         if unit == "elapsed" and unit not in self._units.values():
             like_days = _EXCEL_DAYS[0] < values.min() and values.max() < _EXCEL_DAYS[1] and (values % 1).any()
-            if like_days or key(cells.header) not in _ELAPSED_HEADERS:
+            if like_days or name_key(cells.header) not in _ELAPSED_HEADERS:
                 raise cells.ambiguity(counts, "is a number in an unknown unit", _UNIT_FLAGS)
         return unit
 
-    def _spelled(self, cells: Cells, spelled: Array) -> Array:
-        dates, order = Dates(cells.filled), self._form.date_order
+    def _from_text(self, cells: Cells, is_text: Array) -> Array:
+        dates, order = DateParts(cells.filled), self._config.date_order
         orders = [order] if order else self._orders if dates.unordered.any() else ["dmy"]
-        (times, real), *others = map(dates.read, orders)
-        for other, other_real in others:
-            if (doubtful := (real | other_real) & (other != times)).any():
+        (times, valid), *others = map(dates.read, orders)
+        for other, other_valid in others:
+            if (ambiguous := (valid | other_valid) & (other != times)).any():
                 flags = " or ".join(f"--date-order {each}" for each in orders)
-                raise cells.ambiguity(doubtful, "can be read in more than one order", flags)
-        misordered = spelled & ~real & dates.unordered
-        cells.refuse(misordered, f"is not a real date and time in the order {orders[0]}", "--date-order")
-        cells.refuse(spelled & ~real, "is not a real date and time, written like 2024-01-31 18:05:00")
+                raise cells.ambiguity(ambiguous, "can be read in more than one order", flags)
+        misordered = is_text & ~valid & dates.unordered
+        cells.reject(misordered, f"is not a real date and time in the order {orders[0]}", "--date-order")
+        cells.reject(is_text & ~valid, "is not a real date and time, written like 2024-01-31 18:05:00")
         if present(names := dates.zone_names).any():
             names = pc.coalesce(names, cells.zones.filled) if cells.zones else names
-            cells = replace(cells, zones=replace(cells, values=names, shown=cells))
-        return self._from_local(cells, times, real & ~dates.zoned)
+            cells = replace(cells, zones=replace(cells, values=names, original=cells))
+        return self._from_local(cells, times, valid & ~dates.zoned)
 
     @cached_property
     def _orders(self) -> list[str]:
-        return possible_orders(map(Dates, self._columns()))
+        return possible_orders(map(DateParts, self._columns()))
 
     def _from_local(self, cells: Cells, times: Array, local: Array) -> Array:
-        self.assumed_utc = local & (self._form.time_zone == "UTC")
+        self.assumed_utc = local & (self._config.time_zone == "UTC")
         if cells.zones:
             self.assumed_utc = self.assumed_utc & ~present(cells.zones.filled)
-        return to_utc(cells, times, local, cells.zones, self._form)
+        return to_utc(cells, times, local, cells.zones, self._config)
 
 
-class StatedTimes(Times):
-    """For a topic, where no other row can show a unit or an order. The settings say which, or the time is refused."""
+class RecordTimeParser(TimeParser):
+    """Parses a topic's times. It infers nothing: a time whose unit or order the settings omit is rejected."""
 
-    def _counted(self, cells: Cells, counts: Array) -> Array:
-        if self._form.time_unit:
-            return super()._counted(cells, counts)
-        cells.refuse(counts, "is a number, and mapping.time_unit is not set")
+    def _from_counts(self, cells: Cells, counts: Array) -> Array:
+        if self._config.time_unit:
+            return super()._from_counts(cells, counts)
+        cells.reject(counts, "is a number, and mapping.time_unit is not set")
         return np.zeros(len(counts), np.int64)
 
-    def _spelled(self, cells: Cells, spelled: Array) -> Array:
-        if not self._form.date_order:
-            unordered = spelled & Dates(cells.filled).unordered
-            cells.refuse(unordered, "has no order of its own, and mapping.date_order is not set")
-        return super()._spelled(cells, spelled)
+    def _from_text(self, cells: Cells, is_text: Array) -> Array:
+        if not self._config.date_order:
+            unordered = is_text & DateParts(cells.filled).unordered
+            cells.reject(unordered, "has no order of its own, and mapping.date_order is not set")
+        return super()._from_text(cells, is_text)
 
     @cached_property
     def _orders(self) -> list[str]:
         return ["dmy"]
 
 
-def _parsed(text: str, pattern: str) -> int | None:
+def _strptime_ms(text: str, pattern: str) -> int | None:
     try:
         return to_ms(datetime.strptime(text, pattern))
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""Local times as UTC, by a zone's name, its abbreviation or an offset."""
+"""Converts local times to UTC, by a zone's name, its abbreviation or an offset."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fraudstream_core.mapping.cells import Cells, present
 from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.mapping.layouts import key
+from fraudstream_core.mapping.layouts import name_key
 from fraudstream_schemas.columns import Array, to_numpy
 from fraudstream_schemas.time import HOUR_MS, MINUTE_MS
 
@@ -32,31 +32,31 @@ _MAX_OFFSET_MS = 14 * HOUR_MS
 
 
 def names_a_zone(text: str) -> bool:
-    """Whether the text can hardly be anything else. A bare number can."""
+    """Whether the text is plainly a time zone. A bare number is not."""
     name = text.upper()
     is_offset = _OFFSET.fullmatch(name) is not None and (len(name) > 4 or name[0] in "UG")
     return is_offset or name in _AMBIGUOUS or (len(name) > 1 and name in _HOURS) or ("/" in name and name in _regions())
 
 
-def to_utc(cells: Cells, times: Array, local: Array, zones: Cells | None, form: FieldMapping) -> Array:
-    """Moves the `local` rows, each by its own zone, or else by the zone of the settings."""
+def to_utc(cells: Cells, times: Array, local: Array, zones: Cells | None, config: FieldMapping) -> Array:
+    """Converts the `local` rows to UTC, each by its own zone, or else by the zone of the settings."""
     if zones and (zoned := local & present(zones.filled)).any():
         distinct = pc.if_else(zoned, zones.filled, None).dictionary_encode()
         texts, which = distinct.dictionary.to_pylist(), to_numpy(distinct.indices.fill_null(-1))
-        found = [_zone(text.upper(), zones.header, form.time_zone) for text in texts]
+        found = [_parse_zone(text.upper(), zones.header, config.time_zone) for text in texts]
         ambiguous = [at for at, text in enumerate(texts) if found[at] is None and text.upper() in _AMBIGUOUS]
-        zones.refuse(np.isin(which, ambiguous), "names several zones", "--time-zone, such as America/Chicago for CST")
+        zones.reject(np.isin(which, ambiguous), "names several zones", "--time-zone, such as America/Chicago for CST")
         unknown = np.isin(which, [at for at, zone in enumerate(found) if zone is None])
-        zones.refuse(unknown, "is not a zone like Europe/Berlin, CET or +01:00", "--column time_zone= and --time-zone")
+        zones.reject(unknown, "is not a zone like Europe/Berlin, CET or +01:00", "--column time_zone= and --time-zone")
         times = times - np.array([zone if isinstance(zone, int) else 0 for zone in (*found, 0)])[which]
         for region in dict.fromkeys(zone for zone in found if isinstance(zone, str)):
             rows = np.isin(which, [at for at, zone in enumerate(found) if zone == region])
-            times = _from_region(cells, times, rows, region, form)
+            times = _from_region(cells, times, rows, region, config)
         local = local & ~zoned
-    return times if form.time_zone == "UTC" else _from_region(cells, times, local, form.time_zone, form)
+    return times if config.time_zone == "UTC" else _from_region(cells, times, local, config.time_zone, config)
 
 
-def _from_region(cells: Cells, times: Array, rows: Array, zone: str, form: FieldMapping) -> Array:
+def _from_region(cells: Cells, times: Array, rows: Array, zone: str, config: FieldMapping) -> Array:
     if not rows.any():
         return times
     clock = pa.array(times[rows], pa.timestamp("ms"))
@@ -65,17 +65,17 @@ def _from_region(cells: Cells, times: Array, rows: Array, zone: str, form: Field
         to_numpy(pc.assume_timezone(clock, zone, ambiguous=repeated, nonexistent=skipped)).view(np.int64)
         for repeated, skipped in (("earliest", "earliest"), ("latest", "earliest"), ("earliest", "latest"))
     ]
-    cells.refuse(first != after_gap, f"never came in {zone}, as the clocks went forward", "--time-zone")
-    if not form.repeated_hour:
+    cells.reject(first != after_gap, f"never came in {zone}, as the clocks went forward", "--time-zone")
+    if not config.repeated_hour:
         flags = "--repeated-hour first or --repeated-hour second"
-        cells.refuse(first != second, f"came twice in {zone}, as the clocks went back", flags)
-    return np.asarray(second if form.repeated_hour == "second" else first)
+        cells.reject(first != second, f"came twice in {zone}, as the clocks went back", flags)
+    return np.asarray(second if config.repeated_hour == "second" else first)
 
 
-def _zone(name: str, header: str, home: str) -> str | int | None:
-    """A region's name, or milliseconds ahead of UTC. An abbreviation means what it does in the `home` zone."""
-    if name in _abbreviations_of(home):
-        return _abbreviations_of(home)[name]
+def _parse_zone(name: str, header: str, default_zone: str) -> str | int | None:
+    """Returns a region's name, or milliseconds ahead of UTC. The default zone's own abbreviations come first."""
+    if name in _abbreviations_of(default_zone):
+        return _abbreviations_of(default_zone)[name]
     if name in _HOURS:
         return round(_HOURS[name] * HOUR_MS)
     if name[0].isalpha() and name in _regions():
@@ -83,8 +83,8 @@ def _zone(name: str, header: str, home: str) -> str | int | None:
         with suppress(pa.ArrowInvalid):
             pc.assume_timezone(pa.array([0], pa.timestamp("s")), _regions()[name], ambiguous="earliest")
             return _regions()[name]
-    if "offset" in key(header) and re.fullmatch(r"[-+]?\d{1,3}(\.\d+)?", name):
-        offset = round(float(name) * (MINUTE_MS if "min" in key(header) else HOUR_MS))
+    if "offset" in name_key(header) and re.fullmatch(r"[-+]?\d{1,3}(\.\d+)?", name):
+        offset = round(float(name) * (MINUTE_MS if "min" in name_key(header) else HOUR_MS))
     elif parts := _OFFSET.fullmatch(name):
         hours, minutes = int(parts[2] or parts[4]), int(parts[3] or parts[5] or 0)
         offset = int(f"{parts[1]}1") * (hours * HOUR_MS + minutes * MINUTE_MS)

@@ -1,4 +1,4 @@
-"""The secret from which cards' tokens are made."""
+"""The card key: the secret under which card numbers become tokens."""
 
 import errno
 import hmac
@@ -10,43 +10,41 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, gettempdir
 
 from platformdirs import user_config_path
-from pydantic import SecretStr, field_serializer
 
 from fraudstream_core.atomic import sync
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import Policy, Secret
 from fraudstream_schemas.errors import BadSetting
 
 log = logging.getLogger(__name__)
 
-_SHORTEST = 32
-_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
+_MIN_CHARS = 32
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 
 class CardPolicy(Policy):
     # False says that the bank's card ids are tokens already, however much they look like numbers.
     tokenise: bool = True
     # Without either, a key is made when the first card number comes.
-    key: SecretStr | None = None
+    key: Secret | None = None
     key_file: Path | None = None
-
-    @field_serializer("key", when_used="json-unless-none")
-    def _for_a_child_process(self, key: SecretStr) -> str:
-        return key.get_secret_value()
 
 
 class LostKey(BadSetting):
-    pass
+    """The home's data has tokens of a key that can no longer be found."""
 
 
 class CardKey:
-    """A key that we make lies in the user's configuration folder, since the home holds the data that it protects.
+    """Reads the card key from the settings, or else from the user's configuration folder, where it can make one.
 
-    The home keeps only its fingerprint. That finds the key after the home has moved, and shows when the key is lost.
+    The home holds the data that the key protects, so it keeps only a pointer: a file with the key's fingerprint. That
+    finds the key after the home has moved, and shows when the key is lost.
     """
 
     def __init__(self, policy: CardPolicy, home: Path) -> None:
         self.policy, self._home, self._folder = policy, home, user_config_path("fraudstream") / "keys"
-        self._pointer, self._in_home = home / "card-key.fingerprint", home / "card.key"
+        self._pointer = home / "card-key.fingerprint"
+        # Where earlier releases kept the key.
+        self._old_file = home / "card.key"
         self._tried_moving = False
 
     @property
@@ -55,25 +53,28 @@ class CardKey:
 
     @property
     def path(self) -> Path:
-        """Where the key that was made lies."""
-        return self._folder / f"{_text_of(self._pointer)}.key"
+        """The file of the key that was made for this home."""
+        return self._folder / f"{_read_text(self._pointer)}.key"
 
     def read(self) -> str | None:
-        in_home = self._take_out_of_home()
+        """Returns the key, or None if none is given and none has been made."""
+        home_key = self._move_out_of_home()
         if self.policy.key is not None:
-            return _checked(self.policy.key.get_secret_value(), "cards.key")
+            return _validated(self.policy.key.get_secret_value(), "cards.key")
         if path := self.policy.key_file:
-            if (key := _text_of(path)) is None:
+            if (key := _read_text(path)) is None:
                 raise BadSetting(f"Cannot read the card key {path}: there is no such file")
-            return _checked(key, str(path))
-        named = _text_of(self._pointer)
-        if in_home is not None:
-            if named not in (None, fingerprint_of(_checked(in_home, str(self._in_home)))):
-                raise BadSetting(f"{self._in_home} is not the card key that {self._pointer} names. Remove one of them.")
-            return in_home
-        if named is None:
+            return _validated(key, str(path))
+        fingerprint = _read_text(self._pointer)
+        if home_key is not None:
+            if fingerprint not in (None, fingerprint_of(_validated(home_key, str(self._old_file)))):
+                raise BadSetting(
+                    f"{self._old_file} is not the card key that {self._pointer} names. Remove one of them."
+                )
+            return home_key
+        if fingerprint is None:
             return None
-        if fingerprint_of(key := _text_of(self.path) or "") != named:
+        if fingerprint_of(key := _read_text(self.path) or "") != fingerprint:
             raise LostKey(
                 f"The data in {self._home} has tokens of the card key {self.path}, which is missing or has changed. "
                 "A new key would give each card a second history. Put the file back, or give its content in "
@@ -85,45 +86,45 @@ class CardKey:
         """Generates and saves a key. Of two processes that do so at once, the first wins."""
         key = secrets.token_urlsafe(32)
         self._save(key)
-        if _text_of(self._pointer) != fingerprint_of(key):
+        if _read_text(self._pointer) != fingerprint_of(key):
             (self._folder / f"{fingerprint_of(key)}.key").unlink()
 
     def use_saved(self, fingerprint: str) -> None:
         """Points a home that has no key at the one with this fingerprint, if the user's key folder holds it."""
-        keys = (_text_of(path) for path in self._folder.glob("*.key") if path.stem == fingerprint)
-        if (key := next(keys, None)) and fingerprint_of(key) == fingerprint:
+        saved = (_read_text(path) for path in self._folder.glob("*.key") if path.stem == fingerprint)
+        if (key := next(saved, None)) and fingerprint_of(key) == fingerprint:
             self._save(key)
 
     def forget(self) -> None:
         """Gives up a lost key, so that another can be made."""
         self._pointer.unlink(missing_ok=True)
 
-    def _take_out_of_home(self) -> str | None:
-        """Moves a key that lies in the home, and returns it. It is deleted there once its copy is safe."""
-        if self.given and (self._tried_moving or not os.access(self._in_home, os.R_OK)):
+    def _move_out_of_home(self) -> str | None:
+        """Moves a key from its old path to the configuration folder, if that is safe, and returns it."""
+        if self.given and (self._tried_moving or not os.access(self._old_file, os.R_OK)):
             return None
-        if (key := _text_of(self._in_home)) is None or self._tried_moving or len(key) < _SHORTEST:
+        if (key := _read_text(self._old_file)) is None or self._tried_moving or len(key) < _MIN_CHARS:
             return key
         self._tried_moving = True
         try:
-            if self.policy.key_file and self.policy.key_file.resolve() == self._in_home.resolve():
+            if self.policy.key_file and self.policy.key_file.resolve() == self._old_file.resolve():
                 raise OSError(errno.EBUSY, "cards.key_file names it")
-            if self._in_home.stat().st_uid != os.geteuid():
+            if self._old_file.stat().st_uid != os.geteuid():
                 raise OSError(errno.EPERM, "it belongs to another user")
-            self._keep(key)
-            if _text_of(self.path) == key:
-                self._in_home.unlink()
-                log.info("The card key has moved from %s to %s, apart from the data", self._in_home, self.path)
+            self._write(key)
+            if _read_text(self.path) == key:
+                self._old_file.unlink()
+                log.info("The card key has moved from %s to %s, apart from the data", self._old_file, self.path)
         except OSError as error:
             # Another process may have moved it meanwhile.
-            if self._in_home.exists():
-                words = "The card key %s lies beside the data that it protects, and cannot be moved to %s: %s"
-                log.warning(words, self._in_home, self._folder, error.strerror)
+            if self._old_file.exists():
+                message = "The card key %s lies beside the data that it protects, and cannot be moved to %s: %s"
+                log.warning(message, self._old_file, self._folder, error.strerror)
         return key
 
     def _save(self, key: str) -> None:
         try:
-            self._keep(key)
+            self._write(key)
         except OSError as error:
             raise BadSetting(
                 f"Card numbers need a key, and none can be made in {error.filename or self._folder}: "
@@ -131,32 +132,33 @@ class CardKey:
                 "`openssl rand -base64 32`."
             ) from error
 
-    def _keep(self, key: str) -> None:
+    def _write(self, key: str) -> None:
         self._home.mkdir(parents=True, exist_ok=True)
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        if _goes_with_the_container(self._folder) and not _goes_with_the_container(self._home):
+        if _is_ephemeral(self._folder) and not _is_ephemeral(self._home):
             raise OSError(errno.EXDEV, "it is on no volume, so the key would be lost with this container")
-        _create(self._folder / f"{fingerprint_of(key)}.key", key)
-        _create(self._pointer, fingerprint_of(key))
+        _create_private(self._folder / f"{fingerprint_of(key)}.key", key)
+        _create_private(self._pointer, fingerprint_of(key))
 
 
-def derived(key: str, purpose: str) -> bytes:
+def derive_key(key: str, purpose: str) -> bytes:
     return hmac.digest(key.encode(), f"fraudstream {purpose}".encode(), "sha256")
 
 
 def fingerprint_of(key: str) -> str:
-    """Names the key without giving it away."""
-    return derived(key, "fingerprint")[:8].hex()
+    """Returns a short name for the key that reveals nothing of it."""
+    return derive_key(key, "fingerprint")[:8].hex()
 
 
-def _goes_with_the_container(folder: Path) -> bool:
-    contained = "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, _CONTAINER_MARKS))
+def _is_ephemeral(folder: Path) -> bool:
+    """Whether the folder is in a container and on no volume, so that it is lost with the container."""
+    in_container = "KUBERNETES_SERVICE_HOST" in os.environ or any(map(os.path.exists, _CONTAINER_FILES))
     temporary = folder.resolve().is_relative_to(gettempdir())
-    return contained and (temporary or folder.stat().st_dev == Path("/").stat().st_dev)
+    return in_container and (temporary or folder.stat().st_dev == Path("/").stat().st_dev)
 
 
-def _create(path: Path, text: str) -> None:
-    """Readable by its owner alone. A file that exists is left as it is."""
+def _create_private(path: Path, text: str) -> None:
+    """Durably creates a file that only its owner can read. A file that exists is left as it is."""
     with NamedTemporaryFile("w", dir=path.parent, prefix=".") as draft:
         print(text, file=draft, flush=True)
         sync(Path(draft.name))
@@ -166,7 +168,7 @@ def _create(path: Path, text: str) -> None:
     sync(path.parent)
 
 
-def _text_of(path: Path) -> str | None:
+def _read_text(path: Path) -> str | None:
     try:
         return path.read_text(errors="replace").strip()
     except FileNotFoundError:
@@ -175,9 +177,10 @@ def _text_of(path: Path) -> str | None:
         raise BadSetting(f"Cannot read the card key {path}: {error.strerror}") from error
 
 
-def _checked(key: str, origin: str) -> str:
-    if len(key.strip()) < _SHORTEST:
+def _validated(key: str, origin: str) -> str:
+    if len(key.strip()) < _MIN_CHARS:
         raise BadSetting(
-            f"The card key in {origin} is shorter than {_SHORTEST} characters. Make one with `openssl rand -base64 32`."
+            f"The card key in {origin} is shorter than {_MIN_CHARS} characters. "
+            "Make one with `openssl rand -base64 32`."
         )
     return key.strip()

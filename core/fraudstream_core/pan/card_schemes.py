@@ -1,4 +1,4 @@
-"""The first digits and the lengths of the numbers that card schemes issue."""
+"""What makes digits a card number: the prefixes and lengths that card schemes issue, and Luhn's check digit."""
 
 from functools import cache
 
@@ -6,10 +6,11 @@ import numpy as np
 
 from fraudstream_schemas.columns import Array
 
+# The rows of `scheme_table`.
 LENGTHS, USUAL_LENGTH = range(2)
 
 _LONG, _MAESTRO = range(16, 20), (5018, 5020, 5038, 5612, 5893, 6304, 6390, 6759, 6761, 6762, 6763, 6767)
-# The first and last prefix of four digits, the lengths, and the one length that is sought among further digits.
+# The first and last prefix of four digits, the lengths, and the one length to look for within a longer run of digits.
 _RANGES = (
     (1001, 1999, (15,), 0),  # UATP, and early JCB
     (1946, 1946, _LONG, 0),  # GPN
@@ -27,9 +28,21 @@ _RANGES = (
 
 @cache
 def scheme_table() -> Array:
-    """By a number's first four digits: a bit for each of the `LENGTHS` that are issued, and the `USUAL_LENGTH`."""
+    """Returns, by a number's first four digits, a bit for each of the issued `LENGTHS`, and the `USUAL_LENGTH`."""
     table = np.zeros((2, 10_000), np.int32)
     for first, last, lengths, usual in _RANGES:
         table[LENGTHS, first : last + 1] |= sum(1 << length for length in lengths)
         table[USUAL_LENGTH, first : last + 1] = usual
     return table
+
+
+def luhn_step(total: int, pending: int, digit: int) -> tuple[int, int]:
+    """Adds a digit to Luhn's sum, from the left. Returns the sum if it is the last digit, and if one more follows."""
+    return pending + digit, total + 2 * digit - 9 * (digit > 4)
+
+
+def passes_luhn(digits: str) -> bool:
+    total = pending = 0
+    for digit in digits:
+        total, pending = luhn_step(total, pending, int(digit))
+    return total % 10 == 0

@@ -18,18 +18,18 @@ _SECRET = (
     r"(?:_?(?:value|val|code|number|num|no|data|digits|block|offset"
     r"|raw|text|str|string|int|field|plain|clear|enc|encrypted|hash))*"
 )
-_NAMES_IT = re.compile(f"{_SECRET}$")
-_MAY_NAME_IT = re.compile(
+_SECRET_NAME = re.compile(f"{_SECRET}$")
+_POSSIBLE_SECRET_NAME = re.compile(
     f"{_SECRET}(?:_?(?:entered|provided|supplied|given|submitted|input|sent|used|confirm|confirmation))?$"
     "|(?:^|card_?)(?:sec_?code|verification(?:_?code)?)$"
 )
-_ASKS_ABOUT_IT = re.compile(
+_CHECK_RESULT_NAME = re.compile(
     r"(?:^|_)(?:has|is|no|with|without|and|by|use[ds]?|needs|requires|missing|wrong|bad|incorrect|(?:in)?valid"
     r"|(?:mis)?match|checks?|results?|avs|chip|cvm|mode|method)_(?:[a-z]+_)?"
     r"(?:cv|cc|csc|pin|sec|track)[a-z]*_?[12]?(?:_code|_data)?$|^(?:has|no)cv[vc]2?$|stripe$"
 )
 # A count, a time, or an Indian postcode, which is called a PIN code.
-_NAMES_ANOTHER_THING = re.compile(
+_UNRELATED_NAME = re.compile(
     r"(?:^|_)(?:(?:n|num|count|failed|since)_(?:wrong_|bad_|invalid_|incorrect_|last_)?(?:pin|cv[vc]2?)"
     r"|(?:postal|zip|address|area|billing|shipping|delivery|merchant|home)_?pin_?code)$"
 )
@@ -37,18 +37,18 @@ _NAMES_ANOTHER_THING = re.compile(
 
 @lru_cache(maxsize=4096)
 def is_card_secret(name: str) -> bool:
-    """True of `auth.pin` and `cvv_code`. A result, such as `cvv_match` or `has_pin`, is no secret."""
-    words = _words(name)
-    return may_be_card_secret(name) and bool(_NAMES_IT.search(words)) and not _ASKS_ABOUT_IT.search(words)
+    """Whether the field holds a secret, as `auth.pin` and `cvv_code` do, and `cvv_match` and `has_pin` do not."""
+    snake = _snake_case(name)
+    return may_be_card_secret(name) and bool(_SECRET_NAME.search(snake)) and not _CHECK_RESULT_NAME.search(snake)
 
 
 @lru_cache(maxsize=4096)
 def may_be_card_secret(name: str) -> bool:
-    """Also true of a name such as `cvv_entered`, whose value is the code itself unless it is a yes or a no."""
-    words = _words(name)
-    return bool(_MAY_NAME_IT.search(words)) and not _NAMES_ANOTHER_THING.search(words)
+    """Whether the field may hold a secret. One such as `cvv_entered` does, unless its value is a yes or a no."""
+    snake = _snake_case(name)
+    return bool(_POSSIBLE_SECRET_NAME.search(snake)) and not _UNRELATED_NAME.search(snake)
 
 
-def _words(name: str) -> str:
+def _snake_case(name: str) -> str:
     # Only the end of a name counts, which also bounds the time of a search.
     return _BETWEEN_WORDS.sub("_", unicodedata.normalize("NFKC", name[-80:])).lower().strip("_")

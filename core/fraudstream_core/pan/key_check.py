@@ -13,11 +13,11 @@ from fraudstream_schemas.errors import BadSetting, Unreachable
 
 
 class WrongKey(BadSetting):
-    pass
+    """This process's card key, or its `cards.tokenise`, is not the detector's."""
 
 
 class CheckedTokens(CardTokens):
-    """Makes no token before the bus has agreed to the key."""
+    """Card tokens whose key is checked against the control topic before it is first used."""
 
     def __init__(self, kafka: Transport) -> None:
         super().__init__(kafka.settings.cards, kafka.settings.home)
@@ -75,7 +75,7 @@ class CheckedTokens(CardTokens):
 
 @lru_cache(maxsize=4)
 def checked_tokens(kafka: Transport) -> CheckedTokens:
-    """Shared by a process's roles, so that the control topic is searched once."""
+    """Returns the one instance that a process's roles share, so that the control topic is searched once."""
     return CheckedTokens(kafka)
 
 

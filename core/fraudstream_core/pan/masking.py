@@ -1,8 +1,9 @@
-"""Hides card numbers in text that has no fields to go by. This needs no key."""
+"""Masks card numbers and security codes in free text, such as logs and dead letters. This needs no key."""
 
 import base64
 import re
 
+from fraudstream_core.pan.card_schemes import passes_luhn
 from fraudstream_core.pan.card_secrets import may_be_card_secret
 
 STARS = 12 * "*"
@@ -32,30 +33,30 @@ _AS_CHARACTERS, _AS_NIBBLES = re.compile(rb"\d(?:[ -]?\d){11}"), re.compile(r"[2
 
 
 def masked(text: str) -> str:
-    """For a log, a message or a note: `************1111`. An id that no card scheme could issue stays readable."""
+    """Writes each card number as `************1111`. An id that no card scheme could issue stays readable."""
 
-    def hidden(match: re.Match[str]) -> str:
+    def mask_run(match: re.Match[str]) -> str:
         run = match[1]
-        fraction = match.string.endswith("0.", 0, match.start())
-        # With a wrong check digit, it is one slip away from a card's number.
-        issued = not fraction and (start := _ISSUED.match(run.lstrip("0"))) and (start[0] == run or _checks(start[0]))
-        return match[0] if run.isdecimal() and len(run) < 20 and not (issued or _checks(run)) else starred(run)
+        start = not match.string.endswith("0.", 0, match.start()) and _ISSUED.match(run.lstrip("0"))
+        # A scheme's prefix and length are enough: with a wrong check digit, it is one typo away from a number.
+        issued = start and (start[0] == run or passes_luhn(start[0]))
+        return match[0] if run.isdecimal() and len(run) < 20 and not (issued or passes_luhn(run)) else starred(run)
 
-    def hidden_if_valid(match: re.Match[str]) -> str:
-        return starred(match[0]) if _checks(re.sub(r"\D", "", match[0])) else match[0]
+    def mask_if_valid(match: re.Match[str]) -> str:
+        return starred(match[0]) if passes_luhn(re.sub(r"\D", "", match[0])) else match[0]
 
-    def hidden_if_secret(match: re.Match[str]) -> str:
+    def mask_if_secret(match: re.Match[str]) -> str:
         name = match.string[max(0, match.start() - 40) : match.start()]
         return f"{match[1]}***" if may_be_card_secret(name) else match[0]
 
-    text = _IN_ODD_GROUPS.sub(hidden_if_valid, _IN_PROSE.sub(hidden, text))
-    return _NAMED_DIGITS.sub(hidden_if_secret, _AFTER_EXPIRY.sub(r"\1***", text))
+    text = _IN_ODD_GROUPS.sub(mask_if_valid, _IN_PROSE.sub(mask_run, text))
+    return _NAMED_DIGITS.sub(mask_if_secret, _AFTER_EXPIRY.sub(r"\1***", text))
 
 
 def masked_record(record: bytes) -> bytes | None:
-    """For a record that may be broken anywhere, so every run of twelve digits is hidden, checked or not.
+    """Masks every run of twelve digits in a record that may be malformed, whatever its check digit.
 
-    None for one that is not text, since a number can be packed into bytes in any number of ways.
+    Returns None for a record that is not text, since a number can be packed into bytes in any number of ways.
     """
     try:
         text = record.decode()
@@ -63,8 +64,8 @@ def masked_record(record: bytes) -> bytes | None:
         return None
     if _NOT_TEXT.search(text):
         return None
-    text = _IN_A_RECORD.sub(_unless_a_fraction, _ESCAPED_DIGIT.sub(r"\1", text))
-    return _BASE64.sub(_unless_harmless, without_secrets(text)).encode()
+    text = _IN_A_RECORD.sub(_mask_unless_fraction, _ESCAPED_DIGIT.sub(r"\1", text))
+    return _BASE64.sub(_mask_base64, without_secrets(text)).encode()
 
 
 def without_secrets(text: str) -> str:
@@ -77,28 +78,22 @@ def without_secrets(text: str) -> str:
     return "".join(kept) + text[at:]
 
 
-def _checks(digits: str) -> bool:
-    """Luhn's check."""
-    doubled = (sum(divmod(2 * int(digit), 10)) for digit in digits[-2::-2])
-    return (sum(map(int, digits[::-2])) + sum(doubled)) % 10 == 0
-
-
 def starred(run: str) -> str:
     return STARS + re.sub(rf"{_ESCAPE}|\D", "", run)[-4:]
 
 
-def _unless_a_fraction(match: re.Match[str]) -> str:
+def _mask_unless_fraction(match: re.Match[str]) -> str:
     fraction = _FRACTION.fullmatch(match[0])
     exponent = match.string[match.end() : match.end() + 1] in ("e", "E")
-    if fraction and not exponent and len(fraction[1]) < 20 and not (len(fraction[1]) >= 12 and _checks(fraction[1])):
-        return match[0]
-    return starred(match[0])
+    if not fraction or exponent or len(fraction[1]) >= 20 or (len(fraction[1]) >= 12 and passes_luhn(fraction[1])):
+        return starred(match[0])
+    return match[0]
 
 
-def _unless_harmless(match: re.Match[str]) -> str:
+def _mask_base64(match: re.Match[str]) -> str:
     word = match[0]
-    readings = [base64.b64decode(word[start:] + "AAA"[: -len(word[start:]) % 4]) for start in range(4)]
-    holding = any(_AS_CHARACTERS.search(data) or _AS_NIBBLES.search(data.hex()) for data in readings)
+    decodings = [base64.b64decode(word[start:] + "AAA"[: -len(word[start:]) % 4]) for start in range(4)]
+    has_number = any(_AS_CHARACTERS.search(data) or _AS_NIBBLES.search(data.hex()) for data in decodings)
     # Debezium writes a numeric column as a big-endian integer.
-    integer = str(int.from_bytes(readings[0][: 3 * len(word) // 4])) if len(word) <= 12 else ""
-    return STARS if holding or (_ISSUED.fullmatch(integer) and _checks(integer)) else word
+    integer = str(int.from_bytes(decodings[0][: 3 * len(word) // 4])) if len(word) <= 12 else ""
+    return STARS if has_number or (_ISSUED.fullmatch(integer) and passes_luhn(integer)) else word

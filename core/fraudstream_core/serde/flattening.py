@@ -1,4 +1,4 @@
-"""A JSON record as one row of values by dotted path.
+"""Flattens a JSON record to one row of values by dotted path.
 
 Kafka Connect's wrapper and Debezium's envelope are taken off, so that nothing about the change, such as its place in
 the database's log, is taken for a fact about the payment. A number that is written in parts becomes one value.
@@ -21,28 +21,28 @@ _ENVELOPE_FIELDS = {"op", "before", "after", "source", "transaction", "ts_ms", "
 _ENVELOPE_PATH = re.compile(r"(?:payload\.)?((?:source|transaction|before)\..+|ts_[mun]s|op)")
 _WRAPPING, _NUMBER_PART = re.compile(r"^(payload\.)?(after\.)?"), re.compile(r"\.(units|value)$")
 # What Debezium's ExtractNewRecordState adds to a row. All such names begin with two underscores.
-_ADDED = {"__deleted", "__op", "__table", "__lsn", "__ts_ms", "__source_ts_ms", "__source_lsn"}
+_DEBEZIUM_FIELDS = {"__deleted", "__op", "__table", "__lsn", "__ts_ms", "__source_ts_ms", "__source_lsn"}
 _CURRENCY = ("currency_code", "currencyCode", "currency")
 _MONEY, _DECIMAL = {"units", "nanos", *_CURRENCY}, {"value", "scale", "precision"}
 _WHOLE, _NUMERAL = re.compile(r"-?[0-9]{1,19}"), re.compile(r"[-+]?[0-9.,]*")
 
 
 class BadRecord(ValueError):
-    pass
+    """The record's wrapper or envelope holds no readable row."""
 
 
 class Flattener:
-    """`named` are the paths that a mapping names. They may lead through a wrapper, or to the part of a number."""
+    """Flattens records. `named` has the mapping's paths, which may lead through a wrapper or to a number's part."""
 
     def __init__(self, named: Iterable[str | None]) -> None:
         self._named = set(filter(None, named))
         self._in_envelope = {name: found[1] for name in self._named if (found := _ENVELOPE_PATH.fullmatch(name))}
         in_row = [(name, _WRAPPING.sub("", name)) for name in sorted(self._named)]
         in_row += [(name, _NUMBER_PART.sub("", path)) for name, path in in_row]
-        self._moves = [(name, path) for name, path in dict.fromkeys(in_row) if path != name]
+        self._aliases = [(name, path) for name, path in dict.fromkeys(in_row) if path != name]
 
     def __call__(self, record: Record) -> Record | None:
-        """None for a delete, or any other change that leaves no row."""
+        """Returns the record's values by dotted path, or None for a change that leaves no row, such as a delete."""
         if "payload" in record and _is_wrapper(record):
             if record["payload"] is None:
                 return None
@@ -51,12 +51,12 @@ class Flattener:
             if record["op"] in _WITHOUT_ROW:
                 return None
             record = self._row(record)
-        elif not record.keys().isdisjoint(_ADDED):
+        elif not record.keys().isdisjoint(_DEBEZIUM_FIELDS):
             if record.get("__deleted") in (True, "true") or record.get("__op") in _WITHOUT_ROW:
                 return None
             record = {name: value for name, value in record.items() if name[:2] != "__" or name in self._named}
         flat = _flattened(record, "", {})
-        for name, path in self._moves:
+        for name, path in self._aliases:
             if name not in flat and path in flat:
                 flat[name] = flat.pop(path)
         return flat
@@ -71,10 +71,10 @@ class Flattener:
 
 
 def is_wrapped(record: Record) -> bool:
-    """Whether it is a change event, or has its amount in parts."""
+    """Whether the record needs flattening even without a mapping: it is a change event, or its amount is in parts."""
     amount = record.get("amount")
     in_parts = type(amount) is dict and (_is_money(amount) or _is_decimal(amount))
-    return in_parts or _is_wrapper(record) or _is_envelope(record) or not record.keys().isdisjoint(_ADDED)
+    return in_parts or _is_wrapper(record) or _is_envelope(record) or not record.keys().isdisjoint(_DEBEZIUM_FIELDS)
 
 
 def _is_wrapper(record: Record) -> bool:
@@ -119,7 +119,7 @@ def _flattened(record: Record, prefix: str, flat: Record) -> Record:
 
 
 def _is_money(value: Record) -> bool:
-    """As `google.type.Money`. Its JSON leaves out a part that is 0, but `units` alone could count anything."""
+    """Whether this is a `google.type.Money`. Its JSON omits a part that is 0, but `units` alone could be anything."""
     return value.keys() <= _MONEY and ("nanos" in value or ("units" in value and len(value) > 1))
 
 
@@ -132,7 +132,7 @@ def _money(value: Record) -> float | None:
 
 
 def _is_decimal(value: Record) -> bool:
-    """As Debezium's VariableScaleDecimal. Digits alone are valid base64 too, but are more likely meant as digits."""
+    """Whether this is Debezium's VariableScaleDecimal. Digits alone are valid base64 too, but are taken as digits."""
     text = value.get("value")
     fits = value.keys() <= _DECIMAL and type(value.get("scale")) is int
     return fits and type(text) is str and not _NUMERAL.fullmatch(text)

@@ -1,7 +1,7 @@
-"""Decimals and times that a format stores as bytes or counts, and that only its schema explains.
+"""Converts logical types: decimals and times that a format stores as bytes or counts, as its schema says.
 
 Kafka Connect names these types alike in its own JSON schemas, in Avro and in JSON Schema. A value that is not valid
-for its type becomes null, so that it refuses its record only where the field is needed.
+for its type becomes null, so that it rejects its record only where the field is needed.
 """
 
 from base64 import b64decode
@@ -18,7 +18,7 @@ _EPOCH = datetime(1970, 1, 1)
 _NANOS_A_DAY = 86_400 * 10**9
 # Past these a decimal is no amount or id, and its arithmetic would take long.
 _MAX_SCALE, _MAX_DECIMAL_BYTES = 100, 64
-# The nanoseconds in each type's unit, and what it stands for.
+# The nanoseconds in each type's unit, and what takes its value from a naive datetime.
 _TIMES: dict[str, tuple[int, Callable[[datetime], Any]]] = {
     "org.apache.kafka.connect.data.Timestamp": (10**6, partial(datetime.replace, tzinfo=UTC)),
     "org.apache.kafka.connect.data.Date": (_NANOS_A_DAY, datetime.date),
@@ -37,7 +37,7 @@ _TIMES: dict[str, tuple[int, Callable[[datetime], Any]]] = {
 
 
 def decimal_number(unscaled: bytes | str, scale: int) -> int | float | None:
-    """From a big-endian two's complement, as bytes or in base64. A whole number stays exact, as it may be an id."""
+    """Decodes a big-endian two's complement, in bytes or base64. A whole number stays exact, as it may be an id."""
     try:
         data = b64decode(unscaled, validate=True) if isinstance(unscaled, str) else unscaled
     except ValueError:
@@ -50,38 +50,34 @@ def decimal_number(unscaled: bytes | str, scale: int) -> int | float | None:
 
 
 def shortest_float32(value: float) -> float:
-    """42.1, where a 32-bit float would widen to 42.099998474121094."""
+    """Returns the shortest decimal of a 32-bit float: 42.1, and not 42.099998474121094."""
     return float(str(np.float32(value)))
 
 
 def conversion_for(schema: Any, named: Mapping[str, Any]) -> Conversion | None:
-    """What makes a value of the schema plain, or None if it is plain already. `named` has the types it refers to."""
+    """Returns the function that converts the schema's logical types, or None. `named` has the types it refers to."""
     known: dict[str, Conversion | None] = {}
 
-    def of(part: Any) -> Conversion | None:
+    def convert_part(part: Any) -> Conversion | None:
         if isinstance(part, str) and part in named:
             if part not in known:
                 # A type that holds itself is followed once.
                 known[part] = None
-                known[part] = of(named[part])
+                known[part] = convert_part(named[part])
             return known[part]
         if isinstance(part, list):
-            branches = [each for each in part if each != "null" and _get(each, "type") != "null"]
-            return of(branches[0]) if len(branches) == 1 else None
+            branches = [each for each in part if (each.get("type") if isinstance(each, dict) else each) != "null"]
+            return convert_part(branches[0]) if len(branches) == 1 else None
         if not isinstance(part, dict):
             return _float32 if part == "float" else None
         if inner := part.get("$ref") or part.get("oneOf") or part.get("anyOf"):
-            return of(inner)
+            return convert_part(inner)
         if own := _of_logical_type(part):
             return own
-        fields = {name: conversion for name, field in _fields(part).items() if (conversion := of(field))}
+        fields = {name: conversion for name, field in _fields(part).items() if (conversion := convert_part(field))}
         return partial(_struct, fields) if fields else None
 
-    return of(schema)
-
-
-def _get(schema: Any, name: str) -> Any:
-    return schema.get(name) if isinstance(schema, dict) else None
+    return convert_part(schema)
 
 
 def _fields(schema: dict[str, Any]) -> dict[str, Any]:
@@ -119,10 +115,10 @@ def _variable_decimal(value: Any) -> Any:
     return _decimal(value["scale"], value["value"])
 
 
-def _time(unit_nanos: int, meaning: Callable[[datetime], Any], count: Any) -> Any:
+def _time(unit_nanos: int, extract: Callable[[datetime], Any], count: Any) -> Any:
     if type(count) is not int:
         return count
     try:
-        return meaning(_EPOCH + timedelta(microseconds=count * unit_nanos // 1000)).isoformat()
+        return extract(_EPOCH + timedelta(microseconds=count * unit_nanos // 1000)).isoformat()
     except OverflowError:
         return None

@@ -1,4 +1,4 @@
-"""Protobuf messages as plain values and back. Their classes come from the registry, so a bank generates none."""
+"""Converts Protobuf messages to plain values and back. Their classes are built from the registry's descriptors."""
 
 import io
 import re
@@ -33,11 +33,11 @@ class ProtobufReader:
         self._classes: dict[tuple[int, ...], Any] = {}
 
     def __call__(self, value: bytes, _start: int) -> Any:
-        name = SchemaId("PROTOBUF")
-        body = name.from_bytes(io.BytesIO(value)).read()
-        if (indexes := tuple(name.message_indexes or ())) not in self._classes:
+        schema_id = SchemaId("PROTOBUF")
+        body = schema_id.from_bytes(io.BytesIO(value)).read()
+        if (indexes := tuple(schema_id.message_indexes or ())) not in self._classes:
             self._classes[indexes] = self._class(indexes)
-        return _plain(self._classes[indexes].FromString(body))
+        return _to_builtins(self._classes[indexes].FromString(body))
 
     def _add(self, name: str) -> Any:
         module = built_in_module(name)
@@ -63,6 +63,7 @@ class ProtobufReader:
 
 
 def built_in_module(file: str) -> str | None:
+    """Returns the Python module of a `.proto` file that every client has, or None for any other file."""
     if not _BUILT_IN.fullmatch(file):
         return None
     package = "confluent_kafka.schema_registry." if file.startswith("confluent") else ""
@@ -102,14 +103,14 @@ _SCALARS: dict[str, Conversion] = {
 }
 
 
-def _plain(message: Any) -> Any:
-    """Unlike Protobuf's own JSON, this keeps 64-bit numbers as numbers, and names the fields that are missing."""
+def _to_builtins(message: Any) -> Any:
+    """Converts a message to plain values. Unlike in Protobuf's JSON, 64-bit numbers and missing fields are kept."""
     descriptor = message.DESCRIPTOR
     if scalar := _SCALARS.get(descriptor.full_name):
         try:
             return scalar(message)
         except (ValueError, ArithmeticError, KeyError, OSError):
-            # Such as a card's expiry, a date with no day. It refuses the record only where the field is needed.
+            # Such as a card's expiry, a date with no day. It rejects the record only where the field is needed.
             return None
     if descriptor.file.name == "google/protobuf/wrappers.proto":
         return _value(message.value, descriptor.fields[0])
@@ -132,5 +133,5 @@ def _value(value: Any, field: Any) -> Any:
         named = field.enum_type.values_by_number.get(value)
         return named.name if named else value
     if field.message_type:
-        return _plain(value)
+        return _to_builtins(value)
     return shortest_float32(value) if type(value) is float and field.type == field.TYPE_FLOAT else value

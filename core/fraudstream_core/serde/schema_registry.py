@@ -1,10 +1,9 @@
-"""A Schema Registry: the schema that each record names, and the ids of the schemas that we write."""
+"""Talks to a Schema Registry: fetches the schema that each record names, and registers those that we write."""
 
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -15,11 +14,9 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient, Schema
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 from fraudstream_core.serde.config import SchemaRegistryPolicy
-from fraudstream_core.serde.deserializers import Reader, reader_of, rules_to_run
+from fraudstream_core.serde.deserializers import reader_of, rules_to_run
+from fraudstream_core.serde.formats import WIRE_FORMATS, Reader, format_of
 from fraudstream_core.serde.framing import BadFrame
-from fraudstream_core.serde.protobuf import as_message
-from fraudstream_schemas.contracts.avro import avro_schema
-from fraudstream_schemas.contracts.protobuf import message_class
 from fraudstream_schemas.errors import BadSetting, FraudstreamError, Unreachable
 
 _NO_SUCH_SCHEMA, _SCHEMA_REFUSED, _NAME_REFUSED = 40403, (409, 422), (400, 404, 422)
@@ -27,15 +24,14 @@ _UNAUTHORISED, _FORBIDDEN, _NOT_FOUND = 401, 403, 404
 _UNUSED_ID = 2**31 - 1
 # The length of a record's prefix, by its first byte: a schema's id follows 0, and its GUID 1.
 _PREFIX_BYTES = (5, 17)
-# Asking again for every record of a backlog would take so long that the worker would count as hung.
+# How long an unknown id is remembered. Asking for each record of a backlog would make the worker count as hung.
 _UNKNOWN_SECONDS = 10
 _UNKNOWN = "the Schema Registry does not have the schema that the record names, or does not show it to us"
-# The worker does the waiting, so that it can still be stopped.
-_CLIENT = {"timeout": 5, "max.retries": 0}
+# The worker retries, and not the client, so that it can still be stopped.
+_CLIENT_DEFAULTS = {"timeout": 5, "max.retries": 0}
 _BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
 # A schema that was registered from our published contract may equal ours only once both are normalised.
 _LOOK_UPS = [{"auto.register.schemas": False, "normalize.schemas": each} for each in (False, True)]
-_DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 _ENCODER = msgspec.json.Encoder(decimal_format="number")
 
 Writer = Callable[[Any], bytes]
@@ -46,7 +42,7 @@ class SchemaRegistrySerde:
         self._policy, self._lock = policy, Lock()
         url = policy.url.get_secret_value() if policy.url else ""
         try:
-            self._client: Any = SchemaRegistryClient(_CLIENT | policy.client | {"url": url})
+            self._client: Any = SchemaRegistryClient(_CLIENT_DEFAULTS | policy.client | {"url": url})
         except (ValueError, TypeError, OSError) as error:
             raise BadSetting(f"Bad setting schema_registry: {str(error).replace(url, 'its url')}") from None
         # By topic and prefix, since each context of a registry has ids of its own.
@@ -56,18 +52,18 @@ class SchemaRegistrySerde:
         self._writers: dict[str, Writer] = {}
 
     def look_up(self, topic: str, values: Iterable[bytes]) -> None:
-        """Fetches the schemas that these records name. Those that are found vouch for our access to the rest."""
+        """Fetches and caches the schemas that these records name."""
         prefixes = {value[: _PREFIX_BYTES[value[0]]] for value in values}
         if not (new := [each for each in prefixes if (topic, each) not in self._readers]):
             return
-        with self._lock, _asking():
+        with self._lock, _as_unreachable():
             if time.monotonic() > self._unknown_until:
                 self._unknown.clear()
             whole = [each for each in new if len(each) == _PREFIX_BYTES[each[0]] and (topic, each) not in self._unknown]
             self._fetch(topic, whole)
 
     def read(self, topic: str, value: bytes, nulls: bool) -> bytes:
-        """Of a record that has been looked up."""
+        """Converts a record to JSON, once `look_up` has seen it. Raises `BadFrame` if it cannot be read."""
         start = _PREFIX_BYTES[value[0]]
         if not (reader := self._readers.get((topic, value[:start]))):
             raise BadFrame(_UNKNOWN if len(value) >= start else "the record ends within its schema's id")
@@ -82,17 +78,18 @@ class SchemaRegistrySerde:
             raise BadFrame(f"the record does not follow the schema that it names ({type(error).__name__})") from error
 
     def write(self, topic: str, kind: type[Any], values: list[bytes]) -> list[bytes]:
+        """Converts events of the class `kind` from JSON to the configured format."""
         decode = msgspec.json.Decoder(kind).decode
         if topic not in self._writers:
             first = decode(values[0])
-            with self._lock, _asking():
+            with self._lock, _as_unreachable():
                 self._writers[topic] = self._writer(topic, first)
         return list(map(self._writers[topic], map(decode, values)))
 
     def check(self) -> None:
-        """A registry that works says that it has no such schema. Asking needs no right that a worker lacks."""
-        with _asking():
-            error = _refusal(self._client.get_schema, _UNUSED_ID)
+        """Raises `Unreachable` unless the registry works. It asks for an unused id, which needs no extra rights."""
+        with _as_unreachable():
+            error = _error_of(self._client.get_schema, _UNUSED_ID)
             if error and error.http_status_code == _FORBIDDEN:
                 # Some deny an unknown id, but list to any user they accept the subjects that it may see.
                 self._client.get_subjects()
@@ -116,12 +113,12 @@ class SchemaRegistrySerde:
         self._unknown.update((topic, each) for each in misses)
 
     def _add_reader(self, topic: str, prefix: bytes) -> SchemaRegistryError | None:
-        """The registry's answer, if it does not give the schema."""
+        """Caches the reader for a record's prefix, or returns the error with which the registry denies its schema."""
         schema = None
         try:
             schema = self._schema(topic, prefix)
-            if schema.schema_type == "PROTOBUF":
-                schema = self._schema(topic, prefix, "serialized")
+            if form := format_of(schema).fetch_as:
+                schema = self._schema(topic, prefix, form)
             self._readers[topic, prefix] = reader_of(self._client, schema, self._policy.skip_rules)
         except SchemaRegistryError as error:
             # Once the schema has been shown, a denial is of one of its references, and the record is not to blame.
@@ -146,22 +143,22 @@ class SchemaRegistrySerde:
             return get()
 
     def _require_access(self, topic: str, denied: bool) -> None:
-        """Some registries answer alike for a schema that they lack and one that we may no longer see.
+        """Raises `Unreachable` if the registry hides the topic's other schemas too, so that no record is blamed.
 
-        So a record is blamed only while the registry shows us another schema of its topic, or has none to show.
+        Some registries answer alike for a schema that they lack and one that we may no longer see.
         """
-        known = [prefix for its_topic, prefix in self._readers if its_topic == topic]
-        if not (known or denied) or any(not _refusal(self._schema, topic, prefix) for prefix in reversed(known)):
+        known = [prefix for known_topic, prefix in self._readers if known_topic == topic]
+        if not (known or denied) or any(not _error_of(self._schema, topic, prefix) for prefix in reversed(known)):
             return
-        error = _refusal(self._client.get_version, _subject(topic), "latest")
+        error = _error_of(self._client.get_version, _subject(topic), "latest")
         if error and (known or error.http_status_code != _NOT_FOUND):
             raise Unreachable(f"{_unreachable(error)}: it shows no schema of {topic}. Let us read {_subject(topic)}.")
 
     def _writer(self, topic: str, first: Any) -> Writer:
-        """Our schema is registered only if it is not there, so credentials that can only read will do."""
+        """Returns a topic's writer. Our schema is registered only if it is absent, so read-only credentials can do."""
         errors, ours = [], f"our {self._policy.write} schema for {_subject(topic)}"
         for options in (*_LOOK_UPS, {}):
-            writer = self._serialiser(topic, type(first), _BY_TOPIC | options)
+            writer = self._new_writer(topic, type(first), _BY_TOPIC | options)
             try:
                 prefix = writer(first)[: _PREFIX_BYTES[0]]
             except SchemaRegistryError as error:
@@ -171,15 +168,15 @@ class SchemaRegistrySerde:
             return writer
         absent, last = errors[0].http_status_code == _NOT_FOUND, errors[-1]
         if last.http_status_code in _SCHEMA_REFUSED:
-            mend = "Name another topic, or the format that this one has had."
-            raise BadSetting(f"The Schema Registry refuses {ours}: {last.error_message}. {mend}")
+            remedy = "Name another topic, or the format that this one has had."
+            raise BadSetting(f"The Schema Registry refuses {ours}: {last.error_message}. {remedy}")
         if absent and last.http_status_code in (_UNAUTHORISED, _FORBIDDEN):
-            mend = f"Register the {type(first).__name__} contract from schemas/ there, or let us write that subject."
-            raise BadSetting(f"The Schema Registry lacks {ours}, and does not let us register it. {mend}")
+            remedy = f"Register the {type(first).__name__} contract from schemas/ there, or let us write that subject."
+            raise BadSetting(f"The Schema Registry lacks {ours}, and does not let us register it. {remedy}")
         raise last
 
     def _require_no_rules(self, topic: str, prefix: bytes) -> None:
-        """A subject can pass its rules on to our schema, and its readers would take them to have run."""
+        """Raises if the subject has passed rules on to our schema, since its readers would assume that they ran."""
         try:
             rules = rules_to_run(self._schema(topic, prefix), "WRITE", self._policy.skip_rules)
         except SchemaRegistryError as error:
@@ -192,42 +189,26 @@ class SchemaRegistrySerde:
                 "Remove them from it, or name them in schema_registry.skip_rules."
             )
 
-    def _serialiser(self, topic: str, kind: Any, options: dict[str, Any]) -> Writer:
-        plain: Callable[[Any], Any] = partial(msgspec.to_builtins, builtin_types=(datetime,))
-        serialiser: Any
-        if self._policy.write == "avro":
-            from confluent_kafka.schema_registry.avro import AvroSerializer
+    def _new_writer(self, topic: str, kind: Any, options: dict[str, Any]) -> Writer:
+        wire_format, context = WIRE_FORMATS[self._policy.write], SerializationContext(topic, MessageField.VALUE)
+        to_schema = partial(self._as_registered, topic, wire_format.schema_type)
+        serializer, prepare = wire_format.serializer(kind, self._client, options, to_schema)
+        return lambda event: serializer(prepare(event), context)
 
-            serialiser = AvroSerializer(
-                self._client, self._as_registered(topic, avro_schema(kind), "AVRO"), conf=options
-            )
-        elif self._policy.write == "protobuf":
-            from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
-
-            serialiser, plain = ProtobufSerializer(message_class(kind), self._client, options), as_message
-        else:
-            from confluent_kafka.schema_registry.json_schema import JSONSerializer
-
-            schema = self._as_registered(topic, _DIALECT | msgspec.json.schema(kind), "JSON")
-            options = options | {"validate": False}
-            serialiser, plain = JSONSerializer(schema, self._client, conf=options), msgspec.to_builtins
-        context = SerializationContext(topic, MessageField.VALUE)
-        return lambda event: serialiser(plain(event), context)
-
-    def _as_registered(self, topic: str, document: dict[str, Any], kind: str) -> Schema:
-        """In the subject's own spelling if it has this schema, since some registries compare the text."""
+    def _as_registered(self, topic: str, schema_type: str, document: dict[str, Any]) -> Schema:
+        """Returns the schema, in the subject's own text if that is the same one, since some registries compare text."""
         text = json.dumps(document)
         with suppress(SchemaRegistryError, ValueError):
             latest = self._client.get_version(_subject(topic), "latest").schema.schema_str
             text = latest if json.loads(latest) == json.loads(text) else text
-        return Schema(text, kind)
+        return Schema(text, schema_type)
 
 
 def _subject(topic: str) -> str:
     return f"{topic}-value"
 
 
-def _refusal(request: Callable[..., Any], *arguments: Any) -> SchemaRegistryError | None:
+def _error_of(request: Callable[..., Any], *arguments: Any) -> SchemaRegistryError | None:
     try:
         request(*arguments)
     except SchemaRegistryError as error:
@@ -236,7 +217,7 @@ def _refusal(request: Callable[..., Any], *arguments: Any) -> SchemaRegistryErro
 
 
 @contextmanager
-def _asking() -> Iterator[None]:
+def _as_unreachable() -> Iterator[None]:
     try:
         yield
     except FraudstreamError:

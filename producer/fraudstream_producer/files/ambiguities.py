@@ -1,4 +1,4 @@
-"""Signs in a file's other columns that its fields would be misread. Each ends the reading with a question."""
+"""Finds signs in a file's other columns that a field would be misread, and asks the user to settle each."""
 
 import re
 from collections import Counter
@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.mapping.amounts import CREDIT, SPENDING_FLAGS, sides
-from fraudstream_core.mapping.cells import Cells, matches, present
+from fraudstream_core.mapping.amounts import CREDIT, SPENDING_FLAGS, read_sides
+from fraudstream_core.mapping.cells import Cells, present
 from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.mapping.layouts import DEBITS, NAMES, is_among, key
+from fraudstream_core.mapping.layouts import ALIASES, DEBIT_ALIASES, is_alias, name_key
 from fraudstream_core.mapping.zones import ZONE_FLAG, names_a_zone
-from fraudstream_schemas.columns import Array, to_numpy
+from fraudstream_schemas.columns import Array, matches, to_numpy
 from fraudstream_schemas.errors import BadFile
 
 _KIND = re.compile(r"type$|typ$|tipo|kind|indicator|direction|^(sign|action|event|operation|buchungstext|umsatzart)$")
@@ -37,7 +37,8 @@ _ZONE_HEADER = re.compile(
 # The zone that a device is set to says nothing of how the time was written.
 _NOT_THE_TIMES_ZONE = re.compile(r"device|browser|user|customer|client|holder|home|^(ip|is|same)|country|region")
 # Abbreviations of zones that are also words, and those that are also taxes, places or departments.
-_WORDS, _CODES = {"ART", "CAT", "EAT", "WEST", "WET"}, {"AMT", "EST", "GST", "HST", "ICT", "IST", "PST", "SST"}
+_ZONE_WORDS = {"ART", "CAT", "EAT", "WEST", "WET"}
+_ZONE_CODES = {"AMT", "EST", "GST", "HST", "ICT", "IST", "PST", "SST"}
 _PERSON = r"user|customer|cust|client|member|(card)?holder|person|employee|owner|kunde"
 _HOLDER = re.compile(rf"({_PERSON}|account|acct)(id|no|nr|num|number)?|({_PERSON})name")
 _UTC = r"^(Z|(Etc/)?(UTC|GMT)|[+0:.]+)$"
@@ -49,12 +50,14 @@ _NO_CARD = (
 _SAMPLE_ROWS = 16
 
 
-class Doubts:
-    """A field that the user has named, or called absent, is not doubted."""
+class AmbiguityChecks:
+    """Each check raises `BadFile` with the options that settle it. A field that the user has mapped is trusted."""
 
-    def __init__(self, form: FieldMapping) -> None:
-        self._form = form
-        self._holdings: dict[int, set[tuple[str, str]]] = {}
+    def __init__(self, config: FieldMapping) -> None:
+        self._config = config
+        # By column, the pairs of card and holder seen so far.
+        self._card_holders: dict[int, set[tuple[str, str]]] = {}
+        # Whether the card column may only number each holder's cards, as 0, 1, 2.
         self._may_be_index = True
         # The count of negative amounts that another column calls refunds.
         self.refunds = 0
@@ -63,10 +66,10 @@ class Doubts:
         self._negative_purchase: BadFile | None = None
 
     def check_credits(self, amounts: Array, fields: Collection[str], others: Sequence[Cells]) -> None:
-        """A row that another column calls a credit must not count as spending."""
+        """Raises if a row that another column calls a credit would count as spending."""
         refunds = np.zeros(len(amounts), bool)
-        for cells in () if "debit_credit" in (*self._form.columns, *fields) else others:
-            name, flags = key(cells.header), f"--column debit_credit={_reference(cells)}"
+        for cells in () if "debit_credit" in (*self._config.columns, *fields) else others:
+            name, flags = name_key(cells.header), f"--column debit_credit={_column_name(cells)}"
             if name in ("isrefund", "isreversal", "iscredit"):
                 credits = matches(cells.filled, r"(?i)^(1|true|t|yes|y)$")
                 flags += f" --credit-mark {cells.filled[int(np.argmax(credits))]}"
@@ -82,16 +85,16 @@ class Doubts:
                 credits = _marked_credits(cells, is_kind=False)
             else:
                 continue
-            if (doubtful := credits & (amounts > 0)).any():
+            if (ambiguous := credits & (amounts > 0)).any():
                 flags += " (it marks credits) or --column debit_credit= (it does not)"
-                if not self._form.spending and (amounts < 0).any():
+                if not self._config.spending and (amounts < 0).any():
                     flags = f"--spending negative (purchases have a minus), {flags}"
-                raise cells.ambiguity(doubtful, "may mark a credit, but the amount counts as spending", flags)
+                raise cells.ambiguity(ambiguous, "may mark a credit, but the amount counts as spending", flags)
         self.refunds += int((refunds & (amounts < 0)).sum())
 
     def require_positive_purchases(self) -> None:
-        """After the last row. A statement with more credits than debits shows its signs in no other way."""
-        if self._negative_purchase and self._purchase_signs < 0 and not self._form.spending:
+        """Raises after the last row if most of the rows that are called purchases have a negative amount."""
+        if self._negative_purchase and self._purchase_signs < 0 and not self._config.spending:
             raise self._negative_purchase
 
     def _count_purchases(self, kinds: Cells, amounts: Array) -> None:
@@ -100,68 +103,64 @@ class Doubts:
         if not self._negative_purchase and (negative := purchases & (amounts < 0)).any():
             self._negative_purchase = kinds.ambiguity(negative, "has a negative amount, as most have", SPENDING_FLAGS)
 
-    def check_credit_column(self, amounts: Array, signals: Sequence[tuple[Cells, Array]]) -> None:
-        """Credits that stand in a column of their own must count neither as nothing nor as spending."""
-        if {"credit", "debit_credit"} & self._form.columns.keys():
+    def check_credit_column(self, amounts: Array, attributes: Sequence[tuple[Cells, Array]]) -> None:
+        """Raises if an attribute's column seems to hold the credits, which would count as zero or as spending."""
+        if {"credit", "debit_credit"} & self._config.columns.keys():
             return
-        nothing = amounts == 0
-        debit = next((each for each in signals if is_among(each[0].header, DEBITS)), None)
-        for cells, values in signals if debit or nothing.any() else ():
-            has_value, own = np.abs(values) > 0, _reference(cells)
+        is_zero = amounts == 0
+        debit = next((each for each in attributes if is_alias(each[0].header, DEBIT_ALIASES)), None)
+        for cells, values in attributes if debit or is_zero.any() else ():
+            has_value, own = np.abs(values) > 0, _column_name(cells)
             is_flag = np.array_equal(has_value, values == 1)
-            is_money = not (is_flag or _NOT_MONEY.search(key(cells.header)))
-            if nothing.any() and np.array_equal(has_value, nothing) and is_money and (amounts != 0).any():
-                doubtful, flags = nothing, f"--column credit={own}"
-            elif debit and is_among(cells.header, NAMES["credit"]):
-                doubtful = has_value & (amounts > 0) & ~(np.abs(debit[1]) > 0)
-                flags = (
-                    f"debit_credit={own} --credit-mark 1"
-                    if is_flag
-                    else f"amount={_reference(debit[0])} --column credit={own}"
-                )
-                flags = f"--column {flags}"
+            is_money = not (is_flag or _NOT_MONEY.search(name_key(cells.header)))
+            if is_zero.any() and np.array_equal(has_value, is_zero) and is_money and (amounts != 0).any():
+                ambiguous, flags = is_zero, f"--column credit={own}"
+            elif debit and is_alias(cells.header, ALIASES["credit"]):
+                ambiguous = has_value & (amounts > 0) & ~(np.abs(debit[1]) > 0)
+                as_column = f"--column amount={_column_name(debit[0])} --column credit={own}"
+                flags = f"--column debit_credit={own} --credit-mark 1" if is_flag else as_column
             else:
                 continue
-            if doubtful.any():
-                raise cells.ambiguity(doubtful, "may be a credit", f"{flags} (it is) or --column credit= (it is not)")
+            if ambiguous.any():
+                raise cells.ambiguity(ambiguous, "may be a credit", f"{flags} (it is) or --column credit= (it is not)")
 
     def check_zones(self, time: Cells, local: Array, others: Sequence[Cells]) -> None:
-        """The `local` times have no zone, and must not count as UTC where the file speaks of another."""
+        """Raises if the `local` times, which have no zone, would count as UTC though the file names another zone."""
         if time.zones and not matches(time.zones.filled.fill_null("Z"), _UTC).all():
-            time.zones.refuse(local, "gives no zone", ZONE_FLAG)
+            time.zones.reject(local, "gives no zone", ZONE_FLAG)
         in_header = re.findall(r"(?:UTC|GMT) ?[-+][\d:]+|[A-Z][a-z]+/[\w/]+|[A-Z]{3,4}(?![A-Za-z])", time.header)
-        if "time_zone" in self._form.columns or not local.any() or re.search(r"(?i)(utc|gmt)(?! ?[-+])", time.header):
+        if "time_zone" in self._config.columns or not local.any() or re.search(r"(?i)(utc|gmt)(?! ?[-+])", time.header):
             return
         if zones := [word for word in in_header if names_a_zone(word)]:
             raise time.ambiguity(local, f"may be in {zones[0]}, as its header says", ZONE_FLAG)
         for cells in others:
-            name = key(cells.header)
+            name = name_key(cells.header)
             by_name = bool(_ZONE_HEADER.search(cells.header))
             if _NOT_THE_TIMES_ZONE.search(name) or not (by_name or name in ("zone", "offset") or _is_text(cells)):
                 continue
             sample = cells.filled.drop_null()[:_SAMPLE_ROWS].to_pylist()
-            words = _WORDS if "zon" in name else _WORDS | _CODES
+            words = _ZONE_WORDS if "zon" in name else _ZONE_WORDS | _ZONE_CODES
             by_values = all(map(names_a_zone, sample)) and {*map(str.upper, sample)}.difference(words)
-            if (by_name or by_values) and (doubtful := local & ~matches(cells.filled.fill_null("Z"), _UTC)).any():
-                flags = f"--column time_zone={_reference(cells)} (it is) or --column time_zone= (it is not)"
-                raise cells.ambiguity(doubtful, "may be the zone of the row's time", flags)
+            if (by_name or by_values) and (ambiguous := local & ~matches(cells.filled.fill_null("Z"), _UTC)).any():
+                flags = f"--column time_zone={_column_name(cells)} (it is) or --column time_zone= (it is not)"
+                raise cells.ambiguity(ambiguous, "may be the zone of the row's time", flags)
 
     def check_card(self, card: Cells, others: Sequence[Cells]) -> None:
-        """The column must tell one card from another."""
-        if "card_id" in self._form.columns or not present(card.filled).any():
+        """Raises if the card column does not tell cards apart, as when it holds a brand or each holder's card index."""
+        if "card_id" in self._config.columns or not present(card.filled).any():
             return
         if _all_match(card.filled, _NO_CARD):
-            flags = f"--column card_id=NAME, --column card_id= (there is none) or --column card_id={_reference(card)}"
+            flags = f"--column card_id=NAME, --column card_id= (there is none) or --column card_id={_column_name(card)}"
             raise card.ambiguity(present(card.filled), "does not tell one card from another", flags)
-        is_person = re.match(_PERSON, key(card.header))
+        is_person = re.match(_PERSON, name_key(card.header))
         self._may_be_index = self._may_be_index and not is_person and _all_match(card.filled, _CARD_INDEX)
-        for holder in (each for each in others if self._may_be_index and _HOLDER.fullmatch(key(each.header))):
+        for holder in (each for each in others if self._may_be_index and _HOLDER.fullmatch(name_key(each.header))):
             pairs = pa.table({"card": card.filled, "holder": holder.filled}).drop_null()
             distinct = pairs.group_by(["card", "holder"]).aggregate([]).to_pydict()
-            holdings = self._holdings.setdefault(holder.place, set())
-            holdings.update(zip(distinct["card"], distinct["holder"], strict=True))
-            if holdings and (index := _held_by_most(holdings)):
-                own, both = _reference(card), f"{_reference(holder)}+{_reference(card)}"
+            seen = self._card_holders.setdefault(holder.index, set())
+            seen.update(zip(distinct["card"], distinct["holder"], strict=True))
+            if seen and (index := _card_of_most_holders(seen)):
+                own, both = _column_name(card), f"{_column_name(holder)}+{_column_name(card)}"
                 flags = f"--column card_id={both} (it numbers each one's cards) or --column card_id={own}"
                 rows = to_numpy(pc.equal(card.filled, index).fill_null(False))
                 raise card.ambiguity(rows, f"is the same for most values of {holder.header}", flags)
@@ -170,13 +169,13 @@ class Doubts:
 def _may_hold_marks(cells: Cells) -> bool:
     sample = cells.filled.drop_null()[:_SAMPLE_ROWS]
     is_unmistakable = matches(sample, r"(?i)^(dr|dbit|crdt)$").any()
-    return bool(sides(sample).all() and (is_unmistakable or not _NOT_A_KIND.search(key(cells.header))))
+    return bool(read_sides(sample).all() and (is_unmistakable or not _NOT_A_KIND.search(name_key(cells.header))))
 
 
 def _marked_credits(cells: Cells, is_kind: bool) -> Array:
-    """A column counts if it holds marks alone. One that is named like a transaction's kind may hold other words."""
+    """Which rows are marked as credits. Unless the column `is_kind`, it must hold nothing but such marks."""
     distinct = cells.texts.drop_null().unique()
-    side, words = sides(distinct), pc.utf8_lower(distinct)
+    side, words = read_sides(distinct), pc.utf8_lower(distinct)
     if not (is_kind or side.all()):
         return np.zeros(len(cells.values), bool)
     found = set(words.to_pylist()) if side.all() else set()
@@ -186,13 +185,13 @@ def _marked_credits(cells: Cells, is_kind: bool) -> Array:
 
 
 def _matches_by_value(cells: Cells, pattern: str) -> Array:
-    """Quicker than `matches` for a column of few values."""
+    """Returns what `matches` does, more quickly for a column of few distinct values."""
     distinct = cells.texts.unique()
     return to_numpy(pc.is_in(cells.texts, distinct.filter(matches(distinct, pattern))))
 
 
-def _held_by_most(holdings: set[tuple[str, str]]) -> str | None:
-    cards, holders = zip(*holdings, strict=True)
+def _card_of_most_holders(seen: set[tuple[str, str]]) -> str | None:
+    cards, holders = zip(*seen, strict=True)
     card, count = Counter(cards).most_common(1)[0]
     return card if count > max(len(set(holders)) / 2, 1) else None
 
@@ -203,13 +202,13 @@ def _all_match(texts: pa.Array, pattern: str) -> bool:
 
 
 def _is_text(cells: Cells) -> bool:
-    """By the first cells alone, so that a column of numbers costs nothing."""
+    """Whether the column holds text, judged by its first cells so that a column of numbers costs nothing."""
     if not (pa.types.is_string(cells.values.type) or pa.types.is_large_string(cells.values.type)):
         return False
     first = cells.values[:_SAMPLE_ROWS]
     return not matches(first, r"^[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?$").any()
 
 
-def _reference(cells: Cells) -> str:
-    """The column as `--column` takes it, safe to paste into a shell."""
-    return cells.header if re.fullmatch(r"[\w.]+", cells.header) else f"#{cells.place + 1}"
+def _column_name(cells: Cells) -> str:
+    """Names the column as `--column` takes it, safe to paste into a shell."""
+    return cells.header if re.fullmatch(r"[\w.]+", cells.header) else f"#{cells.index + 1}"

@@ -1,4 +1,4 @@
-"""What a user can say about a file where the file alone is ambiguous."""
+"""The `[files]` settings: the field mapping, and the options that only a file needs."""
 
 from pydantic import field_validator
 
@@ -11,7 +11,7 @@ class FileFormat(FieldMapping):
     skip_bad_rows: bool = False
 
     def over(self, mapping: FieldMapping) -> "FileFormat":
-        """The shared mapping, except where this was given something else."""
+        """Returns these settings, with the shared mapping's values for whatever they leave unset."""
         given = self.model_dump(exclude_unset=True) | {"columns": mapping.columns | self.columns}
         return FileFormat.model_validate(mapping.model_dump() | given)
 

@@ -1,4 +1,4 @@
-"""Tells a file's format from its first bytes, and reads the formats that Arrow holds as they are."""
+"""Detects a file's format from its first bytes and opens it as a `Source`. A new file format is added here."""
 
 import io
 import re
@@ -22,21 +22,22 @@ _GZIP, PARQUET_MAGIC, _WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\
 _HEAD_CHARACTERS = 2**17
 
 
-def open_source(path: Path, form: FileFormat) -> Source:
+def open_source(path: Path, config: FileFormat) -> Source:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise BadFile(f"{path} is a pipe or a device; give one saved file")
     if path.is_dir() or (magic := _magic(path)) == PARQUET_MAGIC:
         from fraudstream_producer.files.parquet import folder_source, parquet_source
 
-        return folder_source(path, form) if path.is_dir() else parquet_source(path)
+        return folder_source(path, config) if path.is_dir() else parquet_source(path)
     if magic in _WORKBOOKS:
         from fraudstream_producer.files.workbooks import workbook_source
 
-        return workbook_source(path, form)
+        return workbook_source(path, config)
     open_bytes = partial(pa.input_stream, path, compression="gzip" if magic.startswith(_GZIP) else None)
 
     def open_text() -> io.TextIOWrapper:
-        return io.TextIOWrapper(open_bytes(), "utf-8-sig" if form.encoding == "utf-8" else form.encoding, newline="")
+        encoding = "utf-8-sig" if config.encoding == "utf-8" else config.encoding
+        return io.TextIOWrapper(open_bytes(), encoding, newline="")
 
     with open_text() as text:
         head = text.read(_HEAD_CHARACTERS)
@@ -46,12 +47,12 @@ def open_source(path: Path, form: FileFormat) -> Source:
         raise UnicodeError("not text")
     # The second line counts too, so that a stray first line is named as such.
     if re.match(r'\s*(\[\s*)?(\{|\[\s*\[)|[^\n]*\n\{"[^"]+":', head):
-        return json_source(path.name, open_text, head.lstrip().startswith("["), form)
+        return json_source(path.name, open_text, head.lstrip().startswith("["), config)
     if len(head) == _HEAD_CHARACTERS:
         head = head[: max(head.rfind("\n"), head.rfind("\r")) + 1]
         if not head:
             raise BadFile(f"{path.name}, line 1: it is longer than a header's limit of {_HEAD_CHARACTERS:,} characters")
-    return delimited_source(path.name, head, open_bytes, open_text, form)
+    return delimited_source(path.name, head, open_bytes, open_text, config)
 
 
 def _magic(path: Path) -> bytes:
@@ -60,7 +61,7 @@ def _magic(path: Path) -> bytes:
 
 
 def table_source(name: str, schema: pa.Schema, batches: Callable[[], Iterable[pa.RecordBatch]]) -> Source:
-    """Structs and maps become a column for each name in them."""
+    """Returns Arrow batches as a table, in which a struct or a map becomes a column for each name in it."""
     keys: dict[str, dict[str, None]] = {field.name: {} for field in schema if pa.types.is_map(field.type)}
     for batch in batches() if keys else ():
         for column, names in keys.items():

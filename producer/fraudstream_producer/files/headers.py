@@ -1,11 +1,11 @@
-"""Which of the first rows of a text or a sheet is the header, if any is."""
+"""Finds the header among the first rows of a text or a sheet."""
 
 import re
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fraudstream_core.mapping.layouts import REQUIRED, is_position, key, known_keys, names_of
+from fraudstream_core.mapping.layouts import REQUIRED, alias_keys, is_position, known_keys, name_key
 from fraudstream_schemas.errors import BadFile
 
 HEADER_SEARCH_ROWS = 50
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[-+(]?\W?\d+([.,]\d+)*[-)]?")
 
 
 class Header(NamedTuple):
-    """`row` counts from 0. In a table without a header, it is the first row of data."""
+    """The header's row, from 0, and its count of known names. If `is_data`, there is none and data begins there."""
 
     known_names: int
     row: int
@@ -24,9 +24,9 @@ class Header(NamedTuple):
 
 
 def find_header(rows: Sequence[Sequence[Any]], columns: Mapping[str, str]) -> Header:
-    """The row that is most like a header: by the required fields' names, by other known names, and then by width."""
-    known, required = known_keys(columns), [names_of(field, columns) for field in REQUIRED]
-    names = [{key(str(cell)) for cell in row if cell is not None} - {""} for row in rows]
+    """Picks the row most like a header: by the required fields' names, by other known names, and then by width."""
+    known, required = known_keys(columns), [alias_keys(field, columns) for field in REQUIRED]
+    names = [{name_key(str(cell)) for cell in row if cell is not None} - {""} for row in rows]
     widest = max(map(len, names), default=0)
     # A line of an export's details, such as "Date: 1 May", can hold a known name too.
     wide = [at for at in range(len(rows)) if 2 * len(names[at]) > widest]
@@ -34,16 +34,16 @@ def find_header(rows: Sequence[Sequence[Any]], columns: Mapping[str, str]) -> He
     complete = {at for at in wide if all(names[at] & each for each in required)}
     data = [at for at in wide if at not in complete and _holds_values(rows[at], columns)]
     # The details above a header can hold dates too. Words below most of the data are a footer.
-    worded = [at for at in wide if at not in data and (names[at] & known or 2 * bisect(data, at) <= len(data))]
-    if worded or not data:
-        best = max(worded, key=lambda at: (at in complete, len(names[at] & known), min(len(names[at]), 3)), default=0)
-        return Header(len(names[best] & known) if worded else 0, best, False)
+    textual = [at for at in wide if at not in data and (names[at] & known or 2 * bisect(data, at) <= len(data))]
+    if textual or not data:
+        best = max(textual, key=lambda at: (at in complete, len(names[at] & known), min(len(names[at]), 3)), default=0)
+        return Header(len(names[best] & known) if textual else 0, best, False)
     narrow = (at for at in range(data[0]) if _position(rows[at], _TIME) and _position(rows[at], _NUMBER))
     return Header(0, next(narrow, data[0]), True)
 
 
 def header_names(file: str, cells: Sequence[Any], header: Header, columns: Mapping[str, str]) -> list[str]:
-    """Empty names for a table without a header, whose fields must be given by position."""
+    """Returns the columns' names. Without a header they are empty, and the fields must be given by position."""
     if not header.is_data:
         return ["" if cell is None else str(cell).strip() for cell in cells]
     if not all(is_position(columns.get(field, "")) for field in REQUIRED):

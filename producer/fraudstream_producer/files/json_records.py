@@ -1,4 +1,4 @@
-"""JSON Lines, or one JSON array. A nested value gets a column named by its path, such as `attributes.V1`."""
+"""Reads JSON Lines, or one JSON array. A nested value gets a column named by its path, such as `attributes.V1`."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -10,8 +10,7 @@ import pyarrow as pa
 from pydantic_core import from_json
 
 from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.mapping.layouts import with_parts
-from fraudstream_core.mapping.source import Block, Source, chunks, column_of, lines_of
+from fraudstream_core.mapping.source import Block, Source, bounded_lines, chunks, to_column
 from fraudstream_core.serde.flattening import BadRecord, Flattener
 from fraudstream_schemas.errors import BadFile
 
@@ -19,13 +18,13 @@ from fraudstream_schemas.errors import BadFile
 _TOO_DEEP = "is nested deeper than the limit of 200 levels"
 
 
-def json_source(name: str, open_text: Callable[[], io.TextIOWrapper], is_array: bool, form: FieldMapping) -> Source:
-    flatten = Flattener([*with_parts(form.columns.values()), *form.ignore])
+def json_source(name: str, open_text: Callable[[], io.TextIOWrapper], is_array: bool, config: FieldMapping) -> Source:
+    flatten = Flattener(config.named_paths())
 
     def values() -> Iterator[tuple[int, Any]]:
         with open_text() as text:
             if not is_array:
-                lines = enumerate(lines_of(name, text), 1)
+                lines = enumerate(bounded_lines(name, text), 1)
                 yield from ((row, _parse(line)) for row, line in lines if not line.isspace())
             elif isinstance(array := _parse(text.read()), ValueError):
                 raise BadFile(f"{name} {_TOO_DEEP if _is_too_deep(array) else f'is not JSON: {array}'}")
@@ -33,26 +32,26 @@ def json_source(name: str, open_text: Callable[[], io.TextIOWrapper], is_array: 
                 yield from enumerate(array, 1)
 
     def parts() -> Iterator[tuple[dict[int, Any], list[tuple[int, str]], int]]:
-        """The records by row, why other rows are none, and the count of deletes and tombstones."""
+        """Yields the records by row, the malformed rows, and the count of deletes and tombstones."""
         for chunk in chunks((row, _flat(flatten, value)) for row, value in values()):
             records = {row: value for row, value in chunk if isinstance(value, dict)}
-            torn = [(row, _fault(value)) for row, value in chunk if row not in records and value is not None]
-            yield records, torn, len(chunk) - len(records) - len(torn)
+            malformed = [(row, _problem(value)) for row, value in chunk if row not in records and value is not None]
+            yield records, malformed, len(chunk) - len(records) - len(malformed)
 
     # A record leaves out the fields that it lacks, so only the whole file tells its columns.
-    paths, deletes, first_fault = dict[str, None](), 0, ""
-    for records, torn, count in parts():
+    paths, deletes, first_error = dict[str, None](), 0, ""
+    for records, malformed, count in parts():
         paths |= dict.fromkeys(path for path, _ in _columns(list(records.values())))
         deletes += count
-        first_fault = first_fault or next((f" In row {row:,}, {why}." for row, why in torn), "")
+        first_error = first_error or next((f" In row {row:,}, {why}." for row, why in malformed), "")
     if not (headers := list(paths)):
-        raise BadFile(f"{name} has no JSON record{'' if is_array else ' on a line of its own'}.{first_fault}")
+        raise BadFile(f"{name} has no JSON record{'' if is_array else ' on a line of its own'}.{first_error}")
 
     def blocks() -> Iterator[Block]:
-        for records, torn, _ in parts():
-            columns = {path: column_of(cells) for path, cells in _columns(list(records.values()))}
+        for records, malformed, _ in parts():
+            columns = {path: to_column(cells) for path, cells in _columns(list(records.values()))}
             absent = pa.nulls(len(records), pa.string())
-            yield Block([columns.get(header, absent) for header in headers], np.array(list(records), int), torn)
+            yield Block([columns.get(header, absent) for header in headers], np.array(list(records), int), malformed)
 
     return Source(name, headers, blocks, notes=[f"{name}: deletes passed over: {deletes:,}."] if deletes else [])
 
@@ -75,7 +74,7 @@ def _is_too_deep(value: Any) -> bool:
     return isinstance(value, ValueError) and "recursion limit" in str(value)
 
 
-def _fault(value: Any) -> str:
+def _problem(value: Any) -> str:
     if isinstance(value, BadRecord):
         return str(value)
     if _is_too_deep(value):

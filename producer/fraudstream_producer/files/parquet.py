@@ -1,4 +1,4 @@
-"""A Parquet file, or a folder of them as Spark, DuckDB and pandas write one."""
+"""Reads a Parquet file, or a folder of them as Spark, DuckDB and pandas write one."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.mapping.layouts import has_own_date, key, known_keys
+from fraudstream_core.mapping.layouts import known_keys, name_key, repeats_date
 from fraudstream_core.mapping.source import Block, Source
 from fraudstream_producer.files.formats import PARQUET_MAGIC, table_source
 from fraudstream_producer.stream import BATCH_ROWS
@@ -27,20 +27,18 @@ def parquet_source(path: Path) -> Source:
     return table_source(path.name, pyarrow.parquet.read_schema(path), batches)
 
 
-def folder_source(folder: Path, form: FieldMapping) -> Source:
-    """The files in the order of their paths, as one table. A folder named `card=7` gives its files that column."""
+def folder_source(folder: Path, config: FieldMapping) -> Source:
+    """Joins the files as one table, in path order. A folder named `card=7` gives its files that column."""
     if (folder / "_delta_log").exists():
         raise BadFile(f"{folder} is a Delta table, whose files include deleted rows. Export it as plain Parquet.")
     paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file() and path.stat().st_size)
     parts = {path: _part(folder, path) for path in paths if not any(name[0] in "._" for name in path.parts)}
     if not parts:
         raise BadFile(f"{folder} is a folder with no Parquet files")
-    headers, known = (
-        list(dict.fromkeys(name for part in parts.values() for name in part.headers)),
-        known_keys(form.columns),
-    )
+    headers = list(dict.fromkeys(name for part in parts.values() for name in part.headers))
+    known = known_keys(config.columns)
     for path, part in parts.items():
-        if lacking := [name for name in headers if name not in part.headers and key(name) in known]:
+        if lacking := [name for name in headers if name not in part.headers and name_key(name) in known]:
             raise BadFile(f"{folder / path} lacks the column {lacking[0]!r}, which other files of the folder have")
 
     def blocks() -> Iterator[Block]:
@@ -65,13 +63,12 @@ def _part(folder: Path, path: Path) -> Source:
     partitions = {
         name: pa.scalar(None if value == _NO_PARTITION else unquote(value), pa.string())
         for name, value in pairs
-        if name not in source.headers and not has_own_date(name, source.headers)
+        if name not in source.headers and not repeats_date(name, source.headers)
     }
 
     def blocks() -> Iterator[Block]:
         for block in source.blocks():
-            yield Block(
-                [*block.columns, *(pa.repeat(each, len(block.rows)) for each in partitions.values())], block.rows
-            )
+            constants = (pa.repeat(value, len(block.rows)) for value in partitions.values())
+            yield Block([*block.columns, *constants], block.rows)
 
     return replace(source, headers=[*source.headers, *partitions], blocks=blocks)

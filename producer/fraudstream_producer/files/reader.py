@@ -1,4 +1,4 @@
-"""The one reader of files: any table of transactions becomes a stream, in memory that hardly grows with it."""
+"""Reads any table of transactions into a `Stream`, in memory that hardly grows with the table."""
 
 import csv
 import secrets
@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import SecretStr
 
-from fraudstream_core.mapping.attributes import without
-from fraudstream_core.mapping.layouts import said_absent
+from fraudstream_core.mapping.layouts import LABEL_LEAKAGE, declared_absent
 from fraudstream_core.mapping.source import Source
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.masking import masked
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files import ids
+from fraudstream_producer.files.attributes import drop_attributes
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.formats import open_source, table_source
 from fraudstream_producer.files.rows import RowReader
@@ -30,13 +30,13 @@ from fraudstream_schemas.errors import BadFile
 def read_file(
     path: Path, now_ms: int, use_labels: bool = True, config: FileFormat | None = None, tokens: CardTokens | None = None
 ) -> Stream:
-    """Checks every row before it returns, so that a command never stops halfway through a file.
+    """Reads and checks every row before it returns, so that a command never stops halfway through a file.
 
     Card numbers become `tokens`, or without them tokens that hold for this process alone.
     """
     config = config or FileFormat()
     try:
-        with _masking_faults():
+        with _masked_errors():
             return _read(open_source(path, config), now_ms, use_labels, config, tokens)
     except UnicodeError as error:
         raise BadFile(
@@ -55,14 +55,14 @@ def read_table(
     config: FileFormat | None = None,
     tokens: CardTokens | None = None,
 ) -> Stream:
-    with _masking_faults():
+    with _masked_errors():
         source = table_source(name, table.schema, table.to_batches)
         return _read(source, now_ms, use_labels, config or FileFormat(), tokens)
 
 
 @contextmanager
-def _masking_faults() -> Iterator[None]:
-    """A row that is taken for the header may hold a card number."""
+def _masked_errors() -> Iterator[None]:
+    """Masks card numbers in errors, since a row of data may have been quoted as the header."""
     try:
         yield
     except BadFile as error:
@@ -70,7 +70,7 @@ def _masking_faults() -> Iterator[None]:
 
 
 @cache
-def _passing_tokens() -> CardTokens:
+def _temporary_tokens() -> CardTokens:
     return CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path())
 
 
@@ -78,29 +78,29 @@ def _read(source: Source, now_ms: int, use_labels: bool, config: FileFormat, tok
     reader, spool = RowReader(source, config, now_ms, use_labels), Spool()
     needs_ids = "transaction_id" not in reader.layout.fields
     time_parts, content_parts, labelled = [np.empty(0, np.int64)], [np.empty(0, np.int64)], False
-    for rows in map((tokens or _passing_tokens()).rows, reader.batches()):
+    for rows in map((tokens or _temporary_tokens()).rows, reader.batches()):
         spool.add(rows)
         time_parts.append(times_ms(rows).copy())
         labelled |= rows["is_fraud"].null_count < len(rows)
         if needs_ids:
-            content_parts.append(ids.contents(rows))
+            content_parts.append(ids.content_hashes(rows))
     times = np.concatenate(time_parts)
-    if not len(times) and not reader.set_aside.count:
+    if not len(times) and not reader.skipped.count:
         raise BadFile(f"{source.name} has no rows")
-    arrived = ids.naming(spool.batches, np.concatenate(content_parts)) if needs_ids else spool.batches
+    in_file_order = ids.with_ids(spool.batches, np.concatenate(content_parts)) if needs_ids else spool.batches
     del time_parts, content_parts
-    ordered, times = in_time_order(arrived, times, spool.size)
+    ordered, times = in_time_order(in_file_order, times, spool.size)
     # Arrow keeps what it has freed, and what comes next mostly allocates through NumPy.
     pa.default_memory_pool().release_unused()
-    give_aways = reader.attributes.give_aways()
+    leaking = {name: LABEL_LEAKAGE for name, column in reader.attributes.items() if column.leakage.leaks()}
 
     def batches() -> Iterator[pa.RecordBatch]:
-        return (without(rows, give_aways) for rows in ordered())
+        return (drop_attributes(rows, list(leaking)) for rows in ordered())
 
-    left_out = {masked(name): why for name, why in (reader.layout.left_out | reader.attributes.left_out()).items()}
+    empty = {name: why for name, column in reader.attributes.items() if (why := column.why_empty())}
+    left_out = {masked(name): why for name, why in (reader.layout.left_out | empty | leaking).items()}
     notes, why_unlabelled = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
-    absent = said_absent(config.columns, config.ignore)
-    fields = frozenset(reader.layout.fields)
+    absent, fields = declared_absent(config.columns, config.ignore), frozenset(reader.layout.fields)
     return Stream(
-        source.name, times, batches, labelled, left_out, reader.set_aside, notes, why_unlabelled, absent, fields
+        source.name, times, batches, labelled, left_out, reader.skipped, notes, why_unlabelled, absent, fields
     )

@@ -7,27 +7,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.mapping.amounts import Amounts
-from fraudstream_core.mapping.attributes import Attributes
-from fraudstream_core.mapping.cells import (
-    LOST_DIGITS,
-    Cells,
-    Faults,
-    as_text,
-    matches,
-    present,
-    read_labels,
-    read_texts,
-)
-from fraudstream_core.mapping.composite import combined, date_columns, joined
-from fraudstream_core.mapping.layouts import key, lay_out, listed
-from fraudstream_core.mapping.numerals import LIMITS, Numerals, read_number
-from fraudstream_core.mapping.source import Block, SetAside, Source
-from fraudstream_core.mapping.times import Times
+from fraudstream_core.mapping.amounts import AmountParser
+from fraudstream_core.mapping.cells import LOST_DIGITS, Cells, RowErrors, as_text, present, read_labels, read_texts
+from fraudstream_core.mapping.composite import combine_cells, date_columns, join_date_time
+from fraudstream_core.mapping.layouts import describe_columns, match_columns, name_key
+from fraudstream_core.mapping.numerals import LIMITS, NumberParser, read_number
+from fraudstream_core.mapping.source import Block, Source
+from fraudstream_core.mapping.times import TimeParser
 from fraudstream_core.pan.card_numbers import CardNumbers
-from fraudstream_producer.files.ambiguities import Doubts
+from fraudstream_producer.files.ambiguities import AmbiguityChecks
+from fraudstream_producer.files.attributes import AttributeColumn
+from fraudstream_producer.files.bad_rows import FileRowErrors
 from fraudstream_producer.files.config import FileFormat
-from fraudstream_schemas.columns import ROWS, TEXT_FIELDS, TIME, batch_with_nulls, pack_attributes, to_numpy
+from fraudstream_producer.stream import SkippedRows
+from fraudstream_schemas.columns import ROWS, TEXT_FIELDS, TIME, batch_with_nulls, matches, pack_attributes, to_numpy
 from fraudstream_schemas.limits import MAX_AHEAD_MS
 from fraudstream_schemas.time import DAY_MS
 
@@ -38,39 +31,40 @@ _FEW_CARDS = 5
 
 
 class RowReader:
-    def __init__(self, source: Source, form: FileFormat, now_ms: int, use_labels: bool) -> None:
-        self._source, self._form, self._now_ms = source, form, now_ms
-        self.layout = lay_out(source.name, source.headers, date_columns(source, form) | form.columns, form.ignore)
+    def __init__(self, source: Source, config: FileFormat, now_ms: int, use_labels: bool) -> None:
+        self._source, self._config, self._now_ms = source, config, now_ms
+        columns = date_columns(source, config) | config.columns
+        self.layout = match_columns(source.name, source.headers, columns, config.ignore)
         self._fields = {name: at for name, at in self.layout.fields.items() if use_labels or name not in _LABEL_FIELDS}
-        taken = self.layout.places | {
-            at for at, name in enumerate(source.headers) if key(name) in map(key, form.ignore)
-        }
-        self._others = [place for place in range(len(source.headers)) if place not in taken]
+        ignored = set(map(name_key, config.ignore))
+        taken = self.layout.indices | {at for at, name in enumerate(source.headers) if name_key(name) in ignored}
+        self._others = [index for index in range(len(source.headers)) if index not in taken]
         numeric = [self._fields[field] for field in (*LIMITS, "credit") if field in self._fields]
-        self._numerals = Numerals(source, form.decimal, [*numeric, *self.layout.attributes.values()])
-        self._times, self._amounts = Times(source, form, self._time_texts), Amounts(form, self._numerals)
-        self._doubts = Doubts(form)
-        self.attributes = Attributes(list(self.layout.attributes), self._numerals)
-        self.set_aside = SetAside()
+        self._parser = NumberParser(source, config.decimal, [*numeric, *self.layout.attributes.values()])
+        self._times, self._amounts = TimeParser(source, config, self._time_texts), AmountParser(config, self._parser)
+        self._checks = AmbiguityChecks(config)
+        self.attributes = {name: AttributeColumn(name, self._parser) for name in self.layout.attributes}
+        self.skipped = SkippedRows()
         self._has_clock = False
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """In the `ROWS` schema and the file's order. Where the file has no ids, they are null."""
+        """Yields the rows in the `ROWS` schema and the file's order. Where the file has no ids, they are null."""
         for block in map(self._without_empty_rows, self._source.blocks()):
-            faults = Faults(self._source, block, self.set_aside, self._form.skip_bad_rows)
-            if len(block.rows) and len(rows := self._convert(block, faults)):
+            errors = FileRowErrors(self._source.name, block, self.skipped, self._config.skip_bad_rows)
+            if len(block.rows) and len(rows := self._convert(block, errors)):
                 yield rows
-        self._amounts.require_known_signs(self._doubts.refunds)
-        self._doubts.require_positive_purchases()
+        self._amounts.require_known_signs(self._checks.refunds)
+        self._checks.require_positive_purchases()
 
     def notes(self) -> list[str]:
-        notes = [*self._source.notes, *(f"{self._source.name}, {note}" for note in self.attributes.notes())]
-        if "card_id" not in self._fields and "card_id" not in self._form.columns:
+        warnings = filter(None, (column.warning() for column in self.attributes.values()))
+        notes = [*self._source.notes, *(f"{self._source.name}, {warning}" for warning in warnings)]
+        if "card_id" not in self._fields and "card_id" not in self._config.columns:
             notes.append(
                 f"{self._source.name} has no card column, so its rows have no history. "
                 "If it has one, name it with --column card_id=NAME."
             )
-        if not self._has_clock and "time_of_day" not in self._form.columns:
+        if not self._has_clock and "time_of_day" not in self._config.columns:
             notes.append(
                 f"{self._source.name} has dates but no times, so every row counts as at midnight. "
                 "If a column has the times, name it with --column time_of_day=NAME."
@@ -83,23 +77,23 @@ class RowReader:
         if "is_fraud" in self.layout.fields:
             problem = f"no labels in its column {headers[self.layout.fields['is_fraud']]!r}"
         return (
-            f"{name} has {problem}, so there is nothing to learn from. {listed(headers)}. "
+            f"{name} has {problem}, so there is nothing to learn from. {describe_columns(headers)}. "
             "Say which holds the labels with --column is_fraud=NAME."
         )
 
-    def _cells_at(self, place: int, block: Block, faults: Faults) -> Cells:
-        return Cells(self._source.headers[place] or f"column {place + 1}", place, block.columns[place], faults)
+    def _cells_at(self, index: int, block: Block, errors: RowErrors) -> Cells:
+        return Cells(self._source.headers[index] or f"column {index + 1}", index, block.columns[index], errors)
 
-    def _field_cells(self, field: str, block: Block, faults: Faults) -> Cells:
+    def _field_cells(self, field: str, block: Block, errors: RowErrors) -> Cells:
         if parts := self.layout.parts.get(field):
-            return combined(field, [self._cells_at(place, block, faults) for place in parts], self._form)
-        return self._cells_at(self.layout.fields[field], block, faults)
+            return combine_cells(field, [self._cells_at(index, block, errors) for index in parts], self._config)
+        return self._cells_at(self.layout.fields[field], block, errors)
 
     def _time_texts(self) -> Iterator[pa.Array]:
         for block in self._source.blocks():
-            unheard = Faults(self._source, block, SetAside(), skipping=True)
+            unreported = FileRowErrors(self._source.name, block, SkippedRows(), skipping=True)
             for field in (field for field in ("event_time", "reported_at") if field in self.layout.fields):
-                yield self._field_cells(field, block, unheard).texts
+                yield self._field_cells(field, block, unreported).texts
 
     def _without_empty_rows(self, block: Block) -> Block:
         empty = np.ones(len(block.rows), bool)
@@ -107,48 +101,50 @@ class RowReader:
             empty &= ~present(column if pa.types.is_primitive(column.type) else as_text(column))
             if not empty.any():
                 return block
-        return Block([column.filter(~empty) for column in block.columns], block.rows[~empty], block.torn)
+        return Block([column.filter(~empty) for column in block.columns], block.rows[~empty], block.malformed)
 
-    def _convert(self, block: Block, faults: Faults) -> pa.RecordBatch:
-        cells = {field: self._field_cells(field, block, faults) for field in self._fields}
-        others = {place: self._cells_at(place, block, faults) for place in self._others}
+    def _convert(self, block: Block, errors: RowErrors) -> pa.RecordBatch:
+        cells = {field: self._field_cells(field, block, errors) for field in self._fields}
+        others = {index: self._cells_at(index, block, errors) for index in self._others}
         columns = self._read_times(cells, list(others.values()))
         amounts = self._amounts.read(cells, block)
-        self._doubts.check_credits(amounts, cells, list(others.values()))
+        self._checks.check_credits(amounts, cells, list(others.values()))
         columns["amount"] = pa.array(amounts)
         for field, each in cells.items():
             if field in ("lat", "lon"):
-                columns[field] = pa.array(read_number(field, each, block, self._numerals, self._form), from_pandas=True)
+                columns[field] = pa.array(read_number(field, each, block, self._parser, self._config), from_pandas=True)
             elif field in ("transaction_id", *TEXT_FIELDS):
                 columns[field] = read_texts(each, is_id=field.endswith("_id"))
             elif field == "is_fraud":
                 columns[field] = read_labels(each)
         if "card_id" in cells:
-            _refuse_rounded(cells["card_id"], columns["card_id"])
-            self._doubts.check_card(cells["card_id"], list(others.values()))
+            _reject_rounded_cards(cells["card_id"], columns["card_id"])
+            self._checks.check_card(cells["card_id"], list(others.values()))
         if "transaction_id" in cells:
-            cells["transaction_id"].refuse(~present(columns["transaction_id"]), "is no id", "--column transaction_id=")
-        spare = {
-            name: others.get(at) or self._cells_at(at, block, faults) for name, at in self.layout.attributes.items()
-        }
-        signals = {name: self.attributes.read(name, each, block) for name, each in spare.items()}
+            cells["transaction_id"].reject(~present(columns["transaction_id"]), "is no id", "--column transaction_id=")
+        raw = {name: others.get(at) or self._cells_at(at, block, errors) for name, at in self.layout.attributes.items()}
+        attributes = {name: self.attributes[name].read(each, block) for name, each in raw.items()}
         if "credit" not in cells and "debit_credit" not in cells:
-            self._doubts.check_credit_column(amounts, list(zip(spare.values(), signals.values(), strict=True)))
+            self._checks.check_credit_column(amounts, list(zip(raw.values(), attributes.values(), strict=True)))
         if "is_fraud" in columns:
-            self.attributes.compare(signals, to_numpy(columns["is_fraud"].fill_null(False)))
-        rows = batch_with_nulls(ROWS, columns | {"attributes": pack_attributes(signals, len(block.rows))})
-        return rows.filter(~faults.bad) if faults.bad.any() else rows
+            is_fraud = to_numpy(columns["is_fraud"].fill_null(False))
+            for name, values in attributes.items():
+                self.attributes[name].leakage.add(values, is_fraud)
+        rows = batch_with_nulls(ROWS, columns | {"attributes": pack_attributes(attributes, len(block.rows))})
+        return rows.filter(~errors.bad) if errors.bad.any() else rows
 
     def _read_times(self, cells: dict[str, Cells], others: list[Cells]) -> dict[str, pa.Array]:
-        event = joined(cells["event_time"], cells["time_of_day"]) if "time_of_day" in cells else cells["event_time"]
+        event = cells["event_time"]
+        if clock := cells.get("time_of_day"):
+            event = join_date_time(event, clock)
         event = replace(event, zones=cells.get("time_zone"))
         times, known = self._times.read(event)
-        self._doubts.check_zones(event, self._times.assumed_utc, others)
+        self._checks.check_zones(event, self._times.assumed_utc, others)
         self._has_clock = self._has_clock or bool(matches(as_text(event.values[:1000]), _HAS_CLOCK).any())
-        event.refuse(~known, "is not a time")
+        event.reject(~known, "is not a time")
         # On Kafka these two are dead letters, and the stream goes on.
-        event.refuse(times < 0, "is before 1970", always_skip=True)
-        event.refuse(times > self._now_ms + MAX_AHEAD_MS, "is more than 24 hours in the future", always_skip=True)
+        event.reject(times < 0, "is before 1970", always_skip=True)
+        event.reject(times > self._now_ms + MAX_AHEAD_MS, "is more than 24 hours in the future", always_skip=True)
         columns = {"event_time": pa.array(times, TIME)}
         if report := cells.get("reported_at"):
             reported, known = self._times.read(replace(report, zones=event.zones))
@@ -156,14 +152,14 @@ class RowReader:
                 # A date alone, on the day of the payment: the report came by that day's end.
                 same_day = early & (times - reported < DAY_MS) & ~matches(report.texts, _HAS_CLOCK)
                 reported = np.where(same_day, reported + DAY_MS - 1, reported)
-                report.refuse(early & ~same_day, "is before the transaction", "--column reported_at=")
+                report.reject(early & ~same_day, "is before the transaction", "--column reported_at=")
             columns["reported_at"] = pa.array(reported, TIME, mask=~known)
         return columns
 
 
-def _refuse_rounded(cells: Cells, card_ids: pa.Array) -> None:
-    """A spreadsheet keeps 15 digits and makes the rest zeros. Such a number would get no token."""
+def _reject_rounded_cards(cells: Cells, card_ids: pa.Array) -> None:
+    """Rejects card numbers that a spreadsheet has cut to 15 digits and zeros, since they would get no token."""
     cards = card_ids.unique()
     long = cards.filter(matches(cards, r"^[2-6]\d{15,18}$"))
     if matches(long, r"^\d{15}0+$").all() and np.count_nonzero(CardNumbers.of(long).lengths == 0) >= _FEW_CARDS:
-        cells.refuse(to_numpy(pc.is_in(card_ids, long)), LOST_DIGITS)
+        cells.reject(to_numpy(pc.is_in(card_ids, long)), LOST_DIGITS)

@@ -1,4 +1,4 @@
-"""One sheet of an Excel or OpenDocument workbook."""
+"""Reads one sheet of an Excel or OpenDocument workbook."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -9,19 +9,19 @@ import numpy as np
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fraudstream_core.mapping.layouts import REQUIRED
-from fraudstream_core.mapping.source import Block, Source, chunks, column_of
+from fraudstream_core.mapping.source import Block, Source, chunks, to_column
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.headers import HEADER_SEARCH_ROWS, find_header, header_names
 from fraudstream_schemas.errors import BadFile
 
 
-def workbook_source(path: Path, form: FileFormat) -> Source:
+def workbook_source(path: Path, config: FileFormat) -> Source:
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
             names = workbook.sheet_names
-            wanted = [name for name in names if form.sheet is None or name.split() == form.sheet.split()]
+            wanted = [name for name in names if config.sheet is None or name.split() == config.sheet.split()]
             if not wanted:
-                raise BadFile(f"{path.name} has no sheet {form.sheet!r}. Give --sheet one of {_listed(names)}.")
+                raise BadFile(f"{path.name} has no sheet {config.sheet!r}. Give --sheet one of {_listed(names)}.")
             sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in wanted}
     except CalamineError as error:
         raise BadFile(
@@ -30,7 +30,7 @@ def workbook_source(path: Path, form: FileFormat) -> Source:
     tops = {name: list(islice(_rows(sheet), HEADER_SEARCH_ROWS)) for name, sheet in sheets.items() if sheet.height}
     if not tops:
         raise BadFile(f"{path.name} is empty")
-    found = {name: find_header(top, form.columns) for name, top in tops.items()}
+    found = {name: find_header(top, config.columns) for name, top in tops.items()}
     tables = [name for name, header in found.items() if header.known_names >= len(REQUIRED)] or list(found)
     if len(tables) > 1:
         raise BadFile(f"{path.name} has several sheets. Give --sheet one of {_listed(tables)}.")
@@ -39,9 +39,9 @@ def workbook_source(path: Path, form: FileFormat) -> Source:
     def blocks() -> Iterator[Block]:
         for chunk in chunks(islice(enumerate(_rows(sheet), 1), header.row + (not header.is_data), None)):
             rows, cells = zip(*chunk, strict=True)
-            yield Block([column_of(column) for column in zip(*cells, strict=True)], np.array(rows))
+            yield Block([to_column(column) for column in zip(*cells, strict=True)], np.array(rows))
 
-    return Source(path.name, header_names(path.name, tops[tables[0]][header.row], header, form.columns), blocks)
+    return Source(path.name, header_names(path.name, tops[tables[0]][header.row], header, config.columns), blocks)
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[list[Any]]:

@@ -12,8 +12,8 @@ from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
 _Pattern = Callable[[Generator, World, Payments, Array], Payments]
 
 
-def runs(rng: Generator, starts: Array, mean_length: float, mean_gap_ms: float) -> tuple[Array, Array]:
-    """For each payment of each incident: the incident's number, and the payment's time."""
+def payment_bursts(rng: Generator, starts: Array, mean_length: float, mean_gap_ms: float) -> tuple[Array, Array]:
+    """Draws a burst of payments from each start. Returns each payment's incident number and time."""
     lengths = 1 + rng.poisson(mean_length - 1, len(starts))
     incident = np.repeat(np.arange(len(starts)), lengths)
     elapsed = np.cumsum(rng.exponential(mean_gap_ms, len(incident)))
@@ -26,21 +26,21 @@ def _any_hour(rng: Generator, days: Array) -> Array:
 
 def stolen_cards(rng: Generator, world: World, _genuine: Payments, days: Array) -> Payments:
     """A thief spends freely for a few hours, in the shops of one town and online."""
-    incident, times = runs(rng, _any_hour(rng, days), 5, 35 * MINUTE_MS)
+    incident, times = payment_bursts(rng, _any_hour(rng, days), 5, 35 * MINUTE_MS)
     cards = rng.integers(0, world.cards, len(days))
-    towns = np.where(rng.random(len(days)) < 0.5, world.home[cards], world.anywhere(rng, len(days)))
+    towns = np.where(rng.random(len(days)) < 0.5, world.home_town[cards], world.random_towns(rng, len(days)))
     resellable = world.merchants_of(rng, len(times), "electronics", "clothing", "travel", online=True)
     merchants = np.where(rng.random(len(times)) < 0.45, resellable, world.shops_in(rng, towns[incident]))
     amounts = world.usual_amounts(rng, cards[incident], merchants) * rng.lognormal(0.9, 0.4, len(times))
-    return Payments(times, cards[incident], merchants, amounts, world.strange_devices(rng, len(days))[incident])
+    return Payments(times, cards[incident], merchants, amounts, world.new_devices(rng, len(days))[incident])
 
 
 def tiny_charges(rng: Generator, world: World, _genuine: Payments, days: Array) -> Payments:
     """A script tries out a card number with charges too small to notice."""
-    incident, times = runs(rng, _any_hour(rng, days), 7, 3 * MINUTE_MS)
+    incident, times = payment_bursts(rng, _any_hour(rng, days), 7, 3 * MINUTE_MS)
     cards = rng.integers(0, world.cards, len(days))[incident]
     merchants = world.merchants_of(rng, len(times), "digital", "transport", online=True)
-    devices = world.strange_devices(rng, len(days))[incident]
+    devices = world.new_devices(rng, len(days))[incident]
     return Payments(times, cards, merchants, rng.lognormal(0.3, 0.7, len(times)), devices)
 
 

@@ -11,7 +11,7 @@ _Hour = Annotated[float, Field(ge=0, le=24)]
 
 
 class Pattern(Policy):
-    """An incident is a run of payments on one card."""
+    """Describes an incident of fraud: about so many `payments` on one card, about `gap` apart."""
 
     payments: float = Field(default=3, ge=1, le=100)
     gap: Duration = Duration("1h")

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from numpy.random import Generator
 
 from fraudstream_core.hashing import fingerprints
-from fraudstream_producer.simulator.fraud import runs
+from fraudstream_producer.simulator.fraud import payment_bursts
 from fraudstream_producer.simulator.patterns import PATTERNS, Pattern
 from fraudstream_producer.simulator.script import Fraud, Holiday
 from fraudstream_schemas.columns import ROWS, TIME, Array, times_ms, to_numpy
@@ -17,8 +17,8 @@ from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start
 PLANTED = "planted-"
 
 
-class Market:
-    """A stream's genuine payments. A new payment takes its card from one of them and its merchant from another."""
+class Planter:
+    """Makes new payments from a stream's genuine ones, taking the card from one and the merchant from another."""
 
     def __init__(self, rows: pa.RecordBatch) -> None:
         self._first_ms, self._last_ms = day_start(times_ms(rows)[0]), int(times_ms(rows)[-1])
@@ -35,24 +35,23 @@ class Market:
         time_of_day = rng.choice(self._times, len(days)) % DAY_MS
         if pattern.hours:
             first, last = pattern.hours
-            time_of_day = ((first + rng.random(len(days)) * ((last - first) % 24 or 24)) % 24 * HOUR_MS).astype(
-                np.int64
-            )
+            hours = (first + rng.random(len(days)) * ((last - first) % 24 or 24)) % 24
+            time_of_day = (hours * HOUR_MS).astype(np.int64)
         starts = self._first_ms + days * DAY_MS + time_of_day
-        incident, times = runs(rng, starts, pattern.payments, pattern.gap.ms)
+        incident, times = payment_bursts(rng, starts, pattern.payments, pattern.gap.ms)
         # Cards that were in use at about that time.
         victims = (np.searchsorted(self._times, starts) - rng.integers(1, 2_000, len(days))).clip(0)[incident]
         shops = self._shops(rng, pattern, victims, incident)
-        amounts = pattern.amount * self._base(pattern, victims) * rng.lognormal(0, pattern.amount_spread, len(times))
+        amounts = pattern.amount * self._typical(pattern, victims) * rng.lognormal(0, pattern.amount_spread, len(times))
         name = f"{PLANTED}{number}"
-        devices = self._own_devices(victims) if pattern.own_device else named(f"{name}-device", incident)
+        devices = self._own_devices(victims) if pattern.own_device else serial_ids(f"{name}-device", incident)
         return self._new_rows(name, times, amounts, victims, shops, devices, is_fraud=True)
 
     def holiday(self, rng: Generator, holiday: Holiday, number: int) -> pa.RecordBatch:
         during = np.flatnonzero(holiday.covers(self._times, self._first_ms))
         buyers = np.repeat(during, rng.poisson(holiday.more_payments, len(during)))
         times = self._times[buyers] + rng.integers(0, 6 * HOUR_MS, len(buyers))
-        shops = self._near(rng, buyers)
+        shops = self._nearby(rng, buyers)
         amounts = self._amounts[shops] * holiday.times_amount
         return self._new_rows(f"holiday-{number}", times, amounts, buyers, shops, self._own_devices(buyers), False)
 
@@ -61,21 +60,21 @@ class Market:
             by_card, firsts = np.argsort(self._card, kind="stable"), np.cumsum(self._payments) - self._payments
             cards = self._card[victims]
             return by_card[firsts[cards] + rng.integers(0, self._payments[cards])]
-        fitting = np.ones(len(self._rows), bool)
+        eligible = np.ones(len(self._rows), bool)
         for field, wanted in (("category", pattern.category), ("channel", pattern.channel)):
-            if wanted and (both := fitting & to_numpy(pc.equal(self._rows[field], wanted).fill_null(False))).any():
-                fitting = both
-        shops = rng.choice(np.flatnonzero(fitting), len(incident)) if not fitting.all() else self._near(rng, victims)
+            if wanted and (both := eligible & to_numpy(pc.equal(self._rows[field], wanted).fill_null(False))).any():
+                eligible = both
+        shops = self._nearby(rng, victims) if eligible.all() else rng.choice(np.flatnonzero(eligible), len(incident))
         return shops[np.searchsorted(incident, incident)] if pattern.merchants == "one" else shops
 
-    def _near(self, rng: Generator, rows: Array) -> Array:
-        """For each row, another payment in the same part of the world, where the stream says where."""
+    def _nearby(self, rng: Generator, rows: Array) -> Array:
+        """Picks for each row another payment at a similar latitude, or any payment if the stream has no locations."""
         latitudes = to_numpy(self._rows["lat"])
         order = np.lexsort((rng.random(len(latitudes)), latitudes))
         reach = len(order) // 50 + 1
         return order[(np.argsort(order)[rows] + rng.integers(-reach, reach + 1, len(rows))).clip(0, len(order) - 1)]
 
-    def _base(self, pattern: Pattern, victims: Array) -> Array:
+    def _typical(self, pattern: Pattern, victims: Array) -> Array:
         if pattern.amount_of == "card":
             return np.exp(np.bincount(self._card, np.log(self._amounts)) / self._payments)[self._card[victims]]
         return np.full(len(victims), np.quantile(self._amounts, 0.95 if pattern.amount_of == "top" else 0.5))
@@ -92,7 +91,7 @@ class Market:
     ) -> pa.RecordBatch:
         rows = self._rows.take(shops)
         columns = dict(zip(ROWS.names, rows.columns, strict=True)) | {
-            "transaction_id": named(name, np.arange(len(times))),
+            "transaction_id": serial_ids(name, np.arange(len(times))),
             "event_time": pa.array(times, TIME),
             "amount": np.maximum(amounts, 0.01).round(2),
             "card_id": self._rows["card_id"].take(holders),
@@ -103,5 +102,5 @@ class Market:
         return pa.record_batch(list(columns.values()), schema=ROWS).filter(times <= self._last_ms)
 
 
-def named(prefix: str, serials: Array | pa.Array) -> pa.Array:
+def serial_ids(prefix: str, serials: Array | pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(prefix, pc.cast(serials, pa.string()), "-")

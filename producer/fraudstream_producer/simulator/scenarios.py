@@ -1,4 +1,4 @@
-"""Scenarios: what happens when, by name or from a TOML file, and the stream that results."""
+"""The built-in scenarios, and the functions that turn a scenario into a stream."""
 
 import tomllib
 from dataclasses import replace
@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import ValidationError
 
-from fraudstream_producer.simulator import faults
 from fraudstream_producer.simulator.fraud import USUAL_PATTERNS
-from fraudstream_producer.simulator.planting import Market, named
+from fraudstream_producer.simulator.planting import Planter, serial_ids
 from fraudstream_producer.simulator.script import USUAL_FRAUD, BrokenField, Fraud, Holiday, LabelFault, Scenario
 from fraudstream_producer.simulator.world import CATEGORIES, COUNTRIES, START_MS, Payments, World
 from fraudstream_producer.stream import Stream
@@ -53,7 +52,7 @@ SCENARIOS = {
 
 
 def scenario_named(name: str) -> Scenario:
-    """One of `SCENARIOS`, or the path of a TOML file."""
+    """Returns one of `SCENARIOS`, or reads a scenario from the path of a TOML file."""
     if name in SCENARIOS:
         return SCENARIOS[name]
     if not name.endswith(".toml"):
@@ -63,8 +62,8 @@ def scenario_named(name: str) -> Scenario:
     except (OSError, tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise BadSetting(f"Cannot read {name}: {error}") from error
     except ValidationError as error:
-        place, words = (fault := error.errors()[0])["loc"], fault["msg"].removeprefix("Value error, ")
-        raise BadSetting(f"Bad scenario {name}: {'.'.join(map(str, place))}{': ' if place else ''}{words}") from error
+        path, why = (first := error.errors()[0])["loc"], first["msg"].removeprefix("Value error, ")
+        raise BadSetting(f"Bad scenario {name}: {'.'.join(map(str, path))}{': ' if path else ''}{why}") from error
     if any(fraud.usual for fraud in written.fraud):
         return written
     return written.model_copy(update={"fraud": (*USUAL_FRAUD, *written.fraud)})
@@ -79,7 +78,7 @@ def simulate(scenario: Scenario) -> Stream:
         if fraud.usual:
             days = fraud.incident_days(fraud_rng, scenario.cards, scenario.days)
             parts.append(USUAL_PATTERNS[str(fraud.pattern)](fraud_rng, world, genuine, days))
-    payments = Payments.joined(parts)
+    payments = Payments.concat(parts)
     order = np.argsort(payments.time_ms, kind="stable")
     order = order[payments.time_ms[order] < START_MS + scenario.days * DAY_MS]
     return apply_scenario(
@@ -88,39 +87,37 @@ def simulate(scenario: Scenario) -> Stream:
 
 
 def apply_scenario(scenario: Scenario, stream: Stream) -> Stream:
-    """The stream with the scenario's events. It has usual fraud of its own, and its first day is day 0."""
+    """Adds the scenario's new fraud, holidays and faults to a stream, whose first day is day 0."""
     if scenario.onset_day is None:
         return stream
     parts, first_ms = [stream.whole()], day_start(stream.times[0])
-    market = Market(parts[0])
+    planter = Planter(parts[0])
     for number, fraud in enumerate(each for each in scenario.fraud if not each.usual):
-        parts.append(market.fraud(np.random.default_rng([scenario.seed, 1, number]), fraud, number))
+        parts.append(planter.fraud(np.random.default_rng([scenario.seed, 1, number]), fraud, number))
     for number, holiday in enumerate(scenario.holidays):
-        parts.append(market.holiday(np.random.default_rng([scenario.seed, 2, number]), holiday, number))
+        parts.append(planter.holiday(np.random.default_rng([scenario.seed, 2, number]), holiday, number))
     rows = pa.concat_batches(parts)
-    for broken in scenario.broken:
-        rows = faults.with_broken_field(rows, broken, first_ms)
-    for fault in scenario.labels:
-        rows = faults.with_label_fault(rows, fault, first_ms)
+    for fault in scenario.broken + scenario.labels:
+        rows = fault.apply(rows, first_ms)
     return replace(Stream.of(stream.name, rows), left_out=stream.left_out, skipped=stream.skipped)
 
 
 def _rows(scenario: Scenario, world: World, payments: Payments, is_fraud: Array) -> pa.RecordBatch:
     online, country = world.online[payments.merchant], world.country[payments.merchant]
-    place = world.place[payments.merchant].round(4)
+    location = world.location[payments.merchant].round(4)
     columns = {
-        "transaction_id": named(f"t{scenario.seed}", np.arange(len(payments))),
+        "transaction_id": serial_ids(f"t{scenario.seed}", np.arange(len(payments))),
         "event_time": pa.array(payments.time_ms, TIME),
         "amount": np.maximum(payments.amount, 0.01).round(2),
-        "card_id": named("c", payments.card),
-        "merchant_id": named("m", payments.merchant),
+        "card_id": serial_ids("c", payments.card),
+        "merchant_id": serial_ids("m", payments.merchant),
         "category": pa.array([category.name for category in CATEGORIES]).take(world.category[payments.merchant]),
         "channel": pc.if_else(online, "online", "store"),
         "country": pa.array([code for code, *_ in COUNTRIES]).take(country),
         "currency": pa.array([currency for _, currency, *_ in COUNTRIES]).take(country),
-        "device_id": named("d", pa.array(payments.device, mask=~online)),
-        "lat": pa.array(place[:, 0], mask=online),
-        "lon": pa.array(place[:, 1], mask=online),
+        "device_id": serial_ids("d", pa.array(payments.device, mask=~online)),
+        "lat": pa.array(location[:, 0], mask=online),
+        "lon": pa.array(location[:, 1], mask=online),
         "is_fraud": is_fraud,
     }
     return batch_with_nulls(ROWS, columns)

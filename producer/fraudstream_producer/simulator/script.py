@@ -1,15 +1,17 @@
-"""What a scenario can say. Days count from the stream's first, and a TOML file uses these same names."""
+"""The schema of a scenario, which a TOML file follows too. Days count from the stream's first."""
 
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.random import Generator
 from pydantic import Field, field_validator, model_validator
 
 from fraudstream_producer.simulator.fraud import USUAL_PATTERNS
 from fraudstream_producer.simulator.patterns import PATTERNS, Pattern
 from fraudstream_producer.simulator.world import START_MS
-from fraudstream_schemas.columns import TEXT_FIELDS, Array
+from fraudstream_schemas.columns import TEXT_FIELDS, TIME, Array, times_ms, with_column
 from fraudstream_schemas.config import Policy
 from fraudstream_schemas.time import DAY_MS, Duration
 
@@ -17,7 +19,7 @@ _MAX_CARD_DAYS = 20_000_000
 
 
 class Span(Policy):
-    """Without `days`, it lasts to the end."""
+    """A period of a scenario. Without `days`, it lasts to the end."""
 
     from_day: float = Field(default=0, ge=0, le=10_000)
     days: float | None = Field(default=None, gt=0, le=10_000)
@@ -26,9 +28,12 @@ class Span(Policy):
         elapsed = (times - first_ms) / DAY_MS - self.from_day
         return (elapsed >= 0) & (elapsed < (self.days or np.inf))
 
+    def _overwrite(self, rows: pa.RecordBatch, first_ms: int, field: str, values: pa.Array) -> pa.RecordBatch:
+        return with_column(rows, field, pc.if_else(self.covers(times_ms(rows), first_ms), values, rows[field]))
+
 
 class Fraud(Span):
-    """`incidents` begin each day for every 10,000 cards, once `ramp_days` have passed."""
+    """A pattern of fraud, of which `incidents` begin each day for every 10,000 cards once `ramp_days` have passed."""
 
     pattern: str | Pattern
     incidents: float = Field(ge=0, le=1_000)
@@ -45,7 +50,7 @@ class Fraud(Span):
 
     @property
     def usual(self) -> bool:
-        """Whether it is part of the simulated market, and so has no place in another stream."""
+        """Whether it is the simulator's background fraud, which cannot be planted in another stream."""
         return self.pattern in USUAL_PATTERNS
 
     def incident_days(self, rng: Generator, cards: int, stream_days: int) -> Array:
@@ -76,11 +81,23 @@ class BrokenField(Span):
             raise ValueError(f"{'without' if self.times is None else 'with'} `times`, choose from {', '.join(fields)}")
         return self
 
+    def apply(self, rows: pa.RecordBatch, first_ms: int) -> pa.RecordBatch:
+        column, factor = rows[self.field], self.times
+        broken = pa.nulls(len(rows), column.type) if factor is None else pc.round(pc.multiply(column, factor), 2)
+        return self._overwrite(rows, first_ms, self.field, broken)
+
 
 class LabelFault(Span):
     """The labels of these days' payments come after `delay`, or without that never."""
 
     delay: Duration | None = None
+
+    def apply(self, rows: pa.RecordBatch, first_ms: int) -> pa.RecordBatch:
+        if self.delay is None:
+            return self._overwrite(rows, first_ms, "is_fraud", pa.nulls(len(rows), pa.bool_()))
+        labelled = pc.or_(rows["is_fraud"].fill_null(False), rows["reported_at"].is_valid())
+        reported_at = pc.if_else(labelled, pa.array(times_ms(rows) + self.delay.ms, TIME), None)
+        return self._overwrite(rows, first_ms, "reported_at", reported_at)
 
 
 USUAL_FRAUD = (
@@ -116,20 +133,19 @@ class Scenario(Policy):
 
     @property
     def onset_ms(self) -> int | None:
-        """The same on the simulator's calendar."""
+        """The time of `onset_day` in a simulated stream."""
         return None if self.onset_day is None else START_MS + int(self.onset_day * DAY_MS)
 
     def without_faults(self) -> "Scenario":
-        """The same payments, with their true amounts and labels."""
+        """Returns the scenario without broken fields and label faults, so with true amounts and labels."""
         return self.model_copy(update={"broken": (), "labels": ()})
 
     def fitted_to(self, days: int) -> "Scenario":
-        """With everything beginning at the same share of a stream of that many days."""
+        """Scales the scenario to a stream of so many days, so that each event begins at the same share of it."""
         stretch = days / self.days
         moved = {
             group: tuple(span.model_copy(update={"from_day": span.from_day * stretch}) for span in getattr(self, group))
             for group in ("fraud", "holidays", "broken", "labels")
         }
-        return self.model_copy(
-            update=moved | {"days": days, "live_from_day": max(1, int(self.live_from_day * stretch))}
-        )
+        live_from_day = max(1, int(self.live_from_day * stretch))
+        return self.model_copy(update=moved | {"days": days, "live_from_day": live_from_day})

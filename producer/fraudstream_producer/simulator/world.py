@@ -43,8 +43,8 @@ COUNTRIES = (
 )
 _TOWNS, _HOME_TOWNS = 30, 18
 _FAVOURITES = 14
-_HOURLY = np.array([3, 2, 1, 1, 1, 2, 5, 12, 20, 22, 24, 28, 36, 32, 25, 24, 27, 34, 36, 30, 22, 15, 10, 6.0])
-_WEEKLY = np.array([0.9, 0.92, 0.97, 1.0, 1.15, 1.28, 0.78])
+_HOUR_WEIGHTS = np.array([3, 2, 1, 1, 1, 2, 5, 12, 20, 22, 24, 28, 36, 32, 25, 24, 27, 34, 36, 30, 22, 15, 10, 6.0])
+_WEEKDAY_WEIGHTS = np.array([0.9, 0.92, 0.97, 1.0, 1.15, 1.28, 0.78])
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Payments:
         return Payments(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @classmethod
-    def joined(cls, parts: list["Payments"]) -> "Payments":
+    def concat(cls, parts: list["Payments"]) -> "Payments":
         return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
 
@@ -73,58 +73,58 @@ class World:
         self.cards, self.days = cards, days
         self.merchants = merchants = max(10 * _TOWNS, cards // 2)
         town_country = np.r_[np.zeros(_HOME_TOWNS, int), rng.integers(1, len(COUNTRIES), _TOWNS - _HOME_TOWNS)]
-        town_place = np.array([country[2:] for country in COUNTRIES])[town_country] + rng.normal(0, 1.4, (_TOWNS, 2))
+        town_location = np.array([country[2:] for country in COUNTRIES])[town_country] + rng.normal(0, 1.4, (_TOWNS, 2))
 
         self.category = rng.choice(len(CATEGORIES), merchants, p=[category.share for category in CATEGORIES])
         self.online = rng.random(merchants) < np.array([c.online_share for c in CATEGORIES])[self.category]
         self.town = np.arange(merchants) % _TOWNS
         self.country = town_country[self.town]
-        self.place = town_place[self.town] + rng.normal(0, 0.04, (merchants, 2))
+        self.location = town_location[self.town] + rng.normal(0, 0.04, (merchants, 2))
         self.price = np.array([c.median_amount for c in CATEGORIES])[self.category] * rng.lognormal(0, 0.3, merchants)
 
-        self.home = rng.integers(0, _HOME_TOWNS, cards)
+        self.home_town = rng.integers(0, _HOME_TOWNS, cards)
         self.payments_a_day = rng.gamma(3, 0.6, cards)
         self.wealth = rng.lognormal(0, 0.4, cards)
         self.hour_shift = rng.normal(0, 1.3, cards)
-        self.favourites = self.shops_in(rng, np.repeat(self.home, _FAVOURITES)).reshape(cards, _FAVOURITES)
+        self.favourites = self.shops_in(rng, np.repeat(self.home_town, _FAVOURITES)).reshape(cards, _FAVOURITES)
 
     def shops_in(self, rng: Generator, towns: Array) -> Array:
         return towns + _TOWNS * rng.integers(0, self.merchants // _TOWNS, len(towns))
 
-    def anywhere(self, rng: Generator, count: int) -> Array:
+    def random_towns(self, rng: Generator, count: int) -> Array:
         return rng.integers(0, _TOWNS, count)
 
     def merchants_of(self, rng: Generator, count: int, *categories: str, online: bool | None = None) -> Array:
         wanted = [number for number, c in enumerate(CATEGORIES) if c.name in categories or not categories]
-        fitting = np.isin(self.category, wanted) & (self.online == online if online is not None else True)
-        return rng.choice(np.flatnonzero(fitting if fitting.any() else np.ones_like(fitting)), count)
+        eligible = np.isin(self.category, wanted) & (self.online == online if online is not None else True)
+        return rng.choice(np.flatnonzero(eligible if eligible.any() else np.ones_like(eligible)), count)
 
     def usual_amounts(self, rng: Generator, cards: Array, merchants: Array) -> Array:
         return self.price[merchants] * self.wealth[cards] * rng.lognormal(0, 0.55, len(cards))
 
     def waking_times(self, rng: Generator, cards: Array, days: Array) -> Array:
-        hours = rng.choice(24, len(cards), p=_HOURLY / _HOURLY.sum()) + rng.random(len(cards))
+        hours = rng.choice(24, len(cards), p=_HOUR_WEIGHTS / _HOUR_WEIGHTS.sum()) + rng.random(len(cards))
         return START_MS + days * DAY_MS + ((hours + self.hour_shift[cards]) % 24 * HOUR_MS).astype(np.int64)
 
     def genuine(self, rng: Generator) -> Payments:
-        """Habits, and the trips, sprees and new devices that make honest people look like thieves."""
+        """Draws the genuine payments: habits, and the trips, sprees and new devices that can look like fraud."""
         cards = np.repeat(np.arange(self.cards), rng.poisson(self.payments_a_day * self.days))
-        weights = _WEEKLY[np.arange(self.days) % 7]
+        weights = _WEEKDAY_WEIGHTS[np.arange(self.days) % 7]
         days = rng.choice(self.days, len(cards), p=weights / weights.sum())
         merchants = self.favourites[cards, (rng.random(len(cards)) ** 2 * _FAVOURITES).astype(int)]
 
         on_trip = (days + rng.integers(0, 120, self.cards)[cards]) % 120 < 4
-        towns = np.where(on_trip, self.anywhere(rng, self.cards)[cards], self.home[cards])
-        whim = rng.random(len(cards))
-        merchants = np.where(on_trip | (whim < 0.15), self.shops_in(rng, towns), merchants)
-        merchants = np.where(whim > 0.93, self.merchants_of(rng, len(cards), online=True), merchants)
+        towns = np.where(on_trip, self.random_towns(rng, self.cards)[cards], self.home_town[cards])
+        draw = rng.random(len(cards))
+        merchants = np.where(on_trip | (draw < 0.15), self.shops_in(rng, towns), merchants)
+        merchants = np.where(draw > 0.93, self.merchants_of(rng, len(cards), online=True), merchants)
         times = self.waking_times(rng, cards, days)
 
         sprees = np.repeat(rng.integers(0, len(cards), len(cards) // 80), 3)
         times = np.r_[times, times[sprees] + rng.integers(0, 2 * HOUR_MS, len(sprees))]
         cards, merchants = np.r_[cards, cards[sprees]], np.r_[merchants, self.shops_in(rng, towns[sprees])]
-        devices = np.where(rng.random(len(cards)) < 0.05, self.strange_devices(rng, len(cards)), cards)
+        devices = np.where(rng.random(len(cards)) < 0.05, self.new_devices(rng, len(cards)), cards)
         return Payments(times, cards, merchants, self.usual_amounts(rng, cards, merchants), devices)
 
-    def strange_devices(self, rng: Generator, count: int) -> Array:
+    def new_devices(self, rng: Generator, count: int) -> Array:
         return self.cards + rng.integers(0, 10**8, count)

@@ -1,4 +1,4 @@
-"""Arrow batches as they are read back from our own topics, where anyone might have written anything."""
+"""Writes and reads batches as Arrow IPC streams, the form that they have on our internal topics."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,10 @@ from fraudstream_schemas.columns import TRANSACTIONS, times_ms
 from fraudstream_schemas.errors import require_format
 from fraudstream_schemas.limits import LAST_TIME_MS
 
+# Under Kafka's default limit of a million bytes, with room for headers.
+MAX_MESSAGE_BYTES = 900_000
+# The version of the batches that we write, and its key in their schema's metadata. A batch with none is version 1.
+BATCH_FORMAT, BATCH_FORMAT_KEY = 1, b"fraudstream.batch_format"
 _REQUIRED = ("transaction_id", "event_time", "amount")
 # The transaction's fields with which a batch of each format begins. A new field needs a new format.
 FIELDS_BY_FORMAT = {
@@ -21,11 +25,11 @@ FIELDS_BY_FORMAT = {
 
 
 class InvalidBatch(Exception):
-    pass
+    """The message is not a batch of transactions."""
 
 
 def read_batch(value: bytes | None) -> pa.RecordBatch:
-    """Transactions with today's fields, and whatever columns the stages have added to them.
+    """Decodes and fully validates a message of `arrow_messages`. Fields newer than its format are added as nulls.
 
     A batch of a later release raises `NewerFormat`, which stops its reader at the last commit, so that it is not lost.
     """
@@ -50,12 +54,6 @@ def read_batch(value: bytes | None) -> pa.RecordBatch:
     return batch
 
 
-# Under Kafka's default limit of a million bytes, with room for headers.
-MAX_MESSAGE_BYTES = 900_000
-# The version of the batches that we write, and its key in their schema's metadata. A batch with none is version 1.
-BATCH_FORMAT, BATCH_FORMAT_KEY = 1, b"fraudstream.batch_format"
-
-
 def to_arrow(batch: pa.RecordBatch, compression: str | None = None) -> bytes:
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
@@ -65,13 +63,14 @@ def to_arrow(batch: pa.RecordBatch, compression: str | None = None) -> bytes:
 
 
 def from_arrow(message: bytes) -> pa.RecordBatch:
+    """Decodes any batch that `to_arrow` wrote, with only a quick check of its structure."""
     batch = pa.ipc.open_stream(message).read_next_batch()
     batch.validate()
     return batch
 
 
 def arrow_messages(batch: pa.RecordBatch) -> Iterator[bytes]:
-    """The batch in messages that Kafka accepts. An empty batch makes one message too."""
+    """Encodes the batch, stamped with its format, in messages that Kafka accepts. An empty batch makes one too."""
     pieces = -(-pa.ipc.get_record_batch_size(batch) // (MAX_MESSAGE_BYTES - 50_000))
     if pieces <= 1 or len(batch) <= 1:
         yield to_arrow(batch.replace_schema_metadata({BATCH_FORMAT_KEY: str(BATCH_FORMAT)}))

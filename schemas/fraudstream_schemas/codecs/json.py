@@ -1,4 +1,4 @@
-"""JSON records into columns. A record that cannot be read is refused alone."""
+"""Decodes JSON records into columns, rejecting each bad record alone, and encodes columns as JSON events."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,22 +22,44 @@ from fraudstream_schemas.validation import (
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ROWS_AT_ONCE = 1_000
-_TRANSACTION = msgspec.json.Decoder(Transaction)
-_LABEL = msgspec.json.Decoder(Label)
-_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_TRANSACTION_DECODER = msgspec.json.Decoder(Transaction)
+_LABEL_DECODER = msgspec.json.Decoder(Label)
+_OBJECT_DECODER = msgspec.json.Decoder(dict[str, Any])
+_ENCODER = msgspec.json.Encoder()
 
 
 def decode_transactions(values: Sequence[bytes | None], received_ms: Array | int) -> ValidatedBatch:
-    return reject_impossible_times(_decode(values, _TRANSACTION, TRANSACTIONS), received_ms)
+    return reject_impossible_times(_decode(values, _TRANSACTION_DECODER, TRANSACTIONS), received_ms)
 
 
 def decode_labels(values: Sequence[bytes | None]) -> ValidatedBatch:
-    return reject_impossible_reports(_decode(values, _LABEL, LABELS))
+    return reject_impossible_reports(_decode(values, _LABEL_DECODER, LABELS))
 
 
 def decode_objects(values: Sequence[bytes | None]) -> tuple[list[dict[str, Any]], Array, list[Rejection]]:
-    """JSON objects of any layout, with their positions, and the inputs that are none."""
-    return _one_by_one(values, _OBJECT)
+    """Decodes JSON objects of any layout. Returns them, their positions, and the rejections of the other values."""
+    return _decode_each(values, _OBJECT_DECODER)
+
+
+def to_structs(kind: type[Any], batch: pa.RecordBatch, **given: Iterable[Any]) -> Iterator[Any]:
+    """Yields an event of the class `kind` for each row, only for `encode`: its times are already text."""
+    fields = (given[name] if name in given else _json_values(batch[name]) for name in kind.__struct_fields__)
+    return map(kind, *fields)
+
+
+def encode(items: Iterable[Any]) -> list[bytes]:
+    return list(map(_ENCODER.encode, items))
+
+
+def record_keys(batch: pa.RecordBatch) -> list[str]:
+    """Returns each row's Kafka key: its card id, or without one its transaction id."""
+    cards = batch["card_id"]
+    return (pc.coalesce(cards, batch["transaction_id"]) if cards.null_count else cards).to_pylist()
+
+
+def iso_times(times: pa.Array) -> pa.Array:
+    text = times.view(pa.timestamp("ms")).cast(pa.string())
+    return pc.binary_replace_slice(pc.binary_replace_slice(text, 10, 11, "T"), 23, 23, "Z")
 
 
 def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: pa.Schema) -> ValidatedBatch:
@@ -47,14 +69,14 @@ def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: p
             return ValidatedBatch.whole(_to_columns(map(decoder.decode, values), schema))
     except (ValueError, TypeError, msgspec.DecodeError):
         pass
-    events, positions, rejections = _one_by_one(values, decoder)
+    events, positions, rejections = _decode_each(values, decoder)
     return ValidatedBatch(_to_columns(events, schema), positions, rejections)
 
 
-def _one_by_one(values: Sequence[Any], decoder: msgspec.json.Decoder[Any]) -> tuple[list[Any], Array, list[Rejection]]:
+def _decode_each(values: Sequence[Any], decoder: msgspec.json.Decoder[Any]) -> tuple[list[Any], Array, list[Rejection]]:
     events, positions, rejections = [], [], []
     for position, value in enumerate(values):
-        if limit := _limit_passed(value or b""):
+        if limit := _exceeded_limit(value or b""):
             rejections.append(Rejection(position, "too_large", limit))
             continue
         try:
@@ -65,19 +87,19 @@ def _one_by_one(values: Sequence[Any], decoder: msgspec.json.Decoder[Any]) -> tu
     return events, np.array(positions, np.int64), rejections
 
 
-def _limit_passed(value: bytes) -> str | None:
+def _exceeded_limit(value: bytes) -> str | None:
     if len(value) > MAX_RECORD_BYTES:
         return f"the record has {len(value):,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
     if len(value) > MAX_NESTING and value.count(b"[") + value.count(b"{") > MAX_NESTING:
-        marks = np.frombuffer(_STRING.sub(b"", value) + b" ", np.uint8)
-        steps = np.isin(marks, list(b"[{")).astype(np.int32) - np.isin(marks, list(b"]}"))
+        characters = np.frombuffer(_STRING.sub(b"", value) + b" ", np.uint8)
+        steps = np.isin(characters, list(b"[{")).astype(np.int32) - np.isin(characters, list(b"]}"))
         if steps.cumsum().max() > MAX_NESTING:
             return f"the record is nested more than {MAX_NESTING} deep"
     return None
 
 
 def _to_columns(events: Iterable[Any], schema: pa.Schema) -> pa.RecordBatch:
-    """The schema's columns are the event's fields, in the same order."""
+    """Converts events to a batch. The schema's columns must be the event's fields, in the same order."""
     rows, kind = map(msgspec.structs.astuple, events), pa.struct(schema)
     # A few at a time, so that the Python objects are gone before they leave the processor's cache.
     parts = [pa.array(part, kind, from_pandas=False) for part in iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])]
@@ -86,31 +108,7 @@ def _to_columns(events: Iterable[Any], schema: pa.Schema) -> pa.RecordBatch:
     )
 
 
-_ENCODER = msgspec.json.Encoder()
-
-
-def to_structs(kind: type[Any], batch: pa.RecordBatch, **given: Iterable[Any]) -> Iterator[Any]:
-    """An event for each row, ready to encode: its times are already text."""
-    fields = (given[name] if name in given else _values(batch[name]) for name in kind.__struct_fields__)
-    return map(kind, *fields)
-
-
-def encode(items: Iterable[Any]) -> list[bytes]:
-    return list(map(_ENCODER.encode, items))
-
-
-def record_keys(batch: pa.RecordBatch) -> list[str]:
-    """The card, or for data without cards the transaction."""
-    cards = batch["card_id"]
-    return (pc.coalesce(cards, batch["transaction_id"]) if cards.null_count else cards).to_pylist()
-
-
-def iso_times(times: pa.Array) -> pa.Array:
-    text = times.view(pa.timestamp("ms")).cast(pa.string())
-    return pc.binary_replace_slice(pc.binary_replace_slice(text, 10, 11, "T"), 23, 23, "Z")
-
-
-def _values(column: pa.Array) -> Iterable[Any]:
+def _json_values(column: pa.Array) -> Iterable[Any]:
     if column.null_count == len(column):
         return repeat(None, len(column))
     if column.type == TIME:

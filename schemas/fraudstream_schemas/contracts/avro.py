@@ -19,7 +19,7 @@ _SCALARS: dict[type[inspect.Type], Any] = {
 
 
 def avro_schema(event: type[msgspec.Struct]) -> dict[str, Any]:
-    """Whole in itself: it refers to no other schema."""
+    """Returns a self-contained schema, which refers to no other."""
     return {
         "type": "record",
         "name": event.__name__,

@@ -21,7 +21,7 @@ EVENTS: dict[str, type[msgspec.Struct]] = {
 
 class Field(NamedTuple):
     name: str
-    # Without null.
+    # The type of a value that is not null.
     kind: inspect.Type
     nullable: bool
     # `msgspec.NODEFAULT` if it has none.

@@ -33,7 +33,7 @@ _NUMBERS_PER_CLASS = 100
 
 @cache
 def message_class(event: type[msgspec.Struct]) -> Any:
-    """In a pool of its own, so that it cannot clash with classes that a user has generated."""
+    """Builds the event's class in a pool of its own, so that it cannot clash with classes that a user has generated."""
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(timestamp_pb2.DESCRIPTOR.serialized_pb)
     file = pool.AddSerializedFile(file_descriptor(event).SerializeToString())
@@ -41,7 +41,7 @@ def message_class(event: type[msgspec.Struct]) -> Any:
 
 
 def file_descriptor(event: type[msgspec.Struct]) -> Any:
-    """One message, with those that it holds nested in it, so that a registry needs no references."""
+    """Describes one message, with those that it holds nested in it, so that a registry needs no references."""
     file = FileDescriptorProto(name=f"{event.__name__}.proto", package=PACKAGE, syntax="proto3")
     file.message_type.append(_message(event, f".{PACKAGE}"))
     if any(isinstance(field.kind, inspect.DateTimeType) for field in fields_of(event)):
