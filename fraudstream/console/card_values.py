@@ -74,10 +74,10 @@ def redacted_lines(lines: list[str], field: str, tokens: CardTokens) -> str:
 
 def safe_search_text(text: str, tokens: CardTokens, is_stored: Callable[[str], bool]) -> str:
     """Returns a search with card numbers tokenised or masked, so that it is safe in a page and in a URL."""
-    if (as_card := tokens.sought(text)) == text and not (tokens.enabled and looks_like_a_card(text, "card_id")):
+    if (as_card := tokens.search_text(text)) == text and not (tokens.enabled and looks_like_a_card(text, "card_id")):
         return text
     # Text that is stored exactly as it was typed is an id of another kind, not a card number.
-    found = next(filter(is_stored, (as_card, tokens.sought(text, "merchant_id"), text)), None)
+    found = next(filter(is_stored, (as_card, tokens.search_text(text, "merchant_id"), text)), None)
     return found or redacted(as_card, tokens, "card_id")
 
 

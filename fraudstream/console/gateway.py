@@ -249,7 +249,7 @@ class DecisionGateway:
         batch = self._serde.tokens.rows(rows.batch)
         (stored,), (name,) = (
             to_structs(Transaction, batch),
-            self._serde.tokens.as_sent(batch["transaction_id"]).to_pylist(),
+            self._serde.tokens.decrypt_ids(batch["transaction_id"]).to_pylist(),
         )
         (given,) = [stored] if batch is rows.batch else to_structs(Transaction, rows.batch)
         (value,), (key,), (partition,) = self._serde.encode_transactions(batch, self._partitions)

@@ -9,10 +9,9 @@ from fraudstream_core.pan.card_numbers import holds_number
 from fraudstream_core.pan.card_secrets import is_card_secret, may_be_card_secret
 from fraudstream_core.pan.masking import starred
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_schemas.columns import ATTRIBUTES, TEXT_FIELDS, TRANSACTIONS, batch_with_nulls
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, ATTRIBUTES, TEXT_FIELDS, TRANSACTIONS, batch_with_nulls
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.events import Alert, Reason
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 
 _GAP = "[ .\N{NO-BREAK SPACE}_/-]"
 _GROUPED = f"[2-6][0-9]{{3}}(({_GAP}[0-9]{{4}}){{2}}{_GAP}[0-9]{{3,5}}|{_GAP}[0-9]{{6}}{_GAP}[0-9]{{4,5}})"

@@ -19,11 +19,10 @@ from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.merchant_stats import STATS_COLUMNS, MerchantReporter
 from fraudstream_retrainer.stage import merchant_snapshot, release_records
 from fraudstream_retrainer.training.dataset import CannotTrain
-from fraudstream_schemas.columns import TRANSACTIONS, times_ms, to_numpy
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TRANSACTIONS, times_ms, to_numpy
 from fraudstream_schemas.control import ControlRecord
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_scorer.model.bundle import Bundle
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.stage import Scored
 

@@ -41,7 +41,7 @@ class FrameInput:
         # A repeated id has no decision of its own, and must not be given the first one's.
         read, decided = (each.assign(repeat=each.groupby("transaction_id").cumcount()) for each in (read, decided))
         joined = read.merge(decided, how="left").drop(columns="repeat")
-        joined["transaction_id"] = self._tokens.as_sent(ids.combine_chunks()).to_pandas()
+        joined["transaction_id"] = self._tokens.decrypt_ids(ids.combine_chunks()).to_pandas()
         return joined.set_axis(self._positions()).reindex(range(len(self._index))).set_axis(self._index)
 
     def _positions(self) -> pd.Index:

@@ -7,10 +7,10 @@ import numpy as np
 
 from fraudstream_core.pan.card_secrets import is_card_secret
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_attributes
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.model.bundle import Bundle, Manifest
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, required_fields
+from fraudstream_scorer.model.inputs import required_fields
 
 # A field that no row has is refused if its missing rate in training makes that less likely than this.
 _MIN_CHANCE = 0.01

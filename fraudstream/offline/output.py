@@ -27,7 +27,7 @@ _PLAIN_NUMBER = r"^[-+]?[0-9.]*$"
 def decision_rows(scored: Scored, tokens: CardTokens | None = None) -> pa.RecordBatch:
     """Returns a batch of `DECISIONS`. `tokens` restores each id as it was sent, so use it only for rows not stored."""
     batch = scored.rows.batch
-    ids = tokens.as_sent(batch["transaction_id"]) if tokens else batch["transaction_id"]
+    ids = tokens.decrypt_ids(batch["transaction_id"]) if tokens else batch["transaction_id"]
     reasons = np.full(len(batch), None)
     for row, top in scored.reasons.items():
         reasons[row] = "; ".join(reason.text for reason in top)

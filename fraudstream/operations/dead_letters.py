@@ -60,7 +60,7 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
         raise CannotResend(f"--fixed replaces one dead letter, and {len(chosen)} are chosen")
 
     serde, topics, refused, producer = ingest_serde(kafka), kafka.topics, {}, kafka.open_producer()
-    serde.tokens.agree()
+    serde.tokens.check_key()
     originals, partitions = _originals(kafka, chosen.values()), len(kafka.partitions(topics.transactions))
     for name, letter in chosen.items():
         original = originals.get(_origin(letter))
@@ -85,7 +85,7 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
             (value,), (key,), (partition,) = serde.encode_transactions(rows.batch, partitions)
             # The same card goes to the same partition, whichever partitioner first sent it.
             keyed_by = (old_key or b"").decode(errors="replace")
-            if letter.topic == topics.transactions and key in (keyed_by, serde.tokens.sought(keyed_by)):
+            if letter.topic == topics.transactions and key in (keyed_by, serde.tokens.search_text(keyed_by)):
                 partition = letter.partition
             producer.send(Records(topics.transactions, [value], [key], [partition]))
     if error := producer.flush(3 * TIMEOUT_SECONDS):

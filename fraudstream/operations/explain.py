@@ -25,7 +25,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms
-from fraudstream_schemas.control import ControlRecord, Lists, MerchantChanges, Release, Rules, in_chunks
+from fraudstream_schemas.control import ControlRecord, Lists, MerchantChanges, Release, Rules, to_chunks
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Decision, Reason, Transaction
 from fraudstream_schemas.time import DAY_MS
@@ -166,7 +166,7 @@ def _copied_release(registry: ModelRegistry, release_id: str) -> list[ControlRec
     """The home folder keeps the releases that have left the control topic."""
     for release in registry.cached_history().releases:
         if release.id == release_id and registry.has_bundle(release.model):
-            return [*in_chunks(release.blob, registry.read_bundle(release.model).zipped()), release]
+            return [*to_chunks(release.blob, registry.read_bundle(release.model).zipped()), release]
     return []
 
 

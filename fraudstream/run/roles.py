@@ -62,7 +62,7 @@ def _prepare(kafka: Kafka[Settings], roles: Collection[str]) -> None:
         connect_redis(kafka.settings).close()
     create_topics(kafka)
     # A scorer alone is given tokens, and needs the key only for an id that looks like a card number.
-    tokens.agree(needed=set(roles) != {"scorer"})
+    tokens.check_key(needed=set(roles) != {"scorer"})
     if "aggregator" in roles:
         migrate_redis(kafka)
     if "aggregator" in roles or ("scorer" in roles and tokens.fingerprint()):

@@ -70,7 +70,7 @@ class Replay:
         self._cancelled, self.sent = Event(), Replayed()
 
     def run(self, stream: Stream, label_delay_ms: int) -> Replayed:
-        self._serde.tokens.agree()
+        self._serde.tokens.check_key()
         with ExitStack() as stack:
             stack.callback(lambda: self._history.close() if self._history else None)
             if stream.times[-1] >= self._decide_from_ms:

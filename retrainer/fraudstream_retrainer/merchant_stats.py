@@ -11,7 +11,7 @@ from fraudstream_core.kernels import kernel
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, ControlRecord, MerchantChanges, in_chunks
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, ControlRecord, MerchantChanges, to_chunks
 from fraudstream_schemas.time import SIX_HOURS_MS, day_start, to_datetime, to_ms
 
 # A payment is unusual for its card if it, or one in the week before, is far above the card's habit.
@@ -70,7 +70,7 @@ class MerchantReporter:
         blob = to_arrow(merchants.stats_to_batch(np.concatenate(changed)), compression="lz4")
         self._reported = reported
         self._chain = [*(each for each in self._chain if not each.expired(record)), record]
-        return [*in_chunks(record.blob, blob), record]
+        return [*to_chunks(record.blob, blob), record]
 
     def _unusual_for_card(self, day: int) -> Array:
         rows, positions = self._history.transactions.read(day), self._history.day_index(day).rows

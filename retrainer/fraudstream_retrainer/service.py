@@ -126,7 +126,7 @@ class _Session:
         self._journal = Journal.read(self._home.journal).for_topic(topic_id)
         unsent = self._journal.reconcile(self._published_receipt())
         self._tokenised = self._listener.has_card_key
-        self._serde.tokens.agree(needed=self._tokenised)
+        self._serde.tokens.check_key(needed=self._tokenised)
         self._tokeniser = ArchiveTokeniser(self._serde.tokens)
         self._tokeniser.tokenise_folder(self._home.folder / "archive")
         self._history = self._home.history(settings.label_delay.ms, self._journal.flushed)

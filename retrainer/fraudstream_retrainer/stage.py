@@ -23,7 +23,7 @@ from fraudstream_retrainer.training.attempts import counted_attempt
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.training.trainer import Trainer
-from fraudstream_schemas.control import ControlRecord, Release, Thresholds, in_chunks
+from fraudstream_schemas.control import ControlRecord, Release, Thresholds, to_chunks
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.errors import BadBundle, NewerFormat
 from fraudstream_schemas.time import DAY_MS, WEEK_MS, day_start, to_date, to_datetime
@@ -62,7 +62,7 @@ def release_records(
 ) -> list[ControlRecord]:
     """Returns the control records that release a bundle: its chunks, then the release."""
     release = new_release(bundle.version, thresholds or bundle.manifest.thresholds, effective_from_ms, why, rollback)
-    return [*in_chunks(release.blob, bundle.zipped()), release]
+    return [*to_chunks(release.blob, bundle.zipped()), release]
 
 
 @contextmanager

@@ -180,12 +180,12 @@ def decode_control(value: bytes) -> ControlRecord:
     return msgspec.json.decode(value, type=ControlRecord)
 
 
-def in_chunks(blob: str, data: bytes) -> list[Chunk]:
+def to_chunks(blob: str, data: bytes) -> list[Chunk]:
     starts = range(0, len(data), CHUNK_BYTES)
     return [Chunk(blob, i, len(starts), data[start : start + CHUNK_BYTES]) for i, start in enumerate(starts)]
 
 
-def joined(chunks: Iterable[Chunk]) -> bytes:
+def join_chunks(chunks: Iterable[Chunk]) -> bytes:
     ordered = sorted(chunks, key=lambda chunk: chunk.index)
     if not ordered or len(ordered) < ordered[0].count:
         raise ValueError("some of its chunks are missing from the control topic")

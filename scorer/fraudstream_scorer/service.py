@@ -60,7 +60,7 @@ class DecisionWriter:
             return rows
         scored, topics, framing = score(rows, self.controls), self._kafka.topics, self._serde.framing
         batch, alerts = scored.rows.batch, scored.alerts()
-        ids = self._serde.tokens.as_sent(batch["transaction_id"]).to_pylist()
+        ids = self._serde.tokens.decrypt_ids(batch["transaction_id"]).to_pylist()
         decisions = framing.write(topics.decisions, Decision, encode(to_structs(Decision, batch, transaction_id=ids)))
         output.add(Records(topics.decisions, decisions, record_keys(batch)))
         values = alert_values(self._kafka, alerts, partial(framing.write, topics.alerts, Alert))

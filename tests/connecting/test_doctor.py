@@ -186,7 +186,7 @@ def test_with_rekeying_it_reads_the_banks_topic_and_ignores_its_keys(installatio
 
 def test_another_card_key_and_a_gap_in_the_log_are_faults(installation, payments, broker):
     detector = installation(cards={"key": "a" * 32})
-    CheckedTokens(detector.kafka).agree()
+    CheckedTokens(detector.kafka).check_key()
     detector.send(payments)
     consumer = detector.kafka.consumer("aggregator")
     consumer.commit(offsets=[TopicPartition(detector.topics.transactions, 0, 1)], asynchronous=False)

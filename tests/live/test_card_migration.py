@@ -151,6 +151,6 @@ def test_a_lost_key_is_replaced_only_on_request(detector):
     token, lost = tokens.card(VISA), tokens.fingerprint()
     tokens.key.path.unlink()
     with pytest.raises(LostKey):
-        CheckedTokens(detector.kafka).agree()
+        CheckedTokens(detector.kafka).check_key()
     assert adopt_key(detector.kafka)["replaced"] == lost
     assert CheckedTokens(detector.kafka).card(VISA) != token

@@ -258,12 +258,12 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
         update = {"cards": CardPolicy(**cards), "home": tmp_path / "elsewhere"}
         return CheckedTokens(Kafka(detector.settings.model_copy(update=update)))
 
-    tokens().agree(needed=True)
+    tokens().check_key(needed=True)
     assert fingerprints(detector.kafka) == {}
-    assert tokens(key=KEY).homes([tokens(key=KEY).card(VISA)], 1_000) == [murmur2(VISA.encode(), 1_000)]
+    assert tokens(key=KEY).partitions_for([tokens(key=KEY).card(VISA)], 1_000) == [murmur2(VISA.encode(), 1_000)]
     for cards in ({}, {"key": KEY.upper()}, {"tokenise": False}):
         with pytest.raises(WrongKey, match="FRAUDSTREAM_CARDS__KEY"):
-            tokens(**cards).agree(needed=True)
+            tokens(**cards).check_key(needed=True)
     with pytest.raises(WrongKey):
         tokens().card(VISA)
     assert not (tmp_path / "elsewhere").exists()
@@ -272,4 +272,4 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
     refused = detector.cli("run", "aggregator")
     assert (refused.returncode, len(refused.stderr.splitlines()), KEY.upper() in refused.stderr) == (1, 1, False)
     assert detector.cli_json("adopt-key")["replaced"] == tokens(key=KEY).fingerprint()
-    tokens(key=KEY.upper()).agree(needed=True)
+    tokens(key=KEY.upper()).check_key(needed=True)

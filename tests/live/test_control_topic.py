@@ -13,7 +13,7 @@ from fraudstream_core.control.release_history import KEPT_RELEASES
 from fraudstream_core.hashing import fingerprints
 from fraudstream_retrainer.deployment import manual
 from fraudstream_schemas.codecs.arrow import to_arrow
-from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules, Thresholds, in_chunks
+from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules, Thresholds, to_chunks
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
 from fraudstream_scorer.controls import Controls
 from tests.support.detector import eventually
@@ -53,7 +53,7 @@ def merchant_records(day, frauds, whole=False):
     rows = np.zeros((len(frauds), len(STATS_FIELDS)), np.int64)
     rows[:, :4] = [(merchant, TODAY_MS + each * DAY_MS, 0, count) for each, count in frauds.items()]
     record = MerchantChanges(f"{time:%Y-%m-%dT%H}", time, time, whole)
-    return [*in_chunks(record.blob, to_arrow(stats_to_batch(rows))), record]
+    return [*to_chunks(record.blob, to_arrow(stats_to_batch(rows))), record]
 
 
 def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, first_model):
@@ -95,13 +95,13 @@ def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(de
             kinds = Counter(key.partition("/")[0] for key in compact(detector))
         # The last of the first model's releases stays for a rollback, as does that of the second before the latest.
         assert (kinds["release"], kinds["rules"], kinds["merchants"]) == (KEPT_RELEASES + 2, KEPT_RULE_VERSIONS, 33)
-        assert kinds["bundle"] == (KEPT_RELEASES + 2) * len(in_chunks("", first.zipped()))
+        assert kinds["bundle"] == (KEPT_RELEASES + 2) * len(to_chunks("", first.zipped()))
 
         live = manual.roll_back(kafka, registry, "by hand").live
         assert (live.model, live.thresholds.review) == (first.version, 0.25)
         manual.promote(kafka, registry, first.version, "again")
         keys = compact(detector)
-        assert sum(key.startswith("model/") for key in keys) == len(in_chunks("", first.zipped()))
+        assert sum(key.startswith("model/") for key in keys) == len(to_chunks("", first.zipped()))
         listener.catch_up()
         with ControlListener(kafka, restarted := Controls(kafka.settings.features)):
             for releases in (running.releases, restarted.releases):

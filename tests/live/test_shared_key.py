@@ -30,5 +30,5 @@ def test_a_made_key_never_reaches_the_control_topic_and_a_machine_without_it_sto
     detector.change(cards=CardPolicy(tokenise=False))
     detector.cli_json("adopt-key")
     second = tokens_on("second")
-    second.agree(needed=True)
+    second.check_key(needed=True)
     assert second.rows(by_chance).equals(by_chance)

@@ -124,14 +124,14 @@ def test_any_cards_number_leaves_every_field_and_what_names_it_still_meets_it(ca
     ids = pa.array([row["transaction_id"] for row in rows])
     assert TOKENS.label_ids(pa.array(texts)) == TOKENS.label_ids(ids)
     assert all(name in TOKENS.stored_ids(text) for name, text in zip(ids.to_pylist(), texts, strict=True))
-    assert " " in texts[0] or TOKENS.as_sent(ids).to_pylist() == texts
+    assert " " in texts[0] or TOKENS.decrypt_ids(ids).to_pylist() == texts
     batch = TOKENS.rows(batch_of(payment(text, card=card, **dict.fromkeys(fields, text)) for text in texts))
     assert TOKENS.rows(batch) is batch
 
 
 def test_an_id_that_another_key_encrypted_or_that_only_begins_like_ours_stays():
     ids = pa.array([CardTokens(CardPolicy(key=KEY.upper()), Path()).text("transaction_id", VISA), "enc_1", "enc_bb"])
-    assert TOKENS.as_sent(ids) == ids
+    assert TOKENS.decrypt_ids(ids) == ids
 
 
 def test_ids_that_no_scheme_could_issue_stay_and_need_no_key():
@@ -251,7 +251,7 @@ def test_a_note_keeps_no_number_in_unusual_groups_and_no_code_after_its_expiry(g
 def test_an_id_with_a_space_and_a_long_reference_comes_back_as_it_was_sent():
     sent = pa.array([f"POS 7410{VISA}001"])
     stored = TOKENS.texts("transaction_id", sent)
-    assert VISA not in stored[0].as_py() and TOKENS.as_sent(stored) == sent
+    assert VISA not in stored[0].as_py() and TOKENS.decrypt_ids(stored) == sent
 
 
 def test_a_label_keeps_no_number_though_it_comes_before_any_payment():

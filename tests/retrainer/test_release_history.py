@@ -10,7 +10,7 @@ from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.stage import DayClose
 from fraudstream_retrainer.state import Probation, RetrainerState
 from fraudstream_retrainer.store.journal import Journal
-from fraudstream_schemas.control import BarrierAck, Thresholds, decode_control, in_chunks
+from fraudstream_schemas.control import BarrierAck, Thresholds, decode_control, to_chunks
 from fraudstream_schemas.time import to_datetime
 from fraudstream_scorer.model.releases import new_release
 from tests.support.histories import at
@@ -60,7 +60,7 @@ def staged(model, replaces):
         state=RetrainerState(probation=Probation("b", "a", Thresholds(0.1), at(40)) if promoting else None)
     )
     entries = [ModelRecord("b", to_datetime(at(9)), "monthly", True, "better")] * promoting
-    journal.stage(DayClose([*in_chunks(new.blob, b"zip"), new, BarrierAck("t")], [], entries, replaces), [])
+    journal.stage(DayClose([*to_chunks(new.blob, b"zip"), new, BarrierAck("t")], [], entries, replaces), [])
     return journal
 
 

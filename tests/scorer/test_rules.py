@@ -13,7 +13,7 @@ from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.codecs.json import encode
-from fraudstream_schemas.control import Lists, Rule, Rules, decode_control, in_chunks
+from fraudstream_schemas.control import Lists, Rule, Rules, decode_control, to_chunks
 from fraudstream_schemas.time import to_datetime
 from fraudstream_scorer.rules.conditions import Conditions
 from fraudstream_scorer.rules.lists import ENTRIES
@@ -118,7 +118,7 @@ def path(first_model):
 
 def publish(path, rules=(), entries=()):
     blob = to_arrow(pa.RecordBatch.from_pylist(list(entries), ENTRIES))
-    records = [*in_chunks("lists", blob), Lists(1), Rules(2, tuple(rules))]
+    records = [*to_chunks("lists", blob), Lists(1), Rules(2, tuple(rules))]
     path.publish(map(decode_control, encode(records)))
 
 

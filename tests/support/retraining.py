@@ -14,7 +14,7 @@ from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.service import run_retrainer
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.codecs.arrow import arrow_messages
-from fraudstream_schemas.control import Barrier, in_chunks
+from fraudstream_schemas.control import Barrier, to_chunks
 from fraudstream_schemas.time import to_datetime
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.releases import new_release
@@ -76,4 +76,4 @@ def stored_release(bundle, effective_from_ms, why, thresholds=None):
     """In the first released form, in which each release has a copy of the bundle."""
     release = new_release(bundle.version, thresholds or bundle.manifest.thresholds, effective_from_ms, why)
     release = msgspec.structs.replace(release, rollback=why.startswith("rolled back"))
-    return [*in_chunks(release.own_blob, bundle.zipped()), release]
+    return [*to_chunks(release.own_blob, bundle.zipped()), release]

@@ -41,7 +41,7 @@ class Backfill:
     def __init__(self, kafka: Transport) -> None:
         self._kafka, self._redis = kafka, connect_redis(kafka.settings)
         self._tokens = checked_tokens(kafka)
-        self._tokens.agree()
+        self._tokens.check_key()
         self._log_starts = kafka.offsets(kafka.topics.transactions, end=False)
         self._history_partitions = len(kafka.partitions(kafka.history_topic))
         ids, times = [np.empty(0, np.int64)], []
@@ -62,7 +62,7 @@ class Backfill:
         batch = batch.select(TRANSACTIONS.names).cast(TRANSACTIONS)
         batch = batch.filter(~logged & to_numpy(batch["card_id"].is_valid()))
         cards = batch["card_id"].dictionary_encode()
-        partitions = self._tokens.homes(cards.dictionary.to_pylist(), len(self._log_starts))
+        partitions = self._tokens.partitions_for(cards.dictionary.to_pylist(), len(self._log_starts))
         sources = np.array(partitions, np.int64)[to_numpy(cards.indices)]
         for source in np.unique(sources).tolist():
             header = {headers.SOURCE: str(source), headers.SOURCE_OFFSET: str(self._log_starts[source])}

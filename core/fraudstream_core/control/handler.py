@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pyarrow as pa
 
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, joined
+from fraudstream_schemas.control import Chunk, ControlRecord, Lists, join_chunks
 
 log = logging.getLogger(__name__)
 
@@ -46,4 +46,4 @@ class ControlHandler(ABC):
     def _remove(self, key: str) -> None: ...
 
     def _take_blob(self, name: str) -> bytes:
-        return joined(self._chunks.pop(name, {}).values())
+        return join_chunks(self._chunks.pop(name, {}).values())

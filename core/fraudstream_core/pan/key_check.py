@@ -21,15 +21,15 @@ class CheckedTokens(CardTokens):
 
     def __init__(self, kafka: Transport) -> None:
         super().__init__(kafka.settings.cards, kafka.settings.home)
-        self._kafka, self._agreed = kafka, ""
+        self._kafka, self._checked = kafka, ""
 
-    def agree(self, needed: bool = False) -> None:
+    def check_key(self, needed: bool = False) -> None:
         """Raises `WrongKey` unless this process has the detector's key. The first with a key publishes its fingerprint.
 
         Having no key is an error only if the detector has one and it is `needed` here.
         """
         own = self.fingerprint()
-        if own == self._agreed or not (own or needed):
+        if own == self._checked or not (own or needed):
             return
         if not (published := fingerprints(self._kafka)):
             if not own:
@@ -41,16 +41,16 @@ class CheckedTokens(CardTokens):
             self.key.use_saved(published[0])
         if self.fingerprint() != published[0]:
             raise WrongKey(self._mismatch(own, published[0]))
-        self._agreed = published[0]
+        self._checked = published[0]
 
-    def homes(self, card_ids: list[str], count: int) -> list[int]:
+    def partitions_for(self, card_ids: list[str], count: int) -> list[int]:
         """The partition of each card. For a token, that is its number's."""
         return self._kafka.partitions_of(self.partition_keys(card_ids), count)
 
     def _load_key(self) -> str:
-        self.agree(needed=True)
+        self.check_key(needed=True)
         key = super()._load_key()
-        self.agree()
+        self.check_key()
         return key
 
     def _mismatch(self, own: str | None, expected: str) -> str:

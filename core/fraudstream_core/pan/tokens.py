@@ -83,14 +83,14 @@ class CardTokens:
         """Returns what `texts` does, but makes no key: without one, no stored value has been changed."""
         return self.texts(field, values) if self.fingerprint() else values
 
-    def sought(self, words: str, field: str = "card_id") -> str:
+    def search_text(self, words: str, field: str = "card_id") -> str:
         """Returns a user's search, which may have one id a line, in its stored form and safe to show."""
         return self.masked("\n".join(self.lookup_values(field, _column(*words.split("\n"))).to_pylist()))
 
     def masked(self, text: str) -> str:
         return masked(text) if self.enabled else text
 
-    def as_sent(self, ids: pa.Array) -> pa.Array:
+    def decrypt_ids(self, ids: pa.Array) -> pa.Array:
         """Decrypts transaction ids to what the bank sent. Only a decision may carry these."""
         if not (self.enabled and (encrypted := pc.starts_with(ids, ENCRYPTED_PREFIX)).true_count):
             return ids
@@ -112,7 +112,7 @@ class CardTokens:
 
     def label_ids(self, ids: pa.Array) -> pa.Array:
         """Returns labels' transaction ids as stored. A label names no card, so every long run of digits is hashed."""
-        ids = self.as_sent(ids)
+        ids = self.decrypt_ids(ids)
         chosen = matches(ids, LONG_DIGIT_RUN.pattern)
         return _rewrite(ids, chosen, self._hash_digit_runs) if self.enabled and chosen.any() else ids
 

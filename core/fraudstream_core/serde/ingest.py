@@ -82,7 +82,7 @@ class IngestSerde:
             values = self.framing.write(topic, Transaction, values)
         keys = pa.array(record_keys(batch), pa.string()).dictionary_encode()
         distinct = np.array(keys.dictionary.to_pylist(), object)
-        routes, indices = np.array(self.tokens.homes(distinct.tolist(), partitions)), to_numpy(keys.indices)
+        routes, indices = np.array(self.tokens.partitions_for(distinct.tolist(), partitions)), to_numpy(keys.indices)
         return values, distinct[indices].tolist(), routes[indices].tolist()
 
     def frame_labels(self, values: list[bytes]) -> list[bytes]:

@@ -42,7 +42,7 @@ def train(
     kafka, home = Kafka(settings), DataDir(settings.home)
     if promote:
         create_topics(kafka)
-        checked_tokens(kafka).agree()
+        checked_tokens(kafka).check_key()
     with home.staging_folder() as scratch, progress("Training", len(stream)) as advance:
         first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
         version, manifest = first.bundle.version, first.bundle.manifest
@@ -87,7 +87,7 @@ def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJs
     as_sent = tokens.encrypted_by_chance(batch["transaction_id"] for batch in stream.batches())
     with open_writer(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
         for batch in compute_features(stream, settings, advance):
-            writer.write_batch(batch.set_column(0, batch.field(0), tokens.as_sent(batch[0])) if as_sent else batch)
+            writer.write_batch(batch.set_column(0, batch.field(0), tokens.decrypt_ids(batch[0])) if as_sent else batch)
             rows += len(batch)
     show(
         {"transactions": rows, "set_aside": len(stream) + stream.skipped.count - rows, "out": str(out)},

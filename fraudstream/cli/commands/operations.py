@@ -84,7 +84,7 @@ def warm(
     batches = stream.batches() if stream else warm.archived_days(kafka.settings)
     create_topics(kafka)
     if stream:
-        checked_tokens(kafka).agree()
+        checked_tokens(kafka).check_key()
         require_live_inputs(kafka, stream, windows_only=True)
     with progress("Warming", len(stream or ())) as advance:
         result = warm.warm(kafka, batches, advance)

@@ -101,7 +101,7 @@ def replay(
     kafka = Kafka(settings)
     create_topics(kafka)
     if file:
-        checked_tokens(kafka).agree()
+        checked_tokens(kafka).check_key()
         require_live_inputs(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:

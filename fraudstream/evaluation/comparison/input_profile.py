@@ -7,8 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_retrainer.training.dataset import Examples
-from fraudstream_schemas.columns import Array
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array
 
 LABEL = "is_fraud"
 _GENUINE_ROWS, _BINS = 20_000, 30

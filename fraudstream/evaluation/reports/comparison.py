@@ -7,7 +7,7 @@ from fraudstream.evaluation.comparison.ranking import Comparison
 from fraudstream.evaluation.reports import charts
 from fraudstream.evaluation.reports.charts import Series
 from fraudstream.evaluation.reports.pages import write_page
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 
 _CURVES, _TOP_INPUTS = 4, 10
 

@@ -13,9 +13,9 @@ from fraudstream_core.kafka.config import PARTITIONERS
 from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.pan.card_numbers import CardNumbers
 from fraudstream_core.pan.key_check import CheckedTokens
-from fraudstream_schemas.columns import Array, times_ms, to_numpy, unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, times_ms, to_numpy, unpack_attributes
 from fraudstream_schemas.time import HOUR_MS
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, SHARES
+from fraudstream_scorer.model.inputs import SHARES
 from fraudstream_scorer.model.model import Model
 
 # Fewer records say nothing about a field's usual values.
@@ -50,7 +50,7 @@ def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, records: In
         yield fault("keys", detail, rekey)
         return
     count, seen = len(kafka.partitions(topic)), [partition for (partition,) in homes.values()]
-    if tokens.homes(list(homes), count) == seen:
+    if tokens.partitions_for(list(homes), count) == seen:
         yield ok("keys", f"Each of {len(homes):,} cards keeps to the partition that we would give it.")
         return
     plain = [key.encode() for key in tokens.partition_keys(list(homes))]

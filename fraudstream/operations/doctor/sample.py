@@ -33,7 +33,7 @@ class _QuietTokens(CheckedTokens):
         if not self.fingerprint():
             self.key.policy = CardPolicy(key=SecretStr(secrets.token_urlsafe(32)))
 
-    def agree(self, needed: bool = False) -> None:
+    def check_key(self, needed: bool = False) -> None:
         """`Sample.card_key` reports on that."""
 
 
@@ -45,7 +45,7 @@ class Sample:
     def card_key(self) -> Iterator[Finding]:
         # With a fingerprint on the bus already, agreeing publishes none.
         if "control" in self._present and fingerprints(self._kafka):
-            CheckedTokens(self._kafka).agree(needed=True)
+            CheckedTokens(self._kafka).check_key(needed=True)
             yield ok("card key", "This machine agrees with the detector.")
 
     def live_model(self) -> Iterator[Finding]:

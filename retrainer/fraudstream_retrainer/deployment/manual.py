@@ -17,7 +17,7 @@ from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Fenced, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Thresholds, in_chunks
+from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Thresholds, to_chunks
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.limits import CLOCK_SKEW_MS, MAX_AHEAD_MS
 from fraudstream_schemas.time import to_ms, wall_clock_ms
@@ -100,7 +100,7 @@ def _promotion(
         bundle, snapshot = registry.bundle(version), registry.merchant_risk(version)
     records = _release(kafka, bundle, None, why)
     # A model's seed has tokens, which must be the ones that the workers make.
-    checked_tokens(kafka).agree()
+    checked_tokens(kafka).check_key()
 
     def change(index: ControlIndex) -> list[ControlRecord]:
         # The bundle's merchant risk is only for a topic that has none as new.
@@ -123,7 +123,7 @@ def _release(
         raise BadBundle(f"The model {bundle.version} was trained on payments dated {as_of:%Y-%m-%d}, in the future")
     thresholds = thresholds or bundle.manifest.thresholds
     release = Release(secrets.token_hex(4), bundle.version, thresholds, None, why, rollback)
-    return [*in_chunks(release.blob, bundle.zipped()), release]
+    return [*to_chunks(release.blob, bundle.zipped()), release]
 
 
 def _change(

@@ -7,9 +7,9 @@ import numpy as np
 
 from fraudstream_core.hashing import ABSENT, field_fingerprints
 from fraudstream_retrainer.store.history import History
-from fraudstream_schemas.columns import TEXT_FIELDS, Array, to_numpy, unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS, Array, to_numpy, unpack_attributes
 from fraudstream_schemas.time import DAY_MS
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, SHARES
+from fraudstream_scorer.model.inputs import SHARES
 
 # A day is judged in blocks, so that a break late in the evening is seen that night.
 _BLOCK_ROWS, _MAX_BLOCKS = 100, 48

@@ -15,11 +15,11 @@ from fraudstream_retrainer.drift.data_quality import DataQualityMonitor
 from fraudstream_retrainer.drift.psi import SCORE, PsiMonitor
 from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.config import Policy
 from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS, WEEK_MS
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.model.model import Model
 
 # The days after a change in fraud on which to retrain. Its first labels are too few to learn it from.

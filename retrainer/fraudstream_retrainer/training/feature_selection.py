@@ -6,9 +6,9 @@ import pyarrow.compute as pc
 
 from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
-from fraudstream_schemas.columns import Array, attribute_entries, to_numpy
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, attribute_entries, to_numpy
 from fraudstream_schemas.limits import MAX_ATTRIBUTES
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX, PERCENTILE, SHARES, InputReader, Inputs
+from fraudstream_scorer.model.inputs import PERCENTILE, SHARES, InputReader, Inputs
 
 _MAX_TEXTS = 200
 _MIN_ROWS_TO_JUDGE, _MIN_FRAUDS_TO_JUDGE = 200, 30

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES, CardMeasure, MerchantMeasure, WindowedFeature
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 
 
 class Wording(NamedTuple):

@@ -5,9 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from fraudstream_schemas.columns import KEYWORD_FIELDS, Array, to_numpy, unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, Array, to_numpy, unpack_attributes
 
-ATTRIBUTE_PREFIX = "attributes."
 PERCENTILE = "amount_percentile"
 # Frequency-encoded text fields, by input name. The input is the share of genuine traffic that has the row's value.
 SHARES = {f"{field}_share": field for field in KEYWORD_FIELDS}

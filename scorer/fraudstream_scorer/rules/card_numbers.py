@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from lark import Token
 
 from fraudstream_core.pan.card_secrets import is_card_secret
-from fraudstream_schemas.columns import TEXT_FIELDS
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS
 from fraudstream_scorer.rules.syntax import BadRule, parse
 
 # Takes a field name and a value, and returns the value with any card number in it replaced by its token.

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lark import Tree
 
-from fraudstream_schemas.columns import TEXT_FIELDS, Array, times_ms, to_numpy, unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS, Array, times_ms, to_numpy, unpack_attributes
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
-from fraudstream_scorer.model.inputs import ATTRIBUTE_PREFIX
 from fraudstream_scorer.rules.arithmetic import OPERATIONS, Rounded, divide_or_nan, fold_constants
 from fraudstream_scorer.rules.syntax import BadRule, parse, position_of
 

@@ -13,7 +13,7 @@ from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.arrow import from_arrow, to_arrow
 from fraudstream_schemas.columns import one_batch
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, in_chunks, joined
+from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, join_chunks, to_chunks
 from fraudstream_scorer.rules.lists import ENTRIES
 
 
@@ -42,7 +42,7 @@ class RuleSet:
                 rule_set.version, rule_set.rules = record.version, {rule.name: rule for rule in record.rules}
                 rule_set.rule_records.append(record)
         if lists:
-            rule_set.entries = pa.table(from_arrow(joined(lists)))
+            rule_set.entries = pa.table(from_arrow(join_chunks(lists)))
         return rule_set
 
 
@@ -57,4 +57,4 @@ def rules_transaction(kafka: Transport) -> AbstractContextManager[OutputBatch]:
 
 def list_records(version: int, entries: pa.Table) -> list[ControlRecord]:
     record = Lists(version)
-    return [*in_chunks(record.blob, to_arrow(one_batch(entries), compression="lz4")), record]
+    return [*to_chunks(record.blob, to_arrow(one_batch(entries), compression="lz4")), record]
