@@ -15,7 +15,7 @@ from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.key_check import CheckedTokens
 from fraudstream_schemas.time import DAY_MS, to_ms
-from tests.connecting.cards import card_number
+from tests.support.card_numbers import card_number
 from tests.support.detector import Detector, cli
 from tests.support.rows import between, transactions_of
 

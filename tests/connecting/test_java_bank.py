@@ -19,7 +19,7 @@ from fraudstream_core.kafka.acls import Grant
 from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.time import DAY_MS
-from tests.connecting.cards import card_number
+from tests.support.card_numbers import card_number
 from tests.support.detector import cli, eventually
 from tests.support.rows import batch_of, between, transactions_of
 
@@ -80,6 +80,7 @@ def java_bank(bank_jars, broker, namespace, registry, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_java_sends_avro_and_reads_the_alerts(
     bank, broker, redis, registry, namespace, java_bank, stream, cut_ms, first_model, tmp_path
 ):

@@ -72,13 +72,10 @@ def test_payments_from_the_future_erase_no_history(detector):
     assert [sum(map(len, card_transactions(detector.kafka, card))) for card in ("steady", "year-0")] == [29, 0]
 
 
-def test_state_that_the_first_release_left_in_the_future_is_repaired(infra, first_model, tmp_path):
+@pytest.mark.slow
+def test_state_that_the_first_release_left_in_the_future_is_repaired(infra, first_model):
     with infra.detector(partitions=1) as detector:
-        settings, path = detector.settings, tmp_path / "released.toml"
-        lines = [f'kafka = "{settings.kafka}"', f'redis = "{infra.redis.url}"', f'home = "{settings.home}"']
-        lines += [f'bus.namespace = "{settings.bus.namespace}"', *(f'topics.{k} = "{v}"' for k, v in settings.topics)]
-        path.write_text("\n".join(lines))
-        released = Version(detector, path, RELEASES[0]).start("aggregator")
+        released = Version(detector, RELEASES[0]).start("aggregator")
         _steady_card_and_a_wrong_clock(detector)
         assert released.stop() == 0
         assert "The Redis state of partition(s) 0 is dated in the future" in _clock_faults(detector)

@@ -1,8 +1,5 @@
 """What the last release stored in clear is taken out, and the detector goes on as if it had never been there."""
 
-import json
-import secrets
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +16,6 @@ from fraudstream_core.pan.card_key import LostKey
 from fraudstream_core.pan.key_check import CheckedTokens
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.control import Chunk
-from fraudstream_schemas.topics import Topics
 from fraudstream_scorer.rules.lists import ENTRIES
 from fraudstream_scorer.rules.store import RuleSet, list_records
 from tests.live.test_card_numbers import DINERS, DISCOVER, JCB, frauds_in_the_archive, label, sent_by_the_bank
@@ -35,26 +31,18 @@ from tests.support.card_numbers import (
     grouped,
     leaks,
 )
-from tests.support.detector import Detector, eventually, wait_for_log
+from tests.support.detector import Detector, eventually, isolated_settings, wait_for_log
 from tests.support.rows import payment
 from tests.upgrade.released import Version
 
 ROLES = ("aggregator", "scorer", "retrainer")
 
 
-def installation(stack, servers, folder):
-    name = f"test-{secrets.token_hex(4)}"
-    topics = {field: f"{name}.{field}" for field in Topics.model_fields}
-    settings = servers | {"home": "home", "topics": topics, "bus": {"namespace": name, "partitions": 1}}
-    lines = (f"{key} = {json.dumps(value, separators=(',', '='))}\n" for key, value in settings.items())
-    (file := folder / "settings.toml").write_text("".join(lines))
-    detector = stack.enter_context(Detector(Settings(**settings), folder, with_topics=False))
-    return detector, Version(stack, file, "442a524")
-
-
+@pytest.mark.slow
 def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, stream, tmp_path):
-    with ExitStack() as stack:
-        detector, old = installation(stack, servers, tmp_path)
+    settings = Settings(**isolated_settings(servers, tmp_path, {"partitions": 1}, home="home"))
+    with Detector(settings, tmp_path, with_topics=False) as detector:
+        old = Version(detector, "442a524")
         kafka, topics, home = detector.kafka, detector.topics, Path("home")
 
         def send(*payments):

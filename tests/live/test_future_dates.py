@@ -1,14 +1,12 @@
 """A wrong clock upstream cannot carry the retrainer into the future, and one that was carried there comes back."""
 
 import shutil
-import sys
 
 import pytest
 from msgspec import structs
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.operations.doctor.watermark import closed_days
-from fraudstream.sandbox.processes import Child
 from fraudstream_aggregator.controls import MerchantControls
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import read_index
@@ -29,7 +27,7 @@ from tests.support.retraining import (
     stored_release,
 )
 from tests.support.rows import NOON_MS, batch_of, payment
-from tests.upgrade.released import RELEASES, checkout
+from tests.upgrade.released import RELEASES, Version
 
 YEAR_MS = 365 * DAY_MS
 
@@ -66,18 +64,7 @@ def test_no_payment_label_or_barrier_closes_a_day_in_the_future(detector):
     assert now_ms - DAY_MS < history.labels.days()[-1] <= wall_clock_ms()
 
 
-def start_released_retrainer(detector):
-    source = checkout(RELEASES[0])
-    folders = [source, *(package.parent for package in source.glob("*/fraudstream_*"))]
-    names = {f"FRAUDSTREAM_{name}" for name in ("KAFKA", "REDIS", "HOME", "TOPICS")}
-    variables = {name: value for name, value in detector.settings.environment().items() if name in names}
-    variables |= {"FRAUDSTREAM_BUS__NAMESPACE": detector.settings.bus.namespace}
-    variables["PYTHONPATH"] = ":".join(map(str, folders))
-    child = Child([sys.executable, "-m", "fraudstream", "run", "retrainer"], detector.folder / "old.log", variables)
-    detector.callback(lambda: (child.stop(0), print(child.log.read_text(), file=sys.stderr)))
-    return child
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("home", ["kept", "replaced"])
 def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, first_model, home):
     today_ms, first = day_start(wall_clock_ms()), first_model.bundle
@@ -86,7 +73,7 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     detector.send(
         [label("valid-0", today_ms - 3 * DAY_MS), label("valid-1", today_ms + YEAR_MS)], detector.topics.labels
     )
-    old = start_released_retrainer(detector)
+    old = Version(detector, RELEASES[0]).start("retrainer")
     eventually(lambda: closed_until_ms(detector))
     send_at(detector, today_ms + YEAR_MS, "wrong", 3_000)
     eventually(lambda: closed_until_ms(detector) > wall_clock_ms())

@@ -26,6 +26,10 @@ def with_check_digit(digits):
     return next(f"{digits}{last}" for last in count() if is_valid(f"{digits}{last}"))
 
 
+def card_number(serial):
+    return with_check_digit(f"400000{serial:09}")
+
+
 def grouped(number, gap=" "):
     return gap.join(re.findall(r".{1,4}", number))
 

@@ -32,12 +32,21 @@ def checkout(commit):
     return folder
 
 
-class Version:
-    """Runs the commands of a release, or of today's code, on the installation that a settings file describes."""
+def _as_toml(settings):
+    """Returns the settings that tell one installation from another, in the form that every release reads."""
+    values = {"kafka": settings.kafka, "redis": settings.redis.get_secret_value(), "listen": settings.listen}
+    values |= {"home": str(settings.home), **{f"topics.{purpose}": name for purpose, name in settings.topics}}
+    values |= {"bus.namespace": settings.bus.namespace, "bus.partitions": settings.bus.partitions}
+    return "".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items())
 
-    def __init__(self, stack, settings_file, commit=None):
-        self._stack, self._folder, self._name, self._started = stack, settings_file.parent, commit or "today", 0
-        self._environment = os.environ | {"FRAUDSTREAM_SETTINGS": str(settings_file)}
+
+class Version:
+    """Runs the commands of a release, or of today's code, on a detector's installation and in new interpreters."""
+
+    def __init__(self, detector, commit=None):
+        self._detector, self._name, self._started = detector, commit or "today", 0
+        (file := detector.folder / f"{self._name}.toml").write_text(_as_toml(detector.settings))
+        self._environment = os.environ | {"FRAUDSTREAM_SETTINGS": str(file)}
         if commit:
             source = checkout(commit)
             folders = [source, *(package.parent for package in source.glob("*/fraudstream_*"))]
@@ -50,8 +59,8 @@ class Version:
     def start(self, *roles):
         self._started += 1
         command = [sys.executable, "-m", "fraudstream", "run", *roles]
-        child = Child(command, self._folder / f"{self._name}-{self._started}.log", self._environment)
-        self._stack.callback(lambda: (child.stop(0), print(child.log.read_text(), file=sys.stderr)))
+        child = Child(command, self._detector.folder / f"{self._name}-{self._started}.log", self._environment)
+        self._detector.callback(lambda: (child.stop(0), print(child.log.read_text(), file=sys.stderr)))
         return child
 
     def _python(self, *arguments):

@@ -1,8 +1,6 @@
 """A release stores all that it can and is killed in mid-stream. Today's code then takes over what it left."""
 
-import json
 import re
-import secrets
 from collections import Counter
 from contextlib import ExitStack, chdir, suppress
 from types import SimpleNamespace
@@ -17,12 +15,13 @@ import pytest
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
-from fraudstream_schemas.topics import Topics
 from tests.console.support import csrf_of
 from tests.support.card_numbers import VISA, with_check_digit
-from tests.support.detector import Detector, eventually
+from tests.support.detector import Detector, eventually, isolated_settings
 from tests.support.rows import between
 from tests.upgrade.released import RELEASES, Version
+
+pytestmark = pytest.mark.slow
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 ALL_ROLES = ("aggregator", "scorer", "retrainer", "console")
@@ -43,18 +42,6 @@ def _write_files(stream, start_ms):
         pq.write_table(tables[name], f"{name}.parquet")
     pq.write_table(pa.concat_tables(tables.values()), "all.parquet")
     return {name: table["transaction_id"].to_pylist() for name, table in tables.items()}
-
-
-def _write_settings(folder, servers):
-    name = f"test-{secrets.token_hex(4)}"
-    flat = servers | {"home": str(folder / "home"), "listen": f"127.0.0.1:{free_ports(1)[0]}"}
-    groups = {
-        "topics": {field: f"{name}.{field}" for field in Topics.model_fields},
-        "bus": {"namespace": name, "partitions": 3},
-    }
-    dotted = flat | {f"{group}.{key}": value for group, values in groups.items() for key, value in values.items()}
-    (file := folder / "fraudstream.toml").write_text("".join(f"{key}={json.dumps(dotted[key])}\n" for key in dotted))
-    return file, Settings(**flat, **groups)
 
 
 def _wait_for_console(client, child):
@@ -119,13 +106,13 @@ def _use_the_release(run):
 @pytest.fixture(scope="module", params=RELEASES)
 def run(request, servers, stream, cut_ms, tmp_path_factory):
     folder = tmp_path_factory.mktemp("upgrade")
-    file, settings = _write_settings(folder, servers)
+    settings = Settings(**isolated_settings(servers, folder, listen=f"127.0.0.1:{free_ports(1)[0]}"))
     with ExitStack() as stack, chdir(folder):
         run = SimpleNamespace(folder=folder, start_ms=day_start(cut_ms), topics=settings.topics)
         run.ids = _write_files(stream, run.start_ms)
-        run.old, run.new = Version(stack, file, request.param), Version(stack, file)
         # The release creates the topics, and this only reads them.
         run.detector = stack.enter_context(Detector(settings, folder, with_topics=False))
+        run.old, run.new = Version(run.detector, request.param), Version(run.detector)
         run.admin, run.browser, run.visitor = (
             stack.enter_context(httpx.Client(base_url=f"http://{settings.listen}", timeout=90, trust_env=False))
             for _ in range(3)
