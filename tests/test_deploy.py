@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx
 import kubernetes_validate
+import pytest
 import yaml
 from typer.main import get_command
 
@@ -82,10 +83,11 @@ def test_every_metric_named_is_one_that_is_exported():
     with serving_metrics(address, RoleHealth("any").metrics):
         exported = set(re.findall(r"^# TYPE (\w+)", httpx.get(f"http://{address}/metrics", trust_env=False).text, re.M))
     texts = "".join(path.read_text() for path in DEPLOY.glob("*/*"))
-    named = set(re.findall(r"\b(?:fraudstream|process)_\w+", texts))
+    named = {name.removesuffix("_bucket") for name in re.findall(r"\b(?:fraudstream|process)_\w+", texts)}
     assert "fraudstream_lag_records" in named and named <= exported
 
 
+@pytest.mark.servers
 def test_each_alert_fires_in_its_own_failure_and_in_no_other():
     def case(changes, firing):
         series = [{"series": f"fraudstream_{name}", "values": values} for name, values in (HEALTHY | changes).items()]
@@ -104,6 +106,7 @@ def test_each_alert_fires_in_its_own_failure_and_in_no_other():
     run("promtool", "test", "rules", "cases.yml")
 
 
+@pytest.mark.servers
 def test_the_dashboards_queries_are_promql():
     panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
     queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
@@ -112,6 +115,7 @@ def test_the_dashboards_queries_are_promql():
     assert f"{len(queries)} rules found" in run("promtool", "check", "rules", "rules.yml")
 
 
+@pytest.mark.servers
 def test_the_built_manifests_fit_kubernetes_schemas_and_mount_what_exists():
     build = ("kustomize", "build") if shutil.which("kustomize") else ("kubectl", "kustomize")
     resources = list(yaml.safe_load_all(run(*build, KUBERNETES)))
