@@ -10,7 +10,6 @@ from pydantic import (
     SecretStr,
     ValidationError,
     ValidationInfo,
-    field_serializer,
     field_validator,
 )
 from pydantic_settings import (
@@ -26,7 +25,7 @@ from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_retrainer.settings import RetrainerSettings
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import Policy, Secret
 from fraudstream_schemas.errors import BadSetting
 
 _PREFIX = "FRAUDSTREAM_"
@@ -35,17 +34,13 @@ FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
 
 class ConsolePolicy(Policy):
     # A SQLAlchemy URL. Without one, a SQLite file in the home folder.
-    database: SecretStr | None = None
+    database: Secret | None = None
     # How long `POST /v1/decisions` waits for its decision.
     deadline_ms: int = Field(default=2_000, ge=1, le=60_000)
     # Browsers reach the console only over TLS, so its cookies are never sent without it, whatever a proxy reports.
     secure_cookies: bool = False
     # How many trusted proxies add to X-Forwarded-For. What stands before their entries was written by the client.
     proxy_hops: int = Field(default=1, ge=1)
-
-    @field_serializer("database", when_used="json-unless-none")
-    def _for_a_child_process(self, database: SecretStr) -> str:
-        return database.get_secret_value()
 
 
 class Settings(RetrainerSettings):

@@ -1,4 +1,4 @@
-"""Records in Schema Registry's framing, to and from the JSON in which the rest of fraudstream takes events."""
+"""Converts records between the bank's wire format and JSON. A format that needs no Schema Registry is added here."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ class BadFrame(ValueError):
 
 
 class Framing:
-    """A registry that does not answer raises `Unreachable`, so that the reader waits and no record is blamed."""
+    """Converts framed records to JSON in `read_all`, and back in `write`. A silent registry raises `Unreachable`."""
 
     def __init__(self, policy: SchemaRegistryPolicy) -> None:
         self._framed = policy.write != "json"
@@ -53,9 +53,9 @@ class Framing:
         return self.read(self.value(record), topic=record.topic)
 
     def read(self, value: bytes | None, nulls: bool = True, topic: str = "") -> bytes:
-        (plain,), faults = self.read_all([value], nulls, topic)
-        if faults:
-            raise BadFrame(faults[0])
+        (plain,), errors = self.read_all([value], nulls, topic)
+        if errors:
+            raise BadFrame(errors[0])
         return plain or b""
 
     def read_all(
@@ -69,13 +69,13 @@ class Framing:
             return values, {}
         framed = {position: value for position, value in enumerate(values) if value and value.startswith(MAGIC_BYTES)}
         self._registry.look_up(topic, framed.values())
-        plain, faults = list(values), {}
+        plain, errors = list(values), {}
         for position, value in framed.items():
             try:
                 plain[position] = self._registry.read(topic, value, nulls)
             except BadFrame as error:
-                plain[position], faults[position] = b"", str(error)
-        return plain, faults
+                plain[position], errors[position] = b"", str(error)
+        return plain, errors
 
 
 def _with_schema_id(value: bytes | None, prefix: bytes | None) -> bytes | None:
