@@ -22,7 +22,8 @@ def payments(stream):
 
 @pytest.fixture(scope="module")
 def model(payments, tmp_path_factory):
-    return fraudstream.train(payments[:-3_000], settings={"home": tmp_path_factory.mktemp("home")})
+    settings = {"home": tmp_path_factory.mktemp("home"), "training": {"max_genuine_rows": 1_000}}
+    return fraudstream.train(payments[:-3_000], settings=settings)
 
 
 @pytest.fixture
@@ -30,7 +31,8 @@ def later(payments):
     return payments[-300:].drop(columns="is_fraud")
 
 
-def test_the_manuals_examples_run_and_agree_with_the_commands(payments):
+def test_the_manuals_examples_run_and_agree_with_the_commands(payments, monkeypatch):
+    monkeypatch.setenv("FRAUDSTREAM_TRAINING__MAX_GENUINE_ROWS", "1000")
     payments.to_csv("payments.csv", index=False)
     names = {}
     for example in examples("python.md", "python"):
@@ -55,7 +57,7 @@ def test_each_decision_stands_beside_its_row_in_any_order(model, later, dropped)
     pd.testing.assert_series_equal(fraudstream.score(shuffled, model).score, expected[shuffled.index])
 
 
-def test_rows_that_get_no_decision_stay_in_place_and_empty(model, later):
+def test_rows_that_get_no_decision_keep_their_position_and_are_empty(model, later):
     first = later[:1]
     odd = [
         first,

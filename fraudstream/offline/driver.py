@@ -132,7 +132,6 @@ class Driver:
                 on_rows(len(step.batch))
 
     def flush(self) -> None:
-        """Writes the archived rows and labels to the folder."""
         self._flushes += 1
         self.history.flush(self._flushes)
 

@@ -131,17 +131,13 @@ def score_stream(stream: Stream, path: FastPath, on_rows: OnRows, history: Strea
     require_inputs(stream, in_force.model.bundle)
     if history:
         require_inputs(history, in_force.model.bundle, windows_only=True)
-    first_ids = _first_ids(stream) if history else []
-    for rows in history.batches() if history else ():
-        earlier = rows.select(TRANSACTIONS.names).filter(times_ms(rows) <= stream.times[0])
-        path.features(earlier.filter(~np.isin(to_numpy(earlier["transaction_id"]), first_ids)))
+        # A history that overlaps the stream holds the rows of the stream's first instant too.
+        first = next(stream.batches())
+        first_ids = first["transaction_id"].filter(times_ms(first) == stream.times[0]).to_pylist()
+        for rows in history.batches():
+            earlier = rows.select(TRANSACTIONS.names).filter(times_ms(rows) <= stream.times[0])
+            path.features(earlier.filter(~np.isin(to_numpy(earlier["transaction_id"]), first_ids)))
     for rows in stream.batches():
         if len(features := path.features(rows.select(TRANSACTIONS.names))):
             yield path.decide(features)
         on_rows(len(rows))
-
-
-def _first_ids(stream: Stream) -> list[str]:
-    """Returns the ids at the stream's first instant, which an overlapping history holds too."""
-    rows = next(stream.batches())
-    return rows["transaction_id"].filter(times_ms(rows) == stream.times[0]).to_pylist()

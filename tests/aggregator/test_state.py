@@ -55,6 +55,7 @@ def _key(detector, name):
 
 
 def _traffic(days):
+    """One block of the watermark a day."""
     return [payment(f"{day}-{n}", day * DAY + n, card=f"busy-{n}") for day in days for n in range(255)]
 
 

@@ -1,3 +1,5 @@
+"""Backtests, their metrics and their report."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -10,11 +12,14 @@ from fraudstream.evaluation.reports.backtest import figures, write_report
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.time import DAY_MS
 
 # Retrains within the test period, so that later models are covered too.
-SETTINGS = Settings.model_construct(retrain=RetrainPolicy(policy="monthly", refresh="12d"))
+SETTINGS = Settings.model_construct(
+    retrain=RetrainPolicy(policy="monthly", refresh="12d"), training=TrainingPolicy(max_genuine_rows=2_000)
+)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +55,7 @@ def test_the_model_catches_simulated_fraud_within_its_budget(run):
     assert 0.005 < result["alert_rate"] < 0.02
 
 
-def test_measures_equal_scikit_learns():
+def test_metrics_equal_scikit_learns():
     rng = np.random.default_rng(0)
     is_fraud = rng.random(2_000) < 0.1
     scores = (rng.random(2_000) * 0.7 + 0.3 * is_fraud).round(2)

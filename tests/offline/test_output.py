@@ -42,8 +42,8 @@ def test_ordinary_ids_are_unchanged(tmp_path):
 def test_our_own_reasons_are_left_alone_and_an_attributes_name_is_not(tmp_path):
     signed = ("card_amount_deviation_30d", "card_amount_zscore_30d", "card_amount_ratio_30d", "amount")
     ours = ["; ".join([describer(name)(value)] * 2) for name in signed for value in (-2.5, 2.5)]
-    theirs = f"{describer('amount')(1)}; {describer('attributes.=1+1')(3)}"
-    rows = cells(written(tmp_path / "out.csv", [*ours, theirs]))
+    attribute = f"{describer('amount')(1)}; {describer('attributes.=1+1')(3)}"
+    rows = cells(written(tmp_path / "out.csv", [*ours, attribute]))
     assert [row[0] for row in rows[1:]] == [*ours, "an amount of 1.00;' =1+1 is 3"]
 
 

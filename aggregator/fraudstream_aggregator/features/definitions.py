@@ -121,8 +121,6 @@ DEFAULT_FEATURES = (
 
 @dataclass(frozen=True)
 class WindowedFeature:
-    """A feature of a card or a merchant over a window."""
-
     name: str
     measure: CardMeasure | MerchantMeasure
     window: Duration
@@ -196,7 +194,6 @@ class FeaturePolicy(Policy):
 
     @property
     def retention_ms(self) -> int:
-        """Returns how long a card's events are kept."""
         return self.horizon_ms + self.lateness.ms
 
     def with_features(self, names: list[str]) -> "FeaturePolicy":

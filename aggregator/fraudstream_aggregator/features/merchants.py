@@ -18,7 +18,6 @@ from fraudstream_schemas.time import DAY_MS, SIX_HOURS_MS, to_ms
 # A row of statistics covers one merchant's labelled payments on one day. Its run is the frauds after its last genuine
 # payment. The last three fields are times.
 STATS_FIELDS = ("merchant", "day", "genuine", "frauds", "run", "run_start", "last_fraud", "last_genuine")
-_STATS_SCHEMA = pa.schema([(name, pa.int64()) for name in STATS_FIELDS])
 MERCHANT, DAY, GENUINE, FRAUDS, RUN, RUN_START, LAST_FRAUD, LAST_GENUINE = range(len(STATS_FIELDS))
 
 _VERSIONS_IN_FORCE = MERCHANT_DAYS_IN_FORCE * DAY_MS // SIX_HOURS_MS
@@ -27,7 +26,7 @@ _TIME_MEASURES = (MerchantMeasure.RUN_DAYS, MerchantMeasure.DAYS_SINCE_FRAUD, Me
 
 
 def stats_to_batch(stats: Array) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(list(np.ascontiguousarray(stats.T)), schema=_STATS_SCHEMA)
+    return pa.RecordBatch.from_arrays(list(np.ascontiguousarray(stats.T)), names=STATS_FIELDS)
 
 
 @dataclass(frozen=True, eq=False)

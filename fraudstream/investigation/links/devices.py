@@ -7,7 +7,6 @@ from scipy.sparse import csr_array, triu
 
 from fraudstream.investigation.links.payments import Payments, cards_per_column, uses_among
 from fraudstream.investigation.links.significance import DECISIVE, Links
-from fraudstream_schemas.columns import Array
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +29,7 @@ def device_links(payments: Payments, uses: csr_array, max_cards: int) -> Links:
         return Links.decisive(csr_array((cards, cards)))
     decisive = group_uses @ group_uses.T
     pairs = triu(decisive + household_uses @ household_uses.T, 1, "coo")
-    is_decisive = np.isin(pairs.row.astype(np.int64) * cards + pairs.col, _pair_numbers(decisive))
+    first, second = decisive.nonzero()
+    is_decisive = np.isin(pairs.row.astype(np.int64) * cards + pairs.col, first.astype(np.int64) * cards + second)
     rarity = np.log(cards**2 / 2 / max(1, int(np.sum(~is_decisive))))
     return Links(pairs.row, pairs.col, pairs.data, np.where(is_decisive, DECISIVE, rarity))
-
-
-def _pair_numbers(table: csr_array) -> Array:
-    first, second = table.nonzero()
-    return first.astype(np.int64) * table.shape[0] + second
