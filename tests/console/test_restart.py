@@ -18,6 +18,7 @@ from tests.support.rows import NOON_MS, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 FILE = f"id,time,amount,card,merchant\nfile-1,2026-03-02 12:00:05,7,{VISA},m-1\nfile-2,2026-03-02 12:00:06,9,c-2,m-2\n"
+ABSENT_COLUMNS = "category=, channel=, country=, currency=, device_id=, lat=, lon="
 
 
 def sizes(site):
@@ -60,9 +61,7 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
         post(f"{ruled}/claim")
         post(f"{ruled}/notes", note="Called the holder")
         assert site.client(Role.analyst).post("/v1/alerts/blocked/verdict", json={"is_fraud": True}).is_success
-        result = post(
-            "/uploads", {"file": ("march.csv", FILE)}, columns="category=, channel=, country=, device_id=, lat=, lon="
-        )
+        result = post("/uploads", {"file": ("march.csv", FILE)}, columns=ABSENT_COLUMNS)
         download = browser.get(f"{result}/result.csv").text
         detector.wait_for(detector.topics.labels, 1)
         eventually(lambda: {name for name, size in sizes(site).items() if not size} == {"unsent_labels"})
