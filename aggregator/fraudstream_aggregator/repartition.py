@@ -7,8 +7,8 @@ from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.serde.ingest import ingest_serde, skipped
 from fraudstream_core.worker.dead_letters import dead_letters
+from fraudstream_core.worker.outputs import dead_letter_records
 from fraudstream_core.worker.processor import Processed, Processor, committing
-from fraudstream_core.worker.sizing import dead_letter_records
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.validation import ValidatedBatch
 

@@ -24,9 +24,8 @@ from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde, skipped
 from fraudstream_core.worker.dead_letters import dead_letters
-from fraudstream_core.worker.features import FeatureWriter
+from fraudstream_core.worker.outputs import FeatureWriter, dead_letter_records
 from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor
-from fraudstream_core.worker.sizing import dead_letter_records
 from fraudstream_schemas.codecs.json import decode_transactions
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.validation import ValidatedBatch

@@ -13,13 +13,12 @@ from contextlib import suppress
 from threading import Event
 
 from fraudstream_aggregator.service import UNSCORED, Downstream
-from fraudstream_core.kafka.records import OutputBatch
+from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_core.kafka.topics import partitions_for
 from fraudstream_core.kafka.transport import Transport
+from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.worker.processor import PartitionAssignment
-from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.service import DecisionWriter
 
 log = logging.getLogger(__name__)
@@ -72,24 +71,15 @@ class UnscoredBacklog:
                 del ends[partition]
 
 
-class FusedScorer(Downstream):
+class FusedScorer(DecisionWriter, Downstream):
     scores = True
 
-    def __init__(self, decisions: DecisionWriter, backlog: UnscoredBacklog) -> None:
-        self.control_handlers, self._decisions, self._backlog = (decisions.controls,), decisions, backlog
-
-    @property
-    def ready(self) -> bool:
-        return self._decisions.has_model
-
-    def start(self) -> None:
-        self._decisions.start()
+    def __init__(self, kafka: Transport[AggregatorSettings], health: RoleHealth, backlog: UnscoredBacklog) -> None:
+        super().__init__(kafka, kafka.settings.features, health)
+        self.control_handlers, self._backlog = (self.controls,), backlog
 
     def on_assign(self, assignments: list[PartitionAssignment]) -> None:
         self._backlog.on_assign(assignments)
-
-    def process(self, rows: ValidatedBatch, timestamps_ms: Array, output: OutputBatch) -> ValidatedBatch:
-        return self._decisions.add(rows, timestamps_ms, output)
 
     def commit_metadata(self, partition: int) -> str:
         return self._backlog.commit_metadata(partition)

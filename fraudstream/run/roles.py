@@ -11,10 +11,9 @@ from pathlib import Path
 from threading import Event, Thread
 
 from fraudstream.run import watchdog
-from fraudstream.run.card_migration import migrate_rules
 from fraudstream.run.fused import FusedScorer, UnscoredBacklog
 from fraudstream.run.lost_offsets import require_offsets
-from fraudstream.run.state_migration import migrate_redis
+from fraudstream.run.migrations import migrate_redis, migrate_rules
 from fraudstream.sandbox.processes import Child
 from fraudstream.settings import Settings
 from fraudstream_aggregator.repartition import RepartitionProcessor
@@ -29,7 +28,7 @@ from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_core.worker.loop import OpenProcessor, Worker
 from fraudstream_core.worker.processor import Processor
 from fraudstream_retrainer.service import run_retrainer
-from fraudstream_scorer.service import DecisionWriter, open_scorer
+from fraudstream_scorer.service import open_scorer
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +76,7 @@ def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, s
 
     if "aggregator" in roles and "scorer" in roles:
         both, backlog = RoleHealth("aggregator+scorer", metrics), UnscoredBacklog(kafka)
-        fused = worker(
-            both, lambda: open_aggregator(kafka, both, FusedScorer(DecisionWriter(kafka, features, both), backlog))
-        )
+        fused = worker(both, lambda: open_aggregator(kafka, both, FusedScorer(kafka, both, backlog)))
         # Its decisions count as the fused worker's, but it has no say in that one's health.
         scorer = worker(RoleHealth(), partial(open_scorer, kafka, features, both))
         runners += [(both, fused), (both, partial(backlog.run, scorer))]

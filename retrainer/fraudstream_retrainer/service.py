@@ -18,8 +18,8 @@ from fraudstream_core.kafka.transport import BEGINNING, Reader, Transport
 from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.serde.ingest import ingest_serde, skipped
 from fraudstream_core.worker.dead_letters import dead_letter, dead_letters
+from fraudstream_core.worker.outputs import dead_letter_records
 from fraudstream_core.worker.restarts import keep_running
-from fraudstream_core.worker.sizing import dead_letter_records
 from fraudstream_retrainer.deployment.manual import copy_to_home, release_lock, tidy_releases
 from fraudstream_retrainer.settings import RetrainerSettings
 from fraudstream_retrainer.stage import DayClose, Retrainer

@@ -19,9 +19,8 @@ from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_core.worker.dead_letters import dead_letter
-from fraudstream_core.worker.features import FeatureWriter
+from fraudstream_core.worker.outputs import FeatureWriter, alert_values, dead_letter_records
 from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor, committing
-from fraudstream_core.worker.sizing import alert_values, dead_letter_records
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import encode, record_keys, to_structs
 from fraudstream_schemas.columns import Array
@@ -43,7 +42,7 @@ class DecisionWriter:
         self._kafka, self._serde, self._health = kafka, ingest_serde(kafka), health
 
     @property
-    def has_model(self) -> bool:
+    def ready(self) -> bool:
         return self.controls.releases.latest() is not None
 
     def start(self) -> None:
@@ -54,7 +53,7 @@ class DecisionWriter:
         else:
             log.warning("No model yet, so the scorer waits. Make one live with `fraudstream train FILE --promote`.")
 
-    def add(self, rows: ValidatedBatch, timestamps_ms: Array, output: OutputBatch) -> ValidatedBatch:
+    def process(self, rows: ValidatedBatch, timestamps_ms: Array, output: OutputBatch) -> ValidatedBatch:
         """Returns the rows with their decisions. `timestamps_ms` are those of the input records."""
         if not len(rows.batch):
             return rows
@@ -92,7 +91,7 @@ class ScorerProcessor(Processor):
 
     @property
     def ready(self) -> bool:
-        return self._decisions.has_model
+        return self._decisions.ready
 
     def on_assign(self, partitions: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
         self._listener.catch_up()
@@ -122,7 +121,7 @@ class ScorerProcessor(Processor):
             return [dead_letter(self._serde, record, Rejection(0, "malformed", str(error)))]
         self._listener.wait_for_offset(control := header.get(headers.CONTROL, 0))
         batch = self._flag_missing_features(self._serde.tokens.rows(batch))
-        rows = self._decisions.add(ValidatedBatch.whole(batch), np.full(len(batch), record.timestamp_ms), output)
+        rows = self._decisions.process(ValidatedBatch.whole(batch), np.full(len(batch), record.timestamp_ms), output)
         self._features.add(output, rows.batch, header[headers.SOURCE], header.get(headers.SOURCE_OFFSET), control)
         rejected = batch.take(np.array([each.position for each in rows.rejections], np.int64))
         values = encode(to_structs(Transaction, rejected))

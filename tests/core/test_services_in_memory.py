@@ -12,8 +12,8 @@ from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka.commits import Committer, transaction
 from fraudstream_core.kafka.records import Records
-from fraudstream_core.worker.features import FeatureWriter
 from fraudstream_core.worker.loop import Worker
+from fraudstream_core.worker.outputs import FeatureWriter
 from fraudstream_retrainer.service import run_retrainer
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import Barrier

@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fraudstream.run.card_migration import adopt_key, migrate_rules
-from fraudstream.run.state_migration import migrate_redis
+from fraudstream.run.migrations import adopt_key, migrate_redis, migrate_rules
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_aggregator.state import layout

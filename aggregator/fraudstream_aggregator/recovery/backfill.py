@@ -23,7 +23,7 @@ from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_core.serde.ingest import ingest_serde
-from fraudstream_core.worker.sizing import batch_values
+from fraudstream_core.worker.outputs import batch_values
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.columns import TRANSACTIONS, times_ms, to_numpy
 from fraudstream_schemas.errors import BadFile

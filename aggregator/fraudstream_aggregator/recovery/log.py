@@ -2,9 +2,10 @@
 
 import logging
 from contextlib import closing
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 from fraudstream_core.kafka.records import OutputBatch, Records
 from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
@@ -23,15 +24,12 @@ class RecoveryRecord(msgspec.Struct, tag=True, kw_only=True, frozen=True):
     # Of the transactions topic. What was true of an earlier topic of the same name is ignored.
     topic_id: str
     format: int = RECOVERY_FORMAT
-
-    @property
-    def scope(self) -> str:
-        """What the record is about. It replaces an earlier one of the same kind and scope."""
-        raise NotImplementedError
+    # A record replaces an earlier one of its kind that has the same values in this many first fields.
+    KEY_FIELDS: ClassVar[int] = 1
 
     @property
     def key(self) -> str:
-        return f"{self.topic_id}/{type(self).__name__}/{self.scope}"
+        return "/".join(map(str, (self.topic_id, type(self).__name__, *astuple(self)[: self.KEY_FIELDS])))
 
 
 class ClockReading(RecoveryRecord, frozen=True):
@@ -41,10 +39,7 @@ class ClockReading(RecoveryRecord, frozen=True):
     start: int
     stop: int
     present_ms: int
-
-    @property
-    def scope(self) -> str:
-        return f"{self.partition}/{self.start}"
+    KEY_FIELDS: ClassVar[int] = 2
 
 
 class PartitionCount(RecoveryRecord, frozen=True):
@@ -53,20 +48,12 @@ class PartitionCount(RecoveryRecord, frozen=True):
     count: int
     found_ms: int
 
-    @property
-    def scope(self) -> str:
-        return str(self.count)
-
 
 class Cutover(RecoveryRecord, frozen=True):
     """For each partition, the offset from which all producers know of this count, so that no card moves any more."""
 
     count: int
     offsets: list[int]
-
-    @property
-    def scope(self) -> str:
-        return str(self.count)
 
 
 class InheritedStart(RecoveryRecord, frozen=True):
@@ -75,17 +62,13 @@ class InheritedStart(RecoveryRecord, frozen=True):
     partition: int
     started_at_ms: int
 
-    @property
-    def scope(self) -> str:
-        return str(self.partition)
-
 
 _Kind = TypeVar("_Kind", bound=RecoveryRecord)
 _RECORD = msgspec.json.Decoder(ClockReading | PartitionCount | Cutover | InheritedStart)
 
 
 class RecoveryLog:
-    """What the topic held when this was made, and what has been added through it."""
+    """The records that the recovery topic held when this was created, and those added through it since."""
 
     def __init__(self, kafka: Transport, topic_id: str) -> None:
         self.topic_id, self._kafka, self._topic = topic_id, kafka, kafka.plans["recovery"].name
@@ -110,7 +93,7 @@ class RecoveryLog:
         return None if missing else cls(kafka, kafka.topic_id(kafka.topics.transactions))
 
     def earlier_topic_until_ms(self) -> int:
-        """Outputs from before this time came from another transactions topic, such as a deleted one of this name."""
+        """The time before which our outputs came from another transactions topic, such as a deleted one, or 0."""
         first_found_ms = min((each.found_ms for each in self.records(PartitionCount)), default=2**62)
         return first_found_ms if self._had_another_topic else 0
 

@@ -3,11 +3,10 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-import pyarrow as pa
 
 from fraudstream_aggregator.features.windows import Plan
 from fraudstream_aggregator.recovery.backfill import history_before
@@ -34,7 +33,7 @@ _CHECKPOINT_SECONDS, _BUSY_CHECKPOINT_SECONDS = 1.0, 5.0
 # While cards move between partitions, a record may be waiting for a checkpoint.
 _FAST_CHECKPOINT_SECONDS = 0.2
 # Shares of the cache: how far it may overflow before the worker waits for Redis, and what an eviction leaves.
-_OVERDRAFT, _KEPT = 1.1, 0.8
+_OVERFLOW, _AFTER_EVICTION = 1.1, 0.8
 # Rows of history are numbered from here, so that they come before every offset of the log.
 _HISTORY_START = -(2**50)
 
@@ -76,6 +75,8 @@ class Partition:
 
 
 class Partitions:
+    """The state of all partitions that a worker is assigned."""
+
     def __init__(self, kafka: Transport, aggregator: Aggregator) -> None:
         self._kafka, self._settings, self._aggregator = kafka, kafka.settings, aggregator
         self._redis, self._topic_id = connect_redis(kafka.settings), kafka.topic_id(kafka.topics.transactions)
@@ -92,46 +93,35 @@ class Partitions:
     def restore(self, numbers: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
         """Claims the partitions' state in Redis, and returns the offset from which each must be read."""
         stores = {number: self._store(number) for number in numbers}
-        self._record_count(
-            max([len(self._kafka.partitions(self._kafka.topics.transactions)), *(n + 1 for n in numbers)])
-        )
+        self._record_count(max([self._partition_count(), *(number + 1 for number in numbers)]))
         # Claim first: from then on, nobody else can store state newer than the offsets read next.
         markers = {number: store.claim() for number, store in stores.items()}
-        taken = assignments()
+        assigned = assignments()
         self._load_recovery(RecoveryLog(self._kafka, self._topic_id))
-        for assignment in taken:
-            store, marker = stores[assignment.partition], markers[assignment.partition]
-            self._refuse_if_ahead(assignment, marker)
-            if marker.offset is not None and marker.offset < assignment.first_offset:
-                log.warning(
-                    "The state of partition %d in Redis does not join its log, so it goes", assignment.partition
-                )
-                marker = store.claim(discard=True)
-            elif marker.clock is not None and watermark.in_the_future(marker.clock, wall_clock_ms()):
-                log.warning(
-                    "The state of partition %d in Redis is dated in the future, so it goes", assignment.partition
-                )
-                marker = store.claim(discard=True)
-            partition = Partition(assignment, store, marker, self._aggregator.plan, self._on_new)
-            self.owned[assignment.partition] = partition
-            if marker.offset is None:
-                history = history_before(
-                    self._kafka, assignment.partition, assignment.first_offset, await_open=bool(self.moves)
-                )
-                self._start_afresh(partition, assignment, history)
-            if self.moves:
-                self.moves.restore(
-                    assignment.partition, partition.cards, range(partition.position, assignment.committed)
-                )
-            if partition.position < assignment.committed:
-                log.info(
-                    "Rebuilding partition %d from offset %d to %d",
-                    assignment.partition,
-                    partition.position,
-                    assignment.committed,
-                )
+        for assignment in assigned:
+            self._restore_one(assignment, stores[assignment.partition], markers[assignment.partition])
         self.partition_map.refresh()
         return {number: partition.position for number, partition in self.owned.items()}
+
+    def _restore_one(self, assignment: PartitionAssignment, store: PartitionStore, marker: Marker) -> None:
+        number, first_offset, committed = assignment.partition, assignment.first_offset, assignment.committed
+        self._refuse_if_ahead(assignment, marker)
+        if marker.offset is not None and marker.offset < first_offset:
+            log.warning("The state of partition %d in Redis does not join its log, so it goes", number)
+            marker = store.claim(discard=True)
+        elif marker.clock is not None and watermark.in_the_future(marker.clock, wall_clock_ms()):
+            log.warning("The state of partition %d in Redis is dated in the future, so it goes", number)
+            marker = store.claim(discard=True)
+        partition = self.owned[number] = Partition(assignment, store, marker, self._aggregator.plan, self._on_new)
+        if marker.offset is None:
+            self._load_history(partition, first_offset)
+        if self.moves:
+            self.moves.restore(number, partition.cards, range(partition.position, committed))
+        if partition.position < committed:
+            log.info("Rebuilding partition %d from offset %d to %d", number, partition.position, committed)
+
+    def _partition_count(self) -> int:
+        return len(self._kafka.partitions(self._kafka.topics.transactions))
 
     def _store(self, number: int) -> PartitionStore:
         return PartitionStore(self._redis, self._settings.bus.namespace, number, self._topic_id)
@@ -161,7 +151,7 @@ class Partitions:
     def _claim(self, card_ids: list[str], number: int) -> None:
         if not (split := self.partition_map.claim(card_ids, number, self._epoch)):
             return
-        if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
+        if self._partition_count() > self._count:
             raise Rebalanced(f"{self._kafka.topics.transactions} has been given more partitions")
         self.partition_map.mark_split(split)
         log.warning(
@@ -171,22 +161,21 @@ class Partitions:
             number,
         )
 
-    def _start_afresh(
-        self, partition: Partition, assignment: PartitionAssignment, history: Iterator[pa.RecordBatch]
-    ) -> None:
-        for batch in history:
+    def _load_history(self, partition: Partition, first_offset: int) -> None:
+        """Fills a partition that has no state with what `fraudstream warm` has sent."""
+        for batch in history_before(self._kafka, partition.number, first_offset, await_open=bool(self.moves)):
             offsets = partition.position + np.arange(len(batch))
             spans = [(partition.cards, range(len(batch)))]
             self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, spans, np.ones(len(batch), bool))
             partition.position += len(batch)
             self.checkpoint(lambda: None, busy=True)
-        partition.position = assignment.first_offset
-        if assignment.first_offset and not len(partition.cards):
+        partition.position = first_offset
+        if first_offset and not len(partition.cards):
             log.warning(
                 "Partition %d has no state, and its log begins at offset %d. Until its windows have filled, or "
                 "`fraudstream warm` fills them, decisions are flagged partial_history.",
-                assignment.partition,
-                assignment.first_offset,
+                partition.number,
+                first_offset,
             )
 
     @property
@@ -205,7 +194,7 @@ class Partitions:
         for _ in self.owned:
             if not self._writing and (self.bytes_used > self._limit or time.monotonic() - self._turn_at > interval):
                 self._start_writing(await_commit)
-            if self.bytes_used <= _OVERDRAFT * self._limit:
+            if self.bytes_used <= _OVERFLOW * self._limit:
                 return
             self._finish_writing()
 
@@ -254,7 +243,7 @@ class Partitions:
     def _may_sweep(self, partition: Partition, checkpoint: Checkpoint) -> bool:
         """Whether idle cards may be deleted. A partition that is behind, or newly added, may still need them."""
         if checkpoint.forgotten_before > partition.counted_at_ms + DAY_MS:
-            if len(self._kafka.partitions(self._kafka.topics.transactions)) > self._count:
+            if self._partition_count() > self._count:
                 return False
             partition.counted_at_ms = checkpoint.forgotten_before
         return not ((moves := self.moves) and moves.in_progress)
@@ -268,7 +257,7 @@ class Partitions:
         partition.cards.drop_idle(stored)
         if self.bytes_used > self._limit:
             before = len(partition.cards)
-            partition.cards.evict(stored, int(_KEPT * self._limit / len(self.owned)))
+            partition.cards.evict(stored, int(_AFTER_EVICTION * self._limit / len(self.owned)))
             partition.all_in_memory &= len(partition.cards) == before
 
     def _refuse_if_ahead(self, assignment: PartitionAssignment, marker: Marker) -> None:

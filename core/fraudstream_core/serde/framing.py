@@ -61,7 +61,7 @@ class Framing:
     def read_all(
         self, values: Sequence[bytes | None], nulls: bool, topic: str = ""
     ) -> tuple[Sequence[bytes | None], dict[int, str]]:
-        """A record that cannot be read becomes an empty one. The cause comes beside them, by its position.
+        """Returns the values as JSON, and by position the error of each that cannot be read, which becomes empty.
 
         Without `nulls`, a field that has no value is left out, so that its default applies.
         """

@@ -1,6 +1,7 @@
 """Decodes the bank's records by unframing, mapping and tokenising them, and encodes ours for the same topics."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -66,11 +67,8 @@ class IngestSerde:
     def read_labels(self, values: Sequence[bytes | None]) -> ValidatedBatch:
         plain, errors = self.framing.read_all(values, nulls=False, topic=self._kafka.topics.labels)
         if self._maps_labels:
-            rows = self._mapped.labels(plain)
-        else:
-            rows = _with_change_events(
-                decode_labels(plain), plain, lambda positions: self._mapped.labels(_at(plain, positions))
-            )
+            return _with_framing_errors(self._mapped.labels(plain), plain, errors)
+        rows = _with_change_events(decode_labels(plain), plain, lambda some: self._mapped.labels(_at(plain, some)))
         return _with_framing_errors(rows, plain, errors)
 
     def encode_transactions(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:
@@ -118,9 +116,7 @@ def _with_change_events(
     if not len(wrapped := refused[found][np.array(list(map(is_wrapped, records)), bool)]):
         return rows
     again = set(wrapped.tolist())
-    others = ValidatedBatch(
-        rows.batch, rows.positions, [each for each in rows.rejections if each.position not in again]
-    )
+    others = replace(rows, rejections=[each for each in rows.rejections if each.position not in again])
     return ValidatedBatch.merged([(np.arange(len(plain)), others), (wrapped, mapped(wrapped))])
 
 
@@ -132,4 +128,4 @@ def _with_framing_errors(rows: ValidatedBatch, plain: Sequence[Any], errors: dic
         return _NO_REGISTRY if framed else errors.get(rejection.position, rejection.detail)
 
     rejections = [each._replace(detail=detail(each)) for each in rows.rejections if plain[each.position] is not None]
-    return ValidatedBatch(rows.batch, rows.positions, rejections)
+    return replace(rows, rejections=rejections)

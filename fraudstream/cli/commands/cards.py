@@ -57,7 +57,7 @@ def adopt_key(as_json: AsJson = False) -> None:
 
     Every card gets a new token: its windows are rebuilt from the log, and rules and lists must name it again.
     """
-    from fraudstream.run.card_migration import adopt_key
+    from fraudstream.run.migrations import adopt_key
     from fraudstream.settings import load_settings
     from fraudstream_core.kafka.cluster import Kafka
 

@@ -1,21 +1,27 @@
-"""Takes card numbers out of stored rules and lists, and changes the card key."""
+"""Takes card numbers out of the rules, lists and Redis state that an earlier version stored, and changes the key."""
 
 import logging
+import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.state.redis_store import Keys, delete_state
+from fraudstream_aggregator.state.tokenise import tokenise_state
 from fraudstream_core.control.records import control_records, readable_control, tombstones
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.card_key import LostKey
 from fraudstream_core.pan.key_check import checked_tokens, fingerprints
 from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import NOT_TOKENISING, CardTokens
 from fraudstream_core.redis_client import connect_redis
+from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.columns import one_batch
 from fraudstream_schemas.control import Chunk, KeyFingerprint, Rule, Rules
 from fraudstream_schemas.errors import BadSetting
@@ -25,8 +31,11 @@ from fraudstream_scorer.rules.syntax import BadRule
 
 log = logging.getLogger(__name__)
 
+# Decisions wait for the migration, so the features topic is read backwards for no longer than this.
+_READING_SECONDS, _OFFSETS_AT_ONCE = 30, 2_000
 
-def migrate_rules(kafka: Kafka) -> None:
+
+def migrate_rules(kafka: Transport) -> None:
     """Replaces card numbers in rules and lists with tokens, and has compaction delete the versions that held them."""
     tokens, rule_set = checked_tokens(kafka), RuleSet.read(kafka)
     _warn_of_unmatchable(rule_set, tokens)
@@ -38,18 +47,18 @@ def migrate_rules(kafka: Kafka) -> None:
             output.add(tombstones(kafka, spare))
 
 
-def _spare_chunks(kafka: Kafka) -> list[str]:
+def _spare_chunks(kafka: Transport) -> list[str]:
     """The keys of the pieces that only a longer, earlier version of the lists had. Compaction would keep them."""
     indices, count = dict[bytes, int](), 0
-    for message in kafka.read_all(kafka.topics.control):
-        if (key := message.key or b"").startswith(b"lists/"):
+    for record in kafka.read_all(kafka.topics.control):
+        if (key := record.key or b"").startswith(b"lists/"):
             indices.pop(key, None)
-            if isinstance(chunk := readable_control(message), Chunk):
+            if isinstance(chunk := readable_control(record), Chunk):
                 indices[key], count = chunk.index, chunk.count
     return [key.decode() for key, index in indices.items() if index >= count]
 
 
-def _republish(kafka: Kafka, tokens: CardTokens) -> None:
+def _republish(kafka: Transport, tokens: CardTokens) -> None:
     with rules_transaction(kafka) as output:
         rule_set = RuleSet.read(kafka)
         if unsafe := _unsafe_rules(rule_set, tokens):
@@ -111,7 +120,7 @@ def _safe_entries(rule_set: RuleSet, tokens: CardTokens) -> pa.Table | None:
     return None if safe.equals(entries) else pa.table(safe)
 
 
-def adopt_key(kafka: Kafka) -> dict[str, Any]:
+def adopt_key(kafka: Transport) -> dict[str, Any]:
     """Makes these settings' key the detector's. Old tokens leave Redis, so the workers rebuild it from the log."""
     if kafka.members("aggregator") or kafka.members("scorer") or kafka.members("retrainer"):
         raise BadSetting("Stop every role first: one that goes on with the old key would split its cards' histories")
@@ -133,3 +142,25 @@ def adopt_key(kafka: Kafka) -> dict[str, Any]:
             output.add(tombstones(kafka, [KeyFingerprint(each).key for each in published]))
             output.add(control_records(kafka, [KeyFingerprint(own)]))
     return {"fingerprint": own, "replaced": next((each for each in published[:1] if each != own), None)}
+
+
+def migrate_redis(kafka: Transport[AggregatorSettings]) -> None:
+    settings, tokens, partitions = kafka.settings, checked_tokens(kafka), kafka.partitions(kafka.topics.transactions)
+    with closing(connect_redis(settings)) as redis:
+        limit = settings.features.max_card_events
+        tokenise_state(redis, settings.bus.namespace, partitions, limit, tokens, _latest_batches(kafka))
+
+
+def _latest_batches(kafka: Transport) -> Iterator[pa.RecordBatch]:
+    """Yields batches of the features topic, starting near its end, for as long as there is time."""
+    topic, deadline = kafka.topics.features, time.monotonic() + _READING_SECONDS
+    firsts, ends = kafka.offsets(topic, end=False), kafka.offsets(topic)
+    while unread := {partition: end for partition, end in ends.items() if end > firsts[partition]}:
+        for partition, end in unread.items():
+            ends[partition] = max(firsts[partition], end - _OFFSETS_AT_ONCE)
+            with closing(kafka.read_all(topic, {partition: ends[partition]})) as records:
+                for record in takewhile(lambda each: each.offset < end, records):  # noqa: B023
+                    if time.monotonic() > deadline:
+                        return
+                    with suppress(InvalidBatch):
+                        yield read_batch(record.value)

@@ -1,12 +1,14 @@
-"""Encodes the outputs that can be large so that each record is within its topic's size limit."""
+"""Encodes batches of features, alerts and dead letters, so that each record is within its topic's size limit."""
 
 import logging
 from collections.abc import Callable, Iterator
+from itertools import repeat
 
 import pyarrow as pa
 from msgspec.structs import replace
 
-from fraudstream_core.kafka.records import Records
+from fraudstream_core.kafka import headers
+from fraudstream_core.kafka.records import OutputBatch, Records
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.arrow import arrow_messages
 from fraudstream_schemas.codecs.json import encode
@@ -65,3 +67,20 @@ def _without_attributes(rows: pa.RecordBatch) -> pa.RecordBatch:
             field = rows.schema.field(index)
             rows = rows.set_column(index, field, pa.array([value] * len(rows), field.type))
     return rows
+
+
+class FeatureWriter:
+    def __init__(self, kafka: Transport, scored: bool) -> None:
+        self._kafka, self._topic, self._scored = kafka, kafka.topics.features, scored
+        self._partitions = len(kafka.partitions(self._topic))
+
+    def add(self, output: OutputBatch, rows: pa.RecordBatch, source: int, offset: int | None, control: int) -> None:
+        """Adds the rows of a `source` partition, which is processed up to `offset`, under the control topic's offset.
+
+        An empty batch goes too, since the retrainer follows `offset` to know how far the fast path has come.
+        """
+        common = {headers.SOURCE: str(source), headers.CONTROL: str(control), headers.SCORED: str(int(self._scored))}
+        final = common | ({headers.SOURCE_OFFSET: str(offset)} if offset else {})
+        *values, last = batch_values(self._kafka, self._topic, rows)
+        output.add(Records(self._topic, values, None, repeat(source % self._partitions), common))
+        output.add(Records(self._topic, [last], None, [source % self._partitions], final))
