@@ -1,4 +1,4 @@
-"""How a command reads its file."""
+"""The options that say how a file is written, and reading a file by them."""
 
 from contextvars import ContextVar
 from functools import cache
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from fraudstream.cli.terminal import now_ms, stderr
+from fraudstream.cli.context import card_tokens, load_settings
+from fraudstream.cli.terminal import stderr
 from fraudstream_schemas.errors import BadFile, BadSetting
+from fraudstream_schemas.time import wall_clock_ms
 
 if TYPE_CHECKING:
     from fraudstream_producer.stream import Stream
@@ -77,12 +79,11 @@ class ReadsFiles(TyperCommand):
 
 
 def read_stream(path: Path, use_labels: bool = True) -> "Stream":
-    from fraudstream.settings import load_settings
-    from fraudstream_core.pan.tokens import CardTokens
+    """Reads a file by the running command's options, and prints what was guessed or set aside."""
     from fraudstream_producer.files.reader import read_file
 
     settings = load_settings(files=_flags.get({}))
-    stream = read_file(path, now_ms(), use_labels, settings.files, CardTokens(settings.cards, settings.home))
+    stream = read_file(path, wall_clock_ms(), use_labels, settings.files, card_tokens(settings))
     for line in (*stream.notes, *(f"Set aside {path.name}, {row}" for row in stream.skipped.reasons)):
         stderr.print(line, soft_wrap=True)
     if stream.skipped.count > len(stream.skipped.reasons):

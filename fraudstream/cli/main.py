@@ -36,7 +36,7 @@ for commands in (demo, servers, files, backtest, rehearse, compare, links, model
 
 def main() -> None:
     log_as_text()
-    # As an exception, so that servers and drafts are cleaned up on the way out.
+    # Exiting by an exception stops child servers and removes temporary files.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         app(prog_name="fraudstream")
@@ -48,7 +48,7 @@ def main() -> None:
 
 
 def _message(error: Exception) -> str | None:
-    """Words for a fault that the user can mend. Anything else is a bug, and keeps its traceback."""
+    """Returns the message for an error that the user can mend, or None for a bug, which keeps its traceback."""
     from fraudstream_core.redis_client import REDIS_ERRORS
 
     if isinstance(error, REDIS_ERRORS):

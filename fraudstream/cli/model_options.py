@@ -15,4 +15,5 @@ Cascade = Annotated[bool | None, typer.Option(help="Let a cheap model clear most
 
 
 def training_flags(**flags: Any) -> dict[str, Any]:
+    """Returns the options that were given."""
     return {name: value for name, value in flags.items() if value is not None}

@@ -15,20 +15,20 @@ if TYPE_CHECKING:
 def require_safe_outputs(
     outputs: Mapping[str, Path | None], inputs: Iterable[Path | None], settings: "Settings"
 ) -> None:
-    """Call it before any work. `outputs` are by option, and `inputs` are the files and folders that the user named."""
+    """Raises if an output would replace or lie within an input. `outputs` are by the name of their option."""
     sources = {
-        identity: source
+        inode: source
         for source in filter(None, (*inputs, *_always_read(settings)))
-        for identity in _identities((source, *(source.rglob("*") if source.is_dir() else ())))
+        for inode in _inodes((source, *(source.rglob("*") if source.is_dir() else ())))
     }
     taken: dict[Path, str] = {}
     for option, path in outputs.items():
         if path is None:
             continue
         # Writing replaces a link itself, so both where it lies and where it leads count.
-        place, target = Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))
-        for identity in _identities((target, *target.parents, *place.parents)):
-            if source := sources.get(identity):
+        location, target = Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))
+        for inode in _inodes((target, *target.parents, *location.parents)):
+            if source := sources.get(inode):
                 harm = "write into" if source.is_dir() else "overwrite"
                 raise BadSetting(f"{option} {path} would {harm} {source}, which this command reads. Name another file.")
         if target.is_dir():
@@ -53,8 +53,8 @@ def _always_read(settings: "Settings") -> list[Path | None]:
     ]
 
 
-def _identities(paths: Iterable[Path]) -> list[tuple[int, int]]:
-    """Of those that exist: the same under every link and spelling."""
+def _inodes(paths: Iterable[Path]) -> list[tuple[int, int]]:
+    """Returns the device and inode of each path that exists. They are the same under every link to a file."""
     found = []
     for path in paths:
         with suppress(OSError):

@@ -49,7 +49,9 @@ def table(rows: Sequence[Any], width: int) -> Group:
 
     plain = msgspec.to_builtins(rows)
     columns = {
-        name.replace("_", " "): [format_value(row[name]) for row in plain] for name in plain[0] if name != "format"
+        printable(name).replace("_", " "): [format_value(row[name]) for row in plain]
+        for name in plain[0]
+        if name != "format"
     }
     widths = _column_widths(columns, width)
 

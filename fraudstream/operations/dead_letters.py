@@ -30,15 +30,15 @@ class CannotResend(FraudstreamError):
 
 
 def dead_letters(kafka: Kafka, cause: str | None = None) -> Iterator[tuple[str, DeadLetter]]:
-    """Each with its name, `PARTITION:OFFSET` on the dead-letter topic."""
-    for message in kafka.read_all(kafka.topics.dead_letters):
+    """Yields each dead letter with its name, which is `PARTITION:OFFSET` on the dead-letter topic."""
+    for record in kafka.read_all(kafka.topics.dead_letters):
         with suppress(msgspec.DecodeError, ValueError, RecursionError):
-            letter = msgspec.json.decode(message.value or b"", type=DeadLetter)
+            letter = msgspec.json.decode(record.value or b"", type=DeadLetter)
             if cause in (None, letter.cause):
-                yield f"{message.partition}:{message.offset}", letter
+                yield f"{record.partition}:{record.offset}", letter
 
 
-def described(name: str, letter: DeadLetter) -> dict[str, Any]:
+def describe(name: str, letter: DeadLetter) -> dict[str, Any]:
     record = (letter.value or b"").decode(errors="backslashreplace")
     return {
         "name": name,
@@ -50,7 +50,7 @@ def described(name: str, letter: DeadLetter) -> dict[str, Any]:
 
 
 def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes | None, now_ms: int) -> dict[str, Any]:
-    """Sends the letters that can now be read, or `fixed` in the place of one. The letters themselves stay."""
+    """Sends the letters that can now be read, or `fixed` instead of one. The letters themselves stay."""
     if not names and not cause:
         raise CannotResend("Name the dead letters to send again, or give --cause")
     chosen = {name: letter for name, letter in dead_letters(kafka, cause) if not names or name in names}
@@ -94,26 +94,25 @@ def resend(kafka: Kafka, names: Collection[str], cause: str | None, fixed: bytes
 
 
 def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, int, int], Record]:
-    """The records that are still where they came from. A letter's own copy is masked."""
+    """Returns the letters' original records that Kafka still has, since a letter's own copy is masked."""
     wanted = {_origin(letter): letter for letter in letters if letter.topic != kafka.topics.features}
     found = {}
     for topic, partition in {origin[:2] for origin in wanted}:
         offsets = [origin[2] for origin in wanted if origin[:2] == (topic, partition)]
-        last = max(offsets)
-        if topic not in kafka.metadata().topics:
+        if topic not in kafka.metadata().topics or partition not in kafka.partitions(topic):
             continue
-        starts = {partition: min(offsets)} if partition in kafka.partitions(topic) else {}
-        with closing(kafka.read_all(topic, starts)) as messages:
-            for message in takewhile(lambda message: message.offset <= last, messages):  # noqa: B023
-                letter = wanted.get((topic, partition, message.offset))
+        last = max(offsets)
+        with closing(kafka.read_all(topic, {partition: min(offsets)})) as records:
+            for record in takewhile(lambda record: record.offset <= last, records):  # noqa: B023
+                letter = wanted.get((topic, partition, record.offset))
                 # A topic that was made anew has other records at the same offsets.
-                if letter and _is_of(letter, dead_letter(ingest_serde(kafka), message, Rejection(0, "", ""))):
-                    found[_origin(letter)] = message
+                if letter and _same_record(letter, dead_letter(ingest_serde(kafka), record, Rejection(0, "", ""))):
+                    found[_origin(letter)] = record
     return found
 
 
-def _is_of(letter: DeadLetter, again: DeadLetter) -> bool:
-    """Whether both come from one record. An earlier version may have masked less of it."""
+def _same_record(letter: DeadLetter, again: DeadLetter) -> bool:
+    """Returns whether both letters come from one record. An earlier version may have masked less of it."""
     one, other = (masked_record(each.value or b"") or each.value for each in (letter, again))
     # A record whose schema could not be used left no text in its letter, and may be readable by now.
     unread = letter.value.startswith(MAGIC_BYTES) if letter.value else letter.truncated

@@ -1,4 +1,4 @@
-"""A past decision with all that lay behind it, computed again from the log."""
+"""Finds a past decision with its features, reasons and history, and computes it again from the log."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -32,7 +32,7 @@ from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.explain.reasons import top_reasons
 from fraudstream_scorer.model.inputs import Inputs
 
-_READINGS = 3
+_READ_ATTEMPTS = 3
 
 
 class NoDecision(FraudstreamError):
@@ -47,7 +47,7 @@ class Explanation:
     reasons: list[Reason]
     # The card's payments that came earlier in the log and lie within its longest window.
     earlier_payments: list[Transaction]
-    # The most alike of the payments before it whose outcome is known.
+    # The most similar earlier payments whose outcome is known.
     nearest_cases: list[PastCase]
     matches: bool
     # Each value that came out differently, as it was `recorded` and as it is `recomputed`.
@@ -62,37 +62,37 @@ def explain(kafka: Transport[Settings], transaction_id: str) -> Explanation:
     earlier = _earlier_payments(kafka, archive, row)
 
     path = FastPath(settings)
-    path.publish(_controls_behind(kafka, recorded))
+    path.publish(_controls_as_of(kafka, recorded))
     if not path.controls.releases.latest():
-        path.publish(_copied_release(DataDir(settings.home).registry, recorded["release"]))
-    if not (in_force := path.controls.releases.latest()):
+        path.publish(_cached_release(DataDir(settings.home).registry, recorded["release"]))
+    if not (release := path.controls.releases.latest()):
         raise NoDecision(
             f"The release {recorded['release']} of {recorded['model']} cannot be loaded from Kafka or the home folder"
         )
     features = path.features(pa.concat_batches([earlier, row.select(TRANSACTIONS.names).cast(TRANSACTIONS)]))[-1:]
-    again = path.decide(features, explain=False).rows.batch.to_pylist()[0]
+    recomputed = path.decide(features, explain=False).rows.batch.to_pylist()[0]
 
     names = [name for name in settings.features.names if recorded.get(name) is not None]
     differences = {
-        name: {"recorded": _plain(recorded[name]), "recomputed": _plain(again[name])}
+        name: {"recorded": _nan_to_none(recorded[name]), "recomputed": _nan_to_none(recomputed[name])}
         for name in (*names, "score", "decision", "decided_by", "rules")
-        if _plain(recorded[name]) != _plain(_as_stored(again[name], row[name].type))
+        if _nan_to_none(recorded[name]) != _nan_to_none(_as_stored(recomputed[name], row[name].type))
     }
     in_window = (times_ms(earlier) > time_ms - settings.features.horizon_ms) & (times_ms(earlier) <= time_ms)
     return Explanation(
         next(to_structs(Transaction, row)),
         next(to_structs(Decision, row)),
-        {name: _plain(recorded[name]) for name in names},
-        top_reasons(in_force.model, row.select(TRANSACTIONS.names), in_force.model.matrix(row))[0],
+        {name: _nan_to_none(recorded[name]) for name in names},
+        top_reasons(release.model, row.select(TRANSACTIONS.names), release.model.matrix(row))[0],
         list(to_structs(Transaction, earlier.filter(in_window))),
-        _nearest_cases(settings, in_force.model.inputs, row),
+        _nearest_cases(settings, release.model.inputs, row),
         not differences,
         differences,
     )
 
 
 def _nearest_cases(settings: Settings, inputs: Inputs, row: pa.RecordBatch) -> list[PastCase]:
-    for _ in range(_READINGS):
+    for _ in range(_READ_ATTEMPTS):
         # The retrainer may merge the files that were listed, and then leaves them alone for a while.
         with suppress(FileNotFoundError):
             cases = past_cases(settings, inputs, int(times_ms(row)[0]))
@@ -101,12 +101,13 @@ def _nearest_cases(settings: Settings, inputs: Inputs, row: pa.RecordBatch) -> l
 
 
 def _decided_row(kafka: Transport[Settings], archive: Archive, transaction_id: str) -> pa.RecordBatch:
+    """Returns the transaction's row with its features and decision, from the archive or the features topic."""
     tokens = checked_tokens(kafka)
     for stored_id in tokens.stored_ids(transaction_id):
-        with closing(kafka.read_all(kafka.topics.features)) as messages:
+        with closing(kafka.read_all(kafka.topics.features)) as records:
             archived = archive.where("transaction_id", stored_id, reversed(archive.days()))
-            for rows in chain(archived, _mentioning(messages, stored_id)):
-                # A seed's rows were never decided.
+            for rows in chain(archived, _scored_rows(records, stored_id)):
+                # Rows that were imported from a training file have no decision.
                 if "release" in rows.schema.names and len(decided := rows.filter(rows["release"].is_valid())):
                     return tokens.rows(one_batch(pa.table(decided[:1])))
     raise NoDecision(
@@ -115,26 +116,18 @@ def _decided_row(kafka: Transport[Settings], archive: Archive, transaction_id: s
     )
 
 
-def _mentioning(messages: Iterable[Record], transaction_id: str) -> Iterator[pa.RecordBatch]:
+def _scored_rows(records: Iterable[Record], transaction_id: str) -> Iterator[pa.RecordBatch]:
     wanted = transaction_id.encode()
-    for message in messages:
-        if wanted in (message.value or b"") and headers.numbers(message).get(headers.SCORED):
+    for record in records:
+        if wanted in (record.value or b"") and headers.numbers(record).get(headers.SCORED):
             with suppress(InvalidBatch):
-                batch = read_batch(message.value)
+                batch = read_batch(record.value)
                 yield batch.filter(pc.equal(batch["transaction_id"], transaction_id))
 
 
 def _earlier_payments(kafka: Transport[Settings], archive: Archive, row: pa.RecordBatch) -> pa.RecordBatch:
-    """From the history and the log, and from the archive for what retention has taken from the log."""
+    """Returns the card's payments before this one: from the history topic, the archive and the log, in that order."""
     card_id, transaction_id = row["card_id"][0].as_py(), row["transaction_id"][0].as_py()
-    payments: dict[str, dict[str, Any]] = {}
-
-    def gather(batches: Iterable[pa.RecordBatch | pa.Table]) -> None:
-        for batch in batches if card_id else ():
-            for payment in batch.filter(pc.equal(batch["card_id"], card_id)).select(TRANSACTIONS.names).to_pylist():
-                if payments.setdefault(payment["transaction_id"], payment)["transaction_id"] == transaction_id:
-                    return
-
     log_starts = kafka.offsets(kafka.topics.transactions, end=False)
     archived: Iterable[pa.Table] = ()
     if any(log_starts.values()):
@@ -142,13 +135,18 @@ def _earlier_payments(kafka: Transport[Settings], archive: Archive, row: pa.Reco
         days = [day for day in archive.days() if time_ms - reach_ms < day <= time_ms]
         archived = archive.where("card_id", card_id, days)
     history = (batch for source, start in log_starts.items() for batch in history_before(kafka, source, start))
-    gather(chain(history, archived, card_transactions(kafka, card_id)))
-    payments.pop(transaction_id, None)
+    batches = chain(history, archived, card_transactions(kafka, card_id)) if card_id else ()
+    own = (batch.filter(pc.equal(batch["card_id"], card_id)).select(TRANSACTIONS.names) for batch in batches)
+    payments: dict[str, dict[str, Any]] = {}
+    for payment in chain.from_iterable(batch.to_pylist() for batch in own):
+        if payment["transaction_id"] == transaction_id:
+            break
+        payments.setdefault(payment["transaction_id"], payment)
     return pa.RecordBatch.from_pylist(list(payments.values()), TRANSACTIONS)
 
 
-def _controls_behind(kafka: Transport[Settings], decision: dict[str, Any]) -> Iterator[ControlRecord]:
-    """The control topic without what came after the versions that the decision names."""
+def _controls_as_of(kafka: Transport[Settings], decision: dict[str, Any]) -> Iterator[ControlRecord]:
+    """Yields the control records up to the versions of the model, rules and merchant risk that the decision names."""
     merchants_complete = decision["merchant_risk"] is None
     for record in filter(None, map(readable_control, kafka.read_all(kafka.topics.control))):
         if isinstance(record, MerchantChanges):
@@ -162,8 +160,8 @@ def _controls_behind(kafka: Transport[Settings], decision: dict[str, Any]) -> It
             yield record
 
 
-def _copied_release(registry: ModelRegistry, release_id: str) -> list[ControlRecord]:
-    """The home folder keeps the releases that have left the control topic."""
+def _cached_release(registry: ModelRegistry, release_id: str) -> list[ControlRecord]:
+    """Returns the records of a release that has left the control topic, from the home folder's copy."""
     for release in registry.cached_history().releases:
         if release.id == release_id and registry.has_bundle(release.model):
             return [*to_chunks(release.blob, registry.read_bundle(release.model).zipped()), release]
@@ -171,9 +169,9 @@ def _copied_release(registry: ModelRegistry, release_id: str) -> list[ControlRec
 
 
 def _as_stored(value: Any, stored: pa.DataType) -> Any:
-    """A feature may have been stored with fewer digits than it is computed with now."""
+    """Rounds a number to the precision in which it was stored."""
     return pa.scalar(value, stored).as_py() if pa.types.is_floating(stored) else value
 
 
-def _plain(value: Any) -> Any:
+def _nan_to_none(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,4 +1,4 @@
-"""Gives a group whose offsets have expired a place to go on from."""
+"""Commits new offsets for a consumer group whose own have expired."""
 
 from contextlib import closing
 
@@ -20,12 +20,13 @@ def restore_offsets(kafka: Kafka, from_start: bool) -> dict[str, dict[int, int]]
             raise LostOffsets(f"Stop every {role} first: the group {kafka.group(role)} still has members")
         offsets = restored[role] = kafka.offsets(topic, end=False) if from_start else _after_outputs(kafka, role, topic)
         # A fused worker then scores whatever an aggregator left unscored.
-        metadata = UNSCORED if role == "aggregator" and _ran_apart(kafka) else ""
+        metadata = UNSCORED if role == "aggregator" and _has_unscored_batches(kafka) else ""
         set_offsets(kafka, role, topic, {partition: Commit(offset, metadata) for partition, offset in offsets.items()})
     return restored
 
 
 def _after_outputs(kafka: Kafka, role: str, topic: str) -> dict[int, int]:
+    """Returns each partition's first offset that the role's outputs do not cover."""
     offsets: dict[int, int] = {}
     for partition, offset in processed_offsets(kafka, role):
         offsets[partition] = max(offset, offsets.get(partition, 0))
@@ -38,6 +39,6 @@ def _after_outputs(kafka: Kafka, role: str, topic: str) -> dict[int, int]:
     return dict(sorted(offsets.items()))
 
 
-def _ran_apart(kafka: Kafka) -> bool:
-    with closing(kafka.read_all(kafka.topics.features)) as messages:
-        return any(headers.numbers(message).get(headers.SCORED) == 0 for message in messages)
+def _has_unscored_batches(kafka: Kafka) -> bool:
+    with closing(kafka.read_all(kafka.topics.features)) as records:
+        return any(headers.numbers(record).get(headers.SCORED) == 0 for record in records)

@@ -1,4 +1,4 @@
-"""How the detector is doing, as Kafka alone can tell."""
+"""Reports the state of a detector from what Kafka holds."""
 
 import time
 from contextlib import suppress
@@ -17,12 +17,12 @@ _DRIFT_FIELDS = ("window_end", "model", "status", "score_psi", "drifted", "budge
 
 
 def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
-    """Rates are measured over `seconds`."""
+    """Returns the live model, the last drift report, and each role's lag and its rate over `seconds`."""
     topics = kafka.topics
     reads = {"aggregator": topics.transactions, "scorer": topics.features, "retrainer": topics.features}
     if kafka.settings.rekey_from:
         reads = {"rekeyer": kafka.settings.rekey_from} | reads
-    # Says at once if Kafka or the topics are missing.
+    # Raises at once if Kafka or the topics are missing.
     kafka.partitions(topics.transactions)
     workers = {role: kafka.members(role) for role in reads}
     if not workers["scorer"] and is_fused(kafka):
@@ -59,8 +59,8 @@ def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
 
 
 def _last_drift(kafka: Kafka) -> dict[str, Any] | None:
-    for message in reversed(list(kafka.read_all(kafka.topics.drift))):
+    for record in reversed(list(kafka.read_all(kafka.topics.drift))):
         with suppress(msgspec.DecodeError, ValueError, RecursionError):
-            report = msgspec.to_builtins(msgspec.json.decode(message.value or b"", type=DriftReport))
+            report = msgspec.to_builtins(msgspec.json.decode(record.value or b"", type=DriftReport))
             return {name: report[name] for name in _DRIFT_FIELDS}
     return None

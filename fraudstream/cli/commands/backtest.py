@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fraudstream.cli.context import card_tokens, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import Cascade, ModelName, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
@@ -30,32 +31,30 @@ def backtest(
     as_json: AsJson = False,
 ) -> None:
     """Run the live loop over a labelled file, in process, and measure its decisions."""
-    from fraudstream.evaluation import backtest as lab
+    from fraudstream.evaluation import backtest as evaluation
     from fraudstream.evaluation.reports.backtest import figures, write_report
     from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
-    from fraudstream.settings import load_settings
-    from fraudstream_core.pan.tokens import CardTokens
 
     training = training_flags(model=model, cascade=cascade)
     settings = load_settings(label_delay=label_delay, retrain=retrain and {"policy": retrain}, training=training)
     require_safe_outputs({"--out": out, "--report": report}, [file], settings)
     stream = read_stream(file)
     until_ms, train_from_ms = (stream.parse_time(each) if each else None for each in (test_until, train_from))
-    period = lab.Period(stream.parse_time(test_from), until_ms, train_from_ms)
-    lab.require_frauds(stream, period)
+    period = evaluation.Period(stream.parse_time(test_from), until_ms, train_from_ms)
+    evaluation.require_frauds(stream, period)
     rows = len(stream) if until_ms is None else stream.rows_before(until_ms)
-    tokens = CardTokens(settings.cards, settings.home)
+    tokens = card_tokens(settings)
     with open_writer(out, DECISIONS) as writer, progress("Backtest", rows) as advance:
-        run = lab.backtest(
+        run = evaluation.backtest(
             stream, settings, period, advance, lambda scored, _: writer.write_batch(decision_rows(scored, tokens))
         )
     result = figures(run, top_cards) | {"out": str(out)}
     if report:
         write_report(report, file.name, run, result)
-    show(result if as_json else _beside_intervals(result), as_json)
+    show(result if as_json else _with_intervals_as_table(result), as_json)
 
 
-def _beside_intervals(result: dict[str, Any]) -> dict[str, Any]:
+def _with_intervals_as_table(result: dict[str, Any]) -> dict[str, Any]:
     measures = {
         name.replace("_", " "): {"value": result[name], "95% interval": " to ".join(map(format_value, interval))}
         for name, interval in result["intervals"].items()

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.context import card_tokens, connect, load_settings
 from fraudstream.cli.terminal import AsJson, show, stderr
+from fraudstream_schemas.errors import BadSetting
 
 app = typer.Typer()
 
@@ -24,12 +26,8 @@ def token(
     """Print the token that stands for a card number."""
     import pyarrow as pa
 
-    from fraudstream.settings import load_settings
-    from fraudstream_core.pan.tokens import CardTokens
-    from fraudstream_schemas.errors import BadSetting
-
     settings, number = load_settings(), " ".join(words) if words else None
-    tokens = CardTokens(settings.cards, settings.home)
+    tokens = card_tokens(settings)
     if not tokens.enabled:
         raise BadSetting("cards.tokenise is false, so card ids are kept as they come")
     had_key = tokens.fingerprint()
@@ -58,7 +56,5 @@ def adopt_key(as_json: AsJson = False) -> None:
     Every card gets a new token: its windows are rebuilt from the log, and rules and lists must name it again.
     """
     from fraudstream.run.migrations import adopt_key
-    from fraudstream.settings import load_settings
-    from fraudstream_core.kafka.cluster import Kafka
 
-    show(adopt_key(Kafka(load_settings())), as_json)
+    show(adopt_key(connect()), as_json)

@@ -1,11 +1,11 @@
 """The compare command."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
+from fraudstream.cli.context import data_dir, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, Rfecv, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
@@ -16,11 +16,7 @@ from fraudstream_schemas.errors import BadSetting
 app = typer.Typer()
 
 _SEVERAL = " Repeat it or use commas for several, or say all."
-
-
-class SplitBy(StrEnum):
-    TIME = "time"
-    STRATIFIED = "stratified"
+SplitBy = Annotated[Literal["time", "stratified"], typer.Option(help="Test on the last fifth, or on a random one.")]
 
 
 @app.command(cls=ReadsFiles)
@@ -28,7 +24,7 @@ def compare(
     file: File,
     model: Annotated[list[str] | None, typer.Option(metavar="NAME", help=MODEL_HELP + _SEVERAL)] = None,
     imbalance: Annotated[list[str] | None, typer.Option(metavar="WAY", help=IMBALANCE_HELP + _SEVERAL)] = None,
-    split: Annotated[SplitBy, typer.Option(help="Test on the last fifth, or on a random one.")] = SplitBy.TIME,
+    split: SplitBy = "time",
     repeats: Annotated[int, typer.Option(min=1, help="How many stratified splits to average.")] = 1,
     rfecv: Rfecv = None,
     grids: Grids = None,
@@ -43,30 +39,28 @@ def compare(
     from fraudstream.evaluation.comparison.splits import FeatureTable
     from fraudstream.evaluation.reports.comparison import figures, write_report
     from fraudstream.offline.driver import settings_for_stream
-    from fraudstream.settings import load_settings
     from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
-    from fraudstream_retrainer.store.data_dir import DataDir
     from fraudstream_retrainer.training.choices import IMBALANCES, MODELS
 
-    if repeats > 1 and split == SplitBy.TIME:
+    if repeats > 1 and split == "time":
         raise BadSetting("There is only one split by time, so --repeats needs --split stratified")
     settings = load_settings(label_delay=label_delay)
     require_safe_outputs({"--report": report}, [file], settings)
     flags = training_flags(rfecv=rfecv, grids=grids, cascade=cascade)
-    entrants = [
+    candidates = [
         load_settings(training=flags | training_flags(model=name, imbalance=way)).training
-        for name in _listed(model or ["all"], MODELS)
-        for way in _listed(imbalance or [], IMBALANCES) or (None,)
+        for name in _names(model or ["all"], MODELS)
+        for way in _names(imbalance or [], IMBALANCES) or (None,)
     ]
     stream = read_stream(file)
     settings = settings_for_stream(stream, settings)
-    with DataDir(settings.home).staging_folder() as scratch:
+    with data_dir(settings).staging_folder() as staging:
         with progress("Features", len(stream)) as advance:
-            featured = FeatureTable(stream, settings, scratch, advance)
-        splits = [featured.by_time()] if split == SplitBy.TIME else featured.stratified(repeats)
-        with progress("Models", len(entrants) * repeats) as advance:
+            featured = FeatureTable(stream, settings, staging, advance)
+        splits = [featured.by_time()] if split == "time" else featured.stratified(repeats)
+        with progress("Models", len(candidates) * repeats) as advance:
             folder = settings.home / "comparisons"
-            comparison = ranking.compare(featured.trainer, splits, entrants, folder, resume, advance)
+            comparison = ranking.compare(featured.trainer, splits, candidates, folder, resume, advance)
     result: dict[str, Any] = figures(comparison, stream.left_out) | {"report": str(report)}
     leaks = [f"Left out {name}: {why}." for name, why in result["left_out"].items() if why.startswith(LABEL_LEAKAGE)]
     for line in (*leaks, *result["warnings"]):
@@ -75,15 +69,16 @@ def compare(
     if as_json:
         show(result, as_json)
     else:
-        _print(result)
+        _print_ranking(result)
 
 
-def _listed(given: list[str], every: tuple[str, ...]) -> list[str]:
+def _names(given: list[str], every: tuple[str, ...]) -> list[str]:
+    """Returns the names in an option that may be repeated, hold commas, or say `all`."""
     names = [name.strip() for each in given for name in each.split(",")]
     return list(every if "all" in names else dict.fromkeys(names))
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print_ranking(result: dict[str, Any]) -> None:
     rows = (
         {
             "model": row["model"] + " *" * row["sampled"],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from fraudstream.cli.context import connect, load_settings
 from fraudstream.cli.terminal import AsJson, show, stderr
 from fraudstream.console.auth.roles import Role
 from fraudstream_schemas.errors import BadFile, importing_extra
@@ -49,8 +50,6 @@ def reset_user(name: str, as_json: AsJson = False) -> None:
 @users.command("link")
 def sign_in_link(name: str, as_json: AsJson = False) -> None:
     """Print a link that signs the user in once, within an hour."""
-    from fraudstream.settings import load_settings
-
     with _accounts() as accounts:
         link = accounts.link(name, load_settings().listen, _operator())
     if as_json:
@@ -79,7 +78,6 @@ def list_users(as_json: AsJson = False) -> None:
 def preview_rule(condition: Condition, as_json: AsJson = False) -> None:
     """Show what a condition would have caught and cost on the archive."""
     from fraudstream.console.rules.preview import preview
-    from fraudstream.settings import load_settings
 
     settings = load_settings()
     if not (result := preview(settings, condition)):
@@ -103,10 +101,8 @@ def add_rule(
     from fraudstream_schemas.control import Rule
 
     with _store() as store:
-        show(
-            {"version": store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, not_card_numbers)},
-            as_json,
-        )
+        version = store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, not_card_numbers)
+    show({"version": version}, as_json)
 
 
 @rules.command("remove")
@@ -130,14 +126,16 @@ def add_entries(
     values: Values = None,
     field: Field = "card_id",
     file: ValuesFile = None,
-    lasting: Annotated[str, typer.Option("--for", help="Such as 24h or 30d. Without it, for good.")] = "",
+    duration: Annotated[str, typer.Option("--for", help="Such as 24h or 30d. Without it, for good.")] = "",
     note: str = "",
     not_card_numbers: NotCardNumbers = False,
     as_json: AsJson = False,
 ) -> None:
     """Put values on a list."""
     with _store() as store:
-        version = store.add_entries(name, field, _gathered(values, file), lasting, note, _operator(), not_card_numbers)
+        version = store.add_entries(
+            name, field, _all_values(values, file), duration, note, _operator(), not_card_numbers
+        )
     show({"version": version}, as_json)
 
 
@@ -147,7 +145,7 @@ def remove_entries(
 ) -> None:
     """Take values off whichever list holds them."""
     with _store() as store:
-        show({"version": store.remove_entries(field, _gathered(values, file), _operator())}, as_json)
+        show({"version": store.remove_entries(field, _all_values(values, file), _operator())}, as_json)
 
 
 @lists.command("show")
@@ -165,7 +163,6 @@ def show_entries(
 
 @contextmanager
 def _accounts() -> Iterator["Accounts"]:
-    from fraudstream.settings import load_settings
 
     with importing_extra("console"):
         from fraudstream.console.auth.accounts import Accounts
@@ -176,21 +173,18 @@ def _accounts() -> Iterator["Accounts"]:
 
 @contextmanager
 def _store() -> Iterator["RuleStore"]:
-    from fraudstream.settings import load_settings
-    from fraudstream_core.kafka.cluster import Kafka
 
     with importing_extra("console"):
         from fraudstream.console.db.database import Database
         from fraudstream.console.rules.store import RuleStore
-        from fraudstream_core.kafka.admin import create_topics
-    kafka = Kafka(load_settings())
-    create_topics(kafka)
+
+        kafka = connect(make_topics=True)
     with closing(Database(kafka.settings)) as database:
         yield RuleStore(kafka, database)
 
 
 def _operator() -> str:
-    """For the audit trail. No user's name has a colon."""
+    """Returns the name for the audit trail. Its colon keeps it apart from every console user's name."""
     try:
         return f"shell:{getpass.getuser()}"
     except (KeyError, OSError):  # A container's user often has no name.
@@ -202,10 +196,10 @@ def _show_once(credentials: "Credentials", as_json: bool) -> None:
     stderr.print("Only hashes of these are stored, so they cannot be shown again.")
 
 
-def _gathered(values: list[str] | None, file: Path | None) -> list[str]:
+def _all_values(values: list[str] | None, file: Path | None) -> list[str]:
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines() if file else []
     except UnicodeDecodeError as error:
         raise BadFile(f"Cannot read {file}: it is not UTF-8 text") from error
-    # The file's come first, so that a refusal names its line.
+    # The file's values come first, so that a refusal names its line.
     return [*map(str.strip, lines), *(values or ())]

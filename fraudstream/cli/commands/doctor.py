@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
+from fraudstream.cli.context import connect, load_settings
 from fraudstream.cli.terminal import AsJson, show, stdout
 from fraudstream.operations.printable import printable
 
@@ -24,21 +25,17 @@ def doctor(
 ) -> None:
     """Check the servers, topics and newest records, and say how to mend each finding. It writes nothing."""
     from fraudstream.operations.doctor.examination import examine
-    from fraudstream.settings import load_settings
-    from fraudstream_core.kafka.cluster import Kafka
 
-    findings = examine(Kafka(load_settings()), sample)
+    findings = examine(connect(), sample)
     faults, warnings = (sum(each.level == level for each in findings) for level in ("fault", "warning"))
     if as_json:
         show({"faults": faults, "warnings": warnings, "findings": list(map(asdict, findings))}, as_json)
     else:
-        table = Table.grid(padding=(0, 2))
-        for _ in range(3):
-            table.add_column(overflow="fold")
+        table = Table.grid("", "", Column(overflow="fold"), padding=(0, 2))
         for each in findings:
-            mend = Text(f"\nMend: {printable(each.mend)}", "bold") if each.mend else ""
+            advice = Text(f"\nMend: {printable(each.mend)}", "bold") if each.mend else ""
             table.add_row(
-                Text(each.level, _STYLES[each.level]), each.check, Text.assemble(printable(each.detail), mend)
+                Text(each.level, _STYLES[each.level]), each.check, Text.assemble(printable(each.detail), advice)
             )
         stdout.print(table, f"\n{faults} fault(s) and {warnings} warning(s).")
     raise typer.Exit(1 if faults else 0)
@@ -50,7 +47,6 @@ def acls(
     as_json: AsJson = False,
 ) -> None:
     """Print a script that grants the least ACLs for these settings. It needs no servers."""
-    from fraudstream.settings import load_settings
     from fraudstream_core.kafka.acls import acl_script, grants
 
     needed = grants(load_settings())

@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.context import card_tokens, connect, data_dir, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
-from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, now_ms, progress, show
+from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show
+from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 app = typer.Typer()
 
@@ -28,32 +30,26 @@ def train(
     """Train a model on a labelled file, and save its bundle."""
     from fraudstream.evaluation.inspection import training_notes
     from fraudstream.offline.files import train_file
-    from fraudstream.settings import load_settings
-    from fraudstream_core.kafka.admin import create_topics
-    from fraudstream_core.kafka.cluster import Kafka
     from fraudstream_core.pan.key_check import checked_tokens
     from fraudstream_retrainer.deployment.manual import promote as make_live
     from fraudstream_retrainer.deployment.registry import ModelRecord
-    from fraudstream_retrainer.store.data_dir import DataDir
-    from fraudstream_schemas.time import to_datetime
 
     training = training_flags(model=model, imbalance=imbalance, rfecv=rfecv, grids=grids, cascade=cascade)
     settings, stream = load_settings(label_delay=label_delay, training=training), read_stream(file)
-    kafka, home = Kafka(settings), DataDir(settings.home)
+    kafka, home = connect(settings, make_topics=promote), data_dir(settings)
     if promote:
-        create_topics(kafka)
         checked_tokens(kafka).check_key()
-    with home.staging_folder() as scratch, progress("Training", len(stream)) as advance:
-        first = train_file(stream, settings, scratch, now_ms(), advance, keep=promote)
-        version, manifest = first.bundle.version, first.bundle.manifest
-        home.registry.save(first.bundle, first.merchant_risk)
+    with home.staging_folder() as folder, progress("Training", len(stream)) as advance:
+        trained = train_file(stream, settings, folder, wall_clock_ms(), advance, keep=promote)
+        version, manifest = trained.bundle.version, trained.bundle.manifest
+        home.registry.save(trained.bundle, trained.merchant_risk)
         kind = "" if settings.training.is_default else f" --model {manifest.training.method}"
         origin = version, manifest.training.as_of, f"train {file.name}{kind}"
         home.registry.register(ModelRecord(*origin, promoted=False, why="trained without --promote"))
         if promote:
-            make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(now_ms())}")
+            make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(wall_clock_ms())}")
             home.registry.register(ModelRecord(*origin, promoted=True, why="promoted by hand"))
-            home.submit_import(scratch)
+            home.submit_import(folder)
     result = {
         "model": version,
         "method": manifest.training.method,
@@ -66,7 +62,7 @@ def train(
         "decline_threshold": manifest.thresholds.decline,
         "notes": training_notes(manifest.training.params),
         "used": manifest.inputs.names,
-        "left_out": first.left_out,
+        "left_out": trained.left_out,
     }
     show(result, as_json)
 
@@ -77,22 +73,17 @@ def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJs
     from fraudstream.offline.driver import settings_for_stream
     from fraudstream.offline.files import compute_features, feature_schema
     from fraudstream.offline.output import open_writer
-    from fraudstream.settings import load_settings
-    from fraudstream_core.pan.tokens import CardTokens
 
     settings = load_settings(label_delay=label_delay)
     require_safe_outputs({"--out": out}, [file], settings)
     stream, rows = read_stream(file), 0
-    settings, tokens = settings_for_stream(stream, settings), CardTokens(settings.cards, settings.home)
+    settings, tokens = settings_for_stream(stream, settings), card_tokens(settings)
     as_sent = tokens.encrypted_by_chance(batch["transaction_id"] for batch in stream.batches())
     with open_writer(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
         for batch in compute_features(stream, settings, advance):
             writer.write_batch(batch.set_column(0, batch.field(0), tokens.decrypt_ids(batch[0])) if as_sent else batch)
             rows += len(batch)
-    show(
-        {"transactions": rows, "set_aside": len(stream) + stream.skipped.count - rows, "out": str(out)},
-        as_json,
-    )
+    show({"transactions": rows, "set_aside": len(stream) + stream.skipped.count - rows, "out": str(out)}, as_json)
 
 
 @app.command(cls=ReadsFiles)
@@ -106,31 +97,18 @@ def score(
     """Write a score, a decision and reasons for each transaction. Needs no servers."""
     from fraudstream.offline.files import load_model, score_stream, scoring_path
     from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
-    from fraudstream.settings import load_settings
-    from fraudstream_core.pan.tokens import CardTokens
-    from fraudstream_retrainer.store.data_dir import DataDir
 
     settings = load_settings()
     require_safe_outputs({"--out": out}, [file, history], settings)
     stream = read_stream(file, use_labels=False)
-    chosen, records = load_model(DataDir(settings.home).registry, model)
-    path, earlier = (
-        scoring_path(settings, chosen, records),
-        read_stream(history, use_labels=False) if history else None,
-    )
-    rows, alerts, tokens = 0, 0, CardTokens(settings.cards, settings.home)
+    chosen, records = load_model(data_dir(settings).registry, model)
+    path = scoring_path(settings, chosen, records)
+    earlier = read_stream(history, use_labels=False) if history else None
+    rows, alerts, tokens = 0, 0, card_tokens(settings)
     with open_writer(out, DECISIONS) as writer, progress("Scoring", len(stream)) as advance:
         for scored in score_stream(stream, path, advance, earlier):
             writer.write_batch(decision_rows(scored, tokens))
             rows, alerts = rows + len(scored.rows.batch), alerts + len(scored.reasons)
     set_aside = len(stream) + stream.skipped.count - rows
-    show(
-        {
-            "model": chosen.version,
-            "transactions": rows,
-            "alerts": alerts,
-            "set_aside": set_aside,
-            "out": str(out),
-        },
-        as_json,
-    )
+    result = {"model": chosen.version, "transactions": rows, "alerts": alerts, "set_aside": set_aside, "out": str(out)}
+    show(result, as_json)

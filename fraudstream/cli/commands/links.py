@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.context import card_tokens, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.terminal import AsJson, File, Out, show
@@ -29,14 +30,12 @@ def links(
     from fraudstream.investigation.links.groups import MEMBERS, find_groups
     from fraudstream.investigation.links.payments import Payments
     from fraudstream.offline.output import open_writer
-    from fraudstream.settings import load_settings
-    from fraudstream_core.pan.tokens import CardTokens
 
     settings = load_settings()
     require_safe_outputs({"--out": out}, [file], settings)
     with open_writer(out, MEMBERS) as writer:
         stream = read_stream(file)
-        payments = Payments.of(stream.batches(), CardTokens(settings.cards, settings.home))
+        payments = Payments.of(stream.batches(), card_tokens(settings))
         if not len(payments):
             raise BadFile(
                 f"{file.name} has no card_id, so there are no cards to link. Say which with --column card_id=NAME."

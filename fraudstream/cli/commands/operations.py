@@ -2,17 +2,14 @@
 
 from collections import Counter, deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from fraudstream.cli.context import connect, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
-from fraudstream.cli.terminal import AsJson, now_ms, progress, show
-from fraudstream.operations.printable import printable
-
-if TYPE_CHECKING:
-    from fraudstream.settings import Settings
-    from fraudstream_core.kafka.cluster import Kafka
+from fraudstream.cli.terminal import AsJson, progress, show
+from fraudstream_schemas.time import wall_clock_ms
 
 app = typer.Typer()
 letters = typer.Typer(help="List the records that got no decision, or send them again.", no_args_is_help=True)
@@ -23,13 +20,6 @@ Cause = Annotated[str | None, typer.Option(help="Only those of this cause, such 
 _SHOWN_PAYMENTS = 20
 
 
-def _kafka() -> "Kafka[Settings]":
-    from fraudstream.settings import load_settings
-    from fraudstream_core.kafka.cluster import Kafka
-
-    return Kafka(load_settings())
-
-
 @app.command()
 def status(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure the rates.")] = 2,
@@ -38,7 +28,7 @@ def status(
     """Show each role's lag and rate, the live model, the last drift report and the dead letters."""
     from fraudstream.operations import status
 
-    show(status.status(_kafka(), seconds), as_json)
+    show(status.status(connect(), seconds), as_json)
 
 
 @app.command()
@@ -48,7 +38,7 @@ def explain(transaction_id: Annotated[str, typer.Argument(metavar="ID")], as_jso
 
     from fraudstream.operations import explain
 
-    result = msgspec.to_builtins(explain.explain(_kafka(), transaction_id))
+    result = msgspec.to_builtins(explain.explain(connect(), transaction_id))
     if not as_json:
         payments = result.pop("earlier_payments")
         columns = ("transaction_id", "event_time", "amount", "merchant_id")
@@ -66,7 +56,7 @@ def explain(transaction_id: Annotated[str, typer.Argument(metavar="ID")], as_jso
         ]
         result["attributes"] = result["transaction"].pop("attributes", {})
         result["differences"] = [{"differs": name, **values} for name, values in result["differences"].items()]
-    show(result if as_json else printable(result), as_json)
+    show(result, as_json)
 
 
 @app.command(cls=ReadsFiles)
@@ -76,16 +66,12 @@ def warm(
 ) -> None:
     """Fill the windows with what came before the transactions topic begins, without writing to it."""
     from fraudstream.operations import warm
-    from fraudstream.operations.live_inputs import require_live_inputs
-    from fraudstream_core.kafka.admin import create_topics
-    from fraudstream_core.pan.key_check import checked_tokens
 
-    kafka, stream = _kafka(), read_stream(file, use_labels=False) if file else None
-    batches = stream.batches() if stream else warm.archived_days(kafka.settings)
-    create_topics(kafka)
+    settings, stream = load_settings(), read_stream(file, use_labels=False) if file else None
+    batches = stream.batches() if stream else warm.archived_days(settings)
+    kafka = connect(settings, make_topics=True)
     if stream:
-        checked_tokens(kafka).check_key()
-        require_live_inputs(kafka, stream, windows_only=True)
+        warm.require_fit_to_send(kafka, stream, windows_only=True)
     with progress("Warming", len(stream or ())) as advance:
         result = warm.warm(kafka, batches, advance)
     show(result, as_json)
@@ -101,7 +87,7 @@ def restore_offsets(
 
     rows = [
         {"role": role, "partition": partition, "offset": offset}
-        for role, offsets in restore_offsets(_kafka(), from_start).items()
+        for role, offsets in restore_offsets(connect(), from_start).items()
         for partition, offset in offsets.items()
     ]
     show({"restored": len(rows), "offsets": rows}, as_json)
@@ -114,14 +100,14 @@ def list_letters(
     as_json: AsJson = False,
 ) -> None:
     """Count the dead letters by cause, and show the newest."""
-    from fraudstream.operations.dead_letters import dead_letters, described
+    from fraudstream.operations.dead_letters import dead_letters, describe
     from fraudstream_schemas.events import DeadLetter
 
     causes, newest = Counter[str](), deque[tuple[str, DeadLetter]](maxlen=limit)
-    for name, letter in dead_letters(_kafka(), cause):
+    for name, letter in dead_letters(connect(), cause):
         causes[letter.cause] += 1
         newest.append((name, letter))
-    show({"total": causes.total(), "causes": dict(causes), "letters": [described(*each) for each in newest]}, as_json)
+    show({"total": causes.total(), "causes": dict(causes), "letters": [describe(*each) for each in newest]}, as_json)
 
 
 @letters.command()
@@ -134,4 +120,4 @@ def resend(
     """Send dead letters to their topic again. Those that still cannot be read are named and left."""
     from fraudstream.operations.dead_letters import resend
 
-    show(resend(_kafka(), names or [], cause, fixed.read_bytes().strip() if fixed else None, now_ms()), as_json)
+    show(resend(connect(), names or [], cause, fixed.read_bytes().strip() if fixed else None, wall_clock_ms()), as_json)

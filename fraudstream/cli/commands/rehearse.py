@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.context import load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show
+from fraudstream_schemas.time import DAY_MS, to_date
 
 app = typer.Typer()
 
@@ -30,30 +32,28 @@ def rehearse(
 
     from fraudstream.evaluation import rehearsal
     from fraudstream.evaluation.reports.rehearsal import event_log, write_rehearsal
-    from fraudstream.settings import load_settings
     from fraudstream_producer.simulator.scenarios import SCENARIOS, scenario_named
-    from fraudstream_schemas.time import DAY_MS, to_date
 
-    settings, script = load_settings(label_delay=label_delay), scenario_named(scenario)
-    script_file = None if scenario in SCENARIOS else Path(scenario)
-    require_safe_outputs({"--report": report}, [file, script_file], settings)
+    settings, plan = load_settings(label_delay=label_delay), scenario_named(scenario)
+    scenario_file = None if scenario in SCENARIOS else Path(scenario)
+    require_safe_outputs({"--report": report}, [file, scenario_file], settings)
     names = list(dict.fromkeys(name.strip() for name in policies.split(",")))
-    own = read_stream(file) if file else None
-    if own and scenario in SCENARIOS:
-        script = script.fitted_to(own.span_ms // DAY_MS + 1)
-    staging = rehearsal.RehearsalData.of(script if seed is None else script.model_copy(update={"seed": seed}), own)
+    stream = read_stream(file) if file else None
+    if stream and scenario in SCENARIOS:
+        plan = plan.fitted_to(stream.span_ms // DAY_MS + 1)
+    data = rehearsal.RehearsalData.of(plan if seed is None else plan.model_copy(update={"seed": seed}), stream)
     if live_from:
-        staging = replace(staging, start_ms=staging.stream.parse_time(live_from))
+        data = replace(data, start_ms=data.stream.parse_time(live_from))
 
-    rows, shared = len(staging.stream), staging.stream.rows_before(staging.start_ms)
+    rows, shared = len(data.stream), data.stream.rows_before(data.start_ms)
     with progress("Rehearsal", shared + len(names) * (rows - shared)) as advance:
-        results = rehearsal.rehearse(staging, settings, names, advance)
+        results = rehearsal.rehearse(data, settings, names, advance)
     figures = {name: result.figures() for name, result in results.items()}
     summary = {
-        "scenario": staging.name,
+        "scenario": data.name,
         "transactions": rows,
-        "live_from": to_date(staging.start_ms),
-        "onset": staging.onset_ms and to_date(staging.onset_ms),
+        "live_from": to_date(data.start_ms),
+        "onset": data.onset_ms and to_date(data.onset_ms),
         "report": report and str(report),
     }
     if as_json:
@@ -65,4 +65,4 @@ def rehearse(
         }
         show(summary | {"measure": measures, "events": event_log(results[names[-1]])}, False)
     if report:
-        write_rehearsal(report, staging, results)
+        write_rehearsal(report, data, results)

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.context import connect, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.logs import log_as_json
 from fraudstream.cli.terminal import AsJson, LabelDelay, progress, show, stderr, stop_on_signal
+from fraudstream_schemas.errors import BadSetting, Unreachable
 
 app = typer.Typer()
 
@@ -29,22 +31,15 @@ def sandbox(
 ) -> None:
     """Run local Kafka and Redis, with the topics made, until interrupted."""
     from fraudstream.sandbox import servers
-    from fraudstream.settings import load_settings
-    from fraudstream_core.kafka.admin import create_topics
-    from fraudstream_core.kafka.cluster import Kafka
-    from fraudstream_schemas.errors import Unreachable
 
     with servers.sandbox(kafka_port, redis_port) as running:
         addresses = running.addresses
-        create_topics(Kafka(load_settings().on_sandbox(**addresses)))
+        connect(load_settings().on_sandbox(**addresses), make_topics=True)
         stop = stop_on_signal()
         if as_json:
             show(addresses, as_json)
         else:
-            print(
-                f"export FRAUDSTREAM_KAFKA={addresses['kafka']} FRAUDSTREAM_REDIS={addresses['redis']}",
-                flush=True,
-            )
+            print(f"export FRAUDSTREAM_KAFKA={addresses['kafka']} FRAUDSTREAM_REDIS={addresses['redis']}", flush=True)
         stderr.print("Kafka and Redis are ready. Ctrl-C stops them and deletes their data.")
         while not stop.wait(0.5):
             for server in (running.kafka, running.redis):
@@ -64,7 +59,6 @@ def run(
         log_as_json()
     stop = stop_on_signal()
     from fraudstream.run.roles import run_roles
-    from fraudstream.settings import load_settings
 
     run_roles(load_settings(), set(roles), stop, skip_gap, metrics)
 
@@ -81,16 +75,11 @@ def replay(
 ) -> None:
     """Send transactions to Kafka, and their labels after the delay."""
     from fraudstream.offline.driver import settings_for_stream
-    from fraudstream.operations.live_inputs import require_live_inputs
-    from fraudstream.settings import load_settings
+    from fraudstream.operations.warm import require_fit_to_send
     from fraudstream_aggregator.recovery.backfill import Backfill
-    from fraudstream_core.kafka.admin import create_topics
-    from fraudstream_core.kafka.cluster import Kafka
-    from fraudstream_core.pan.key_check import checked_tokens
     from fraudstream_producer.pacing import Pace
     from fraudstream_producer.service import Replay
     from fraudstream_producer.simulator.scenarios import scenario_named, simulate
-    from fraudstream_schemas.errors import BadSetting
 
     if (file is None) == (scenario is None):
         raise BadSetting("Give either a FILE or --scenario NAME")
@@ -98,14 +87,11 @@ def replay(
         raise BadSetting("Give either --rate or --speed")
     stream = read_stream(file) if file else simulate(scenario_named(scenario or ""))
     settings = settings_for_stream(stream, load_settings(label_delay=label_delay))
-    kafka = Kafka(settings)
-    create_topics(kafka)
+    kafka = connect(settings, make_topics=True)
     if file:
-        checked_tokens(kafka).check_key()
-        require_live_inputs(kafka, stream, windows_only=warm)
+        require_fit_to_send(kafka, stream, windows_only=warm)
     decide_from_ms = int(stream.times[-1]) + 1 if warm else 0
     with progress("Replaying", len(stream)) as advance:
-        sent = Replay(kafka, Backfill, Pace(rate, speed), 0, decide_from_ms, advance).run(
-            stream, settings.label_delay.ms
-        )
+        replay = Replay(kafka, Backfill, Pace(rate, speed), 0, decide_from_ms, advance)
+        sent = replay.run(stream, settings.label_delay.ms)
     show(asdict(sent) | {"set_aside": stream.skipped.count}, as_json)

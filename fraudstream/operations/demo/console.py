@@ -1,14 +1,14 @@
-"""The console of a demo."""
+"""Opens the console on a demo's detector."""
 
 import socket
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.server import listening
-from fraudstream.run.roles import start_roles
+from fraudstream.operations.demo.detector import LocalDetector
 from fraudstream.settings import Settings
-from fraudstream_schemas.errors import FraudstreamError, importing_extra
+from fraudstream_schemas.errors import importing_extra
 
 with importing_extra("console"):
     from fraudstream.console.auth.accounts import Accounts
@@ -17,31 +17,30 @@ with importing_extra("console"):
 _USER = "demo"
 
 
-class DemoConsole:
-    """Made before the demo runs, so that a missing extra or a taken port is named at once."""
+def console_address(settings: Settings) -> tuple[str, int]:
+    """Returns the host and port that the console will listen on, or raises if they are in use."""
+    with listening(settings.listen) as listener:
+        return listener.getsockname()[:2]
 
-    def __init__(self, settings: Settings) -> None:
-        with listening(settings.listen) as listener:
-            self._address: tuple[str, int] = listener.getsockname()[:2]
 
-    def open(self, settings: Settings, stack: ExitStack) -> str:
-        """Serves until the stack closes, and returns the words that tell how to sign in."""
-        # The demo's users and cases stay out of any database that the settings name.
-        settings = settings.model_copy(update={"console": settings.console.model_copy(update={"database": None})})
-        with closing(Database(settings)) as database:
-            accounts = Accounts(database)
-            admin = accounts.add(_USER, Role.admin, _USER)
-            link = accounts.link(_USER, settings.listen, _USER)
-        child = start_roles(settings, settings.home / "console.log", "console")
-        stack.callback(child.stop)
-        while child.running:
-            try:
-                socket.create_connection(self._address, 1).close()
-            except OSError:
-                time.sleep(0.1)
-            else:
-                return (
-                    f"The console is open. This link signs you in once:\n\n  {link}\n\n"
-                    f"The user {_USER} has the password {admin.password} and the token {admin.token}"
-                )
-        raise FraudstreamError(f"The console has stopped: {child.log_tail()}")
+def open_console(detector: LocalDetector, address: tuple[str, int]) -> str:
+    """Starts the console with one administrator, and returns the message that says how to sign in."""
+    # The demo's users and cases stay out of any database that the settings name.
+    own_database = detector.settings.console.model_copy(update={"database": None})
+    settings = detector.settings = detector.settings.model_copy(update={"console": own_database})
+    with closing(Database(settings)) as database:
+        accounts = Accounts(database)
+        admin = accounts.add(_USER, Role.admin, _USER)
+        link = accounts.link(_USER, settings.listen, _USER)
+    detector.start_roles("console")
+    while True:
+        detector.require_running()
+        try:
+            socket.create_connection(address, 1).close()
+        except OSError:
+            time.sleep(0.1)
+        else:
+            return (
+                f"The console is open. This link signs you in once:\n\n  {link}\n\n"
+                f"The user {_USER} has the password {admin.password} and the token {admin.token}"
+            )

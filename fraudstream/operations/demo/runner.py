@@ -1,217 +1,141 @@
-"""The whole system on local servers: train on a stream's first part, then replay the rest."""
+"""The steps of a demo: start the detector, train its first model, replay, and read the decisions back."""
 
 import logging
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import cache
 from typing import Any
 
 import msgspec
 import pyarrow as pa
-from pydantic import SecretStr
 
 from fraudstream.evaluation.backtest import Period, backtest
-from fraudstream.evaluation.metrics import Outcomes, detection
-from fraudstream.evaluation.policy_metrics import first_alarms
-from fraudstream.offline.driver import Driver, settings_for_stream
+from fraudstream.evaluation.metrics import Outcomes
+from fraudstream.offline.driver import Driver
 from fraudstream.offline.files import train_file
-from fraudstream.run.roles import start_roles
-from fraudstream.sandbox.processes import Child
-from fraudstream.sandbox.servers import NoServers, sandbox
+from fraudstream.operations.demo.detector import LocalDetector
+from fraudstream.operations.demo.state import DemoState
+from fraudstream.sandbox.servers import NoServers
 from fraudstream.settings import Settings
 from fraudstream_aggregator.recovery.backfill import Backfill
-from fraudstream_core.kafka.admin import create_topics
-from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.records import TopicPartition, to_bytes
-from fraudstream_core.kafka.transport import BEGINNING
-from fraudstream_core.mapping.config import FieldMapping
-from fraudstream_core.pan.card_key import CardKey
+from fraudstream_core.kafka.transport import BEGINNING, Transport
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.service import Replay
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.deployment.manual import promote
 from fraudstream_retrainer.deployment.registry import ModelRecord
-from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.drift import DriftReport
-from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Alert, Decision
-from fraudstream_schemas.time import to_ms
 from fraudstream_scorer.stage import Scored
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class DemoState:
-    """What the live view shows."""
-
-    total: int
-    stage: str = "Starting"
-    bus: str = "kafka"
-    addresses: dict[str, str] = field(default_factory=dict)
-    decisions: int = 0
-    alerts: int = 0
-    latest: Decision | None = None
-    latest_alerts: list[Alert] = field(default_factory=list)
-    drift: list[DriftReport] = field(default_factory=list)
-    models: list[ModelRecord] = field(default_factory=list)
-
-    def see(self, decisions: list[Decision], alerts: list[Alert]) -> None:
-        self.decisions += len(decisions)
-        self.alerts += len(alerts)
-        self.latest = decisions[-1] if decisions else self.latest
-        self.latest_alerts = (self.latest_alerts + alerts)[-5:]
-
-
 class Demo:
-    def __init__(self, stream: Stream, settings: Settings, start_ms: int, rate: float | None) -> None:
-        self._stream, self.settings = stream, settings_for_stream(stream, settings)
-        self._start_ms, self._rate = start_ms, rate
-        self.state = DemoState(total=len(stream) - stream.rows_before(start_ms))
+    """Trains on the rows before `start_ms`, and decides the rest. `search` is for the first model's hyperparameters."""
 
-    def run(self, stack: ExitStack, onset_ms: int | None) -> dict[str, Any]:
-        """The servers and the workers stay up until the stack closes."""
-        self.state.stage = "Starting Kafka and Redis"
+    def __init__(self, stream: Stream, settings: Settings, start_ms: int, rate: float | None, search: bool) -> None:
+        self._stream, self._settings, self._start_ms, self._rate = stream, settings, start_ms, rate
+        self._search = search
+        self.state = DemoState(len(stream) - stream.rows_before(start_ms))
+
+    def run(self, stack: ExitStack, await_kernels: Callable[[], object]) -> Outcomes:
+        """Returns the decisions with their labels. The detector stays up until the stack closes."""
+        # The stack closes in reverse, so the thread has ended before the detector is stopped.
+        self.detector = LocalDetector(self._settings, stack.enter_context(ExitStack()))
+        thread = ThreadPoolExecutor(1, "demo")
+        stack.callback(thread.shutdown, cancel_futures=True)
         try:
-            self.state.addresses = stack.enter_context(sandbox()).addresses
+            self._start(thread, await_kernels)
         except NoServers as error:
             log.warning("%s The demo runs the same stages in this process instead.", error)
-            self.state.bus = "in-process"
-        outcomes = self._over_kafka(stack) if self.state.addresses else self._in_process()
-        self.state.stage = "Done"
-        return self._summary(outcomes, onset_ms)
+            return self._run_in_process()
+        return Outcomes.of(self._stream, self._replay(thread, stack))
 
-    def _in_process(self) -> Outcomes:
-        def watch(scored: Scored, driver: Driver) -> None:
-            self.state.stage = "Replaying in process"
-            self.state.see(list(scored.decisions()), scored.alerts())
-            self.state.drift = list(driver.drift_reports)
-            self.state.models = list(driver.models)
+    def _start(self, thread: Executor, await_kernels: Callable[[], object]) -> None:
+        """Trains the first model and promotes it, while the thread starts the servers and then the workers."""
+        self.state.enter("Starting Kafka and Redis, and training the first model")
+        detector, home = self.detector, self.detector.home
+        servers = thread.submit(detector.start_servers)
 
-        self.state.stage = "Training the first model"
-        return backtest(self._stream, self.settings, Period(self._start_ms), on_scored=watch).outcomes
+        def start_workers() -> None:
+            servers.result()
+            await_kernels()
+            detector.start_workers(self._history())
 
-    def _over_kafka(self, stack: ExitStack) -> Outcomes:
-        folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-demo-")))
-        addresses, state = self.state.addresses, self.state
-        # The stream's tokens are already made, with the key of the real home.
-        key = CardKey(self.settings.cards, self.settings.home).read()
-        cards = self.settings.cards.model_copy(update={"key": key and SecretStr(key)})
-        own = {"home": folder, "cards": cards, "mapping": FieldMapping(), "rekey_from": None}
-        settings = self.settings.on_sandbox(addresses["kafka"], addresses["redis"]).model_copy(update=own)
-        self.settings = settings
-        kafka, home = Kafka(settings), DataDir(folder)
-        create_topics(kafka)
+        workers = cache(lambda: thread.submit(start_workers))
 
-        state.stage = "Training the first model"
-        with home.staging_folder() as scratch:
-            model = train_file(self._stream, settings, scratch, self._start_ms, lambda rows: None, keep=True)
-            home.submit_import(scratch)
+        def on_rows(_count: int) -> None:
+            if servers.done():
+                servers.result()
+            # The first rows have compiled the aggregator's kernels, so the worker now finds them in Numba's cache.
+            workers()
+
+        with home.staging_folder() as folder:
+            model = train_file(self._stream, self._settings, folder, self._start_ms, on_rows, True, self._search)
+            self.state.addresses = servers.result()
+            home.submit_import(folder)
+        self.state.enter("Starting the workers")
+        version, trained_at = model.bundle.version, model.bundle.manifest.training.as_of
         home.registry.save(model.bundle, model.merchant_risk)
-        home.registry.register(
-            ModelRecord(model.bundle.version, model.bundle.manifest.training.as_of, "demo", True, "first")
-        )
-        promote(kafka, home.registry, model.bundle.version, "first model")
+        home.registry.register(ModelRecord(version, trained_at, "demo", True, "first"))
+        promote(detector.kafka, home.registry, version, "first model")
+        workers().result()
 
-        state.stage = "Starting the workers"
-        children = []
-        for roles in (("aggregator", "scorer"), ("retrainer",)):
-            children.append(start_roles(settings, folder / f"{roles[0]}.log", *roles))
-            stack.callback(children[-1].stop)
-        while not (kafka.members("aggregator") and kafka.members("retrainer")):
-            _require_running(children)
-            time.sleep(0.1)
+    def _history(self) -> Iterator[pa.RecordBatch]:
+        """Yields the rows before the start that the cards' windows still hold."""
+        from_ms = self._start_ms - self._settings.features.retention_ms
+        for batch in self._stream.batches():
+            first, stop = times_ms(batch).searchsorted([from_ms, self._start_ms])
+            if first < stop:
+                yield batch[first:stop]
 
-        state.stage = "Warming the windows"
-        replay = Replay(
-            kafka,
-            Backfill,
-            Pace(rate=self._rate),
-            self._start_ms - settings.features.retention_ms,
-            self._start_ms,
-            on_sent=lambda rows: _require_running(children),
-        )
-        pool = ThreadPoolExecutor(1, "replay")
-        stack.callback(pool.shutdown, wait=False)
+    def _replay(self, thread: Executor, stack: ExitStack) -> pa.Table:
+        self.state.enter("Replaying through Kafka")
+        detector, kafka = self.detector, self.detector.kafka
+        replay = Replay(kafka, Backfill, Pace(rate=self._rate), self._start_ms, self._start_ms)
         stack.callback(replay.cancel)
-        sending = pool.submit(replay.run, self._stream, settings.label_delay.ms)
+        sending = thread.submit(replay.run, self._stream, self._settings.label_delay.ms)
 
         def finished() -> bool:
-            _require_running(children)
-            state.models = home.registry.list_models()[1:]
+            detector.require_running()
+            self.state.models = detector.home.registry.list_models()[1:]
             if not sending.done():
                 return False
             sending.result()
-            handled = kafka.committed("aggregator", kafka.topics.transactions)
-            return all(
-                handled.get(number, 0) >= end for number, end in kafka.offsets(kafka.topics.transactions).items()
-            )
+            return not kafka.lag("aggregator", kafka.topics.transactions)
 
-        return Outcomes.of(self._stream, self._watch(kafka, finished))
+        return self._read_outputs(kafka, finished)
 
-    def _watch(self, kafka: Kafka, finished: Callable[[], bool]) -> pa.Table:
-        """Reads the outputs back from Kafka, as a bank's systems would."""
-        topics, state = kafka.topics, self.state
-        kinds: dict[str, Any] = {topics.decisions: Decision, topics.alerts: Alert, topics.drift: DriftReport}
-        decoders = {topic: msgspec.json.Decoder(kind) for topic, kind in kinds.items()}
-        decided: list[Decision] = []
-        ends: dict[TopicPartition, int] | None = None
+    def _read_outputs(self, kafka: Transport, finished: Callable[[], bool]) -> pa.Table:
+        """Reads decisions, alerts and drift reports from Kafka, as a bank's systems would. Returns the decisions."""
+        topics = kafka.topics
+        types: dict[str, Any] = {topics.decisions: Decision, topics.alerts: Alert, topics.drift: DriftReport}
+        decoders = {topic: msgspec.json.Decoder(kind) for topic, kind in types.items()}
+        decisions: list[Decision] = []
+        ends: dict[TopicPartition, int] = {}
         with closing(kafka.open_reader()) as reader:
-            reader.assign(dict.fromkeys(kafka.topic_partitions(*kinds), BEGINNING))
-            while ends is None or any(reader.positions[tp] < end for tp, end in ends.items()):
-                arrived: dict[str, list[Any]] = {topic: [] for topic in kinds}
+            reader.assign(dict.fromkeys(kafka.topic_partitions(*types), BEGINNING))
+            while not ends or any(reader.positions[tp] < end for tp, end in ends.items()):
+                arrived: dict[str, list[Any]] = {topic: [] for topic in types}
                 for topic, batch in reader.poll(0.2, 50_000).items():
                     arrived[topic] = [decoders[topic].decode(value or b"") for value in to_bytes(batch.values)]
-                decided += arrived[topics.decisions]
-                state.see(arrived[topics.decisions], arrived[topics.alerts])
-                state.drift += arrived[topics.drift]
-                if decided:
-                    state.stage = "Replaying through Kafka"
-                if ends is None and finished():
-                    ends = {
-                        TopicPartition(topic, number): end
-                        for topic in kinds
-                        for number, end in kafka.offsets(topic).items()
-                    }
-        return pa.table(
-            {name: [getattr(each, name) for each in decided] for name in ("transaction_id", "score", "decision")}
-        )
+                decisions += arrived[topics.decisions]
+                self.state.add(arrived[topics.decisions], arrived[topics.alerts])
+                self.state.drift += arrived[topics.drift]
+                if not ends and finished():
+                    ends = {TopicPartition(topic, p): end for topic in types for p, end in kafka.offsets(topic).items()}
+        names = ("transaction_id", "score", "decision")
+        return pa.table({name: [getattr(each, name) for each in decisions] for name in names})
 
-    def _summary(self, outcomes: Outcomes, onset_ms: int | None) -> dict[str, Any]:
-        state = self.state
-        promoted_ms = [to_ms(entry.trained_at) for entry in state.models if entry.promoted]
-        summary: dict[str, Any] = detection(outcomes) | {
-            "transactions": state.total,
-            "decisions": state.decisions,
-            "alerts": state.alerts,
-            "promotions": len(promoted_ms),
-            "bus": state.bus,
-            "diagnoses": [
-                {"day": each.window_end, "diagnosis": each.kind, "detail": each.detail, "response": each.response}
-                for each in first_alarms(state.drift)
-            ],
-            "models": state.models,
-        }
-        if onset_ms is not None:
-            # The answer is the first model that could have seen a label of the new fraud.
-            answered_ms = min((ms for ms in promoted_ms if ms > onset_ms + self.settings.label_delay.ms), default=2**62)
-            phases = {
-                "before": (0, onset_ms),
-                "during": (onset_ms, answered_ms),
-                "after": (answered_ms, 2**62),
-            }
-            summary["phases"] = {
-                name: detection(outcomes[(outcomes.times >= start) & (outcomes.times < end)])
-                for name, (start, end) in phases.items()
-            }
-        return summary
+    def _run_in_process(self) -> Outcomes:
+        def on_scored(scored: Scored, driver: Driver) -> None:
+            self.state.enter("Replaying in process")
+            self.state.add(list(scored.decisions()), scored.alerts())
+            self.state.drift, self.state.models = list(driver.drift_reports), list(driver.models)
 
-
-def _require_running(children: list[Child]) -> None:
-    for child in children:
-        if not child.running:
-            raise FraudstreamError(f"The {child.log.stem} has stopped: {child.log_tail()}")
+        self.state.enter("Training the first model")
+        return backtest(self._stream, self._settings, Period(self._start_ms), on_scored=on_scored).outcomes

@@ -1,4 +1,4 @@
-"""Whether a producer's clock has run ahead: in the transactions topic, or in the card state that Redis holds."""
+"""Checks for times in the future: in the transactions topic, in Redis, and in the retrainer's watermark."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,11 +9,13 @@ from fraudstream_aggregator.state.redis_store import PartitionStore
 from fraudstream_aggregator.state.watermark import in_the_future
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.redis_client import connect_redis
-from fraudstream_schemas.time import HOUR_MS, wall_clock_ms
+from fraudstream_retrainer.store.journal import closed_until_ms
+from fraudstream_schemas.limits import CLOCK_SKEW_MS
+from fraudstream_schemas.time import HOUR_MS, to_date, wall_clock_ms
 
 
 def timestamps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
-    """Kafka's index finds them anywhere in the topic, where a sample would not."""
+    """Looks up future timestamps in Kafka's time index, which finds those that a sample would miss."""
     if not (plan := present.get("rekey_from" if "rekey_from" in kafka.plans else "transactions")):
         return
     if found := sorted(kafka.offsets_for_time(plan.name, wall_clock_ms() + HOUR_MS).items()):
@@ -40,3 +42,11 @@ def card_state(kafka: Kafka, present: Plans) -> Iterator[Finding]:
             "lost their history.",
             "Restart the workers. They build that state again from the log, without the payments that are ahead.",
         )
+
+
+def closed_days(kafka: Kafka) -> Iterator[Finding]:
+    """Checks that the retrainer has closed no day that has yet to come."""
+    for commit in kafka.commits("retrainer", kafka.topics.control).values():
+        if (time_ms := closed_until_ms(commit.metadata)) > wall_clock_ms() + CLOCK_SKEW_MS:
+            detail = f"The retrainer has closed days until {to_date(time_ms)}, so it reports and learns nothing."
+            yield fault("watermark", detail, "Check its clock, and start it again: it then opens those days.")

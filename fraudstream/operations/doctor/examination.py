@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fraudstream.operations.doctor import clocks, servers, topics, watermark
+from fraudstream.operations.doctor import clocks, servers, topics
 from fraudstream.operations.doctor.findings import Finding, fault
 from fraudstream.operations.doctor.sample import Sample
 from fraudstream.settings import Settings
@@ -17,7 +17,7 @@ def examine(kafka: Kafka[Settings], sample_size: int) -> list[Finding]:
     findings: list[Finding] = []
 
     def attempt(check: str, found: Iterable[Finding]) -> bool:
-        """Whether the check ran to its end."""
+        """Collects the findings of a check, and returns whether it ran to its end."""
         try:
             findings.extend(found)
         except KafkaFailure as error:
@@ -35,24 +35,24 @@ def examine(kafka: Kafka[Settings], sample_size: int) -> list[Finding]:
 
     settings = kafka.settings
     redis_answers = attempt("redis", servers.redis(settings))
-    readable = attempt("registry", servers.registry(settings))
+    registry_answers = attempt("registry", servers.registry(settings))
     if not attempt("kafka", servers.kafka(kafka)):
         return findings
     missing = kafka.missing_topics()
     present = {purpose: plan for purpose, plan in kafka.plans.items() if plan not in missing}
-    attempt("topics", topics.shapes(kafka, present, missing))
+    attempt("topics", topics.partitions_and_replicas(kafka, present, missing))
     attempt("acls", topics.permissions(kafka, present))
     attempt("retention", topics.retention(kafka, present))
-    attempt("offsets", topics.gaps(kafka, present))
+    attempt("offsets", topics.offsets(kafka, present))
     if "control" in present:
-        attempt("watermark", watermark.closed_days(kafka))
+        attempt("watermark", clocks.closed_days(kafka))
     attempt("clocks", clocks.timestamps(kafka, present))
     if redis_answers:
         attempt("clocks", clocks.card_state(kafka, present))
     sample = Sample(kafka, present, sample_size)
     attempt("card key", sample.card_key())
     attempt("model", sample.live_model())
-    if readable:
+    if registry_answers:
         attempt("records", sample.transactions())
         attempt("labels", sample.labels())
     return findings

@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""The result of a check."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault stops the detector or spoils its decisions. A warning may do so one day."""
+    """A fault stops the detector or makes its decisions wrong. A warning may do so one day."""
 
     check: str
     level: Literal["ok", "warning", "fault"]

@@ -1,4 +1,4 @@
-"""Whether readable transactions are keyed, timed and filled in as the detector needs. No value of one is quoted."""
+"""Checks the keys, times and fields of a sample of transactions. No finding quotes a value."""
 
 from collections.abc import Iterator
 
@@ -19,8 +19,9 @@ from fraudstream_scorer.model.inputs import SHARES
 from fraudstream_scorer.model.model import Model
 
 # Fewer records say nothing about a field's usual values.
-_ENOUGH = 30
-_FAR = 8
+_MIN_RECORDS = 30
+# A share or a median that differs from training by this factor is a fault.
+_MAX_RATIO = 8
 # For each field, the words in the names of the inputs that are missing without it.
 _READ_BY = {
     "merchant_id": ("merchant_",),
@@ -35,25 +36,26 @@ _READ_BY = {
 
 
 def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, records: InputBatch) -> Iterator[Finding]:
-    topic, homes = kafka.topics.transactions, dict[str, set[int]]()
-    settled = _past_any_move(kafka, records)
-    for card, message, counts in zip(batch["card_id"].to_pylist(), records, settled, strict=True):
-        if card and counts:
-            homes.setdefault(card, set()).add(message.partition)
-    if not homes:
+    """Checks that each card keeps to one partition, and to the one that our producers would choose."""
+    topic, by_card = kafka.topics.transactions, dict[str, set[int]]()
+    counted = _after_cutover(kafka, records)
+    for card, record, is_counted in zip(batch["card_id"].to_pylist(), records, counted, strict=True):
+        if card and is_counted:
+            by_card.setdefault(card, set()).add(record.partition)
+    if not by_card:
         return
     rekey = f'Key each payment by its card, or set rekey_from = "{topic}" and give topics.transactions another name.'
-    if split := sum(len(partitions) > 1 for partitions in homes.values()):
+    if split := sum(len(partitions) > 1 for partitions in by_card.values()):
         detail = (
-            f"{split:,} of {len(homes):,} cards came on several partitions, and are scored on part of their history."
+            f"{split:,} of {len(by_card):,} cards came on several partitions, and are scored on part of their history."
         )
         yield fault("keys", detail, rekey)
         return
-    count, seen = len(kafka.partitions(topic)), [partition for (partition,) in homes.values()]
-    if tokens.partitions_for(list(homes), count) == seen:
-        yield ok("keys", f"Each of {len(homes):,} cards keeps to the partition that we would give it.")
+    count, seen = len(kafka.partitions(topic)), [partition for (partition,) in by_card.values()]
+    if tokens.partitions_for(list(by_card), count) == seen:
+        yield ok("keys", f"Each of {len(by_card):,} cards keeps to the partition that we would give it.")
         return
-    plain = [key.encode() for key in tokens.partition_keys(list(homes))]
+    plain = [key.encode() for key in tokens.partition_keys(list(by_card))]
     detail = "Cards are not on the partitions that `warm`, `replay` and the HTTP API would give them."
     for name, partitioner in PARTITIONERS.items():
         if [partitioner(key, count) for key in plain] == seen:
@@ -67,17 +69,17 @@ def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, records: In
         yield warning("keys", f"{detail} The key is not the card's id, or it has another partitioner.", rekey)
 
 
-def _past_any_move(kafka: Kafka, records: InputBatch) -> list[bool]:
-    """Around the time when partitions were added, a card is rightly on two."""
+def _after_cutover(kafka: Kafka, records: InputBatch) -> list[bool]:
+    """Returns whether each record came after cards had moved to any new partitions. Until then, a card may use two."""
     recovery = RecoveryLog.if_exists(kafka)
     if not recovery or not (growth := recovery.growth()):
         return [True] * len(records)
     cutover = dict(enumerate(recovery.cutover(growth) or ()))
-    return [message.offset >= cutover.get(message.partition, np.inf) for message in records]
+    return [record.offset >= cutover.get(record.partition, np.inf) for record in records]
 
 
 def times(batch: pa.RecordBatch, records: InputBatch) -> Iterator[Finding]:
-    """Live payments that all lag or lead by the same few hours have their time in another zone."""
+    """Warns if payments all lag or lead Kafka's timestamps by the same few hours, which suggests a time zone."""
     hours = (times_ms(batch) - records.timestamps_ms) / HOUR_MS
     low, middle, high = np.quantile(hours, [0.25, 0.5, 0.75])
     if 0.45 < abs(middle) < 14.1 and high - low < 0.1:
@@ -88,8 +90,8 @@ def times(batch: pa.RecordBatch, records: InputBatch) -> Iterator[Finding]:
         )
 
 
-def bare_numbers(batch: pa.RecordBatch) -> Iterator[Finding]:
-    """One in ten long ids has a valid check digit by chance."""
+def card_numbers(batch: pa.RecordBatch) -> Iterator[Finding]:
+    """Warns if nearly all card ids pass the Luhn check, which one in ten other long ids does by chance."""
     cards = batch["card_id"].drop_null().unique()
     if len(cards) >= 5 and (CardNumbers.of(cards).lengths > 0).mean() > 0.9:
         yield warning(
@@ -100,11 +102,11 @@ def bare_numbers(batch: pa.RecordBatch) -> Iterator[Finding]:
 
 
 def fields(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
-    findings = [*_absent(model, batch), *(_unlike(model, batch) if len(batch) >= _ENOUGH else ())]
+    findings = [*_missing_fields(model, batch), *(_unusual_values(model, batch) if len(batch) >= _MIN_RECORDS else ())]
     yield from findings or [ok("fields", f"They are as {model.version} knows them from training.")]
 
 
-def _absent(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
+def _missing_fields(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
     names, reference = model.inputs.names, model.bundle.manifest.reference
     if model.inputs.needs_card and (cardless := batch["card_id"].null_count):
         finding = fault if cardless > len(batch) / 100 else warning
@@ -120,7 +122,7 @@ def _absent(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
     }
     shares |= {name: (float(np.mean(~np.isnan(values))), [name]) for name, values in _attributes(model, batch).items()}
     for field, (share, inputs) in shares.items():
-        if (usual := usual_share(inputs)) * len(batch) >= _ENOUGH / 3 and share < usual / _FAR:
+        if (usual := usual_share(inputs)) * len(batch) >= _MIN_RECORDS / 3 and share < usual / _MAX_RATIO:
             yield fault(
                 "fields",
                 f"{field} is in {share:.0%} of payments. The model uses it, and had it in {usual:.0%} or more.",
@@ -128,9 +130,9 @@ def _absent(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
             )
 
 
-def _unlike(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
+def _unusual_values(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
     usual, now = float(np.median(model.inputs.amount_quantiles)), float(np.median(to_numpy(batch["amount"])))
-    if usual > 0 and now > 0 and not 1 / _FAR < now / usual < _FAR:
+    if usual > 0 and now > 0 and not 1 / _MAX_RATIO < now / usual < _MAX_RATIO:
         yield fault(
             "fields",
             f"The median amount is {now / usual:.2g} times that in training.",
@@ -138,12 +140,12 @@ def _unlike(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
         )
     for name, known in model.inputs.shares.items():
         values = pc.ascii_lower(batch[SHARES[name]].drop_null())
-        if name in model.inputs.names and len(values) >= _ENOUGH and sum(known.values()) > 0.5:
-            strange = 1 - to_numpy(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
-            if strange > 0.8:
+        if name in model.inputs.names and len(values) >= _MIN_RECORDS and sum(known.values()) > 0.5:
+            unseen = 1 - to_numpy(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
+            if unseen > 0.8:
                 yield fault(
                     "fields",
-                    f"{strange:.0%} of payments have a {SHARES[name]} that the model has never seen.",
+                    f"{unseen:.0%} of payments have a {SHARES[name]} that the model has never seen.",
                     "Spell the codes on the topic as in the training file, or train again.",
                 )
 

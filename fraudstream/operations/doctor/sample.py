@@ -1,4 +1,4 @@
-"""The newest real records, read as the workers read them."""
+"""Checks the newest records by reading them as the workers do."""
 
 import secrets
 from collections import Counter
@@ -22,11 +22,11 @@ from fraudstream_scorer.controls import Controls
 from fraudstream_scorer.model.model import Model
 
 # More unreadable records than this share are a wrong setting, not a stray record.
-_STRAY = 0.01
+_MAX_STRAY_SHARE = 0.01
 
 
-class _QuietTokens(CheckedTokens):
-    """Makes no key, and publishes no fingerprint."""
+class _ReadOnlyTokens(CheckedTokens):
+    """Tokenises without making a key file or publishing a fingerprint."""
 
     def __init__(self, kafka: Kafka) -> None:
         super().__init__(kafka)
@@ -34,7 +34,7 @@ class _QuietTokens(CheckedTokens):
             self.key.policy = CardPolicy(key=SecretStr(secrets.token_urlsafe(32)))
 
     def check_key(self, needed: bool = False) -> None:
-        """`Sample.card_key` reports on that."""
+        """Does nothing, since `Sample.card_key` reports on the key."""
 
 
 class Sample:
@@ -75,7 +75,7 @@ class Sample:
                 yield from records.keys(self._kafka, serde.tokens, rows.batch, kept)
             yield from records.times(rows.batch, kept)
             if not serde.tokens.enabled:
-                yield from records.bare_numbers(rows.batch)
+                yield from records.card_numbers(rows.batch)
             if self._model:
                 yield from records.fields(self._model, rows.batch)
 
@@ -91,14 +91,14 @@ class Sample:
 
     def _serde(self) -> IngestSerde:
         serde = IngestSerde(self._kafka)
-        serde.tokens = _QuietTokens(self._kafka)
+        serde.tokens = _ReadOnlyTokens(self._kafka)
         return serde
 
     def _newest(self, topic: str) -> InputBatch:
         firsts, ends = self._kafka.offsets(topic, end=False), self._kafka.offsets(topic)
         # A transaction's marker takes an offset too.
-        each = self._size // len(ends) + 2
-        starts = {partition: max(first, ends[partition] - each) for partition, first in firsts.items()}
+        per_partition = self._size // len(ends) + 2
+        starts = {partition: max(first, ends[partition] - per_partition) for partition, first in firsts.items()}
         return InputBatch.of(topic, list(self._kafka.read_all(topic, starts)))
 
 
@@ -106,12 +106,9 @@ def _readable(check: str, topic: str, rows: ValidatedBatch, setting: str) -> Ite
     total = len(rows.batch) + len(rows.rejections)
     if not rows.rejections:
         yield ok(check, f"The newest {total:,} records of {topic} can all be read.")
-    finding = fault if len(rows.rejections) > _STRAY * total else warning
-    counts, examples = (
-        Counter(each.cause for each in rows.rejections),
-        {each.cause: each.detail for each in rows.rejections},
-    )
-    for cause, count in counts.most_common():
+    finding = fault if len(rows.rejections) > _MAX_STRAY_SHARE * total else warning
+    examples = {each.cause: each.detail for each in rows.rejections}
+    for cause, count in Counter(each.cause for each in rows.rejections).most_common():
         example = (masked_record(examples[cause].encode(errors="replace")) or b"").decode()[:200]
         mend = {
             "malformed": f"Give your fields' {setting} and time format in [mapping]. Avro needs schema_registry.",

@@ -1,4 +1,4 @@
-"""Whether each server answers, and is fit for the work."""
+"""Checks that each server answers, and is set up as the detector needs."""
 
 from collections.abc import Iterator
 from contextlib import closing

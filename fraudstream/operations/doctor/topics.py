@@ -1,7 +1,6 @@
-"""Whether the topics exist, may be used, and keep what the detector needs of them."""
+"""Checks that the topics exist, may be used, and keep what the detector needs of them."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.run.fused import is_fused
@@ -20,8 +19,10 @@ from fraudstream_core.kafka.topics import (
 )
 from fraudstream_schemas.time import DAY_MS
 
+# The topics that exist, by their purpose.
 Plans = dict[str, TopicPlan]
 
+# What goes wrong if a topic's retention is short.
 _IF_SHORT = {
     "transactions": "If Redis is lost, the windows cannot be rebuilt from it without `fraudstream warm`.",
     "features": "A retrainer that is down for longer misses payments for good.",
@@ -30,7 +31,7 @@ _IF_SHORT = {
 }
 
 
-def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[Finding]:
+def partitions_and_replicas(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[Finding]:
     findings, to_create = [], []
     for plan in missing:
         cause, mend = kafka.why_missing(plan.name)
@@ -62,7 +63,7 @@ def shapes(kafka: Kafka, present: Plans, missing: list[TopicPlan]) -> Iterator[F
 
 
 def permissions(kafka: Kafka, present: Plans) -> Iterator[Finding]:
-    """Kafka does not tell a user what it may do with a transactional id."""
+    """Checks the ACLs on topics and groups. Kafka does not reveal those on transactional ids."""
     allowed, group = allowed_operations(kafka, [plan.name for plan in present.values()]), kafka.group("aggregator")
     lacking: dict[str | None, list[str]] = {}
     for grant in grants(kafka.settings):
@@ -87,7 +88,7 @@ def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
         if (config := configs.get(plan.name)) is None:
             hidden.append(plan.name)
         else:
-            findings += _kept(purpose, plan, config, kafka.settings.state_retention_ms)
+            findings += _topic_retention(purpose, plan, config, kafka.settings.state_retention_ms)
             replicas = min(len(partition.replicas) for partition in cluster.topics[plan.name].partitions.values())
             in_sync = min(replicas, min_insync_replicas(kafka.settings.bus, replicas))
             if (found := int(config.get("min.insync.replicas", in_sync))) < in_sync:
@@ -99,7 +100,7 @@ def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     yield from findings or ([ok("retention", "Each topic keeps what the detector needs.")] if present else [])
 
 
-def gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
+def offsets(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     if {*input_topics(kafka).values()} <= {plan.name for plan in present.values()}:
         for role in input_topics(kafka):
             # Without offsets of its own, a scorer's check reads the whole features topic.
@@ -121,26 +122,25 @@ def _alter(plan: TopicPlan, change: str) -> str:
     return f"kafka-configs.sh --alter --topic {plan.name} --add-config {change}"
 
 
-def _kept(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int) -> Iterator[Finding]:
-    setting = partial(_alter, plan)
+def _topic_retention(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int) -> Iterator[Finding]:
     policy, kept_ms = config.get("cleanup.policy", "delete"), int(config.get("retention.ms", FOREVER))
     limited = int(config.get("retention.bytes", FOREVER)) != FOREVER
     if purpose in LARGE_RECORDS and int(config.get("max.message.bytes", 2**31)) < SMALLEST_LIMIT:
         detail = (
             f"{plan.name} takes records of at most {int(config['max.message.bytes']):,} bytes, and ours are larger."
         )
-        yield fault("retention", detail, setting("max.message.bytes=1048588"))
+        yield fault("retention", detail, _alter(plan, "max.message.bytes=1048588"))
     if plan.compacted:
         if "delete" in policy and (kept_ms != FOREVER or limited):
             detail = f"{plan.name} expires its records, and with them the live model."
-            yield fault("retention", detail, setting("cleanup.policy=compact"))
+            yield fault("retention", detail, _alter(plan, "cleanup.policy=compact"))
     elif "compact" in policy and purpose != "labels":
         detail = f"{plan.name} is compacted, so it keeps only the last record of each key and takes none without."
-        yield fault("retention", detail, setting("cleanup.policy=delete"))
+        yield fault("retention", detail, _alter(plan, "cleanup.policy=delete"))
     elif purpose in _IF_SHORT and "delete" in policy:
         if kept_ms != FOREVER and (kept_ms < history_ms or purpose == "dead_letters"):
             detail = f"{plan.name} keeps {kept_ms / DAY_MS:.3g} days. {_IF_SHORT[purpose]}"
-            yield warning("retention", detail, setting(f"retention.ms={plan.retention_ms}"))
+            yield warning("retention", detail, _alter(plan, f"retention.ms={plan.retention_ms}"))
         if limited:
             detail = f"{plan.name} is limited by size, so it may keep less than its time. {_IF_SHORT[purpose]}"
-            yield warning("retention", detail, setting("retention.bytes=-1"))
+            yield warning("retention", detail, _alter(plan, "retention.bytes=-1"))
