@@ -16,7 +16,7 @@ from benchmarks.streaming.contenders import DEFAULT
 from benchmarks.streaming.loads import TRAINING, Load
 from benchmarks.streaming.models import Models
 from benchmarks.streaming.rates import measure_rate
-from fraudstream.cli.terminal import now_ms, show
+from fraudstream.cli.terminal import show
 from fraudstream.evaluation.comparison.splits import FeatureTable, Split
 from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
@@ -28,6 +28,7 @@ from fraudstream_retrainer.training.baselines.cascade import recall_at
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE
 from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_retrainer.training.trainer import TrainingPolicy
+from fraudstream_schemas.time import wall_clock_ms
 from fraudstream_scorer.inference.composites import Cascade
 from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.model.model import Model
@@ -55,7 +56,7 @@ def recalls(model: Model, split: Split) -> dict[str, float | None]:
 
 
 def main(file: str | None = None) -> None:
-    stream = read_file(Path(file), now_ms(), True, FileFormat()) if file else simulate(TRAINING)
+    stream = read_file(Path(file), wall_clock_ms(), True, FileFormat()) if file else simulate(TRAINING)
     results = {}
     with TemporaryDirectory() as folder:
         featured = FeatureTable(

@@ -11,7 +11,6 @@ import msgspec
 import pandas as pd
 import pyarrow as pa
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.evaluation import backtest as backtesting
 from fraudstream.evaluation.reports.backtest import figures
 from fraudstream.offline.files import FirstModel, load_model, score_stream, scoring_path, train_file
@@ -21,6 +20,7 @@ from fraudstream.settings import Settings, load_settings
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.control import ControlRecord
+from fraudstream_schemas.time import wall_clock_ms
 from fraudstream_scorer.model import model as scorer
 
 # Settings that override those of `fraudstream.toml`, such as `{"label_delay": "3d"}`.
@@ -69,9 +69,9 @@ def train(
 ) -> Model:
     """Trains a model on labelled transactions. `columns` names a field's column, as in `{"amount": "Betrag"}`."""
     resolved = _settings(settings, columns, method)
-    stream = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=True).stream
+    stream = FrameInput("transactions", transactions, resolved, wall_clock_ms(), use_labels=True).stream
     with TemporaryDirectory() as folder:
-        trained = train_file(stream, resolved, Path(folder), now_ms(), lambda rows: None)
+        trained = train_file(stream, resolved, Path(folder), wall_clock_ms(), lambda rows: None)
     return Model(trained, trained.records("score"), resolved.home)
 
 
@@ -93,8 +93,10 @@ def score(
 ) -> pd.DataFrame:
     """Returns each row's `transaction_id`, `score`, `decision` and `reasons`. `history` fills the windows first."""
     resolved = _settings(settings, columns)
-    frame = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=False)
-    earlier = None if history is None else FrameInput("history", history, resolved, now_ms(), use_labels=False).stream
+    frame = FrameInput("transactions", transactions, resolved, wall_clock_ms(), use_labels=False)
+    earlier = (
+        None if history is None else FrameInput("history", history, resolved, wall_clock_ms(), use_labels=False).stream
+    )
     path = scoring_path(resolved, scorer.Model(model._trained.bundle), model._records)
     return frame.align(map(decision_rows, score_stream(frame.stream, path, lambda rows: None, earlier)))
 
@@ -116,7 +118,7 @@ def backtest(
     `test_from`, `test_until` and `train_from` each take a date, a time, or a share of the rows such as `"80%"`.
     """
     resolved = _settings(settings, columns, method, retrain)
-    frame = FrameInput("transactions", transactions, resolved, now_ms(), use_labels=True)
+    frame = FrameInput("transactions", transactions, resolved, wall_clock_ms(), use_labels=True)
     start_ms = frame.stream.parse_time(str(test_from))
     others = (frame.stream.parse_time(str(each)) if each else None for each in (test_until, train_from))
     period = backtesting.Period(start_ms, *others)

@@ -5,7 +5,7 @@ import json
 import pytest
 from confluent_kafka.admin import NewTopic
 
-from fraudstream.operations.doctor.topics import gaps
+from fraudstream.operations.doctor.topics import offset_gaps
 from fraudstream.operations.offsets import restore_offsets
 from fraudstream.run.lost_offsets import LostOffsets, offsets_are_lost, require_offsets
 from fraudstream_core.kafka.admin import create_topics
@@ -48,7 +48,7 @@ def test_deleted_commit_markers_and_aborted_records_are_no_gap(detector):
     assert worker.stop() == 0
     detector.delete_records(topic)
 
-    assert not list(gaps(kafka, kafka.plans))
+    assert not list(offset_gaps(kafka, kafka.plans))
     _send_in_transaction(detector, [payment("c", 3)])
     detector.start(*FUSED)
     assert _decided(detector, 3) == ["a", "b", "c"]
@@ -76,7 +76,7 @@ def test_roles_whose_offsets_have_expired_stop_and_then_go_on_where_their_output
     for role in ("rekeyer", "aggregator"):
         with pytest.raises(LostOffsets, match=f"{role} has no offsets"):
             require_offsets(kafka, role)
-    assert len(list(gaps(kafka, kafka.plans))) == 3
+    assert len(list(offset_gaps(kafka, kafka.plans))) == 3
 
     assert {each["role"] for each in detector.cli_json("restore-offsets")["offsets"]} == {"rekeyer", *FUSED}
     detector.start(*FUSED)

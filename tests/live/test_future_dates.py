@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from fraudstream.offline.driver import FastPath
-from fraudstream.operations.doctor.watermark import closed_days
+from fraudstream.operations.doctor.clocks import closed_days
 from fraudstream_aggregator.controls import MerchantControls
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import read_index

@@ -43,7 +43,7 @@ def examine(kafka: Kafka[Settings], sample_size: int) -> list[Finding]:
     attempt("topics", topics.partitions_and_replicas(kafka, present, missing))
     attempt("acls", topics.permissions(kafka, present))
     attempt("retention", topics.retention(kafka, present))
-    attempt("offsets", topics.offsets(kafka, present))
+    attempt("offsets", topics.offset_gaps(kafka, present))
     if "control" in present:
         attempt("watermark", clocks.closed_days(kafka))
     attempt("clocks", clocks.timestamps(kafka, present))

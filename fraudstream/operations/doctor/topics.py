@@ -100,7 +100,7 @@ def retention(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     yield from findings or ([ok("retention", "Each topic keeps what the detector needs.")] if present else [])
 
 
-def offsets(kafka: Kafka, present: Plans) -> Iterator[Finding]:
+def offset_gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     if {*input_topics(kafka).values()} <= {plan.name for plan in present.values()}:
         for role in input_topics(kafka):
             # Without offsets of its own, a scorer's check reads the whole features topic.
