@@ -7,12 +7,12 @@ import sys
 import typer
 
 from fraudstream.cli.commands import (
-    backtest,
     cards,
     compare,
     console,
     demo,
     doctor,
+    evaluation,
     files,
     links,
     models,
@@ -30,7 +30,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (demo, servers, files, backtest, rehearse, compare, links, models, operations, doctor, cards, console):
+for commands in (
+    demo,
+    servers,
+    files,
+    evaluation,
+    rehearse,
+    compare,
+    links,
+    models,
+    operations,
+    doctor,
+    cards,
+    console,
+):
     app.add_typer(commands.app)
 
 

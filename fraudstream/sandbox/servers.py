@@ -114,30 +114,12 @@ def kafka_server(
     free_port, controller_port = free_ports(2)
     standalone = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}", **(properties or {})}
     jvm = [*java(_BROKER_HEAP), *options]
-    return _broker(folder, (port or free_port, controller_port), standalone, jvm, ["-t", _cluster_id(), "--standalone"])
+    return formatted_broker(
+        folder, (port or free_port, controller_port), standalone, jvm, ["-t", new_cluster_id(), "--standalone"]
+    )
 
 
-def kafka_cluster(folder: Path, properties: Mapping[str, object] | None = None) -> list[Server]:
-    """Returns three brokers, each also a controller. Only Kafka's internal topics default to three replicas."""
-    free = free_ports(6)
-    ports, cluster_id = list(zip(free[:3], free[3:], strict=True)), _cluster_id()
-    shared = {
-        "controller.quorum.voters": ",".join(f"{node}@127.0.0.1:{pair[1]}" for node, pair in enumerate(ports, 1)),
-        "offsets.topic.replication.factor": 3,
-        "offsets.topic.num.partitions": 3,
-        "transaction.state.log.replication.factor": 3,
-        "transaction.state.log.min.isr": 2,
-        "transaction.state.log.num.partitions": 3,
-        **(properties or {}),
-    }
-    jvm, brokers = [*java(), *QUICK_START], []
-    for node, pair in enumerate(ports, 1):
-        (home := folder / f"broker-{node}").mkdir()
-        brokers.append(_broker(home, pair, {**shared, "node.id": node}, jvm, ["-t", cluster_id]))
-    return brokers
-
-
-def _broker(
+def formatted_broker(
     folder: Path, ports: tuple[int, int], properties: Mapping[str, object], jvm: list[str], format_options: list[str]
 ) -> Server:
     """Writes a broker's properties and formats its storage. `ports` are for its clients and its controller."""
@@ -165,7 +147,7 @@ def _broker(
     return Server("Kafka", folder, ports[0], [*jvm, "kafka.Kafka", file])
 
 
-def _cluster_id() -> str:
+def new_cluster_id() -> str:
     """Returns a random id whose first byte is zero, since one that began with a dash would pass for an option."""
     return base64.urlsafe_b64encode(b"\0" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
 

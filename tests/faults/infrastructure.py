@@ -1,6 +1,7 @@
 """Servers of a test's own, which it may stop, empty and roll back."""
 
 import subprocess
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +15,15 @@ from redis.exceptions import RedisError
 from redis.retry import Retry
 
 from fraudstream.sandbox.processes import free_ports
-from fraudstream.sandbox.servers import kafka_cluster, kafka_server, redis_server
+from fraudstream.sandbox.servers import (
+    QUICK_START,
+    Server,
+    formatted_broker,
+    java,
+    kafka_server,
+    new_cluster_id,
+    redis_server,
+)
 from tests.support.detector import eventually, isolated_detector
 
 # Shorter than the defaults, so that a hundred faults do not take an hour.
@@ -126,3 +135,23 @@ class Infrastructure(ExitStack):
     def detector(self, partitions=6, bus=None, **settings):
         folder, bus = Path(mkdtemp(dir=self.folder)), {"partitions": partitions, "client": self._client} | (bus or {})
         return isolated_detector({"kafka": self.address, "redis": self.redis.url}, folder, bus, **settings)
+
+
+def kafka_cluster(folder: Path, properties: Mapping[str, object] | None = None) -> list[Server]:
+    """Returns three brokers, each also a controller. Only Kafka's internal topics default to three replicas."""
+    free = free_ports(6)
+    ports, cluster_id = list(zip(free[:3], free[3:], strict=True)), new_cluster_id()
+    shared = {
+        "controller.quorum.voters": ",".join(f"{node}@127.0.0.1:{pair[1]}" for node, pair in enumerate(ports, 1)),
+        "offsets.topic.replication.factor": 3,
+        "offsets.topic.num.partitions": 3,
+        "transaction.state.log.replication.factor": 3,
+        "transaction.state.log.min.isr": 2,
+        "transaction.state.log.num.partitions": 3,
+        **(properties or {}),
+    }
+    jvm, brokers = [*java(), *QUICK_START], []
+    for node, pair in enumerate(ports, 1):
+        (home := folder / f"broker-{node}").mkdir()
+        brokers.append(formatted_broker(home, pair, {**shared, "node.id": node}, jvm, ["-t", cluster_id]))
+    return brokers
