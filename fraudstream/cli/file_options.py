@@ -71,18 +71,15 @@ class ReadsFiles(TyperCommand):
         given: dict[str, Any] = {name: value for name, value in values.items() if value or type(value) is int}
         if "columns" in given:
             given["columns"] = dict(map(_field_and_name, given["columns"]))
-        token = _flags.set(given)
-        try:
-            return super().invoke(ctx)
-        finally:
-            _flags.reset(token)
+        _flags.set(given)
+        return super().invoke(ctx)
 
 
 def read_stream(path: Path, use_labels: bool = True) -> "Stream":
     """Reads a file by the running command's options, and prints what was guessed or set aside."""
     from fraudstream_producer.files.reader import read_file
 
-    settings = load_settings(files=_flags.get({}))
+    settings = load_settings(files=_flags.get())
     stream = read_file(path, wall_clock_ms(), use_labels, settings.files, card_tokens(settings))
     for line in (*stream.notes, *(f"Set aside {path.name}, {row}" for row in stream.skipped.reasons)):
         stderr.print(line, soft_wrap=True)

@@ -6,20 +6,7 @@ import sys
 
 import typer
 
-from fraudstream.cli.commands import (
-    cards,
-    compare,
-    console,
-    demo,
-    doctor,
-    evaluation,
-    files,
-    links,
-    models,
-    operations,
-    rehearse,
-    servers,
-)
+from fraudstream.cli.commands import cards, console, demo, doctor, evaluation, files, models, operations, servers
 from fraudstream.cli.logs import log_as_text
 from fraudstream_schemas.errors import FraudstreamError
 
@@ -30,20 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (
-    demo,
-    servers,
-    files,
-    evaluation,
-    rehearse,
-    compare,
-    links,
-    models,
-    operations,
-    doctor,
-    cards,
-    console,
-):
+for commands in (demo, servers, files, evaluation, models, operations, doctor, cards, console):
     app.add_typer(commands.app)
 
 

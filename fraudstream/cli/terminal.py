@@ -46,12 +46,14 @@ def stop_on_signal() -> Event:
     return stop
 
 
-def show(result: Mapping[str, Any], as_json: bool) -> None:
-    """Prints a result as one line of JSON, or else as a list of its single values and a table for each of the rest."""
+def show(result: Mapping[str, Any], as_json: bool, plain: str | None = None) -> None:
+    """Prints a result as one line of JSON, or else the `plain` text, or else its values and tables."""
     if as_json:
         import msgspec
 
-        print(msgspec.json.encode(result).decode(), flush=True)
+        plain = msgspec.json.encode(result).decode()
+    if plain is not None:
+        print(plain, flush=True)
         return
     values, tables = [], []
     for name, value in result.items():

@@ -113,10 +113,8 @@ def kafka_server(
     """Returns a single broker that is its own controller, formatted but not started. `options` go to the JVM."""
     free_port, controller_port = free_ports(2)
     standalone = {"controller.quorum.bootstrap.servers": f"127.0.0.1:{controller_port}", **(properties or {})}
-    jvm = [*java(_BROKER_HEAP), *options]
-    return formatted_broker(
-        folder, (port or free_port, controller_port), standalone, jvm, ["-t", new_cluster_id(), "--standalone"]
-    )
+    ports, jvm = (port or free_port, controller_port), [*java(_BROKER_HEAP), *options]
+    return formatted_broker(folder, ports, standalone, jvm, ["-t", new_cluster_id(), "--standalone"])
 
 
 def formatted_broker(

@@ -43,10 +43,7 @@ def token(
     if found and not had_key:
         stderr.print(f"Made the card key {tokens.key.path}. A detector with another key gives other tokens.")
     for each in found:
-        if as_json:
-            show({"token": each}, as_json)
-        else:
-            print(each)
+        show({"token": each}, as_json, each)
 
 
 @app.command()

@@ -52,10 +52,7 @@ def sign_in_link(name: str, as_json: AsJson = False) -> None:
     """Print a link that signs the user in once, within an hour."""
     with _accounts() as accounts:
         link = accounts.link(name, load_settings().listen, _operator())
-    if as_json:
-        show({"link": link}, as_json)
-    else:
-        print(link)
+    show({"link": link}, as_json, link)
 
 
 @users.command("remove")

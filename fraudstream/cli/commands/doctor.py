@@ -18,9 +18,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 
 @app.command()
 def doctor(
-    sample: Annotated[
-        int, typer.Option(min=1, max=100_000, help="About how many of the newest records to read.")
-    ] = 2_000,
+    sample: Annotated[int, typer.Option(min=1, max=100_000, help="About how many recent records to read.")] = 2_000,
     as_json: AsJson = False,
 ) -> None:
     """Check the servers, topics and newest records, and say how to mend each finding. It writes nothing."""
@@ -34,9 +32,8 @@ def doctor(
         table = Table.grid("", "", Column(overflow="fold"), padding=(0, 2))
         for each in findings:
             advice = Text(f"\nMend: {printable(each.mend)}", "bold") if each.mend else ""
-            table.add_row(
-                Text(each.level, _STYLES[each.level]), each.check, Text.assemble(printable(each.detail), advice)
-            )
+            level = Text(each.level, _STYLES[each.level])
+            table.add_row(level, each.check, Text.assemble(printable(each.detail), advice))
         stdout.print(table, f"\n{faults} fault(s) and {warnings} warning(s).")
     raise typer.Exit(1 if faults else 0)
 
@@ -50,7 +47,5 @@ def acls(
     from fraudstream_core.kafka.acls import acl_script, grants
 
     needed = grants(load_settings())
-    if as_json:
-        show({"acls": [each._asdict() | {"pattern": each.pattern} for each in needed]}, as_json)
-    else:
-        print(acl_script(needed, principal))
+    result = {"acls": [each._asdict() | {"pattern": each.pattern} for each in needed]}
+    show(result, as_json, acl_script(needed, principal))

@@ -1,4 +1,4 @@
-"""Commands that work on a file: features, train and score."""
+"""Commands that work on a file: train, features, score and links."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +10,12 @@ from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
 from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show
+from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 app = typer.Typer()
+
+_SHOWN_MERCHANTS = 20
 
 
 @app.command(cls=ReadsFiles)
@@ -111,4 +114,45 @@ def score(
             rows, alerts = rows + len(scored.rows.batch), alerts + len(scored.reasons)
     set_aside = len(stream) + stream.skipped.count - rows
     result = {"model": chosen.version, "transactions": rows, "alerts": alerts, "set_aside": set_aside, "out": str(out)}
+    show(result, as_json)
+
+
+@app.command(cls=ReadsFiles)
+def links(
+    file: File,
+    out: Out,
+    min_cards: Annotated[int, typer.Option(min=2, help="The fewest cards that make a group.")] = 3,
+    max_cards: Annotated[
+        int, typer.Option(min=3, max=500, help="A merchant or device with more cards than this is public.")
+    ] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """Find cards that act together, and merchants that defrauded cards had in common beforehand."""
+    from fraudstream.investigation.links.common_points import common_points
+    from fraudstream.investigation.links.groups import MEMBERS, find_groups
+    from fraudstream.investigation.links.payments import Payments
+    from fraudstream.offline.output import open_writer
+
+    settings = load_settings()
+    require_safe_outputs({"--out": out}, [file], settings)
+    with open_writer(out, MEMBERS) as writer:
+        stream = read_stream(file)
+        payments = Payments.of(stream.batches(), card_tokens(settings))
+        if not len(payments):
+            raise BadFile(
+                f"{file.name} has no card_id, so there are no cards to link. Say which with --column card_id=NAME."
+            )
+        members = find_groups(payments, min_cards, max_cards).members
+        writer.write_batch(members)
+    merchants = common_points(payments)
+    result = {
+        "transactions": len(payments),
+        "set_aside": len(stream) + stream.skipped.count - len(payments),
+        "cards": payments.card_count,
+        "groups": len(members["group"].unique()),
+        "grouped_cards": len(members),
+        "out": str(out),
+        "merchants_in_common": len(merchants) if stream.labelled else None,
+        "merchants": merchants if as_json else merchants[:_SHOWN_MERCHANTS],
+    }
     show(result, as_json)

@@ -75,12 +75,10 @@ def unpin(as_json: AsJson = False) -> None:
 
 
 def _registry() -> "ModelRegistry":
-
     return data_dir(load_settings()).registry
 
 
 def _by_hand() -> str:
-
     return f"by hand at {to_datetime(wall_clock_ms())}"
 
 

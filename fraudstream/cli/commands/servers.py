@@ -36,10 +36,7 @@ def sandbox(
         addresses = running.addresses
         connect(load_settings().on_sandbox(**addresses), make_topics=True)
         stop = stop_on_signal()
-        if as_json:
-            show(addresses, as_json)
-        else:
-            print(f"export FRAUDSTREAM_KAFKA={addresses['kafka']} FRAUDSTREAM_REDIS={addresses['redis']}", flush=True)
+        show(addresses, as_json, "export FRAUDSTREAM_KAFKA={kafka} FRAUDSTREAM_REDIS={redis}".format(**addresses))
         stderr.print("Kafka and Redis are ready. Ctrl-C stops them and deletes their data.")
         while not stop.wait(0.5):
             for server in (running.kafka, running.redis):
