@@ -1,0 +1,26 @@
+"""Writes the tutorial's simulated payments: `python docs/sample_data.py FOLDER`."""
+
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import csv
+
+from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
+
+
+def main(folder: Path) -> None:
+    fraud = (Fraud(pattern="stolen-cards", incidents=15), Fraud(pattern="tiny-charges", incidents=5))
+    stream = simulate(Scenario(name="tutorial", cards=500, days=70, fraud=fraud))
+    payments = pa.table(stream.whole()).drop_columns(["attributes", "reported_at"])
+    history_rows = len(payments) * 9 // 10
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in {"history.csv": payments[:history_rows], "recent.csv": payments[history_rows:]}.items():
+        csv.write_csv(rows, folder / name)
+        print(f"{folder / name}: {len(rows):,} payments")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))
