@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.small_world import running_console
+from benchmarks.small_detector import running_console
 from fraudstream.console.cases.builder import store_alerts
 from fraudstream.console.db.database import Database
 from fraudstream_schemas.events import Alert, Reason, Transaction

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from confluent_kafka import TopicPartition
 
-from benchmarks.small_world import running_console
+from benchmarks.small_detector import running_console
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction

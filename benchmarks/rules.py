@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.small_world import small_world
+from benchmarks.small_detector import stream_and_model
 from fraudstream.offline.driver import FastPath
 from fraudstream.sandbox.servers import sandbox
 from fraudstream.settings import Settings
@@ -62,7 +62,7 @@ def _worker(committer: Committer, message: bytes, controls: Controls) -> None:
 
 def _measure(committer: Committer) -> None:
     with TemporaryDirectory() as folder:
-        stream, cut_ms, model = small_world(Path(folder), cards=1_000)
+        stream, cut_ms, model = stream_and_model(Path(folder), cards=1_000)
     path = FastPath(Settings.model_construct())
     path.publish(model.records("first"))
     features = path.features(stream.whole().select(TRANSACTIONS.names))

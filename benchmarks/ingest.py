@@ -1,4 +1,4 @@
-"""What a record costs on its way in: `python -m benchmarks.entry`. CPU time of one thread, without Kafka."""
+"""What a record costs on its way in: `python -m benchmarks.ingest`. CPU time of one thread, without Kafka."""
 
 import argparse
 import gc

@@ -26,7 +26,7 @@ from fraudstream_producer.simulator.script import Fraud, Scenario
 from fraudstream_producer.stream import Stream
 
 
-def small_world(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]:
+def stream_and_model(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]:
     """Sixty days of payments, and a model trained up to a time three quarters through them."""
     fraud = (Fraud(pattern="stolen-cards", incidents=cards // 8), Fraud(pattern="tiny-charges", incidents=cards // 20))
     stream = simulate(Scenario(name="small", cards=cards, days=60, fraud=fraud))
@@ -39,7 +39,7 @@ def running_console() -> Iterator[tuple[Kafka, str, Stream]]:
     """With a worker warmed up to the cut. Yields an admin's token, and the rest of the stream."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-")))
-        stream, cut_ms, model = small_world(folder / "training", cards=600)
+        stream, cut_ms, model = stream_and_model(folder / "training", cards=600)
         addresses = stack.enter_context(sandbox()).addresses
         kafka = Kafka(Settings(**addresses, home=folder, listen=f"127.0.0.1:{free_ports(1)[0]}"))
         create_topics(kafka)
