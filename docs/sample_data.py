@@ -10,10 +10,10 @@ from fraudstream_producer.simulator.scenarios import Fraud, Scenario, simulate
 
 
 def main(folder: Path) -> None:
-    fraud = (Fraud(pattern="stolen-cards", incidents=15), Fraud(pattern="tiny-charges", incidents=5))
-    stream = simulate(Scenario(name="tutorial", cards=500, days=70, fraud=fraud))
+    fraud = (Fraud(pattern="stolen-cards", incidents=20), Fraud(pattern="tiny-charges", incidents=5))
+    stream = simulate(Scenario(name="tutorial", cards=300, days=84, fraud=fraud))
     payments = pa.table(stream.whole()).drop_columns(["attributes", "reported_at"])
-    history_rows = len(payments) * 9 // 10
+    history_rows = len(payments) * 2 // 3
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in {"history.csv": payments[:history_rows], "recent.csv": payments[history_rows:]}.items():
         csv.write_csv(rows, folder / name)

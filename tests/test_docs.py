@@ -19,6 +19,7 @@ from fraudstream.cli.main import app
 from fraudstream.sandbox.processes import Child
 from fraudstream.settings import Settings
 from fraudstream_schemas.events import Decision, Label, Reason, Transaction
+from tests.support.detector import wait_for_log
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -93,9 +94,10 @@ def test_the_readme_links_to_every_page():
     assert linked == {page.name for page in DOCS.glob("*.md")}
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(detector, tmp_path):
     """The test's own servers and topics stand in for the steps that install and start the sandbox."""
-    _install, sample, backtest, _sandbox, go_live, inspect = examples("getting-started.md", "sh")
+    _install, sample, backtest, _sandbox, go_live, send = examples("getting-started.md", "sh")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment, folder = detector.settings.environment() | {"PATH": path}, tmp_path / "fraudstream-tutorial"
 
@@ -109,9 +111,12 @@ def test_the_tutorial_runs(detector, tmp_path):
     run(backtest)
     assert "first payment from this device in the last 30 days" in (folder / "scores.csv").read_text()
 
-    prepare, start, replay = re.fullmatch(r"(?s)(.*)(fraudstream run .*) 2> \S+ &\n(.*)", go_live).groups()
+    prepare, start = re.fullmatch(r"(?s)(.*)(fraudstream run .*) 2> \S+ &\n", go_live).groups()
     run(prepare)
-    detector.callback(Child(["sh", "-c", f"exec {start}"], folder / "detector.log", environment).stop)
+    roles = Child(["sh", "-c", f"exec {start}"], folder / "detector.log", environment)
+    detector.callback(roles.stop)
+    wait_for_log(roles, "The aggregator works on partitions")
+    replay, inspect = send.split("\n", 1)
     run(replay)
     decisions = detector.wait_for(detector.topics.decisions, len(pyarrow.csv.read_csv(folder / "recent.csv")))
     assert not any(decision["partial_history"] for decision in decisions)
