@@ -60,8 +60,8 @@ def _measure(sections: list[str], schedule: Schedule, models: Models, results: R
 
 def _rewrite_docs(results: Results) -> None:
     page = _DOCS / "benchmarks.md"
-    between_marks = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
-    page.write_text(between_marks.sub(lambda _: f"\n{_PLOT}\n\n{markdown(results)}\n", page.read_text()))
+    between_markers = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+    page.write_text(between_markers.sub(lambda _: f"\n{_PLOT}\n\n{markdown(results)}\n", page.read_text()))
     (_DOCS / "images").mkdir(exist_ok=True)
     (_DOCS / "images" / "benchmark.svg").write_text(svg(results))
 

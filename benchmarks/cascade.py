@@ -1,4 +1,4 @@
-"""What the cascade costs in recall, and the rate at which it lets the dear models serve over Kafka.
+"""What the cascade costs in recall, and the rate at which it lets the slow models serve over Kafka.
 
 python -m benchmarks.cascade          simulated traffic: recall and rate
 python -m benchmarks.cascade FILE     a labelled file: recall alone
@@ -33,7 +33,7 @@ from fraudstream_scorer.inference.composites import Cascade
 from fraudstream_scorer.inference.serialization import deserialize
 from fraudstream_scorer.model.model import Model
 
-ENTRANTS = (
+POLICIES = (
     TrainingPolicy(),
     TrainingPolicy(model="stack", cascade=True),
     TrainingPolicy(model="mars-ann-cbr", cascade=True),
@@ -43,15 +43,15 @@ _SECONDS = 10
 
 
 def recalls(model: Model, split: Split) -> dict[str, float | None]:
-    """On the test rows, at the same share of alerts with the cascade and without."""
-    part, names = deserialize(model.bundle.model)
+    """Returns the recall on the test rows, at the same share of alerts with the cascade and without."""
+    predictor, names = deserialize(model.bundle.model)
     outcomes, matrix = split.outcomes, model.matrix(split.test)
     rows = Dataset(names, matrix, outcomes.is_fraud, np.ones(len(outcomes)), outcomes.times)
-    cascade = part if isinstance(part, Cascade) else None
+    cascade = predictor if isinstance(predictor, Cascade) else None
     return {
         "cleared": cascade and float((cascade.first_stage.margins(matrix) < cascade.threshold).mean()),
         "recall alone": cascade and recall_at(cascade.second_stage.margins(matrix), rows, DEFAULT_SHARE),
-        "recall": recall_at(part.margins(matrix), rows, DEFAULT_SHARE),
+        "recall": recall_at(predictor.margins(matrix), rows, DEFAULT_SHARE),
     }
 
 
@@ -59,15 +59,15 @@ def main(file: str | None = None) -> None:
     stream = read_file(Path(file), wall_clock_ms(), True, FileFormat()) if file else simulate(TRAINING)
     results = {}
     with TemporaryDirectory() as folder:
-        featured = FeatureTable(
+        table = FeatureTable(
             stream, settings_for_stream(stream, Settings.model_construct()), Path(folder), lambda rows: None
         )
-        split = featured.by_time()
-        for policy in ENTRANTS:
-            bundle = replace(featured.trainer, policy=policy).train(split.train, split.as_of_ms).bundle
+        split = table.by_time()
+        for policy in POLICIES:
+            bundle = replace(table.trainer, policy=policy).train(split.train, split.as_of_ms).bundle
             results[policy.model] = recalls(Model(bundle), split)
             if not file:
-                risk = merchant_snapshot(featured.trainer, split.as_of_ms)
+                risk = merchant_snapshot(table.trainer, split.as_of_ms)
                 with open_arena(Models(bundle, bundle, risk)) as arena:
                     rate = measure_rate(arena, DEFAULT, LOAD, None, _SECONDS)
                 results[policy.model] |= {"a second": rate.per_second, "CPU s a million": rate.cpu_seconds}

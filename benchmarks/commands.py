@@ -18,7 +18,7 @@ _TRAINING_ROWS = 100_000
 
 
 def write_transactions(path: Path, rows: int, in_order: bool) -> None:
-    """Each million rows have cards of their own over the same days, so a larger file is also a busier one."""
+    """Writes a simulated file. Each million rows has its own cards over the same days, so a larger file is busier."""
     import numpy as np
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -38,8 +38,8 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
             assert len(part) >= wanted, f"the simulator made {len(part):,} rows, and {wanted:,} are needed"
             part = part.select(schema.names).take(np.random.default_rng(seed).permutation(wanted))
             for name in ("transaction_id", "card_id"):
-                own = pc.binary_join_element_wise(part[name], str(seed), "-")
-                part = part.set_column(schema.get_field_index(name), name, own)
+                ids = pc.binary_join_element_wise(part[name], str(seed), "-")
+                part = part.set_column(schema.get_field_index(name), name, ids)
             writer.write_batch(part)
     if in_order:
         stream = read_file(path, time.time_ns() // 10**6)
@@ -49,7 +49,7 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
 
 
 def measure(folder: Path, *arguments: str, variables: Mapping[str, str] | None = None) -> str:
-    """Seconds, CPU seconds and megabytes, as cells of a table."""
+    """Runs a command, and returns its seconds, CPU seconds and peak megabytes as cells of a table."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FRAUDSTREAM_")}
     command, started = [sys.executable, "-m", "fraudstream", *arguments], time.perf_counter()
     with (folder / "log").open("w+") as log:
@@ -64,7 +64,7 @@ def measure(folder: Path, *arguments: str, variables: Mapping[str, str] | None =
 
 
 def _generate(path: Path, rows: int, in_order: bool) -> None:
-    # Apart, because a child's peak memory starts from that of its parent.
+    # In another process, because a child's peak memory starts from that of its parent.
     with ProcessPoolExecutor(1) as pool:
         pool.submit(write_transactions, path, rows, in_order).result()
 

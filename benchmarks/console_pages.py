@@ -27,7 +27,7 @@ PAGES = {
 
 
 def _fill(database: Database, known_cards: list[str], start_ms: int) -> None:
-    """Through the console's own filing. Every case stays open, which is the worst for the queue."""
+    """Stores alerts with the console's own code. Every case stays open, which is the worst for the queue."""
     random, cards = np.random.default_rng(0), [*known_cards, *(f"card-{number}" for number in range(CARDS))]
     reasons = [Reason("amount", 1, 3 - rank, f"reason number {rank} of this alert") for rank in range(3)]
     for first in range(0, ALERTS, BATCH):
@@ -50,7 +50,7 @@ def main() -> None:
         with database.reading() as connection:
             cases = dict(connection.exec_driver_sql("SELECT subject, id FROM cases").all())
         case = next(cases[card] for card in known_cards if card in cases)
-        print(f"{ALERTS:,} alerts in {len(cases):,} open cases, filed at {ALERTS / seconds:,.0f} a second.\n")
+        print(f"{ALERTS:,} alerts in {len(cases):,} open cases, stored at {ALERTS / seconds:,.0f} a second.\n")
         print(f"| Page | Median | Slowest of {REPEATS} |\n|---|---|---|")
         client = HTTPConnection(kafka.settings.listen)
         for name, address in PAGES.items():

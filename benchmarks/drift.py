@@ -1,4 +1,4 @@
-"""`auto` between `psi` and `daily`, for each kind of new fraud. The method is in docs/drift.md."""
+"""Compares the `auto` policy with `psi` and `daily` on each kind of new fraud. The method is in docs/results.md."""
 
 import argparse
 import json
@@ -48,11 +48,11 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _trials(seed: int, kinds: list[str], own: Stream | None, arguments: argparse.Namespace) -> Iterator[dict]:
-    """The policies part when the first label of the new fraud can come. Until then all are `psi`."""
+def _trials(seed: int, kinds: list[str], from_file: Stream | None, arguments: argparse.Namespace) -> Iterator[dict]:
+    """Yields each policy's losses. All policies act as `psi` until the first label of the new fraud can come."""
     onset_day = _FIRST_ONSET_DAY + seed % 10 * _DAYS_BETWEEN_ONSETS
     plain = Scenario(name="trial", seed=seed, days=onset_day + _DAYS_AFTER, live_from_day=_LIVE_FROM_DAY)
-    stream = own or simulate(plain)
+    stream = from_file or simulate(plain)
     onset_ms = day_start(stream.times[0]) + onset_day * DAY_MS
     stream = Stream.of(stream.name, stream.whole()[: stream.rows_before(onset_ms + _DAYS_AFTER * DAY_MS)])
     with TemporaryDirectory() as folder:
@@ -62,9 +62,9 @@ def _trials(seed: int, kinds: list[str], own: Stream | None, arguments: argparse
         at_onset = [first.fork(settings).advance(onset_ms) for settings in budgets]
         for kind in kinds:
             fraud = Fraud(**KINDS[kind], incidents=arguments.incidents, from_day=onset_day)
-            staging = RehearsalData.of(plain.model_copy(update={"fraud": (fraud,)}), stream)
+            data = RehearsalData.of(plain.model_copy(update={"fraud": (fraud,)}), stream)
             for run in at_onset:
-                shared = run.fork(run.settings, staging).advance(onset_ms + base.label_delay.ms)
+                shared = run.fork(run.settings, data).advance(onset_ms + base.label_delay.ms)
                 earlier = shared.result().figures()["retrainings"]
                 for policy in arguments.policies:
                     result = shared.fork(with_policy(policy, run.settings)).advance().result()
@@ -77,7 +77,7 @@ def _trials(seed: int, kinds: list[str], own: Stream | None, arguments: argparse
                         "new": result.lost[result.planted].sum(),
                         "other": result.lost[after & ~result.planted].sum(),
                         "retrainings": result.figures()["retrainings"] - earlier,
-                        "refused": sum(not entry.promoted for entry in result.models),
+                        "refused": sum(not record.promoted for record in result.models),
                         "detected": result.figures()["days_to_detect"],
                     }
 
@@ -89,30 +89,30 @@ def _table(results: list[dict], policies: list[str]) -> Iterator[str]:
         sums[row][each["policy"]].update({name: each[name] for name in ("new", "other", "retrainings")})
         seeds[row].add(each["seed"])
     yield (
-        "| New fraud | Budget | Seeds | Policy | Lost to it: psi, policy, daily | Share of daily's saving "
+        "| New fraud | Budget | Seeds | Policy | Lost to it under psi | Share of daily's saving "
         "| Retrainings, of daily's | Other fraud, against psi |\n|---|---|---|---|---|---|---|---|"
     )
     for (kind, budget), row in sums.items():
         psi, daily = row["psi"], row["daily"]
         for policy in (name for name in policies if name not in ("psi", "daily")):
-            its = row[policy]
+            totals = row[policy]
             yield (
                 f"| {kind} | {budget:.0%} | {len(seeds[kind, budget])} | {policy} "
-                f"| {psi['new']:,.0f}, {its['new']:,.0f}, {daily['new']:,.0f} "
-                f"| {(psi['new'] - its['new']) / (psi['new'] - daily['new']):.0%} "
-                f"| {its['retrainings']} of {daily['retrainings']} | {its['other'] / psi['other'] - 1:+.1%} |"
+                f"| {psi['new']:,.0f} "
+                f"| {(psi['new'] - totals['new']) / (psi['new'] - daily['new']):.0%} "
+                f"| {totals['retrainings']} of {daily['retrainings']} | {totals['other'] / psi['other'] - 1:+.1%} |"
             )
 
 
 def main() -> None:
     arguments = _arguments()
     logging.disable(logging.WARNING)
-    own, log = arguments.file and read_file(arguments.file, time.time_ns() // 10**6), arguments.log
+    from_file, log = arguments.file and read_file(arguments.file, time.time_ns() // 10**6), arguments.log
     results = list(map(json.loads, log.read_text().splitlines())) if log and log.exists() else []
     for seed in arguments.seeds:
         done = {each["kind"] for each in results if each["seed"] == seed}
         if kinds := [kind for kind in arguments.kinds if kind not in done]:
-            results += _trials(seed, kinds, own, arguments)
+            results += _trials(seed, kinds, from_file, arguments)
         if log:
             log.write_text("".join(f"{json.dumps(each)}\n" for each in results))
     print(*_table(results, arguments.policies), sep="\n")

@@ -32,33 +32,33 @@ def _when_due(payments: list[Transaction]) -> Iterator[tuple[float, Transaction]
 
 
 def _over_kafka(kafka: Kafka, payments: list[Transaction]) -> list[float]:
-    producer, topic, dues = kafka.producer(**{"linger.ms": 0}), kafka.topics.decisions, {}
+    producer, topic, due_times = kafka.producer(**{"linger.ms": 0}), kafka.topics.decisions, {}
     producer.list_topics(kafka.topics.transactions)
 
     def latency() -> float:
         message = consumer.poll(30)
-        return time.perf_counter() - dues[msgspec.json.decode(message.value())["transaction_id"]]
+        return time.perf_counter() - due_times[msgspec.json.decode(message.value())["transaction_id"]]
 
     with closing(kafka.consumer()) as consumer, ThreadPoolExecutor(1) as pool:
         consumer.assign([TopicPartition(topic, *end) for end in kafka.offsets(topic).items()])
         latencies = pool.submit(lambda: [latency() for _ in payments])
         for due, payment in _when_due(payments):
-            dues[payment.transaction_id] = due
+            due_times[payment.transaction_id] = due
             producer.produce(kafka.topics.transactions, msgspec.json.encode(payment), payment.card_id)
         return latencies.result()
 
 
 def _over_http(address: str, token: str, payments: list[Transaction]) -> list[float]:
-    own = threading.local()
+    thread = threading.local()
 
     def latency(due: float, payment: Transaction) -> float:
         headers = {"Authorization": f"Bearer {token}"}
-        own.client.request("POST", "/v1/decisions?deadline_ms=30000", msgspec.json.encode(payment), headers)
-        response = own.client.getresponse()
+        thread.client.request("POST", "/v1/decisions?deadline_ms=30000", msgspec.json.encode(payment), headers)
+        response = thread.client.getresponse()
         assert response.read() and response.status == 200
         return time.perf_counter() - due
 
-    with ThreadPoolExecutor(64, initializer=lambda: setattr(own, "client", HTTPConnection(address))) as pool:
+    with ThreadPoolExecutor(64, initializer=lambda: setattr(thread, "client", HTTPConnection(address))) as pool:
         answers = [pool.submit(latency, *each) for each in _when_due(payments)]
     return [answer.result() for answer in answers]
 

@@ -1,4 +1,4 @@
-"""What a record costs on its way in: `python -m benchmarks.ingest`. CPU time of one thread, without Kafka."""
+"""The cost of decoding a record: `python -m benchmarks.ingest`. CPU time of one thread, without Kafka."""
 
 import argparse
 import gc
@@ -31,48 +31,48 @@ MAPPING = FieldMapping(
 
 def card_number(index: int) -> str:
     digits = f"4539{index:011}"
-    doubled = "".join(str(int(digit) * (2 - place % 2)) for place, digit in enumerate(digits))
+    doubled = "".join(str(int(digit) * (2 - position % 2)) for position, digit in enumerate(digits))
     return digits + str(-sum(map(int, doubled)) % 10)
 
 
-def records(card: Callable[[int], str], theirs: bool = False) -> list[bytes]:
-    """Every card is new, and every transaction's id is a long number."""
+def records(card: Callable[[int], str], nested: bool = False) -> list[bytes]:
+    """Returns JSON records in which every card is new and every transaction id is a long number."""
     rows = []
     for index in range(ROWS):
         name, moment = f"{10**17 + index}", f"2026-03-01T12:{index // 1000:02}:00.{index % 1000:03}Z"
-        ours = {"transaction_id": name, "event_time": moment, "amount": 42.5, "card_id": card(index)}
+        plain = {"transaction_id": name, "event_time": moment, "amount": 42.5, "card_id": card(index)}
         mapped = {"auth": {"ref": name, "at": moment}, "cents": 4250, "card": {"pan": card(index)}}
-        rows.append((mapped if theirs else ours) | {"merchant_id": f"m-{index % 500}", "category": "grocery"})
+        rows.append((mapped if nested else plain) | {"merchant_id": f"m-{index % 500}", "category": "grocery"})
     return [json.dumps(row).encode() for row in rows]
 
 
 def microseconds(work: Callable[[], object], repeats: int) -> float:
     work()
-    spent = []
+    seconds = []
     for _ in range(7):
         started = time.thread_time()
         for _ in range(repeats):
             work()
-        spent.append((time.thread_time() - started) / repeats)
-    return 1e6 * float(np.median(spent))
+        seconds.append((time.thread_time() - started) / repeats)
+    return 1e6 * float(np.median(seconds))
 
 
 def costs(size: int, registry: str) -> dict[str, float]:
     tokens, reader = CardTokens(CardPolicy(key=SecretStr(secrets.token_hex(32))), Path()), MappedRecords(MAPPING)
-    named, numbered, theirs = (
+    named, numbered, nested = (
         each[:size] for each in (records("c-{}".format), records(card_number), records(card_number, True))
     )
     names, numbers = (decode_transactions(each, NOW_MS).batch for each in (named, numbered))
     stamps = np.full(size, NOW_MS)
     assert tokens.rows(numbers)["card_id"][-1].as_py().startswith("tok_")
-    assert reader.transactions(theirs, stamps).batch.equals(numbers)
+    assert reader.transactions(nested, stamps).batch.equals(numbers)
     steps: dict[str, Callable[[], object]] = {
         "Decoding plain JSON": lambda: decode_transactions(named, stamps),
         "Looking for card numbers, where there are none": lambda: tokens.rows(names),
         "Making tokens, where every card id is a new number": lambda: tokens.rows(numbers),
-        "Decoding JSON through a mapping": lambda: reader.transactions(theirs, stamps),
+        "Decoding JSON through a mapping": lambda: reader.transactions(nested, stamps),
     }
-    steps["Disguising long transaction ids for their labels, in the retrainer"] = lambda: tokens.label_ids(numbers[0])
+    steps["Hashing long transaction ids for their labels, in the retrainer"] = lambda: tokens.label_ids(numbers[0])
     for name in ("avro", "protobuf"):
         framing = Framing(SchemaRegistryPolicy.model_validate({"url": registry, "write": name}))
         write = partial(framing.write, name, Transaction, named)

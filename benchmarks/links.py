@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.rings import DEVELOPMENT, HELD_OUT, Planter, add_lookalikes, judge, plant
+from benchmarks.rings import DEVELOPMENT, HELD_OUT, Planter, add_lookalikes, pair_scores, plant
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_producer.simulator.script import Scenario
@@ -19,7 +19,7 @@ ROWS, RINGS_OF_EACH_SHAPE = 1_000_000, 10
 
 
 def links(rows: pa.Table) -> tuple[dict[str, int], float]:
-    """Each grouped card's group, and the seconds that the whole command took."""
+    """Returns each grouped card's group, and the seconds that the whole command took."""
     with TemporaryDirectory() as folder:
         file, out = Path(folder, "rows.parquet"), Path(folder, "groups.parquet")
         pq.write_table(rows, file)
@@ -57,9 +57,9 @@ def main() -> None:
             plant(planter, shapes, *((1, (4, 6)) if few_cards else (RINGS_OF_EACH_SHAPE,)))
             add_lookalikes(planter)
         groups, seconds = links(rows := planter.table())
-        judged = judge(planter.rings, groups)
-        recalls |= judged.recall_by_shape
-        quality = f"{judged.precision:.3f} | {judged.recall:.3f}" if shapes else " | "
+        scores = pair_scores(planter.rings, groups)
+        recalls |= scores.recall_by_shape
+        quality = f"{scores.precision:.3f} | {scores.recall:.3f}" if shapes else " | "
         print(
             f"| {title} | {len(rows):,} | {len(planter.rings)} | {len(groups)} | {quality} | {seconds:.0f} |",
             flush=True,

@@ -26,7 +26,7 @@ MILLION = 1_000_000
 
 
 def resume(infra: Infrastructure, model: FirstModel) -> None:
-    """At 2,000 transactions a second: from the kill until every partition has decided one that was sent after it."""
+    """Times a kill at 2,000 transactions a second, until every partition has decided one that was sent after it."""
     for workers, moment in product((1, 2), ("at random", "in a transaction")):
         with _installed(infra, model) as detector:
             seconds = _resume_seconds(detector, workers, moment)
@@ -60,7 +60,7 @@ def _resume_seconds(detector: Detector, workers: int, moment: str) -> float:
 
 
 def rebuild(infra: Infrastructure, model: FirstModel) -> None:
-    """Each from the worker's being given its partitions until Redis holds every transaction."""
+    """Times a first run and a rebuild, from the assignment of partitions until Redis holds every transaction."""
     with _installed(infra, model) as detector:
         producer = detector.kafka.producer()
         count = send(producer, detector.topics.transactions, traffic(1, MILLION, 10_000))
@@ -77,7 +77,7 @@ def rebuild(infra: Infrastructure, model: FirstModel) -> None:
 
 
 def memory(infra: Infrastructure, model: FirstModel) -> None:
-    """Ten million transactions over two years. 20,000 cards are in use at a time, and they keep being replaced."""
+    """Prints memory over ten million transactions in two years, from 20,000 cards that keep being replaced."""
     with _installed(infra, model) as detector:
         worker, producer = psutil.Process(detector.start(*FUSED).process.pid), detector.kafka.producer()
         records, redis = traffic(1, 10 * MILLION, 20_000, days=730), detector.redis

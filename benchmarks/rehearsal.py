@@ -1,4 +1,4 @@
-"""The scenarios that must not fool `auto`, the time that a year takes, and the timeline in the docs."""
+"""Rehearses scenarios, and prints each policy's losses, alarms and retrainings. It can draw the docs' timeline."""
 
 import argparse
 import logging
@@ -26,11 +26,11 @@ def main() -> None:
     settings = Settings(training={"max_genuine_rows": arguments.genuine_rows} if arguments.genuine_rows else {})
     for name, seed in ((name, seed) for name in arguments.scenarios for seed in arguments.seeds):
         started, cpu_started = time.perf_counter(), time.process_time()
-        staging = RehearsalData.of(SCENARIOS[name].model_copy(update={"seed": seed}))
-        results = rehearse(staging, settings, arguments.policies)
+        data = RehearsalData.of(SCENARIOS[name].model_copy(update={"seed": seed}))
+        results = rehearse(data, settings, arguments.policies)
         wall, cpu = time.perf_counter() - started, time.process_time() - cpu_started
-        print(f"{name}, seed {seed}: {len(staging.stream):,} transactions in {wall:.0f} s ({cpu:.0f} s of CPU)")
-        origin_ms = staging.onset_ms or staging.start_ms
+        print(f"{name}, seed {seed}: {len(data.stream):,} transactions in {wall:.0f} s ({cpu:.0f} s of CPU)")
+        origin_ms = data.onset_ms or data.start_ms
         for policy, result in results.items():
             events = [(each.window_end, f"{each.kind} ({each.detail})") for each in result.alarms()]
             events += [
@@ -41,7 +41,7 @@ def main() -> None:
             for when, event in sorted(events):
                 print(f"    day {(to_ms(when) - origin_ms) / DAY_MS:g}: {event}", flush=True)
     if arguments.timeline:
-        _TIMELINE.write_text(timeline_chart(staging, results))
+        _TIMELINE.write_text(timeline_chart(data, results))
 
 
 if __name__ == "__main__":

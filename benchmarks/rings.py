@@ -39,7 +39,7 @@ class Planter:
         return np.array(cards)
 
     def usual(self, column: str, count: int) -> np.ndarray:
-        """Values of random payments, so that what is planted has the traffic's own hours, amounts and merchants."""
+        """Samples a column of the traffic, so that planted payments have its own hours, amounts and merchants."""
         rows = self.rng.integers(0, len(self._rows), count)
         if column == "event_time":
             return self.times[rows] + 1000 * self.rng.integers(-1800, 1800, count)
@@ -114,7 +114,7 @@ def device_pool(planter: Planter, cards: np.ndarray) -> None:
     planter.pay(np.tile(cards, 3), device_id=planter.rng.choice(devices, 3 * len(cards)))
 
 
-def leaky_shells(planter: Planter, cards: np.ndarray) -> None:
+def shells_with_outsiders(planter: Planter, cards: np.ndarray) -> None:
     """A random 80% pay each of six small merchants, and so do three outsiders."""
     for _ in range(6):
         planter.pay(
@@ -137,9 +137,9 @@ def bust_out(planter: Planter, cards: np.ndarray) -> None:
 
 
 Shape = Callable[[Planter, np.ndarray], None]
-# The search was developed against the first shapes. The others were kept for judging it.
+# The search was developed against the first shapes. The others were held out to evaluate it.
 DEVELOPMENT: tuple[Shape, ...] = (lockstep, scattered, one_device, shell_merchants, circle)
-HELD_OUT: tuple[Shape, ...] = (shifts, same_sum, device_pool, leaky_shells, refunds, bust_out)
+HELD_OUT: tuple[Shape, ...] = (shifts, same_sum, device_pool, shells_with_outsiders, refunds, bust_out)
 
 
 def plant(planter: Planter, shapes: tuple[Shape, ...], each: int, sizes: tuple[int, int] = (4, 15)) -> None:
@@ -149,7 +149,7 @@ def plant(planter: Planter, shapes: tuple[Shape, ...], each: int, sizes: tuple[i
 
 
 def add_lookalikes(planter: Planter) -> None:
-    """A merchant for everyone, a kiosk, subscriptions, split bills, households, returns and friends' transfers."""
+    """Adds honest look-alikes: a popular merchant, a kiosk, subscriptions, split bills, households and more."""
     rng, cards = planter.rng, planter.cards
     planter.pay(rng.choice(cards, len(planter.times) // 10), merchant_id="everything-store")
     planter.pay(planter.some(cards, 0.6), device_id="kiosk")
@@ -170,15 +170,15 @@ def add_lookalikes(planter: Planter) -> None:
 
 
 @dataclass(frozen=True)
-class Judged:
-    """Over pairs of cards, so that rings which are merged or split count against it."""
+class PairScores:
+    """Precision and recall over pairs of cards, so that a merged or split ring lowers them."""
 
     precision: float
     recall: float
     recall_by_shape: dict[str, float]
 
 
-def judge(rings: dict[str, str], groups: dict[str, int]) -> Judged:
+def pair_scores(rings: dict[str, str], groups: dict[str, int]) -> PairScores:
     def pairs(cards: pd.DataFrame, *columns: str) -> int:
         sizes = cards.groupby(list(columns)).size()
         return int((sizes * (sizes - 1) // 2).sum())
@@ -188,4 +188,4 @@ def judge(rings: dict[str, str], groups: dict[str, int]) -> Judged:
 
     cards = pd.DataFrame({"ring": pd.Series(rings, dtype=str), "group": pd.Series(groups, dtype=float)})
     by_shape = {str(shape): recall(part) for shape, part in cards.groupby(cards.ring.str.split("-").str[0])}
-    return Judged(pairs(cards, "ring", "group") / max(1, pairs(cards, "group")), recall(cards), by_shape)
+    return PairScores(pairs(cards, "ring", "group") / max(1, pairs(cards, "group")), recall(cards), by_shape)

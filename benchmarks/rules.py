@@ -55,7 +55,7 @@ def _outputs(message: bytes, controls: Controls) -> OutputBatch:
 
 
 def _worker(committer: Committer, message: bytes, controls: Controls) -> None:
-    """All that a scorer does with a batch once it has fetched it."""
+    """Does all that a scorer does with a batch once it has fetched it."""
     committer.commit(_outputs(message, controls))
     committer.wait()
 
@@ -78,8 +78,8 @@ def _measure(committer: Committer) -> None:
         [{"list": "block", "field": "card_id", "value": each} for each in cards], ENTRIES
     )
     controls = path.controls
-    books = controls.rulebook, controls.rulebook.with_rules(1, rules).with_entries(2, entries)
-    controls.rulebook = books[1]
+    rulebooks = controls.rulebook, controls.rulebook.with_rules(1, rules).with_entries(2, entries)
+    controls.rulebook = rulebooks[1]
     ruled = np.mean(to_numpy(path.decide(features).rows.batch["decided_by"].is_valid()))
     print(f"{len(rules)} rules and {len(entries):,} cards decide {ruled:.2%} of {len(features):,} payments.\n")
     print("| Work | Batch | Without, a second | With, a second | Cost | Added to a batch |\n|---|---|---|---|---|---|")
@@ -93,7 +93,7 @@ def _measure(committer: Committer) -> None:
         rows = features[: 20 * size]
         messages, seconds = list(map(to_arrow, slices(rows, size))), (list[float](), list[float]())
         for _ in range(ROUNDS):
-            for controls.rulebook, taken in zip(books, seconds, strict=True):
+            for controls.rulebook, taken in zip(rulebooks, seconds, strict=True):
                 start = time.process_time()
                 for message in messages:
                     work(message, controls)

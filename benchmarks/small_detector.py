@@ -27,7 +27,7 @@ from fraudstream_producer.stream import Stream
 
 
 def stream_and_model(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]:
-    """Sixty days of payments, and a model trained up to a time three quarters through them."""
+    """Returns sixty days of payments, the time three quarters through them, and a model trained up to that time."""
     fraud = (Fraud(pattern="stolen-cards", incidents=cards // 8), Fraud(pattern="tiny-charges", incidents=cards // 20))
     stream = simulate(Scenario(name="small", cards=cards, days=60, fraud=fraud))
     cut_ms = stream.time_at_share(0.75)
@@ -36,7 +36,7 @@ def stream_and_model(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]
 
 @contextmanager
 def running_console() -> Iterator[tuple[Kafka, str, Stream]]:
-    """With a worker warmed up to the cut. Yields an admin's token, and the rest of the stream."""
+    """Runs a console and a warmed worker. Yields Kafka, an admin's token, and the payments not yet sent."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-")))
         stream, cut_ms, model = stream_and_model(folder / "training", cards=600)
