@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.rings import DEVELOPMENT, HELD_OUT, Planter, add_lookalikes, pair_scores, plant
+from benchmarks.rings import DEVELOPMENT, HELD_OUT, Planter, add_lookalikes, judge, plant
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_producer.simulator.script import Scenario
@@ -57,7 +57,7 @@ def main() -> None:
             plant(planter, shapes, *((1, (4, 6)) if few_cards else (RINGS_OF_EACH_SHAPE,)))
             add_lookalikes(planter)
         groups, seconds = links(rows := planter.table())
-        scores = pair_scores(planter.rings, groups)
+        scores = judge(planter.rings, groups)
         recalls |= scores.recall_by_shape
         quality = f"{scores.precision:.3f} | {scores.recall:.3f}" if shapes else " | "
         print(

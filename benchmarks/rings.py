@@ -114,7 +114,7 @@ def device_pool(planter: Planter, cards: np.ndarray) -> None:
     planter.pay(np.tile(cards, 3), device_id=planter.rng.choice(devices, 3 * len(cards)))
 
 
-def shells_with_outsiders(planter: Planter, cards: np.ndarray) -> None:
+def leaky_shells(planter: Planter, cards: np.ndarray) -> None:
     """A random 80% pay each of six small merchants, and so do three outsiders."""
     for _ in range(6):
         planter.pay(
@@ -139,7 +139,7 @@ def bust_out(planter: Planter, cards: np.ndarray) -> None:
 Shape = Callable[[Planter, np.ndarray], None]
 # The search was developed against the first shapes. The others were held out to evaluate it.
 DEVELOPMENT: tuple[Shape, ...] = (lockstep, scattered, one_device, shell_merchants, circle)
-HELD_OUT: tuple[Shape, ...] = (shifts, same_sum, device_pool, shells_with_outsiders, refunds, bust_out)
+HELD_OUT: tuple[Shape, ...] = (shifts, same_sum, device_pool, leaky_shells, refunds, bust_out)
 
 
 def plant(planter: Planter, shapes: tuple[Shape, ...], each: int, sizes: tuple[int, int] = (4, 15)) -> None:
@@ -178,7 +178,7 @@ class PairScores:
     recall_by_shape: dict[str, float]
 
 
-def pair_scores(rings: dict[str, str], groups: dict[str, int]) -> PairScores:
+def judge(rings: dict[str, str], groups: dict[str, int]) -> PairScores:
     def pairs(cards: pd.DataFrame, *columns: str) -> int:
         sizes = cards.groupby(list(columns)).size()
         return int((sizes * (sizes - 1) // 2).sum())
