@@ -89,8 +89,8 @@ def _table(results: list[dict], policies: list[str]) -> Iterator[str]:
         sums[row][each["policy"]].update({name: each[name] for name in ("new", "other", "retrainings")})
         seeds[row].add(each["seed"])
     yield (
-        "| New fraud | Budget | Seeds | Policy | Lost to it under psi | Share of daily's saving "
-        "| Retrainings, of daily's | Other fraud, against psi |\n|---|---|---|---|---|---|---|---|"
+        "| New fraud | Budget | Seeds | Policy | Share of daily's saving "
+        "| Retrainings, of daily's | Other fraud, against psi |\n|---|---|---|---|---|---|---|"
     )
     for (kind, budget), row in sums.items():
         psi, daily = row["psi"], row["daily"]
@@ -98,7 +98,6 @@ def _table(results: list[dict], policies: list[str]) -> Iterator[str]:
             totals = row[policy]
             yield (
                 f"| {kind} | {budget:.0%} | {len(seeds[kind, budget])} | {policy} "
-                f"| {psi['new']:,.0f} "
                 f"| {(psi['new'] - totals['new']) / (psi['new'] - daily['new']):.0%} "
                 f"| {totals['retrainings']} of {daily['retrainings']} | {totals['other'] / psi['other'] - 1:+.1%} |"
             )
