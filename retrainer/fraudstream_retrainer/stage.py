@@ -18,8 +18,7 @@ from fraudstream_retrainer.deployment.thresholds import adjust_thresholds, budge
 from fraudstream_retrainer.drift.monitor import CHECKS, DriftMonitor, DriftPolicy
 from fraudstream_retrainer.merchant_stats import MerchantReporter
 from fraudstream_retrainer.schedule import RetrainPolicy
-from fraudstream_retrainer.state import Probation, RetrainerState
-from fraudstream_retrainer.training.attempts import counted_attempt
+from fraudstream_retrainer.state import Probation, RetrainerState, counted_attempt
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.training.trainer import Trainer
@@ -108,12 +107,12 @@ class Retrainer:
             if champion:
                 self._at_midnight(day_start(since_ms), midnight_ms, champion, close)
         if now_ms > max(since_ms, midnight_ms):
-            self.report_merchants(now_ms, close, only_if_new_labels=True)
+            self.report_merchants(now_ms, close, if_new_labels=True)
         return close
 
-    def report_merchants(self, now_ms: int, close: DayClose, only_if_new_labels: bool = False) -> None:
+    def report_merchants(self, now_ms: int, close: DayClose, if_new_labels: bool = False) -> None:
         with _reporting_errors("merchant risk", now_ms, close):
-            if self._trainer.uses_merchants and (not only_if_new_labels or self.merchants.has_new_labels(now_ms)):
+            if self._trainer.uses_merchants and (not if_new_labels or self.merchants.has_new_labels(now_ms)):
                 close.control += self.merchants.report(now_ms)
 
     def _at_midnight(self, since_ms: int, now_ms: int, champion: LoadedRelease, close: DayClose) -> None:

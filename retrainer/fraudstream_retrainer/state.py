@@ -1,9 +1,18 @@
-"""What the retrainer remembers from one day to the next. The journal keeps it across a restart."""
+"""What the retrainer remembers from one day to the next, and across a restart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from msgspec import Struct
 
+from fraudstream_core.atomic import write_atomically
+from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.time import DAY_MS
+
+# Trainings in a row that may kill the process. More than one, as a deployment or a lost machine can do that too.
+MAX_ATTEMPTS = 3
 
 
 class ExcludedRange(Struct):
@@ -55,3 +64,19 @@ class RetrainerState(Struct, rename={"excluded_ranges": "spoilt", "retrain_due_m
     @property
     def excluded_until_ms(self) -> int:
         return max((span.end_ms for span in self.excluded_ranges), default=0)
+
+
+@contextmanager
+def counted_attempt(count_file: Path) -> Iterator[None]:
+    """Counts a training in a file that only a crash leaves behind, and refuses one after `MAX_ATTEMPTS` crashes."""
+    unfinished = int(count_file.read_bytes()) if count_file.exists() else 0
+    try:
+        if unfinished >= MAX_ATTEMPTS:
+            raise CannotTrain(
+                f"The retrainer ended {unfinished} times in a row while it trained, perhaps for lack of memory. "
+                "Give it more, or lower training.max_genuine_rows."
+            )
+        write_atomically(count_file, b"%d" % (unfinished + 1))
+        yield
+    finally:
+        count_file.unlink(missing_ok=True)

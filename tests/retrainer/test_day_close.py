@@ -11,11 +11,13 @@ from fraudstream.settings import Settings
 from fraudstream_retrainer import merchant_stats, stage
 from fraudstream_retrainer.drift.monitor import DriftMonitor, DriftPolicy
 from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.state import MAX_ATTEMPTS
 from fraudstream_retrainer.store.archive import Archive
-from fraudstream_retrainer.training.attempts import MAX_ATTEMPTS
 from fraudstream_schemas.control import MerchantChanges
 from tests.support.histories import LIGHT, at, small_scenario, started
 from tests.support.rows import batch_of, payment
+
+pytestmark = pytest.mark.usefixtures("without_search")
 
 STEPS = {
     "merchant risk": (merchant_stats.MerchantReporter, "report"),

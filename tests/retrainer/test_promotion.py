@@ -22,6 +22,8 @@ from fraudstream_scorer.model.bundle import Bundle, Correction
 from fraudstream_scorer.model.model import Model
 from tests.support.histories import LIGHT, at, empty_history, small_scenario, started
 
+pytestmark = pytest.mark.usefixtures("without_search")
+
 NOW = at(70)
 
 

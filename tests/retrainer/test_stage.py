@@ -10,6 +10,8 @@ from fraudstream_schemas.control import Pin
 from fraudstream_schemas.time import DAY_MS, to_ms
 from tests.support.histories import at, small_scenario, started
 
+pytestmark = pytest.mark.usefixtures("without_search")
+
 ONSET = 58
 
 
@@ -76,7 +78,7 @@ def test_the_online_learner_is_released_once_it_is_clearly_better(new_fraud, una
 
 
 def test_amounts_in_cents_are_named_that_night_and_change_nothing(tmp_path):
-    scenario = small_scenario(broken=[BrokenField(field="amount", times=100, from_day=47.7, days=3)])
+    scenario = small_scenario(broken=[BrokenField(field="amount", times=100, from_day=47.7, days=3)], days=62)
     run = started(scenario, tmp_path, retrain={"policy": "daily"})
     release = run.advance(at(47)).driver.fast_path.controls.releases.latest().release
     assert run.advance(at(51)).driver.fast_path.controls.releases.latest().release == release
@@ -87,14 +89,14 @@ def test_amounts_in_cents_are_named_that_night_and_change_nothing(tmp_path):
 
 
 def test_nothing_is_learnt_while_labels_have_stopped(tmp_path):
-    scenario = small_scenario(labels=[LabelFault(from_day=45)])
+    scenario = small_scenario(labels=[LabelFault(from_day=45)], days=70)
     result = started(scenario, tmp_path, retrain={"refresh": "20d"}).advance().result()
     assert [kind for kind, _ in alarms(result)] == ["labels stopped"]
     assert result.models == []
 
 
 def test_a_holiday_is_a_change_of_customers_and_is_learnt_only_once_its_labels_have_matured(tmp_path):
-    scenario = small_scenario(holidays=[Holiday(from_day=52, more_payments=1)])
+    scenario = small_scenario(holidays=[Holiday(from_day=52, more_payments=1)], days=66)
     result = started(scenario, tmp_path, retrain={"refresh": "90d"}).advance().result()
     assert {kind for kind, _ in alarms(result)} == {"customers changed"}
     assert any(name.startswith("card_") for name in result.alarms()[0].moved)

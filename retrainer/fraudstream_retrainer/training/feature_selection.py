@@ -4,16 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
+from fraudstream_core.mapping.label_leakage import label_leakage
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, attribute_entries, to_numpy
 from fraudstream_schemas.limits import MAX_ATTRIBUTES
 from fraudstream_scorer.model.inputs import PERCENTILE, SHARES, InputReader, Inputs
 
 _MAX_TEXTS = 200
-_MIN_ROWS_TO_JUDGE, _MIN_FRAUDS_TO_JUDGE = 200, 30
-# The shares of each class that may lack an attribute which still marks that class.
-_FRAUDS_MISSING, _GENUINE_MISSING = 0.1, 0.01
+_MIN_ROWS_TO_JUDGE = 200
 
 
 def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict[str, str]]:
@@ -24,11 +22,8 @@ def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict
     attributes = [ATTRIBUTE_PREFIX + name for name in _commonest(attribute_entries(examples.rows["attributes"])[1])]
     candidates = ["amount", PERCENTILE, *features, *SHARES, *sorted(attributes[:MAX_ATTRIBUTES])]
     matrix = InputReader(Inputs(candidates, quantiles, shares)).matrix(examples.rows)
-    left_out = {
-        name: why
-        for name, values in zip(candidates, matrix, strict=True)
-        if (why := _why_useless(name, values) or _label_leakage(name, values, examples.is_fraud))
-    }
+    whys = (_why_left_out(name, values, examples.is_fraud) for name, values in zip(candidates, matrix, strict=True))
+    left_out = {name: why for name, why in zip(candidates, whys, strict=True) if why}
     names = [name for name in candidates if name not in left_out]
     if not names:
         raise CannotTrain("Every input is the same in all rows, so there is nothing to learn from")
@@ -45,28 +40,8 @@ def _shares(texts: pa.Array) -> dict[str, float]:
     return {text: count / len(texts) for text, count in list(_commonest(texts).items())[:_MAX_TEXTS]}
 
 
-def _label_leakage(name: str, values: Array, is_fraud: Array) -> str | None:
-    """No signal that is known before the outcome is never wrong."""
-    if not name.startswith(ATTRIBUTE_PREFIX):
-        return None
-    frauds, genuine = values[is_fraud], values[~is_fraud]
-    if not _enough_to_judge(frauds, genuine):
-        return None
-    # A missing value takes one side of a split, so an attribute that only one class has gives the label away too.
-    covers_a_class = np.isnan(frauds).mean() <= _FRAUDS_MISSING or np.isnan(genuine).mean() <= _GENUINE_MISSING
-    frauds, genuine = frauds[~np.isnan(frauds)], genuine[~np.isnan(genuine)]
-    overlap = len(frauds) and len(genuine) and frauds.min() <= genuine.max() and frauds.max() >= genuine.min()
-    if not overlap and (covers_a_class or _enough_to_judge(frauds, genuine)):
-        return f"{LABEL_LEAKAGE}: one threshold on it parts all frauds from all genuine rows"
-    return None
-
-
-def _enough_to_judge(frauds: Array, genuine: Array) -> bool:
-    return len(frauds) >= _MIN_FRAUDS_TO_JUDGE and len(genuine) >= _MIN_ROWS_TO_JUDGE
-
-
-def _why_useless(name: str, values: Array) -> str | None:
-    """Returns why these values, in time order, are of no use as an input, or None."""
+def _why_left_out(name: str, values: Array, is_fraud: Array) -> str | None:
+    """Returns why these values, in time order, cannot be an input, or None."""
     present = values[~np.isnan(values)]
     if not len(present):
         return "the data lacks its field"
@@ -79,4 +54,4 @@ def _why_useless(name: str, values: Array) -> str | None:
         rising, falling = (highs[:-1] <= lows[1:]).all(), (lows[:-1] >= highs[1:]).all()
         if (rising or falling) and lows[0] != lows[-1]:
             return "it only counts up or down with time, as an id or a clock does"
-    return None
+    return label_leakage(values, is_fraud) if name.startswith(ATTRIBUTE_PREFIX) else None

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fraudstream_schemas.columns import Array
+from fraudstream_scorer.inference.predictor import Predictor
 from fraudstream_scorer.model.bundle import Calibration
 
 
@@ -23,6 +24,13 @@ class FittedModel:
 
     def scores(self, matrix: Array) -> Array:
         return self.calibration.scores(self.margins(matrix))
+
+
+class FittedEstimator(NamedTuple):
+    """A baseline's predictor, and the training library's own margins, which the predictor must reproduce."""
+
+    predictor: Predictor
+    library_margins: Callable[[Array], Array]
 
 
 def platt_scaling(margins: Array, is_fraud: Array, weight: Array) -> Calibration:

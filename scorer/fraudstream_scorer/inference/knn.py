@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,13 +14,6 @@ from fraudstream_scorer.inference.predictor import Predictor, require_array
 NO_CASE = -1
 # The distances to this many cases fit in the L1 cache.
 _BLOCK_CASES = 1024
-
-
-class SearchResult(NamedTuple):
-    """Case indices and distances: a row for each query, nearest first, padded with `NO_CASE` and infinity."""
-
-    cases: Array
-    distances: Array
 
 
 class CaseBase:
@@ -41,19 +34,22 @@ class CaseBase:
     def __len__(self) -> int:
         return len(self.is_fraud)
 
-    def nearest(self, queries: Array, count: int, among: int | None = None) -> SearchResult:
-        """Returns the `count` nearest cases of each query. With `among`, only that many oldest cases are searched."""
+    def nearest(self, queries: Array, count: int, among: int | None = None) -> tuple[Array, Array]:
+        """Returns the indices and distances of each query's `count` nearest cases, nearest first.
+
+        If there are too few, the rest are `NO_CASE`. With `among`, only that many oldest cases are searched.
+        """
         if np.ndim(queries) != 2 or np.shape(queries)[1] != len(self._columns):
             raise ValueError(f"a query needs {len(self._columns)} values, as the cases have")
         if count < 1:
             raise ValueError("a search needs at least one neighbour")
         searched = len(self) if among is None else min(among, len(self))
         cases, squared = _nearest(self._columns, np.array(queries, np.float32, order="C"), count, searched)
-        return SearchResult(cases, np.sqrt(squared))
+        return cases, np.sqrt(squared)
 
     def votes(self, queries: Array, count: int) -> tuple[Array, Array]:
         """Returns how many of each query's `count` nearest cases were fraud, and how many genuine."""
-        cases = self.nearest(queries, count).cases
+        cases, _ = self.nearest(queries, count)
         frauds = np.append(self.is_fraud, False)[cases].sum(axis=1)
         return frauds, (cases != NO_CASE).sum(axis=1) - frauds
 

@@ -1,7 +1,6 @@
 """A bundle loaded for scoring."""
 
 import numpy as np
-import pyarrow as pa
 from msgspec import DecodeError
 
 from fraudstream_schemas.columns import Array
@@ -33,16 +32,13 @@ class Model:
             self._predictor, names = deserialize(bundle.model)
             if names != self.inputs.names:
                 raise ValueError("its manifest and its model name different inputs, or in a different order")
-            self._reader = InputReader(self.inputs)
+            self.matrix, self.explains_exactly = InputReader(self.inputs).matrix, self._predictor.exact
             self._corrections: list[tuple[int, list[float], Array]] = []
             self._verify()
             self._load_corrections()
             self._load_cases()
         except _MALFORMED_MODEL_ERRORS as error:
             raise BadBundle(f"The bundle {self.version} is refused: {error}") from error
-
-    def matrix(self, batch: pa.RecordBatch) -> Array:
-        return self._reader.matrix(batch)
 
     def scores(self, matrix: Array) -> Array:
         return self.bundle.manifest.calibration.scores(self._margins(matrix))
@@ -56,10 +52,6 @@ class Model:
         for row, edges, margins in self._corrections:
             contributions[row] += margins[bin_indices(matrix[row], edges)]
         return contributions * self.bundle.manifest.calibration.slope
-
-    @property
-    def explains_exactly(self) -> bool:
-        return self._predictor.exact
 
     @property
     def check_matrix(self) -> Array:

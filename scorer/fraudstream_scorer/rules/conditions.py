@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from lark import Tree
+from lark import Token, Tree
 
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS, Array, times_ms, to_numpy, unpack_attributes
 from fraudstream_schemas.time import DAY_MS, HOUR_MS
 from fraudstream_scorer.rules.arithmetic import OPERATIONS, Rounded, divide_or_nan, fold_constants
-from fraudstream_scorer.rules.syntax import BadRule, parse, position_of
+from fraudstream_scorer.rules.syntax import BadRule, parse
 
 NUMBER_FIELDS = ("amount", "score", "hour", "lat", "lon", "partial_history")
 _FLAGS = ("is_night", "is_weekend", "partial_history")
@@ -202,7 +202,8 @@ class Conditions:
         return operator.itemgetter(name)
 
     def _error(self, node: Tree[Any], message: str) -> BadRule:
-        return BadRule.at(self._condition, position_of(node), message)
+        tokens = node.scan_values(lambda value: isinstance(value, Token))
+        return BadRule.at(self._condition, min(token.start_pos or 0 for token in tokens), message)
 
 
 def _any(tests: list[Formula], columns: Columns) -> Any:

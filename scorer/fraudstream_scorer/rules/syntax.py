@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
+from lark import Lark, Tree, UnexpectedInput, UnexpectedToken
 
 from fraudstream_schemas.errors import FraudstreamError
 
@@ -88,10 +88,6 @@ def parse(condition: str) -> Tree[Any]:
     if level:
         raise BadRule(f"The condition is nested more than {MAX_DEPTH} deep")
     return tree
-
-
-def position_of(node: Tree[Any]) -> int:
-    return min(token.start_pos or 0 for token in node.scan_values(lambda value: isinstance(value, Token)))
 
 
 @cache

@@ -1,14 +1,38 @@
 """Each baseline with its default settings and its search grid. Where a paper gives them, they are the paper's."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 from fraudstream_retrainer.training.baselines.dense_models import lda, logistic, mlp, pca_svm, svm
-from fraudstream_retrainer.training.baselines.estimator import Method
 from fraudstream_retrainer.training.baselines.knn_models import knn, mars_ann_cbr
 from fraudstream_retrainer.training.baselines.tree_models import cart, forest, gradient_boosting, xgboost_trees
+from fraudstream_retrainer.training.fitted import FittedEstimator
+from fraudstream_schemas.columns import Array
+
+Settings = dict[str, Any]
 
 STACK = "stack"
 STACK_MEMBERS = ("xgboost", "forest", "boosting", "mlp")
 
 _SVM, _SVM_GRID = {"c": 10, "gamma": 0.01}, {"c": (0.1, 1, 10), "gamma": (0.001, 0.01, 0.1)}
+
+
+@dataclass(frozen=True)
+class Method:
+    """A baseline. `fit` takes `PreparedData`, and the settings as keywords."""
+
+    fit: Callable[..., FittedEstimator]
+    settings: Settings
+    grid: Mapping[str, Sequence[Any]]
+    # A slow model learns from at most so many genuine rows, and half as many frauds.
+    max_genuine_rows: int | None = None
+
+    def sample_sizes(self, is_fraud: Array, share: float = 1.0) -> tuple[int, int]:
+        """Returns how many genuine rows the model takes, and how many frauds."""
+        limit = round(self.max_genuine_rows * share) if self.max_genuine_rows else 2 * len(is_fraud)
+        return min(limit, int((~is_fraud).sum())), min(limit // 2, int(is_fraud.sum()))
+
 
 METHODS: dict[str, Method] = {
     "xgboost": Method(

@@ -12,7 +12,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
-from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
+from fraudstream_retrainer.training.baselines.preparation import PreparedData
+from fraudstream_retrainer.training.fitted import FittedEstimator
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.dense import Linear, Network, SupportVectors
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from fraudstream_retrainer.training.baselines.dense_models import mlp
-from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
 from fraudstream_retrainer.training.baselines.mars import mars_terms
-from fraudstream_retrainer.training.baselines.preparation import sample_mask
+from fraudstream_retrainer.training.baselines.preparation import PreparedData, sample_mask
+from fraudstream_retrainer.training.fitted import FittedEstimator
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.composites import Preprocessed, Preprocessor
 from fraudstream_scorer.inference.knn import KnnClassifier, KnnOverride

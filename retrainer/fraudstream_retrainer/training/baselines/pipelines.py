@@ -17,11 +17,10 @@ from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from fraudstream_retrainer.training.baselines import preparation
-from fraudstream_retrainer.training.baselines.catalogue import METHODS, STACK, STACK_MEMBERS
-from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, Settings
+from fraudstream_retrainer.training.baselines.catalogue import METHODS, STACK, STACK_MEMBERS, Settings
 from fraudstream_retrainer.training.choices import CASE_BASED, Imbalance, ModelChoice
 from fraudstream_retrainer.training.dataset import CannotTrain, Dataset
-from fraudstream_retrainer.training.fitted import FittedModel, platt_scaling
+from fraudstream_retrainer.training.fitted import FittedEstimator, FittedModel, platt_scaling
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_scorer.inference.composites import Preprocessed, Stack

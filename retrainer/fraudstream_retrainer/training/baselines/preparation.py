@@ -1,5 +1,6 @@
 """Imputing, scaling, selecting and resampling. Each sees only the rows that the model is fitted on."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 
-from fraudstream_retrainer.training.baselines.estimator import PreparedData
 from fraudstream_retrainer.training.choices import Imbalance
 from fraudstream_retrainer.training.dataset import Dataset
 from fraudstream_schemas.columns import Array
@@ -21,6 +21,17 @@ FOLDS = 5
 _FEWEST_SELECTED = 25
 _FRAUDS_TO_GENUINE, _SMOTE_NEIGHBOURS = 0.1, 5
 _MEDIAN_ROWS = _SELECTION_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """Imputed, scaled and selected inputs, with a row of `x` for each example as in scikit-learn."""
+
+    x: Array
+    y: Array
+    weight: Array | None = None
+    # The same data before resampling, for a model that must hold no synthetic case.
+    original: "PreparedData | None" = None
 
 
 def sample_mask(is_fraud: Array, max_genuine: int, max_frauds: int | None = None) -> Array:

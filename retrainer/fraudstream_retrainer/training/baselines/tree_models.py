@@ -9,7 +9,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 from sklearn.tree import DecisionTreeClassifier
 
 from fraudstream_retrainer.training import xgb
-from fraudstream_retrainer.training.baselines.estimator import FittedEstimator, PreparedData
+from fraudstream_retrainer.training.baselines.preparation import PreparedData
+from fraudstream_retrainer.training.fitted import FittedEstimator
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.inference.ensembles import Boosted, Forest, smoothed_logit
 from fraudstream_scorer.inference.serialization import deserialize
