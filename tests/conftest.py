@@ -2,7 +2,6 @@ import os
 
 import pytest
 from hypothesis import settings as hypothesis_settings
-from numba.core import event
 
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
@@ -12,7 +11,7 @@ from tests.support.detector import isolated_detector
 from tests.support.kernels import compile_kernels
 from tests.support.registry import registry_server, stand_in_server
 from tests.support.servers import start_servers
-from tests.support.sharing import CompileInTurn, shared
+from tests.support.sharing import shared
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")
@@ -50,8 +49,7 @@ def _isolated_from_user_settings(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
-    compile_lock = CompileInTurn(shared(tmp_path_factory, "numba", lambda folder, _: folder / "lock"))
-    with pytest.MonkeyPatch.context() as patch, event.install_listener("numba:compiler_lock", compile_lock):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TESTS_FORK", os.environ.get("TESTS_FORK", "1"))
         # A test's servers do not live long enough to repay Java's optimising compiler.
         patch.setenv("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")

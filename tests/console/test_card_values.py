@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 from sqlalchemy import insert
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.card_values import checked_condition, stored_values
 from fraudstream.console.db import tables
@@ -18,6 +17,7 @@ from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import Transaction
+from fraudstream_schemas.time import wall_clock_ms
 from fraudstream_scorer.rules.lists import ENTRIES, ValueList
 from fraudstream_scorer.rules.store import RuleSet
 from tests.console.support import alert, file
@@ -176,7 +176,7 @@ def test_an_id_that_only_looks_like_a_number_can_be_found_and_blocked_from_its_c
 def test_a_retry_gets_the_answer_that_was_stored_before_security_codes_were_dropped(site):
     request = payment("before", attributes={"cvv2": 737})
     (sent,), answer = to_structs(Transaction, batch_of([request])), {"transaction_id": "before", "decision": "review"}
-    row = {"digest": _digest(sent), "body": json.dumps(answer).encode(), "time_ms": now_ms()}
+    row = {"digest": _digest(sent), "body": json.dumps(answer).encode(), "time_ms": wall_clock_ms()}
     with site.database.writing() as connection:
         connection.execute(insert(tables.answers).values(transaction_id="before", **row))
     bank = site.client(Role.service)

@@ -6,7 +6,6 @@ import pickle
 from contextlib import ExitStack
 
 from filelock import FileLock
-from numba.core import event
 
 
 def shared(tmp_path_factory, name, make):
@@ -24,16 +23,3 @@ def shared(tmp_path_factory, name, make):
                 result.write_bytes(pickle.dumps(make(folder, stack)))
                 atexit.register(stack.pop_all().close)
     return pickle.loads(result.read_bytes())
-
-
-class CompileInTurn(event.Listener):
-    """Lets one worker compile at a time, so that the others find the kernel in Numba's cache."""
-
-    def __init__(self, lock_file):
-        self._lock = FileLock(lock_file)
-
-    def on_start(self, _):
-        self._lock.acquire()
-
-    def on_end(self, _):
-        self._lock.release()
