@@ -1,7 +1,5 @@
 """The FastAPI application: its routes, and the handler that turns an exception into a response."""
 
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -22,14 +20,14 @@ def create_app(console: Console) -> FastAPI:
     app.include_router(api.router)
     for page in PAGES:
         app.include_router(page.router)
-    for fault in (FraudstreamError, HTTPException, RequestValidationError, ClientDisconnect):
-        app.add_exception_handler(fault, _error_response)
+    for kind in (FraudstreamError, HTTPException, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
-def _error_response(request: Request, fault: Exception) -> Response:
+def _error_response(request: Request, error: Exception) -> Response:
     """Answers the API with JSON, and a browser with the sign-in page or an error page."""
-    status, message = _status_and_message(fault)
+    status, message = _status_and_message(error)
     masked, path = request.app.state.console.tokens.masked, request.url.path
     if path.startswith(("/v1/", "/openapi.json")):
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
@@ -40,14 +38,12 @@ def _error_response(request: Request, fault: Exception) -> Response:
     return render(request, "error", RequestError(message, status))
 
 
-def _status_and_message(fault: Any) -> tuple[int, str]:
-    match fault:
+def _status_and_message(error: Exception) -> tuple[int, str]:
+    match error:
         case RequestError():
-            return fault.status, str(fault)
-        case Unreachable():
-            return 503, str(fault)
+            return error.status, str(error)
         case HTTPException():
-            return fault.status_code, fault.detail
+            return error.status_code, error.detail
         case RequestValidationError():
-            return 422, "; ".join(f"{error['loc'][-1]}: {error['msg']}" for error in fault.errors())
-    return 422, str(fault)
+            return 422, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+    return 503 if isinstance(error, Unreachable) else 422, str(error)

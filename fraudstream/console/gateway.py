@@ -1,4 +1,4 @@
-"""Decides while the payment waits: sends it down the transactions topic, and watches for its decision."""
+"""Serves `POST /v1/decisions`: sends a transaction to the transactions topic, and waits for its decision."""
 
 import asyncio
 import hashlib
@@ -7,46 +7,45 @@ from collections.abc import Iterable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import takewhile
 from threading import Event
 from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import bindparam, delete, select
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import answers
 from fraudstream.console.errors import Conflict, DeadlineExceeded, RequestError, Unavailable
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.records import Record, Records, TopicPartition
+from fraudstream_core.kafka.records import Record, Records
 from fraudstream_core.kafka.transport import END, TIMEOUT_SECONDS, KafkaFailure
 from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.codecs.json import decode_transactions, to_structs
 from fraudstream_schemas.events import DeadLetter, Transaction
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, wall_clock_ms
 
-MAX_WAITING = 20_000
-KEPT_MS = DAY_MS
-# How many of a partition's last decisions are searched for a repeat's first answer: few, then many.
-LOOK_BACK = (5_000, 1_000_000)
-_GIVE_UP_SECONDS, _PURGE_MS, _POLL_RECORDS = 300, 10_000, 10_000
-_UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
-_STORED = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
+_MAX_PENDING = 20_000
+_ANSWER_RETENTION_MS = DAY_MS
+# How many of a partition's last decisions are searched for a duplicate's original: few, then many.
+_SEARCH_DEPTHS = (5_000, 1_000_000)
+_GIVE_UP_SECONDS, _PURGE_INTERVAL_MS, _POLL_RECORDS = 300, 10_000, 10_000
+_DECODE_ERRORS = (ValueError, RecursionError, msgspec.DecodeError)
+_STORED_ANSWER = select(answers.c.digest, answers.c.body).where(answers.c.transaction_id == bindparam("id"))
 
 
-class _Named(msgspec.Struct, gc=False):
+class _WithId(msgspec.Struct, gc=False):
     transaction_id: str
 
 
 class _Request(NamedTuple):
-    """An id that holds a card number has one form on its decision, its `name`, and another wherever it is stored."""
+    """A valid transaction, as it was `given` and as it is `stored`, without card numbers."""
 
-    name: str
-    stored_id: str
     given: Transaction
-    stored_card: str | None
+    stored: Transaction
+    # The id on its decision. It differs from the stored id if it holds a card number.
+    decision_id: str
     digest: bytes
     value: bytes
     key: str
@@ -54,211 +53,197 @@ class _Request(NamedTuple):
 
 
 @dataclass
-class _Waiting:
-    """It outlives its request, so that a decision which comes too late is there for the retry."""
+class _Pending:
+    """A sent transaction's state. It outlives its request, so that a retry gets a decision that came too late."""
 
     stored_id: str
     digest: bytes
     key: str = ""
     answer: Future[bytes | RequestError] = field(default_factory=Future)
     sent_at: float = field(default_factory=time.monotonic)
-    place: tuple[int, int] | None = None
-    handled_at: float | None = None
+    partition_offset: tuple[int, int] | None = None
+    # When we first saw that the aggregator had committed past it.
+    committed_at: float | None = None
     searched: bool = False
 
-    def settle(self, answer: bytes | RequestError) -> None:
+    def resolve(self, answer: bytes | RequestError) -> None:
         with suppress(InvalidStateError):
             self.answer.set_result(answer)
 
 
 class DecisionGateway:
-    """`decide` runs on the event loop, and `listen`, `keep` and `look_back` each in a thread of its own."""
+    """`decide` runs on the event loop. `listen`, `store_answers` and `resolve_duplicates` each need a thread."""
 
     def __init__(self, kafka: Kafka, database: Database) -> None:
         self._kafka, self._database, self._topics = kafka, database, kafka.topics
         self._producer = kafka.open_producer(
             options={"linger.ms": 0, "delivery.report.only.error": False, "message.timeout.ms": 1_000 * TIMEOUT_SECONDS}
         )
-        self._waiting: dict[str, _Waiting] = {}
+        self._pending: dict[str, _Pending] = {}
         self._serde, self._partitions = ingest_serde(kafka), len(kafka.partitions(kafka.topics.transactions))
+        self._decode_id, self._caught_up_at = msgspec.json.Decoder(_WithId).decode, 0.0
         compile_searches()
-        self._drained_at = 0.0
-        self._named = msgspec.json.Decoder(_Named).decode
 
     async def decide(self, body: bytes, deadline_ms: int) -> bytes:
-        """The decision, as the decisions topic has it, in JSON."""
+        """Returns the transaction's decision as JSON. A retry gets the same decision, and is not sent again."""
         try:
             async with asyncio.timeout(deadline_ms / 1000):
-                request, waiting = await asyncio.to_thread(self._received, body)
-                waiting = waiting or self._waiting.get(request.name) or self._send(request)
-                if waiting.digest != request.digest and waiting.digest not in _unredacted_digests(request):
-                    raise Conflict(f"The transaction {request.stored_id} was sent before, with other content")
-                answer = await asyncio.shield(asyncio.wrap_future(waiting.answer))
+                # The database, the schema registry and the card key can all block, so these leave the event loop.
+                request, pending = await asyncio.to_thread(self._parse_and_look_up, body)
+                pending = pending or self._pending.get(request.decision_id) or self._send(request)
+                stored_id = request.stored.transaction_id
+                if pending.digest != request.digest and pending.digest not in _unredacted_digests(request):
+                    raise Conflict(f"The transaction {stored_id} was sent before, with other content")
+                answer = await asyncio.shield(asyncio.wrap_future(pending.answer))
         except TimeoutError:
             raise DeadlineExceeded(
                 f"No decision within {deadline_ms:,} ms. It may still be made: send the same request again to get it."
             ) from None
         if isinstance(answer, RequestError):
             raise answer
-        # A caller who knows only the stored id does not get the number in it.
-        return answer if request.name == request.stored_id else _with_id(answer, request.given.transaction_id)
+        # The caller gets back the id that they sent, so one who knows only the stored id learns no card number.
+        return answer if request.decision_id == stored_id else _with_id(answer, request.given.transaction_id)
 
     def listen(self, stop: Event) -> None:
+        """Resolves pending transactions from new decisions and dead letters."""
         with closing(self._kafka.open_reader({"auto.offset.reset": "latest"})) as reader:
             tps = self._kafka.topic_partitions(self._topics.decisions, self._topics.dead_letters)
             reader.assign(dict.fromkeys(tps, END))
             while not stop.is_set():
                 reader.assign_new_partitions()
-                batches = reader.poll(0.1, _POLL_RECORDS).values()
-                if self._waiting:
-                    self._see(chain(*batches))
-                if sum(map(len, batches)) < _POLL_RECORDS // 2:
-                    self._drained_at = time.monotonic()
+                batches = reader.poll(0.1, _POLL_RECORDS)
+                if self._pending:
+                    self._on_decisions(batches.get(self._topics.decisions, ()))
+                    if letters := batches.get(self._topics.dead_letters):
+                        self._on_dead_letters(letters)
+                if sum(map(len, batches.values())) < _POLL_RECORDS // 2:
+                    self._caught_up_at = time.monotonic()
 
-    def keep(self, stop: Event) -> None:
-        """Moves answers from memory to the database, behind the requests' backs."""
+    def store_answers(self, stop: Event) -> None:
+        """Moves answers from memory to the database, where retries find them, and deletes expired ones."""
         stopping, purged_ms = False, 0
         while not stopping:
             stopping = stop.wait(0.1)
             self._producer.flush(0)
-            too_old = time.monotonic() - _GIVE_UP_SECONDS
-            over = {
-                name: each
-                for name, each in self._waiting.copy().items()
-                if each.answer.done() or each.sent_at < too_old
-            }
+            too_old, now_ms, pending = time.monotonic() - _GIVE_UP_SECONDS, wall_clock_ms(), self._pending.copy()
+            ended = {key: each for key, each in pending.items() if each.answer.done() or each.sent_at < too_old}
             rows = [
                 {
                     "transaction_id": each.stored_id,
                     "digest": each.digest,
-                    "body": body if name == each.stored_id else _with_id(body, each.stored_id),
-                    "time_ms": now_ms(),
+                    "body": body if key == each.stored_id else _with_id(body, each.stored_id),
+                    "time_ms": now_ms,
                 }
-                for name, each in over.items()
+                for key, each in ended.items()
                 if each.answer.done() and isinstance(body := each.answer.result(), bytes)
             ]
             if rows:
                 with self._database.writing() as connection:
                     connection.execute(upsert(connection, answers).on_conflict_do_nothing(), rows)
-            if now_ms() - purged_ms > _PURGE_MS:
+            if now_ms - purged_ms > _PURGE_INTERVAL_MS:
                 with self._database.writing() as connection:
-                    connection.execute(delete(answers).where(answers.c.time_ms < now_ms() - KEPT_MS))
-                purged_ms = now_ms()
-            for name in over:
-                del self._waiting[name]
+                    connection.execute(delete(answers).where(answers.c.time_ms < now_ms - _ANSWER_RETENTION_MS))
+                purged_ms = now_ms
+            for key in ended:
+                del self._pending[key]
 
-    def look_back(self, stop: Event) -> None:
-        """A repeat gets no second decision. So a record that was handled in silence has one further back."""
+    def resolve_duplicates(self, stop: Event) -> None:
+        """Answers each duplicate transaction with its original's decision, since the workers decide only once.
+
+        A duplicate is a transaction that the aggregator has committed past with no decision and no dead letter.
+        """
         while not stop.wait(0.1):
-            now = time.monotonic()
-            # The topic may gain partitions, which moves cards for the bank's producer too.
+            overdue = time.monotonic() - 0.15
+            # Refreshed in this thread, so that a request never waits for the topic's metadata.
             self._partitions = self._kafka.partition_count(self._topics.transactions)
-            silent = [
-                (each, *each.place)
-                for each in self._waiting.copy().values()
-                if each.place and each.sent_at < now - 0.15 and not (each.searched or each.answer.done())
+            unanswered = [
+                (each, *each.partition_offset)
+                for each in self._pending.copy().values()
+                if each.partition_offset and each.sent_at < overdue and not (each.searched or each.answer.done())
             ]
-            if not silent:
+            if not unanswered:
                 continue
-            committed, due = self._kafka.committed("aggregator", self._topics.transactions), []
-            for each, partition, offset in silent:
+            committed, duplicates = self._kafka.committed("aggregator", self._topics.transactions), []
+            for each, partition, offset in unanswered:
                 if committed.get(partition, 0) > offset:
-                    each.handled_at = each.handled_at or time.monotonic()
-                    # Its dead letter, if it has one, must be seen first.
-                    if self._drained_at > each.handled_at + 0.05:
-                        due.append(each)
-            for reach in LOOK_BACK:
-                if keys := [each.key for each in due if not each.answer.done()]:
-                    self._search(keys, reach, stop)
-            for each in due:
+                    each.committed_at = each.committed_at or time.monotonic()
+                    # `listen` must have had time to see its dead letter, if it has one.
+                    if self._caught_up_at > each.committed_at + 0.05:
+                        duplicates.append(each)
+            for depth in _SEARCH_DEPTHS:
+                if keys := [each.key for each in duplicates if not each.answer.done()]:
+                    self._search_decisions(keys, depth, stop)
+            for each in duplicates:
                 each.searched = True
 
-    def _stored(self, stored_id: str) -> _Waiting | None:
-        with self._database.reading() as connection:
-            if not (row := connection.execute(_STORED, {"id": stored_id}).first()):
-                return None
-        waiting = _Waiting(stored_id, row.digest)
-        waiting.settle(row.body)
-        return waiting
-
-    def _send(self, request: _Request) -> _Waiting:
-        if len(self._waiting) >= MAX_WAITING:
-            raise Unavailable(f"{MAX_WAITING:,} transactions already wait for a decision, so this one was not sent")
-        waiting = self._waiting[request.name] = _Waiting(request.stored_id, request.digest, request.key)
-
-        def delivered(error: str | None, partition: int, offset: int) -> None:
-            if error:
-                waiting.settle(Unavailable(f"Kafka did not take the transaction: {error}"))
-            else:
-                waiting.place = partition, offset
-
-        try:
-            self._producer.send(
-                Records(self._topics.transactions, [request.value], [request.key], [request.partition]), delivered
-            )
-        except KafkaFailure as error:
-            waiting.settle(Unavailable(f"Kafka did not take the transaction: {error}"))
-        return waiting
-
-    def _search(self, keys: list[str], reach: int, stop: Event) -> None:
-        topic, ends = self._topics.decisions, self._kafka.offsets(self._topics.decisions)
-        partitions = set(self._kafka.partitions_of(keys, len(ends)))
-        starts = {TopicPartition(topic, each): max(0, ends[each] - reach) for each in partitions}
-        with closing(self._kafka.open_reader({"fetch.wait.max.ms": 10})) as reader:
-            reader.assign(starts)
-            unread = set(starts)
-            while unread and not stop.is_set():
-                self._see(chain(*reader.poll(0.02).values()), searching=True)
-                unread = {tp for tp in unread - reader.at_end if reader.positions[tp] < ends[tp.partition]}
-
-    def _see(self, messages: Iterable[Record], searching: bool = False) -> None:
-        letters = []
-        for message in messages:
-            with suppress(*_UNREADABLE):
-                if message.topic == self._topics.dead_letters:
-                    letters.append(msgspec.json.decode(message.value or b"", type=DeadLetter))
-                    continue
-                decision = self._serde.framing.read_record(message)
-                waiting = self._waiting.get(self._named(decision).transaction_id)
-                # An old decision is not the answer to a request that may yet turn out to differ from it.
-                if waiting and (waiting.handled_at or not searching):
-                    waiting.settle(decision)
-        if letters:
-            self._refuse(letters)
-
-    def _refuse(self, letters: list[DeadLetter]) -> None:
-        """A letter from the transactions topic is known by its place, since its ids may be masked."""
-        self._producer.flush(0)
-        placed = {each.place: each for each in self._waiting.copy().values()}
-        stored = {each.stored_id: each for each in self._waiting.copy().values()}
-        for letter in letters:
-            waiting = (
-                placed.get((letter.partition, letter.offset)) if letter.topic == self._topics.transactions else None
-            )
-            if letter.topic == self._topics.features:
-                with suppress(*_UNREADABLE):
-                    waiting = stored.get(self._named(letter.value or b"").transaction_id)
-            if waiting:
-                waiting.settle((Conflict if letter.cause == "id_reused" else RequestError)(letter.detail))
-
-    def _checked(self, body: bytes) -> _Request:
-        """If the aggregator would take it. The digest is of its content, however that is spelt."""
-        rows = decode_transactions([body], now_ms())
+    def _parse_and_look_up(self, body: bytes) -> tuple[_Request, _Pending | None]:
+        """Validates the transaction as the aggregator would, and finds an earlier request with its id."""
+        rows, tokens = decode_transactions([body], wall_clock_ms()), self._serde.tokens
         if rows.rejections:
             raise RequestError(rows.rejections[0].detail)
-        batch = self._serde.tokens.rows(rows.batch)
-        (stored,), (name,) = (
-            to_structs(Transaction, batch),
-            self._serde.tokens.decrypt_ids(batch["transaction_id"]).to_pylist(),
-        )
+        batch = tokens.rows(rows.batch)
+        (stored,) = to_structs(Transaction, batch)
         (given,) = [stored] if batch is rows.batch else to_structs(Transaction, rows.batch)
+        (decision_id,) = tokens.decrypt_ids(batch["transaction_id"]).to_pylist()
         (value,), (key,), (partition,) = self._serde.encode_transactions(batch, self._partitions)
-        return _Request(name, stored.transaction_id, given, stored.card_id, _digest(stored), value, key, partition)
+        request = _Request(given, stored, decision_id, _digest(stored), value, key, partition)
+        if pending := self._pending.get(decision_id):
+            return request, pending
+        with self._database.reading() as connection:
+            if row := connection.execute(_STORED_ANSWER, {"id": stored.transaction_id}).first():
+                pending = _Pending(stored.transaction_id, row.digest)
+                pending.resolve(row.body)
+        return request, pending
 
-    def _received(self, body: bytes) -> tuple[_Request, _Waiting | None]:
-        """Off the event loop, since the database, the registry or the card key may keep it waiting."""
-        request = self._checked(body)
-        return request, self._waiting.get(request.name) or self._stored(request.stored_id)
+    def _send(self, request: _Request) -> _Pending:
+        if len(self._pending) >= _MAX_PENDING:
+            raise Unavailable(f"{_MAX_PENDING:,} transactions already wait for a decision, so this one was not sent")
+        pending = _Pending(request.stored.transaction_id, request.digest, request.key)
+        self._pending[request.decision_id] = pending
+
+        def on_delivery(error: str | None, partition: int, offset: int) -> None:
+            if error:
+                pending.resolve(Unavailable(f"Kafka did not take the transaction: {error}"))
+            else:
+                pending.partition_offset = partition, offset
+
+        records = Records(self._topics.transactions, [request.value], [request.key], [request.partition])
+        try:
+            self._producer.send(records, on_delivery)
+        except KafkaFailure as error:
+            pending.resolve(Unavailable(f"Kafka did not take the transaction: {error}"))
+        return pending
+
+    def _search_decisions(self, keys: list[str], depth: int, stop: Event) -> None:
+        ends = self._kafka.offsets(self._topics.decisions)
+        starts = {each: max(0, ends[each] - depth) for each in self._kafka.partitions_of(keys, len(ends))}
+        with closing(self._kafka.read_batches(self._topics.decisions, starts)) as batches:
+            for batch in takewhile(lambda _: not stop.is_set(), batches):
+                self._on_decisions(batch, are_old=True)
+
+    def _on_decisions(self, records: Iterable[Record], are_old: bool = False) -> None:
+        for record in records:
+            with suppress(*_DECODE_ERRORS):
+                decision = self._serde.framing.read_record(record)
+                pending = self._pending.get(self._decode_id(decision).transaction_id)
+                # Until the aggregator has seen a transaction, it may yet reject it for reusing an old decision's id.
+                if pending and (pending.committed_at or not are_old):
+                    pending.resolve(decision)
+
+    def _on_dead_letters(self, records: Iterable[Record]) -> None:
+        """Fails rejected transactions. The aggregator's letters are matched by offset, as their ids may be masked."""
+        self._producer.flush(0)
+        by_offset = {each.partition_offset: each for each in self._pending.copy().values()}
+        by_id = {each.stored_id: each for each in self._pending.copy().values()}
+        for record in records:
+            with suppress(*_DECODE_ERRORS):
+                letter, pending = msgspec.json.decode(record.value or b"", type=DeadLetter), None
+                if letter.topic == self._topics.transactions:
+                    pending = by_offset.get((letter.partition, letter.offset))
+                elif letter.topic == self._topics.features:
+                    pending = by_id.get(self._decode_id(letter.value or b"").transaction_id)
+                if pending:
+                    pending.resolve((Conflict if letter.cause == "id_reused" else RequestError)(letter.detail))
 
 
 def _digest(transaction: Transaction) -> bytes:
@@ -266,8 +251,8 @@ def _digest(transaction: Transaction) -> bytes:
 
 
 def _unredacted_digests(request: _Request) -> set[bytes]:
-    """A migrated answer keeps the digest of its payment as that was then sent on, with at most its card replaced."""
-    return {_digest(request.given), _digest(msgspec.structs.replace(request.given, card_id=request.stored_card))}
+    """Returns the digests that an answer stored before `card_migration` may have: with at most the card tokenised."""
+    return {_digest(request.given), _digest(msgspec.structs.replace(request.given, card_id=request.stored.card_id))}
 
 
 def _with_id(decision: bytes, transaction_id: str) -> bytes:

@@ -26,7 +26,7 @@ def serve(settings: Settings, stop: Event) -> None:
         from fraudstream.console.auth.proxies import behind_proxies
         from fraudstream.console.context import Console
         from fraudstream.console.db.database import Database
-        from fraudstream.console.sync.ingest import take_in
+        from fraudstream.console.sync.ingest import ingest
         from fraudstream.console.sync.label_sender import send_labels
 
     kafka = Kafka(settings)
@@ -46,8 +46,8 @@ def serve(settings: Settings, stop: Event) -> None:
         )
         server = uvicorn.Server(config)
         gateway, web_stopped = console.gateway, Event()
-        tasks: list[Callable[[Event], None]] = [gateway.listen, gateway.keep, gateway.look_back]
-        tasks += [partial(take_in, kafka, database), partial(send_labels, kafka, database)]
+        tasks: list[Callable[[Event], None]] = [gateway.listen, gateway.store_answers, gateway.resolve_duplicates]
+        tasks += [partial(ingest, kafka, database), partial(send_labels, kafka, database)]
         log.info("The console is at http://%s", settings.listen)
         if not console.accounts.all():
             log.info("It has no users yet. Add one with `fraudstream users add NAME --role admin`.")

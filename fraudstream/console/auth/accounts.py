@@ -10,14 +10,13 @@ from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import cases, sessions, users
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_core.pan.masking import masked
-from fraudstream_schemas.time import HOUR_MS
+from fraudstream_schemas.time import HOUR_MS, wall_clock_ms
 
 MIN_PASSWORD_LENGTH = 12
 SESSION_MS, TICKET_MS = 12 * HOUR_MS, HOUR_MS
@@ -130,7 +129,11 @@ class Accounts:
 
     def redeem(self, ticket: str) -> str | None:
         """Exchanges a sign-in link's ticket for a session's secret. Returns None if it is used or expired."""
-        valid = sessions.c.secret_hash == _hashed(ticket), sessions.c.kind == _TICKET, sessions.c.expires_ms > now_ms()
+        valid = (
+            sessions.c.secret_hash == _hashed(ticket),
+            sessions.c.kind == _TICKET,
+            sessions.c.expires_ms > wall_clock_ms(),
+        )
         with self._database.writing() as connection:
             if not (name := connection.scalar(delete(sessions).where(*valid).returning(sessions.c.name))):
                 return None
@@ -142,7 +145,11 @@ class Accounts:
             connection.execute(delete(sessions).where(sessions.c.secret_hash == _hashed(session)))
 
     def by_session(self, secret: str) -> User | None:
-        valid = sessions.c.secret_hash == _hashed(secret), sessions.c.kind == _SESSION, sessions.c.expires_ms > now_ms()
+        valid = (
+            sessions.c.secret_hash == _hashed(secret),
+            sessions.c.kind == _SESSION,
+            sessions.c.expires_ms > wall_clock_ms(),
+        )
         with self._database.reading() as connection:
             row = connection.execute(select(users.c.name, users.c.role).join(sessions).where(*valid)).first()
         return User(row.name, Role(row.role)) if row else None
@@ -166,8 +173,8 @@ class Accounts:
 
 def _issue_secret(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
     secret = secrets.token_urlsafe(32)
-    connection.execute(delete(sessions).where(sessions.c.expires_ms < now_ms()))
-    row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": now_ms() + lifetime_ms}
+    connection.execute(delete(sessions).where(sessions.c.expires_ms < wall_clock_ms()))
+    row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": wall_clock_ms() + lifetime_ms}
     connection.execute(insert(sessions).values(row))
     return secret
 

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, func, insert, select, update
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.cases.builder import store_labels
@@ -15,7 +14,7 @@ from fraudstream.console.db.database import update_row
 from fraudstream.console.db.tables import alerts, cases, labels, stream_clock, unsent_labels
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_schemas.events import ANALYST_SOURCE, Label
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 MAX_NOTE_LENGTH = 4_000
 
@@ -80,7 +79,7 @@ def _store_verdict(connection: Connection, alert: Row[Any], is_fraud: bool, user
     if last and last.is_fraud == alert.verdict == is_fraud:
         return Label(transaction_id, is_fraud, to_datetime(last.reported_ms), last.source)
     # Training selects labels by event time, which in a replay lies far behind the wall clock.
-    stream_ms = min(now_ms(), connection.scalar(select(stream_clock.c.time_ms)) or 0)
+    stream_ms = min(wall_clock_ms(), connection.scalar(select(stream_clock.c.time_ms)) or 0)
     reported_ms = max(stream_ms, alert.event_ms, last.reported_ms + 1 if last else 0)
     label = Label(transaction_id, is_fraud, to_datetime(reported_ms), ANALYST_SOURCE)
     store_labels(connection, [label])

@@ -8,7 +8,6 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.card_values import checked_condition, safe_search_text, stored_values
 from fraudstream.console.db.database import Database
@@ -23,7 +22,7 @@ from fraudstream_schemas.columns import TEXT_FIELDS, TIME
 from fraudstream_schemas.control import ControlRecord, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
-from fraudstream_schemas.time import Duration
+from fraudstream_schemas.time import Duration, wall_clock_ms
 from fraudstream_scorer.rules.conditions import Conditions
 from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
 from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction
@@ -94,13 +93,13 @@ class RuleStore:
         listed = _distinct(stored_values(field, _lines(field, values), self._tokens, not_card_numbers, "Line {}"))
         if len(note) > MAX_TEXT_LENGTH:
             raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
-        expiry = pa.scalar(now_ms() + _ttl_ms(ttl) if ttl else None, TIME)
+        expiry = pa.scalar(wall_clock_ms() + _ttl_ms(ttl) if ttl else None, TIME)
         same = {"list": name, "field": field, "expires_at": expiry, "note": self._tokens.masked(note), "author": by}
         new = pa.table({key: pa.repeat(each, len(listed)) for key, each in same.items()} | {"value": listed}, ENTRIES)
 
         def change(before: RuleSet) -> list[ControlRecord]:
             kept = _without(before.entries, field, listed)
-            kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(now_ms(), TIME)).fill_null(True))
+            kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(wall_clock_ms(), TIME)).fill_null(True))
             if len(new) + len(kept) > MAX_ENTRIES:
                 raise TooLarge(f"The lists would hold {len(new) + len(kept):,} entries; the limit is {MAX_ENTRIES:,}")
             return list_records(before.version + 1, pa.concat_tables([new, kept]))

@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 from sqlalchemy import Connection, delete, func, select
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.db.database import upsert
 from fraudstream.console.db.tables import counters, stream_clock
 from fraudstream_schemas.columns import times_ms
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, SECOND_MS, wall_clock_ms
 
 # Counters are bucketed by day of event time, except for RATE, which follows the wall clock.
 DECISIONS, ALERTS, RATE = "decisions", "alerts", "rate"
@@ -38,7 +37,7 @@ def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]])
         new.on_conflict_do_update(index_elements=["name", "start_ms"], set_=added),
         [{"name": name, "start_ms": start_ms, "total": total} for (name, start_ms), total in totals.items()],
     )
-    connection.execute(delete(counters).where(counters.c.name == RATE, counters.c.start_ms < now_ms() - HOUR_MS))
+    connection.execute(delete(counters).where(counters.c.name == RATE, counters.c.start_ms < wall_clock_ms() - HOUR_MS))
     # The median, so that one mistyped year does not move the clock.
     clock = {"time_ms": int(np.median(times))}
     new = upsert(connection, stream_clock).values(id=1, **clock)

@@ -1,4 +1,4 @@
-"""Sends verdicts to the labels topic. Each stays in the database until Kafka has confirmed it."""
+"""The transactional outbox of verdicts: each stays in `unsent_labels` until the labels topic has it."""
 
 from contextlib import closing
 from threading import Event
@@ -16,20 +16,21 @@ from fraudstream_schemas.errors import Unreachable
 
 
 def send_labels(kafka: Kafka, database: Database, stop: Event) -> None:
-    """A crash between the send and the delete repeats a label exactly, which changes nothing."""
+    """Sends stored verdicts until `stop` is set. A crash may send one twice, which changes nothing."""
     with closing(kafka.open_producer()) as producer:
         stopping = False
         while not stopping:
             stopping = stop.wait(0.2)
             with database.reading() as connection:
-                rows = connection.execute(select(unsent_labels).order_by(unsent_labels.c.id).limit(5_000)).all()
-            if not rows:
+                bodies = list(
+                    connection.scalars(select(unsent_labels.c.body).order_by(unsent_labels.c.id).limit(5_000))
+                )
+            if not bodies:
                 continue
-            bodies = [row.body for row in rows]
             keys = [msgspec.json.decode(body)["transaction_id"] for body in bodies]
             producer.send(Records(kafka.topics.labels, ingest_serde(kafka).frame_labels(bodies), keys))
             if cause := producer.flush(TIMEOUT_SECONDS / 2):
                 raise Unreachable(f"Verdicts are kept until Kafka takes them: {cause}")
             with database.writing() as connection:
-                # SQLite uses an id again once its row has gone, so the body is what names a label.
+                # SQLite uses an id again once its row has gone, so rows are deleted by their body.
                 connection.execute(delete(unsent_labels).where(unsent_labels.c.body.in_(bodies)))

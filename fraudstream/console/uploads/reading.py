@@ -13,7 +13,6 @@ from typing import BinaryIO
 import pyarrow as pa
 from pydantic import ValidationError
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.errors import RequestError, TooLarge
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.config import FileFormat
@@ -21,6 +20,7 @@ from fraudstream_producer.files.formats import open_source
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.errors import BadFile
+from fraudstream_schemas.time import wall_clock_ms
 
 MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS = 50 * 2**20, 500_000
 _MAX_UNPACKED_BYTES = 10 * MAX_UPLOAD_BYTES
@@ -48,7 +48,7 @@ def read_upload(name: str, content: BinaryIO, file_format: FileFormat, tokens: C
             shutil.copyfileobj(content, copy)
         try:
             _require_small(path, file_format)
-            stream = read_file(path, now_ms(), config=file_format, tokens=tokens)
+            stream = read_file(path, wall_clock_ms(), config=file_format, tokens=tokens)
         except BadFile as error:
             raise BadFile(tokens.masked(str(error).replace(str(path), path.name).replace(path.name, name))) from None
     stream.notes[:] = [note.replace(path.name, name) for note in stream.notes]

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from sqlalchemy import delete, insert, select
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.db.database import Database, console_folder
@@ -28,7 +27,7 @@ from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import TRANSACTIONS
-from fraudstream_schemas.time import DAY_MS
+from fraudstream_schemas.time import DAY_MS, wall_clock_ms
 
 KEPT_DAYS = 7
 _PAYMENT_COLUMNS = ("event_time", "card_id", "merchant_id", "amount")
@@ -111,7 +110,7 @@ class Uploads:
             id=upload_id,
             name=stream.name,
             who=user.name,
-            time_ms=now_ms(),
+            time_ms=wall_clock_ms(),
             model=model.version,
             rows=len(rows),
             alerts=len(rows.filter(pc.field("decision") != "allow")),
@@ -122,7 +121,7 @@ class Uploads:
         )
 
     def _delete_expired(self) -> None:
-        old = delete(uploads).where(uploads.c.time_ms < now_ms() - KEPT_DAYS * DAY_MS)
+        old = delete(uploads).where(uploads.c.time_ms < wall_clock_ms() - KEPT_DAYS * DAY_MS)
         with self._database.writing() as connection:
             for upload_id in connection.scalars(old.returning(uploads.c.id)):
                 self._path(upload_id).unlink(missing_ok=True)

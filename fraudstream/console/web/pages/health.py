@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Response
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext
 from fraudstream.console.errors import Conflict, NotFound
@@ -12,7 +11,7 @@ from fraudstream_retrainer.deployment.manual import LiveModelChanged, promote, r
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 router = APIRouter()
 
@@ -23,7 +22,7 @@ _LISTED_MODELS = 20
 def health_page(ctx: Analyst) -> Response:
     console, registry = ctx.console, _registry(ctx)
     with console.database.reading() as connection:
-        rates, days = health_stats.rates(connection, now_ms()), health_stats.days(connection, console.settings)
+        rates, days = health_stats.rates(connection, wall_clock_ms()), health_stats.days(connection, console.settings)
         report, unsent = health_stats.latest_drift_report(connection), health_stats.unsent_verdicts(connection)
     try:
         history = release_history(console.kafka, registry)
@@ -75,7 +74,7 @@ def _registry(ctx: RequestContext) -> ModelRegistry:
 
 
 def _by_whom(ctx: RequestContext) -> str:
-    return f"by {ctx.user.name} at {to_datetime(now_ms()):%Y-%m-%d %H:%M:%S}"
+    return f"by {ctx.user.name} at {to_datetime(wall_clock_ms()):%Y-%m-%d %H:%M:%S}"
 
 
 def _audit_and_redirect(ctx: RequestContext, action: str, detail: str) -> Response:

@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 
-from fraudstream.cli.terminal import now_ms
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext, RequireRole
 from fraudstream.console.card_values import SuspectedCardNumber, redacted_lines
 from fraudstream.console.cases import queries
@@ -14,7 +13,7 @@ from fraudstream.console.sync import counters
 from fraudstream.console.web.rendering import redirect, render
 from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 router = APIRouter()
 
@@ -75,5 +74,5 @@ def _page(ctx: RequestContext, search: str, draft: dict[str, Any], error: Reques
         suspected_number=isinstance(error, SuspectedCardNumber),
         draft=draft,
         fields=TEXT_FIELDS,
-        now=to_datetime(now_ms()),
+        now=to_datetime(wall_clock_ms()),
     )
