@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.streaming import peers
-from benchmarks.streaming.arena import open_arena
 from benchmarks.streaming.contenders import CONTENDERS, QUIX, STREAMS
+from benchmarks.streaming.harness import open_harness
 from benchmarks.streaming.loads import LOADS
 from benchmarks.streaming.models import Models
 from benchmarks.streaming.plot import svg
@@ -53,9 +53,9 @@ def _measure(sections: list[str], schedule: Schedule, models: Models, results: R
     for peer, build in ((QUIX, peers.quix_command), (STREAMS, peers.streams_command)):
         if peer in schedule.contenders:
             build()
-    with open_arena(models) as arena:
+    with open_harness(models) as harness:
         for step in chosen:
-            step(arena, results)
+            step(harness, results)
 
 
 def _rewrite_docs(results: Results) -> None:

@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.streaming.arena import open_arena
 from benchmarks.streaming.contenders import DEFAULT
+from benchmarks.streaming.harness import open_harness
 from benchmarks.streaming.loads import TRAINING, Load
 from benchmarks.streaming.models import Models
 from benchmarks.streaming.rates import measure_rate
@@ -68,8 +68,8 @@ def main(file: str | None = None) -> None:
             results[policy.model] = recalls(Model(bundle), split)
             if not file:
                 risk = merchant_snapshot(table.trainer, split.as_of_ms)
-                with open_arena(Models(bundle, bundle, risk)) as arena:
-                    rate = measure_rate(arena, DEFAULT, LOAD, None, _SECONDS)
+                with open_harness(Models(bundle, bundle, risk)) as harness:
+                    rate = measure_rate(harness, DEFAULT, LOAD, None, _SECONDS)
                 results[policy.model] |= {"a second": rate.per_second, "CPU s a million": rate.cpu_seconds}
     show({"test frauds": int(split.outcomes.is_fraud.sum()), "model": results}, as_json=False)
 

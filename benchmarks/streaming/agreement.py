@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import xgboost
 
-from benchmarks.streaming.arena import Arena
 from benchmarks.streaming.contenders import PEERS, Contender
+from benchmarks.streaming.harness import Harness
 from benchmarks.streaming.loads import CHECKED
 from benchmarks.streaming.models import COMMON_FEATURES, common_matrix
 from fraudstream_schemas.codecs.arrow import from_arrow
@@ -17,10 +17,10 @@ from fraudstream_schemas.errors import FraudstreamError
 SCORE_TOLERANCE = 1e-6
 
 
-def check_agreement(arena: Arena, contender: Contender) -> float:
+def check_agreement(harness: Harness, contender: Contender) -> float:
     """Raises unless the features equal those computed in process. Returns the scores' largest gap from XGBoost's."""
-    rows = arena.rows(CHECKED)
-    with arena.running(contender, CHECKED, contender.for_rate[0], features=True) as running:
+    rows = harness.rows(CHECKED)
+    with harness.running(contender, CHECKED, contender.for_rate[0], features=True) as running:
         running.reach(len(rows))
         # The offsets can show a moment before the decisions of the same transaction do.
         time.sleep(0.5)
@@ -33,7 +33,7 @@ def check_agreement(arena: Arena, contender: Contender) -> float:
     matrix = common_matrix(rows)
     if not np.array_equal(_in_order(featured, rows, COMMON_FEATURES).astype(np.float32), matrix[:, 1:], equal_nan=True):
         raise FraudstreamError(f"{contender.title} gives other features")
-    expected = xgboost.Booster(model_file=bytearray(arena.models.common.model)).inplace_predict(matrix)
+    expected = xgboost.Booster(model_file=bytearray(harness.models.common.model)).inplace_predict(matrix)
     gap = float(np.abs(_in_order(decisions, rows, ("score",))[:, 0] - expected).max())
     if not gap <= SCORE_TOLERANCE:
         raise FraudstreamError(f"{contender.title} gives scores up to {gap:.2g} away from XGBoost's")

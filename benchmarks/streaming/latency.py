@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message, TopicPartition
 
-from benchmarks.streaming.arena import Arena
 from benchmarks.streaming.contenders import Contender, Tuning
+from benchmarks.streaming.harness import Harness
 from benchmarks.streaming.loads import Load, fill, records, send
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka.cluster import Kafka
@@ -43,16 +43,16 @@ class _Decision(msgspec.Struct):
 
 
 def measure_latency(
-    arena: Arena, contender: Contender, load: Load, tuning: Tuning | None, rate: int, seconds: float, swapping: bool
+    harness: Harness, contender: Contender, load: Load, tuning: Tuning | None, rate: int, seconds: float, swapping: bool
 ) -> Latency:
     """With `swapping`, a new model is made live each second."""
-    rows, settling = arena.rows(load), rate * contender.settling_seconds
+    rows, settling = harness.rows(load), rate * contender.settling_seconds
     warm = min(contender.warm_records, len(rows) // 4)
     paced = rows.slice(warm, settling + int(rate * seconds))
-    review = arena.threshold(load, contender.alert_share) if swapping else 0
+    review = harness.threshold(load, contender.alert_share) if swapping else 0
     swap_seconds = range(contender.settling_seconds, len(paced) // rate) if swapping else ()
-    swaps = {second: arena.models.successor_records(second, review) for second in swap_seconds}
-    with arena.running(contender, load, tuning, backlog=False) as running:
+    swaps = {second: harness.models.successor_records(second, review) for second in swap_seconds}
+    with harness.running(contender, load, tuning, backlog=False) as running:
         kafka = running.kafka
         fill(kafka.producer(), kafka.topics.transactions, rows[:warm])
         running.reach(warm)

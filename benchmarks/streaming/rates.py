@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.streaming.arena import Arena, Running
 from benchmarks.streaming.contenders import QUIX, Contender, Tuning
+from benchmarks.streaming.harness import Harness, Running
 from benchmarks.streaming.loads import BANK, MILLION, Load
 from fraudstream_schemas.errors import FraudstreamError
 
@@ -33,12 +33,12 @@ class _Mark(NamedTuple):
     alerts: int
 
 
-def measure_rate(arena: Arena, contender: Contender, load: Load, tuning: Tuning | None, seconds: float) -> Rate:
-    total, warm_seconds = len(arena.rows(load)), contender.warm_seconds
+def measure_rate(harness: Harness, contender: Contender, load: Load, tuning: Tuning | None, seconds: float) -> Rate:
+    total, warm_seconds = len(harness.rows(load)), contender.warm_seconds
     if load.name in (MILLION.name, BANK.name) and contender != QUIX:
         # These loads test a large state, so they run to their end. Quix Streams would need minutes for that.
         warm_seconds = seconds = math.inf
-    with arena.running(contender, load, tuning) as running:
+    with harness.running(contender, load, tuning) as running:
         began, start, last, peak, worker_peak = math.inf, None, 0, 0, 0
         for committed in running.progress():
             if committed == last:
@@ -50,9 +50,9 @@ def measure_rate(arena: Arena, contender: Contender, load: Load, tuning: Tuning 
             if committed >= total:
                 raise FraudstreamError(f"{load.title} is too short to time {contender.title} after its warm-up")
             if not start and (committed >= total / 3 or now - began >= warm_seconds):
-                start = _mark(arena, running, now, committed)
-            before_last = _mark(arena, running, now, committed) if start and tuning else None
-        end = _mark(arena, running, now, committed)
+                start = _mark(harness, running, now, committed)
+            before_last = _mark(harness, running, now, committed) if start and tuning else None
+        end = _mark(harness, running, now, committed)
     assert start
     # A peer commits by the clock, so the interval in which the load ran out was partly idle.
     if committed >= total and before_last and before_last.at > start.at:
@@ -64,8 +64,8 @@ def measure_rate(arena: Arena, contender: Contender, load: Load, tuning: Tuning 
     )
 
 
-def _mark(arena: Arena, running: Running, now: float, committed: int) -> _Mark:
-    cpu, broker_cpu, kafka = sum(map(_cpu, running.processes)), _cpu(arena.broker), running.kafka
+def _mark(harness: Harness, running: Running, now: float, committed: int) -> _Mark:
+    cpu, broker_cpu, kafka = sum(map(_cpu, running.processes)), _cpu(harness.broker), running.kafka
     # Commit markers take offsets too, so this overcounts by a few for each batch.
     alerts = sum(kafka.offsets(kafka.topics.alerts).values()) if running.contender.alert_share else 0
     return _Mark(now, committed, cpu, broker_cpu, alerts)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from benchmarks.streaming.agreement import check_agreement
-from benchmarks.streaming.arena import Arena
 from benchmarks.streaming.contenders import CONTENDERS, DEFAULT, OURS, PEERS, Contender, Tuning
+from benchmarks.streaming.harness import Harness
 from benchmarks.streaming.latency import LOW_RATE, measure_latency
 from benchmarks.streaming.loads import BANK, FEW, MILLION, SKEWED, Load
 from benchmarks.streaming.rates import measure_rate
@@ -40,31 +40,31 @@ class Schedule:
     # Every load has this many times fewer cards.
     shrink: int
 
-    def check(self, arena: Arena, results: Results) -> None:
+    def check(self, harness: Harness, results: Results) -> None:
         for contender in _COMMON_JOB:
             if contender in self.contenders:
-                results.score_gaps[contender] = check_agreement(arena, contender)
+                results.score_gaps[contender] = check_agreement(harness, contender)
                 log.info("%s gives the same features and scores", contender.title)
 
-    def rates(self, arena: Arena, results: Results) -> None:
+    def rates(self, harness: Harness, results: Results) -> None:
         runs = [(load, who) for load, who in _RATE_RUNS if load in self.loads and who in self.contenders]
         for number, (load, contender) in self._alternating(runs):
             # The longest load is there for its memory, which one run shows.
             for tuning in self._share(contender.for_rate, number) if load != BANK or number == 0 else ():
-                rate = measure_rate(arena, contender, load.shrunk(self.shrink), tuning, self.seconds)
+                rate = measure_rate(harness, contender, load.shrunk(self.shrink), tuning, self.seconds)
                 results.add_rate(contender, load, tuning, rate)
                 log.info("%s, %s: %.0f a second", load.title, contender.named(tuning), rate.per_second)
 
-    def latency(self, arena: Arena, results: Results) -> None:
+    def latency(self, harness: Harness, results: Results) -> None:
         load = FEW.shrunk(self.shrink)
         # Not counted: it lets the broker's JIT compile the path of small transactions.
-        measure_latency(arena, OURS, load, None, LOW_RATE, self.seconds, swapping=False)
+        measure_latency(harness, OURS, load, None, LOW_RATE, self.seconds, swapping=False)
         for number, pacing in self._alternating([run for run in _LATENCY_RUNS if run.contender in self.contenders]):
             contender, peer, swapping = pacing
             if not (rate := results.half_rate(peer) if peer else LOW_RATE):
                 continue
             for tuning in self._share(contender.for_high_rate if peer else contender.for_low_rate, number):
-                latency = measure_latency(arena, contender, load, tuning, rate, self.seconds, swapping)
+                latency = measure_latency(harness, contender, load, tuning, rate, self.seconds, swapping)
                 results.add_latency(pacing, tuning, latency)
                 log.info("%s, at %d a second: p99 %.1f ms", contender.named(tuning), rate, latency.p99)
 

@@ -65,17 +65,17 @@ class Running:
 
 
 @contextmanager
-def open_arena(models: Models) -> Iterator["Arena"]:
+def open_harness(models: Models) -> Iterator["Harness"]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-")))
         servers = Sandbox(kafka_server(folder, properties=_BROKER), redis_server(folder))
         for server in (servers.kafka, servers.redis):
             server.start()
             stack.callback(server.kill)
-        yield Arena(servers, models, folder)
+        yield Harness(servers, models, folder)
 
 
-class Arena:
+class Harness:
     def __init__(self, servers: Sandbox, models: Models, folder: Path) -> None:
         self.models, self.broker = models, psutil.Process(servers.kafka.child.process.pid)
         self.rows: Callable[[Load], pa.RecordBatch] = cache(Load.rows)
@@ -137,8 +137,8 @@ class Arena:
     def _installation(self, name: str, contender: Contender, shared: dict[str, str]) -> Kafka:
         topics = {field: f"{name}.{field}" for field in Topics.model_fields} | shared
         features = {} if contender.alert_share else {"base": self.models.common.manifest.inputs.features}
-        place = {"home": self._folder / name, "topics": topics, "bus": {"namespace": name}}
-        kafka = Kafka(load_settings(**self._servers.addresses, **place, features=features))
+        names = {"home": self._folder / name, "topics": topics, "bus": {"namespace": name}}
+        kafka = Kafka(load_settings(**self._servers.addresses, **names, features=features))
         create_topics(kafka)
         return kafka
 
