@@ -12,6 +12,7 @@ from fraudstream.console.uploads.scoring import Uploads
 from fraudstream.settings import Settings
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.key_check import checked_tokens
+from fraudstream_retrainer.store.data_dir import DataDir
 
 
 class Console:
@@ -21,5 +22,6 @@ class Console:
         self.accounts, self.throttle = Accounts(database), SignInThrottle()
         self.card_history, self.gateway = CardHistoryReader(kafka), DecisionGateway(kafka, database)
         self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
+        self.registry = DataDir(kafka.settings.home).registry
         self.case_context = CaseContextLoader(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

@@ -33,7 +33,3 @@ class TooLarge(RequestError):
 
 class Unavailable(RequestError):
     status = 503
-
-
-class DeadlineExceeded(RequestError):
-    status = 504

@@ -16,7 +16,7 @@ from sqlalchemy import bindparam, delete, select
 
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import answers
-from fraudstream.console.errors import Conflict, DeadlineExceeded, RequestError, Unavailable
+from fraudstream.console.errors import Conflict, RequestError, Unavailable
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.records import Record, Records
 from fraudstream_core.kafka.transport import END, TIMEOUT_SECONDS, KafkaFailure
@@ -96,9 +96,8 @@ class DecisionGateway:
                     raise Conflict(f"The transaction {stored_id} was sent before, with other content")
                 answer = await asyncio.shield(asyncio.wrap_future(pending.answer))
         except TimeoutError:
-            raise DeadlineExceeded(
-                f"No decision within {deadline_ms:,} ms. It may still be made: send the same request again to get it."
-            ) from None
+            advice = "It may still be made: send the same request again to get it."
+            raise RequestError(f"No decision within {deadline_ms:,} ms. {advice}", status=504) from None
         if isinstance(answer, RequestError):
             raise answer
         # The caller gets back the id that they sent, so one who knows only the stored id learns no card number.

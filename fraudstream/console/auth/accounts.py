@@ -8,7 +8,7 @@ from threading import Semaphore
 
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.roles import Role
@@ -129,13 +129,9 @@ class Accounts:
 
     def redeem(self, ticket: str) -> str | None:
         """Exchanges a sign-in link's ticket for a session's secret. Returns None if it is used or expired."""
-        valid = (
-            sessions.c.secret_hash == _hashed(ticket),
-            sessions.c.kind == _TICKET,
-            sessions.c.expires_ms > wall_clock_ms(),
-        )
+        use_ticket = delete(sessions).where(_is_valid(_TICKET, ticket)).returning(sessions.c.name)
         with self._database.writing() as connection:
-            if not (name := connection.scalar(delete(sessions).where(*valid).returning(sessions.c.name))):
+            if not (name := connection.scalar(use_ticket)):
                 return None
             audit.record(connection, name, "signed in", "by a link")
             return _issue_secret(connection, _SESSION, name, SESSION_MS)
@@ -145,13 +141,8 @@ class Accounts:
             connection.execute(delete(sessions).where(sessions.c.secret_hash == _hashed(session)))
 
     def by_session(self, secret: str) -> User | None:
-        valid = (
-            sessions.c.secret_hash == _hashed(secret),
-            sessions.c.kind == _SESSION,
-            sessions.c.expires_ms > wall_clock_ms(),
-        )
         with self._database.reading() as connection:
-            row = connection.execute(select(users.c.name, users.c.role).join(sessions).where(*valid)).first()
+            row = connection.execute(select(users).join(sessions).where(_is_valid(_SESSION, secret))).first()
         return User(row.name, Role(row.role)) if row else None
 
     def by_token(self, token: str) -> User | None:
@@ -177,6 +168,11 @@ def _issue_secret(connection: Connection, kind: str, name: str, lifetime_ms: int
     row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": wall_clock_ms() + lifetime_ms}
     connection.execute(insert(sessions).values(row))
     return secret
+
+
+def _is_valid(kind: str, secret: str) -> ColumnElement[bool]:
+    is_unexpired = sessions.c.expires_ms > wall_clock_ms()
+    return (sessions.c.secret_hash == _hashed(secret)) & (sessions.c.kind == kind) & is_unexpired
 
 
 def _hashed(secret: str) -> str:

@@ -11,9 +11,8 @@ from fraudstream_schemas.time import wall_clock_ms
 
 def record(connection: Connection, who: str, action: str, detail: str = "", case_id: int | None = None) -> None:
     """Appends an entry. Call it in the transaction of the action itself, so that both commit or neither does."""
-    connection.execute(
-        insert(audit).values(time_ms=wall_clock_ms(), who=who, action=action, detail=detail, case_id=case_id)
-    )
+    row = {"time_ms": wall_clock_ms(), "who": who, "action": action, "detail": detail, "case_id": case_id}
+    connection.execute(insert(audit).values(row))
 
 
 def latest_entries(

@@ -79,14 +79,7 @@ class RuleStore:
         return self._publish(change, by, "removed a rule", name)
 
     def add_entries(
-        self,
-        name: str,
-        field: str,
-        values: Collection[str],
-        ttl: str,
-        note: str,
-        by: str,
-        not_card_numbers: bool = False,
+        self, name: str, field: str, values: Collection[str], ttl: str, note: str, by: str, not_card_numbers: bool
     ) -> int:
         """Puts the values on the list `name`, replacing their entries on any list, and drops expired entries."""
         _require_one_of("list", name, LIST_NAMES)

@@ -66,10 +66,8 @@ def _require_small(path: Path, file_format: FileFormat) -> None:
             with zipfile.ZipFile(path) as workbook:
                 _require_within(0, sum(part.file_size for part in workbook.infolist()))
         for block in open_source(path, file_format).blocks():
-            rows, size = (
-                rows + len(block.rows) + len(block.malformed),
-                size + sum(each.nbytes for each in block.columns),
-            )
+            rows += len(block.rows) + len(block.malformed)
+            size += sum(each.nbytes for each in block.columns)
             _require_within(rows, size)
 
 

@@ -58,15 +58,9 @@ def days(connection: Connection, settings: Settings) -> list[Day]:
         .group_by("day")
     )
     precisions = {day * DAY_MS: frauds / total for day, frauds, total in connection.execute(labelled)}
+    budget, last_matured = settings.budget.alert_share, clock_ms - settings.label_delay.ms - DAY_MS
     return [
-        Day(
-            day,
-            decisions,
-            alerted.get(day, 0),
-            settings.budget.alert_share(decisions),
-            precisions.get(day),
-            day + DAY_MS + settings.label_delay.ms <= clock_ms,
-        )
+        Day(day, decisions, alerted.get(day, 0), budget(decisions), precisions.get(day), day <= last_matured)
         for day, decisions in decided.items()
     ]
 

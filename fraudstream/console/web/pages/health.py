@@ -8,8 +8,6 @@ from fraudstream.console.errors import Conflict, NotFound
 from fraudstream.console.web import health_stats, plots
 from fraudstream.console.web.rendering import redirect, render
 from fraudstream_retrainer.deployment.manual import LiveModelChanged, promote, release_history, roll_back
-from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
@@ -20,7 +18,7 @@ _LISTED_MODELS = 20
 
 @router.get("/health")
 def health_page(ctx: Analyst) -> Response:
-    console, registry = ctx.console, _registry(ctx)
+    console, registry = ctx.console, ctx.console.registry
     with console.database.reading() as connection:
         rates, days = health_stats.rates(connection, wall_clock_ms()), health_stats.days(connection, console.settings)
         report, unsent = health_stats.latest_drift_report(connection), health_stats.unsent_verdicts(connection)
@@ -53,7 +51,7 @@ def health_page(ctx: Analyst) -> Response:
 def roll_back_model(ctx: Admin) -> Response:
     # A second click, or an old page, must not go back one model further.
     try:
-        history = roll_back(ctx.console.kafka, _registry(ctx), _by_whom(ctx), ctx.field("release"))
+        history = roll_back(ctx.console.kafka, ctx.console.registry, _by_whom(ctx), ctx.field("release"))
     except LiveModelChanged as error:
         raise Conflict(str(error)) from error
     models = " to ".join(release.model for release in history.releases[-2:])
@@ -62,15 +60,11 @@ def roll_back_model(ctx: Admin) -> Response:
 
 @router.post("/models/promote")
 def promote_model(ctx: Admin) -> Response:
-    registry, version = _registry(ctx), ctx.field("version")
+    registry, version = ctx.console.registry, ctx.field("version")
     if version not in (record.version for record in registry.list_models()):
         raise NotFound(f"There is no model {version}")
     promote(ctx.console.kafka, registry, version, f"promoted {_by_whom(ctx)}")
     return _audit_and_redirect(ctx, "promoted a model", version)
-
-
-def _registry(ctx: RequestContext) -> ModelRegistry:
-    return DataDir(ctx.console.settings.home).registry
 
 
 def _by_whom(ctx: RequestContext) -> str:

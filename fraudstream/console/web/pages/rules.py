@@ -22,8 +22,6 @@ from fraudstream_scorer.rules.syntax import MAX_CONDITION_LENGTH, BadRule
 
 router = APIRouter()
 
-_BLANK_RULE = Rule("", "", "review")
-
 
 @router.get("/rules")
 def rules_page(ctx: Analyst, edit: str = "") -> Response:
@@ -88,7 +86,7 @@ def _page(
         error,
         published=published,
         hits=hits,
-        draft=draft or (get_rule(published, editing) if editing else _BLANK_RULE),
+        draft=draft or (get_rule(published, editing) if editing else Rule("", "", "review")),
         editing=tokens.masked(editing),
         not_card_numbers=ctx.not_card_numbers,
         suspected_number=isinstance(error, SuspectedCardNumber),

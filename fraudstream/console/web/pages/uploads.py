@@ -17,6 +17,7 @@ from fraudstream_schemas.errors import FraudstreamError
 
 router = APIRouter()
 
+Uploader = Annotated[RequestContext, Depends(RequireRole(Role.analyst, max_form_bytes=MAX_UPLOAD_BYTES))]
 _PAGE_ROWS = 50
 _FORMAT_OPTIONS = (
     "columns",
@@ -39,9 +40,7 @@ def uploads_page(ctx: Analyst) -> Response:
 
 
 @router.post("/uploads")
-def score_file(
-    ctx: Annotated[RequestContext, Depends(RequireRole(Role.analyst, max_form_bytes=MAX_UPLOAD_BYTES))],
-) -> Response:
+def score_file(ctx: Uploader) -> Response:
     file = ctx.form.get("file")
     try:
         if not isinstance(file, UploadFile) or not file.filename:
