@@ -134,7 +134,7 @@ def test_commands_add_a_user_a_rule_and_a_long_list_that_all_take_effect(site, b
     assert (refused.returncode, refused.stderr.splitlines()[1:]) == (1, ["amout > 1", "^"])
     store = RuleStore(site.detector.kafka, site.database)
     store.remove_entries("card_id", ["listed-0"], "test")
-    store.add_entries("allow", "card_id", ["listed-1"], "", "", "test")
+    store.add_entries("allow", "card_id", ["listed-1"], "", "", "test", not_card_numbers=False)
     assert len(store.read().entries) == 99_999
 
 
