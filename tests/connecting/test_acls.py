@@ -7,6 +7,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import java, kafka_jars
 from fraudstream_core.kafka.acls import grants
@@ -15,6 +17,7 @@ from tests.support.detector import Detector, cli, eventually
 from tests.support.rows import between, payment
 
 
+@pytest.mark.slow
 def test_the_printed_acls_are_all_that_is_needed_and_no_more(
     bank, bank_jars, broker, namespace, stream, cut_ms, first_model, tmp_path
 ):

@@ -8,7 +8,7 @@ import pytest
 from fraudstream.operations.warm import warm
 from fraudstream_aggregator.recovery.backfill import Backfill, card_transactions
 from fraudstream_core.control.records import control_records
-from fraudstream_core.kafka import cluster as kafka_module
+from fraudstream_core.kafka import transport
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_schemas.errors import BadFile, Unreachable
 from fraudstream_scorer.rules.store import RuleSet, rules_transaction
@@ -46,7 +46,7 @@ def test_two_rules_that_are_published_during_an_open_transaction_are_both_kept(d
 def test_a_change_is_refused_if_the_transaction_stays_open(detector, monkeypatch):
     other = _open_transaction(detector.kafka)
     with monkeypatch.context() as patch, pytest.raises(Unreachable, match="An open transaction holds up"):
-        patch.setattr(kafka_module, "_OPEN_TRANSACTION_SECONDS", 1)
+        patch.setattr(transport, "_OPEN_TRANSACTION_SECONDS", 1)
         _add_rule(detector.kafka, "first")
     other.abort_transaction(30)
     assert RuleSet.read(detector.kafka).version == 0

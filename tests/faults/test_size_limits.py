@@ -71,6 +71,6 @@ def test_a_limit_that_may_not_be_read_is_halved_at_each_refusal():
     limits, sizes = SizeLimits(Settings(), lambda: {"hidden": None, "known": 500_000}), []
     for _ in range(5):
         sizes.append(limits.batch_bytes())
-        limits.refused()
+        limits.on_refusal()
     assert [size // 1024 for size in sizes] == [254, 126, 62, 30, 30]
     assert 490_000 < limits.value_bytes("known") < 500_000
