@@ -5,7 +5,13 @@ import logging
 from datetime import UTC, datetime
 
 from fraudstream.cli.terminal import stderr
-from fraudstream_core.pan.masking import masked
+
+
+class _MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        from fraudstream_core.pan.masking import masked
+
+        return masked(super().format(record))
 
 
 class _ConsoleHandler(logging.Handler):
@@ -13,19 +19,20 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         style = "red" if record.levelno >= logging.ERROR else "yellow" if record.levelno > logging.INFO else None
-        stderr.print(masked(self.format(record)), soft_wrap=True, style=style)
+        stderr.print(self.format(record), soft_wrap=True, style=style)
 
 
-class _JsonFormatter(logging.Formatter):
+class _JsonFormatter(_MaskingFormatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        level = record.levelname.lower()
-        message = masked(super().format(record))
+        level, message = record.levelname.lower(), super().format(record)
         return json.dumps({"time": time, "level": level, "logger": record.name, "message": message})
 
 
 def log_as_text() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_ConsoleHandler()])
+    handler = _ConsoleHandler()
+    handler.setFormatter(_MaskingFormatter())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
 def log_as_json() -> None:

@@ -1,7 +1,6 @@
 """The options that commands share, and how they show progress and results."""
 
 import signal
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,10 +20,6 @@ LabelDelay = Annotated[str | None, typer.Option(help="How long labels take to ar
 # Without markup, users' text is shown as it is.
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from redis import RedisCluster
 
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.settings import Settings
+from fraudstream_aggregator.state.redis_store import Keys
 from fraudstream_core.connection_errors import registry_advice
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.redis_client import connect_redis
@@ -35,7 +36,8 @@ def registry(settings: Settings) -> Iterator[Finding]:
 
 def redis(settings: Settings) -> Iterator[Finding]:
     with closing(connect_redis(settings)) as client:
-        for key in (f"{{{settings.bus.namespace}:0}}:marker", f"{settings.bus.namespace}:card:"):
+        keys = Keys(settings.bus.namespace)
+        for key in (keys.marker(0), keys.figures_prefix):
             client.eval("return redis.call('EXISTS', KEYS[1])", 1, key)
         # INFO has the eviction policy too, and managed services that block CONFIG allow it.
         nodes: dict[str, Any]
