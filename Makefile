@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SERVERS := javac mvn redis-server
-PARALLEL := --numprocesses 4 --dist loadgroup --no-loadscope-reorder
+# Tests of servers mostly wait, so they get more workers than a small machine has cores.
+WORKERS ?= 4
+PARALLEL = --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 # Without cached bytecode, each worker and child process compiles every module again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -29,12 +31,15 @@ demo: install
 test: programs
 	$(BIN)/pytest $(PARALLEL) -m 'not slow and not long'
 
+# Three brokers, Java clients, upgrades from the last release, and installs. CI runs them.
 test-slow: programs
 	$(BIN)/pytest $(PARALLEL) -m 'slow and not long'
 
+test-fast: WORKERS = 2
 test-fast: install
-	$(BIN)/pytest $(PARALLEL) -m 'not servers and not slow and not long'
+	$(BIN)/pytest $(PARALLEL) -m 'not servers and not training and not slow and not long'
 
+# Soak tests, which CI does not run.
 test-long: programs
 	$(BIN)/pytest -m long
 

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
@@ -17,6 +18,21 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 SERVER_FIXTURES = {"servers", "registry", "infra", "own_broker", "three_brokers", "broker", "redis", "postgres"}
+# These need no server, but train many models or simulate months of payments.
+TRAINING_FILES = {
+    Path(__file__).parent / name
+    for name in (
+        "evaluation/test_backtest.py",
+        "investigation/test_links.py",
+        "live/test_rehearsal.py",
+        "methods/test_compare.py",
+        "methods/test_serving.py",
+        "retrainer/test_budget_over_time.py",
+        "retrainer/test_promotion.py",
+        "retrainer/test_stage.py",
+        "test_api.py",
+    )
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -30,14 +46,16 @@ def pytest_runtest_makereport():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the tests that need servers, and keeps on one xdist worker those that share a fixture."""
+    """Adds the markers `servers` and `training`, keeps each file on one xdist worker, and puts the longest first."""
     for item in items:
         if SERVER_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.servers)
+        if item.path in TRAINING_FILES:
+            item.add_marker(pytest.mark.training)
+        # Some tests of the secured broker compare all of its topics, so no two may run at once.
         item.add_marker(pytest.mark.xdist_group("secured-broker" if "broker" in item.fixturenames else item.path.stem))
-    # These take longest, so the short ones are left to fill the gaps at the end.
-    slow_files = {item.path for item in items if item.get_closest_marker("servers")}
-    items.sort(key=lambda item: ("broker" not in item.fixturenames, item.path not in slow_files))
+    long_files = TRAINING_FILES | {item.path for item in items if item.get_closest_marker("servers")}
+    items.sort(key=lambda item: ("broker" not in item.fixturenames, item.path not in long_files))
 
 
 @pytest.fixture(autouse=True)
