@@ -26,7 +26,7 @@ def _replication(kafka):
 
 
 def _problems(kafka):
-    findings = [*topics.shapes(kafka, kafka.plans, []), *topics.retention(kafka, kafka.plans)]
+    findings = [*topics.partitions_and_replicas(kafka, kafka.plans, []), *topics.retention(kafka, kafka.plans)]
     return " ".join(f"{each.detail} {each.mend}" for each in findings if each.level != "ok")
 
 

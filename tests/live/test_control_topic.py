@@ -108,7 +108,7 @@ def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(de
                 assert [each.key for each in releases._releases] == [key for key in keys if key.startswith("release/")]
                 assert len(set(map(id, releases._bundles.values()))) == 2
                 assert releases.latest().release.why == "again"
-            assert restarted.rulebook._stamp.as_py() == 250
+            assert restarted.rulebook._version.as_py() == 250
 
 
 def test_a_replay_that_cannot_load_the_live_model_still_follows_the_retrainer(detector, first_model, stream, caplog):
