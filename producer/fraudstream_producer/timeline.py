@@ -61,9 +61,8 @@ def timeline(stream: Stream, label_delay_ms: int, cuts: tuple[int, ...] = ()) ->
 def labels_of(rows: pa.RecordBatch, label_delay_ms: int) -> pa.RecordBatch:
     """Returns the labels that a bank would report: every fraud, and a genuine payment only if the row says when."""
     dated = pc.and_(rows["is_fraud"].is_valid(), rows["reported_at"].is_valid())
-    rows = rows.select(["transaction_id", "is_fraud", "reported_at", "event_time"]).filter(
-        pc.or_(rows["is_fraud"].fill_null(False), dated)
-    )
+    reported = pc.or_(rows["is_fraud"].fill_null(False), dated)
+    rows = rows.select(["transaction_id", "is_fraud", "reported_at", "event_time"]).filter(reported)
     reported_at = pc.coalesce(rows["reported_at"], pa.array(times_ms(rows) + label_delay_ms, TIME))
     columns = [rows["transaction_id"], rows["is_fraud"], reported_at, pa.repeat(REPLAY_SOURCE, len(rows))]
     return pa.RecordBatch.from_arrays(columns, schema=LABELS)

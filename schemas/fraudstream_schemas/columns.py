@@ -66,10 +66,8 @@ def with_column(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.Record
 
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(
-        [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns],
-        schema=table.schema,
-    )
+    arrays = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+    return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
 
 
 def batch_with_nulls(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.RecordBatch:
@@ -89,7 +87,7 @@ def pack_attributes(columns: Mapping[str, Array], length: int) -> pa.Array:
         return pa.nulls(length, ATTRIBUTES)
     values = np.column_stack(list(columns.values())).astype(np.float64)
     rows, indices = np.nonzero(present := np.isfinite(values))
-    return build_attributes(rows, pa.array(list(columns), pa.string()).take(indices), values[present], length)
+    return to_attributes(rows, pa.array(list(columns), pa.string()).take(indices), values[present], length)
 
 
 def attribute_entries(attributes: pa.Array) -> tuple[Array, pa.Array, Array]:
@@ -100,7 +98,7 @@ def attribute_entries(attributes: pa.Array) -> tuple[Array, pa.Array, Array]:
     return rows, entries.field(0), to_numpy(entries.field(1))
 
 
-def build_attributes(rows: Array, names: pa.Array, values: Any, length: int, is_null: Any = None) -> pa.Array:
+def to_attributes(rows: Array, names: pa.Array, values: Any, length: int, is_null: Any = None) -> pa.Array:
     """Builds `length` maps from entries in row order. It is the inverse of `attribute_entries`."""
     offsets = pa.array(np.searchsorted(rows, np.arange(length + 1)), pa.int32())
     return pa.MapArray.from_arrays(offsets, names, values, ATTRIBUTES, mask=is_null)

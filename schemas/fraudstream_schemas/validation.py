@@ -57,18 +57,17 @@ class ValidatedBatch:
         return ValidatedBatch(batch, self.positions, self.rejections)
 
 
-def reject_impossible_reports(rows: ValidatedBatch) -> ValidatedBatch:
+def reject_bad_reports(rows: ValidatedBatch) -> ValidatedBatch:
     times = times_ms(rows.batch, "reported_at")
     impossible = (times < 0) | (times > LAST_TIME_MS)
     return rows.rejecting(impossible, "impossible_time", "reported_at is before 1970 or after 3000")
 
 
-def reject_impossible_times(rows: ValidatedBatch, received_ms: Array | int) -> ValidatedBatch:
+def reject_bad_times(rows: ValidatedBatch, received_ms: Array | int) -> ValidatedBatch:
     """Rejects times before 1970 or far past `received_ms`: each input's Kafka timestamp, or for a file the present."""
     rows = rows.rejecting(times_ms(rows.batch) < 0, "impossible_time", "event_time is before 1970")
-    return reject_future_times(
-        rows, received_ms[rows.positions] if isinstance(received_ms, np.ndarray) else received_ms
-    )
+    present_ms = received_ms[rows.positions] if isinstance(received_ms, np.ndarray) else received_ms
+    return reject_future_times(rows, present_ms)
 
 
 def reject_future_times(rows: ValidatedBatch, present_ms: Array | int) -> ValidatedBatch:

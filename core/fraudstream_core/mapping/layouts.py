@@ -165,11 +165,8 @@ def match_columns(
                 f"or leave both out with --ignore {header!r}."
             )
     found = _match_fields(file, headers, indices, columns, required)
-    renamed = {
-        field.removeprefix(ATTRIBUTE_PREFIX): found.pop(field)[0]
-        for field in list(found)
-        if field.startswith(ATTRIBUTE_PREFIX)
-    }
+    named = [field for field in found if field.startswith(ATTRIBUTE_PREFIX)]
+    renamed = {field.removeprefix(ATTRIBUTE_PREFIX): found.pop(field)[0] for field in named}
     # A numeric zone is also a signal.
     taken = {index for field, parts in found.items() if field != "time_zone" for index in parts}
     attributes: dict[str, int] = {}

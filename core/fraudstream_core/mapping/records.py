@@ -24,17 +24,9 @@ from fraudstream_core.mapping.source import Block, Source, format_value
 from fraudstream_core.mapping.times import RecordTimeParser
 from fraudstream_core.serde.flattening import BadRecord, Flattener
 from fraudstream_schemas.codecs.json import decode_objects
-from fraudstream_schemas.columns import (
-    LABELS,
-    TEXT_FIELDS,
-    TIME,
-    TRANSACTIONS,
-    Array,
-    batch_with_nulls,
-    build_attributes,
-)
+from fraudstream_schemas.columns import LABELS, TEXT_FIELDS, TIME, TRANSACTIONS, Array, batch_with_nulls, to_attributes
 from fraudstream_schemas.errors import BadFile
-from fraudstream_schemas.validation import Rejection, ValidatedBatch, reject_impossible_reports, reject_impossible_times
+from fraudstream_schemas.validation import Rejection, ValidatedBatch, reject_bad_reports, reject_bad_times
 
 # The parsers settle an ambiguity in a file by looking at its other rows. A record has none.
 _NO_FILE, _NO_BLOCK = Source("the record", [], lambda: iter(())), Block([], np.empty(0, np.int64))
@@ -142,7 +134,7 @@ class MappedRecords:
             columns[field] = read_texts(fields.cells(field), is_id=field.endswith("_id"))
         if fields.others:
             columns["attributes"] = self._attributes(fields)
-        return reject_impossible_times(fields.validated(batch_with_nulls(TRANSACTIONS, columns)), received_ms)
+        return reject_bad_times(fields.validated(batch_with_nulls(TRANSACTIONS, columns)), received_ms)
 
     def labels(self, values: Sequence[bytes | None]) -> ValidatedBatch:
         config = self._config.model_copy(update={"columns": {}})
@@ -154,7 +146,7 @@ class MappedRecords:
         columns = {"transaction_id": fields.ids(), "reported_at": fields.times(fields.cells("reported_at"))}
         cells.reject(~present(is_fraud), "is not a label")
         columns |= {"is_fraud": is_fraud, "source": read_texts(fields.cells("source"), False).fill_null("bank")}
-        return reject_impossible_reports(fields.validated(batch_with_nulls(LABELS, columns)))
+        return reject_bad_reports(fields.validated(batch_with_nulls(LABELS, columns)))
 
     def _match_transaction(self, paths: Paths) -> Layout:
         found = set(map(name_key, paths))
@@ -165,12 +157,8 @@ class MappedRecords:
         """Matches a label's fields by the bank's names, or else by ours, since analysts' verdicts share the topic."""
         found = set(map(name_key, paths))
         named = {field: field for field in LABEL_FIELDS}, self._config.columns, self._config.label_columns
-        columns = {
-            field: name
-            for names in named
-            for field, name in names.items()
-            if field in LABEL_FIELDS and name and has_columns(name, found)
-        }
+        pairs = (pair for names in named for pair in names.items())
+        columns = {field: name for field, name in pairs if field in LABEL_FIELDS and name and has_columns(name, found)}
         return match_columns(_NO_FILE.name, paths, dict.fromkeys(LABEL_FIELDS, "") | columns, (), required=())
 
     def _attributes(self, fields: _FieldValues) -> pa.Array:
@@ -184,7 +172,7 @@ class MappedRecords:
         kept = np.flatnonzero(np.isfinite(values))
         kept = kept[np.argsort(rows[kept], kind="stable")]
         names = pa.array([name for _, name, _ in fields.others], pa.string()).take(name_indices[kept])
-        return build_attributes(rows[kept], names, values[kept], fields.length)
+        return to_attributes(rows[kept], names, values[kept], fields.length)
 
 
 def _to_text(value: Any, comma: bool) -> str | None:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fraudstream_core.hashing import text_buffers
 from fraudstream_core.pan.card_numbers import LONG_DIGIT_RUN, MAX_DIGITS, MIN_DIGITS
 from fraudstream_core.pan.card_secrets import is_card_secret, may_be_card_secret
-from fraudstream_schemas.columns import Array, attribute_entries, build_attributes, to_numpy
+from fraudstream_schemas.columns import Array, attribute_entries, to_attributes, to_numpy
 
 _SMALLEST_NUMBER, _LARGEST_NUMBER = 10.0 ** (MIN_DIGITS - 1), 10.0**MAX_DIGITS
 
@@ -36,7 +36,7 @@ def scrub_attributes(attributes: pa.Array, scrub_names: Callable[[pa.Array, Arra
     if safe_names is names and kept.all() and np.array_equal(values, safe_values, equal_nan=True):
         return attributes
     entries = rows[kept], safe_names.filter(kept), pa.array(safe_values[kept], from_pandas=True)
-    return build_attributes(*entries, len(attributes), is_null=attributes.is_null())
+    return to_attributes(*entries, len(attributes), is_null=attributes.is_null())
 
 
 def _names_and_largest_value(attributes: pa.Array) -> tuple[list[str], float]:

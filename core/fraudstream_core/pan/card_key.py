@@ -44,7 +44,7 @@ class CardKey:
         self.policy, self._home, self._folder = policy, home, user_config_path("fraudstream") / "keys"
         self._pointer = home / "card-key.fingerprint"
         # Where earlier releases kept the key.
-        self._old_file = home / "card.key"
+        self._legacy = home / "card.key"
         self._tried_moving = False
 
     @property
@@ -67,10 +67,8 @@ class CardKey:
             return _validated(key, str(path))
         fingerprint = _read_text(self._pointer)
         if home_key is not None:
-            if fingerprint not in (None, fingerprint_of(_validated(home_key, str(self._old_file)))):
-                raise BadSetting(
-                    f"{self._old_file} is not the card key that {self._pointer} names. Remove one of them."
-                )
+            if fingerprint not in (None, fingerprint_of(_validated(home_key, str(self._legacy)))):
+                raise BadSetting(f"{self._legacy} is not the card key that {self._pointer} names. Remove one of them.")
             return home_key
         if fingerprint is None:
             return None
@@ -101,25 +99,25 @@ class CardKey:
 
     def _move_out_of_home(self) -> str | None:
         """Moves a key from its old path to the configuration folder, if that is safe, and returns it."""
-        if self.given and (self._tried_moving or not os.access(self._old_file, os.R_OK)):
+        if self.given and (self._tried_moving or not os.access(self._legacy, os.R_OK)):
             return None
-        if (key := _read_text(self._old_file)) is None or self._tried_moving or len(key) < _MIN_CHARS:
+        if (key := _read_text(self._legacy)) is None or self._tried_moving or len(key) < _MIN_CHARS:
             return key
         self._tried_moving = True
         try:
-            if self.policy.key_file and self.policy.key_file.resolve() == self._old_file.resolve():
+            if self.policy.key_file and self.policy.key_file.resolve() == self._legacy.resolve():
                 raise OSError(errno.EBUSY, "cards.key_file names it")
-            if self._old_file.stat().st_uid != os.geteuid():
+            if self._legacy.stat().st_uid != os.geteuid():
                 raise OSError(errno.EPERM, "it belongs to another user")
             self._write(key)
             if _read_text(self.path) == key:
-                self._old_file.unlink()
-                log.info("The card key has moved from %s to %s, apart from the data", self._old_file, self.path)
+                self._legacy.unlink()
+                log.info("The card key has moved from %s to %s, apart from the data", self._legacy, self.path)
         except OSError as error:
             # Another process may have moved it meanwhile.
-            if self._old_file.exists():
+            if self._legacy.exists():
                 message = "The card key %s lies beside the data that it protects, and cannot be moved to %s: %s"
-                log.warning(message, self._old_file, self._folder, error.strerror)
+                log.warning(message, self._legacy, self._folder, error.strerror)
         return key
 
     def _save(self, key: str) -> None:

@@ -41,9 +41,8 @@ class ProtobufReader:
 
     def _add(self, name: str) -> Any:
         module = built_in_module(name)
-        file = FileDescriptorProto.FromString(
-            import_module(module).DESCRIPTOR.serialized_pb if module else self._files[name]
-        )
+        serialized = import_module(module).DESCRIPTOR.serialized_pb if module else self._files[name]
+        file = FileDescriptorProto.FromString(serialized)
         file.name = name or "the record's schema"
         self._added.add(name)
         for dependency in file.dependency:

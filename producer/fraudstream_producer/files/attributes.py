@@ -10,7 +10,7 @@ from fraudstream_core.mapping.cells import Cells
 from fraudstream_core.mapping.label_leakage import LeakageScan
 from fraudstream_core.mapping.numerals import NumberParser, read_attribute
 from fraudstream_core.mapping.source import Block
-from fraudstream_schemas.columns import Array, attribute_entries, build_attributes, matches, to_numpy, with_column
+from fraudstream_schemas.columns import Array, attribute_entries, matches, to_attributes, to_numpy, with_column
 
 
 class AttributeColumn:
@@ -47,5 +47,5 @@ def drop_attributes(batch: pa.RecordBatch, unwanted: Sequence[str]) -> pa.Record
         return batch
     rows, names, values = attribute_entries(batch["attributes"])
     kept = ~to_numpy(pc.is_in(names, pa.array(unwanted)))
-    attributes = build_attributes(rows[kept], names.filter(kept), values[kept], len(batch))
+    attributes = to_attributes(rows[kept], names.filter(kept), values[kept], len(batch))
     return with_column(batch, "attributes", attributes)

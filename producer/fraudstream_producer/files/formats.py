@@ -25,7 +25,7 @@ _HEAD_CHARACTERS = 2**17
 def open_source(path: Path, config: FileFormat) -> Source:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise BadFile(f"{path} is a pipe or a device; give one saved file")
-    if path.is_dir() or (magic := _magic(path)) == PARQUET_MAGIC:
+    if path.is_dir() or (magic := magic_bytes(path)) == PARQUET_MAGIC:
         from fraudstream_producer.files.parquet import folder_source, parquet_source
 
         return folder_source(path, config) if path.is_dir() else parquet_source(path)
@@ -55,7 +55,7 @@ def open_source(path: Path, config: FileFormat) -> Source:
     return delimited_source(path.name, head, open_bytes, open_text, config)
 
 
-def _magic(path: Path) -> bytes:
+def magic_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(4)
 

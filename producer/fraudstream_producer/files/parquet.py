@@ -11,7 +11,7 @@ import pyarrow.parquet
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.mapping.layouts import known_keys, name_key, repeats_date
 from fraudstream_core.mapping.source import Block, Source
-from fraudstream_producer.files.formats import PARQUET_MAGIC, table_source
+from fraudstream_producer.files.formats import PARQUET_MAGIC, magic_bytes, table_source
 from fraudstream_producer.stream import BATCH_ROWS
 from fraudstream_schemas.errors import BadFile
 
@@ -54,11 +54,8 @@ def folder_source(folder: Path, config: FieldMapping) -> Source:
 
 
 def _part(folder: Path, path: Path) -> Source:
-    with (folder / path).open("rb") as file:
-        if file.read(4) != PARQUET_MAGIC:
-            raise BadFile(
-                f"{folder} is a folder, and {path} in it is not Parquet. Give one file, or Parquet files alone."
-            )
+    if magic_bytes(folder / path) != PARQUET_MAGIC:
+        raise BadFile(f"{folder} is a folder, and {path} in it is not Parquet. Give one file, or Parquet files alone.")
     source, pairs = parquet_source(folder / path), (name.split("=", 1) for name in path.parts[:-1] if "=" in name)
     partitions = {
         name: pa.scalar(None if value == _NO_PARTITION else unquote(value), pa.string())

@@ -99,8 +99,6 @@ def _read(source: Source, now_ms: int, use_labels: bool, config: FileFormat, tok
 
     empty = {name: why for name, column in reader.attributes.items() if (why := column.why_empty())}
     left_out = {masked(name): why for name, why in (reader.layout.left_out | empty | leaking).items()}
-    notes, why_unlabelled = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
+    notes, no_labels = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
     absent, fields = declared_absent(config.columns, config.ignore), frozenset(reader.layout.fields)
-    return Stream(
-        source.name, times, batches, labelled, left_out, reader.skipped, notes, why_unlabelled, absent, fields
-    )
+    return Stream(source.name, times, batches, labelled, left_out, reader.skipped, notes, no_labels, absent, fields)

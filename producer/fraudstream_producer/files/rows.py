@@ -1,6 +1,6 @@
 """Turns a file's cells into rows that meet the same limits as a record on Kafka."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +17,19 @@ from fraudstream_core.mapping.times import TimeParser
 from fraudstream_core.pan.card_numbers import CardNumbers
 from fraudstream_producer.files.ambiguities import AmbiguityChecks
 from fraudstream_producer.files.attributes import AttributeColumn
-from fraudstream_producer.files.bad_rows import FileRowErrors
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.stream import SkippedRows
-from fraudstream_schemas.columns import ROWS, TEXT_FIELDS, TIME, batch_with_nulls, matches, pack_attributes, to_numpy
+from fraudstream_schemas.columns import (
+    ROWS,
+    TEXT_FIELDS,
+    TIME,
+    Array,
+    batch_with_nulls,
+    matches,
+    pack_attributes,
+    to_numpy,
+)
+from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.limits import MAX_AHEAD_MS
 from fraudstream_schemas.time import DAY_MS
 
@@ -28,6 +37,33 @@ from fraudstream_schemas.time import DAY_MS
 _HAS_CLOCK = r":|^(\d{1,7}|\d{9,}|\d+[.,]\d+)([eE]\+?\d+)?$|^\d{8}[T ]\d"
 _LABEL_FIELDS = ("is_fraud", "reported_at")
 _FEW_CARDS = 5
+
+
+class _FileErrors(RowErrors):
+    """Raises `BadFile` at a block's first bad row, or with `skipping` adds its bad rows to `skipped`."""
+
+    def __init__(self, file: str, block: Block, skipped: SkippedRows, skipping: bool) -> None:
+        super().__init__(len(block.rows))
+        self._file, self._rows, self._skipped, self._skipping = file, block.rows, skipped, skipping
+        if block.malformed:
+            self._skip(len(block.malformed), (f"row {row:,}: {why}" for row, why in block.malformed), None, False)
+
+    def reject(self, faulty: Array, why: Callable[[int], str], flag: str | None, always_skip: bool) -> None:
+        if indices := np.flatnonzero(faulty & ~self.bad).tolist():
+            self._skip(len(indices), (self.with_row(at, why(at)) for at in indices), flag, always_skip)
+            self.bad |= faulty
+
+    def with_row(self, at: int, text: str) -> str:
+        return f"row {self._rows[at]:,}: {text}"
+
+    def error(self, text: str) -> BadFile:
+        return BadFile(f"{self._file}, {text}")
+
+    def _skip(self, count: int, reasons: Iterable[str], flag: str | None, always_skip: bool) -> None:
+        if not (self._skipping or always_skip):
+            remedy = f"Settle it with {flag}, or" if flag else "Mend it, or"
+            raise self.error(f"{next(iter(reasons))}. {remedy} set such rows aside with --skip-bad-rows.")
+        self._skipped.add(count, reasons)
 
 
 class RowReader:
@@ -50,7 +86,7 @@ class RowReader:
     def batches(self) -> Iterator[pa.RecordBatch]:
         """Yields the rows in the `ROWS` schema and the file's order. Where the file has no ids, they are null."""
         for block in map(self._without_empty_rows, self._source.blocks()):
-            errors = FileRowErrors(self._source.name, block, self.skipped, self._config.skip_bad_rows)
+            errors = _FileErrors(self._source.name, block, self.skipped, self._config.skip_bad_rows)
             if len(block.rows) and len(rows := self._convert(block, errors)):
                 yield rows
         self._amounts.require_known_signs(self._checks.refunds)
@@ -91,7 +127,7 @@ class RowReader:
 
     def _time_texts(self) -> Iterator[pa.Array]:
         for block in self._source.blocks():
-            unreported = FileRowErrors(self._source.name, block, SkippedRows(), skipping=True)
+            unreported = _FileErrors(self._source.name, block, SkippedRows(), skipping=True)
             for field in (field for field in ("event_time", "reported_at") if field in self.layout.fields):
                 yield self._field_cells(field, block, unreported).texts
 

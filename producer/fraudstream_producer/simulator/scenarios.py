@@ -81,9 +81,8 @@ def simulate(scenario: Scenario) -> Stream:
     payments = Payments.concat(parts)
     order = np.argsort(payments.time_ms, kind="stable")
     order = order[payments.time_ms[order] < START_MS + scenario.days * DAY_MS]
-    return apply_scenario(
-        scenario, Stream.of(scenario.name, _rows(scenario, world, payments[order], order >= len(genuine)))
-    )
+    rows = _rows(scenario, world, payments[order], is_fraud=order >= len(genuine))
+    return apply_scenario(scenario, Stream.of(scenario.name, rows))
 
 
 def apply_scenario(scenario: Scenario, stream: Stream) -> Stream:

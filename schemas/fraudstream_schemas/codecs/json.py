@@ -13,12 +13,7 @@ import pyarrow.compute as pc
 from fraudstream_schemas.columns import ATTRIBUTES, LABELS, TIME, TRANSACTIONS, Array
 from fraudstream_schemas.events import Label, Transaction
 from fraudstream_schemas.limits import MAX_NESTING, MAX_RECORD_BYTES
-from fraudstream_schemas.validation import (
-    Rejection,
-    ValidatedBatch,
-    reject_impossible_reports,
-    reject_impossible_times,
-)
+from fraudstream_schemas.validation import Rejection, ValidatedBatch, reject_bad_reports, reject_bad_times
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ROWS_AT_ONCE = 1_000
@@ -29,11 +24,11 @@ _ENCODER = msgspec.json.Encoder()
 
 
 def decode_transactions(values: Sequence[bytes | None], received_ms: Array | int) -> ValidatedBatch:
-    return reject_impossible_times(_decode(values, _TRANSACTION_DECODER, TRANSACTIONS), received_ms)
+    return reject_bad_times(_decode(values, _TRANSACTION_DECODER, TRANSACTIONS), received_ms)
 
 
 def decode_labels(values: Sequence[bytes | None]) -> ValidatedBatch:
-    return reject_impossible_reports(_decode(values, _LABEL_DECODER, LABELS))
+    return reject_bad_reports(_decode(values, _LABEL_DECODER, LABELS))
 
 
 def decode_objects(values: Sequence[bytes | None]) -> tuple[list[dict[str, Any]], Array, list[Rejection]]:
@@ -103,9 +98,8 @@ def _to_columns(events: Iterable[Any], schema: pa.Schema) -> pa.RecordBatch:
     rows, kind = map(msgspec.structs.astuple, events), pa.struct(schema)
     # A few at a time, so that the Python objects are gone before they leave the processor's cache.
     parts = [pa.array(part, kind, from_pandas=False) for part in iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])]
-    return pa.RecordBatch.from_struct_array(
-        parts[0] if len(parts) == 1 else pa.concat_arrays([pa.array([], kind), *parts])
-    )
+    whole = parts[0] if len(parts) == 1 else pa.concat_arrays([pa.array([], kind), *parts])
+    return pa.RecordBatch.from_struct_array(whole)
 
 
 def _json_values(column: pa.Array) -> Iterable[Any]:
