@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +10,6 @@ from fraudstream.settings import load_settings
 from fraudstream_core.kafka import config
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.commits import Committer
-from fraudstream_core.kafka.consumer import Membership
 from fraudstream_schemas.errors import BadSetting
 from tests.support.detector import eventually
 from tests.support.rows import payment
@@ -58,8 +58,8 @@ def test_timeouts_that_the_brokers_do_not_allow_are_refused_by_name(detector):
     _with_client(detector, {"transaction.timeout.ms": 3_600_000, "session.timeout.ms": 900})
     with pytest.raises(BadSetting, match=r"transaction\.timeout\.ms"):
         Committer(detector.kafka, detector.kafka.group("worker"))
-    with closing(Membership(detector.kafka, "scorer")) as member, pytest.raises(BadSetting, match=r"session\.timeout"):
-        member.join(detector.topics.features, print, print, print)
+    member = detector.kafka.join_group("scorer", detector.topics.features, Mock())
+    with closing(member), pytest.raises(BadSetting, match=r"session\.timeout"):
         eventually(lambda: member.poll(0.1))
 
 

@@ -25,7 +25,7 @@ from fraudstream.console.auth.roles import Role
 from fraudstream.operations.warm import warm
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.settings import Settings
-from fraudstream_aggregator.recovery.backfill import Backfill, logged_transactions
+from fraudstream_aggregator.recovery.backfill import Backfill
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.mapping.records import MappedRecords
 from fraudstream_core.pan.key_check import checked_tokens
@@ -250,7 +250,8 @@ def test_what_a_replay_sends_is_read_back_unchanged(detector, stream, registry, 
     part = Stream.of("part", part.whole().set_column(len(TRANSACTIONS), "is_fraud", pa.repeat(True, len(part))))
     sent = Replay(detector.kafka, Backfill, Pace()).run(part, 0)
 
-    read = pa.Table.from_batches(logged_transactions(detector.kafka)).sort_by("transaction_id")
+    serde, batches = ingest_serde(detector.kafka), detector.kafka.read_batches(detector.topics.transactions)
+    read = pa.Table.from_batches([serde.transactions(batch).batch for batch in batches]).sort_by("transaction_id")
     assert read.to_pylist() == pa.table(transactions_of(part)).sort_by("transaction_id").to_pylist()
     values = [message.value for message in detector.kafka.read_all(detector.topics.labels)]
     assert {value[:1] for value in values} == {first_byte}

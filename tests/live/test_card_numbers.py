@@ -259,7 +259,7 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
         return CheckedTokens(Kafka(detector.settings.model_copy(update=update)))
 
     tokens().check_key(needed=True)
-    assert fingerprints(detector.kafka) == {}
+    assert fingerprints(detector.kafka) == []
     assert tokens(key=KEY).partitions_for([tokens(key=KEY).card(VISA)], 1_000) == [murmur2(VISA.encode(), 1_000)]
     for cards in ({}, {"key": KEY.upper()}, {"tokenise": False}):
         with pytest.raises(WrongKey, match="FRAUDSTREAM_CARDS__KEY"):

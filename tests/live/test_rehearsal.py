@@ -18,6 +18,7 @@ from tests.support.histories import LIGHT, small_scenario
 from tests.support.rows import payment
 
 
+@pytest.mark.slow
 def test_a_scenario_over_kafka_gives_the_diagnoses_promotions_and_decisions_of_a_rehearsal(detector):
     staging = RehearsalData.of(small_scenario(Fraud(pattern="gift-cards", incidents=120, from_day=54), days=68))
     light = Settings(**LIGHT)
