@@ -25,6 +25,7 @@ from fraudstream_scorer.model import model as scorer
 
 # Settings that override those of `fraudstream.toml`, such as `{"label_delay": "3d"}`.
 Overrides = Mapping[str, Any] | None
+_SETTING_OF = {"columns": ("files", "columns"), "method": ("training", "model"), "retrain": ("retrain", "policy")}
 
 
 class Model:
@@ -68,7 +69,7 @@ def train(
     settings: Overrides = None,
 ) -> Model:
     """Trains a model on labelled transactions. `columns` names a field's column, as in `{"amount": "Betrag"}`."""
-    resolved = _settings(settings, columns, method)
+    resolved = _settings(settings, columns=columns, method=method)
     stream = FrameInput("transactions", transactions, resolved, wall_clock_ms(), use_labels=True).stream
     with TemporaryDirectory() as folder:
         trained = train_file(stream, resolved, Path(folder), wall_clock_ms(), lambda rows: None)
@@ -92,7 +93,7 @@ def score(
     settings: Overrides = None,
 ) -> pd.DataFrame:
     """Returns each row's `transaction_id`, `score`, `decision` and `reasons`. `history` fills the windows first."""
-    resolved = _settings(settings, columns)
+    resolved = _settings(settings, columns=columns)
     frame = FrameInput("transactions", transactions, resolved, wall_clock_ms(), use_labels=False)
     earlier = (
         None if history is None else FrameInput("history", history, resolved, wall_clock_ms(), use_labels=False).stream
@@ -117,7 +118,7 @@ def backtest(
 
     `test_from`, `test_until` and `train_from` each take a date, a time, or a share of the rows such as `"80%"`.
     """
-    resolved = _settings(settings, columns, method, retrain)
+    resolved = _settings(settings, columns=columns, method=method, retrain=retrain)
     frame = FrameInput("transactions", transactions, resolved, wall_clock_ms(), use_labels=True)
     start_ms = frame.stream.parse_time(str(test_from))
     others = (frame.stream.parse_time(str(each)) if each else None for each in (test_until, train_from))
@@ -130,15 +131,11 @@ def backtest(
     return Backtest(frame.align(decided).dropna(subset="score"), msgspec.to_builtins(figures(run, top_cards)))
 
 
-def _settings(
-    overrides: Overrides,
-    columns: Mapping[str, str] | None = None,
-    method: str | None = None,
-    retrain: str | None = None,
-) -> Settings:
+def _settings(overrides: Overrides, **arguments: Any) -> Settings:
+    """Loads the settings. Each argument that is given overrides the one setting that it stands for."""
     given = dict(overrides or {})
-    arguments = {("files", "columns"): columns, ("training", "model"): method, ("retrain", "policy"): retrain}
-    for (group, name), value in arguments.items():
+    for argument, value in arguments.items():
         if value:
+            group, name = _SETTING_OF[argument]
             given[group] = {**given.get(group, {}), name: value}
     return load_settings(**given)

@@ -9,7 +9,6 @@ from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_aggregator.features.merchants import MerchantRisk
 from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.cache import CardCache
-from fraudstream_aggregator.state.events import Events
 from fraudstream_schemas.columns import Array, to_numpy, with_columns
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
 from fraudstream_schemas.validation import ValidatedBatch
@@ -41,7 +40,7 @@ class Aggregator:
         `split_cards` returns have history on another partition, so their rows are flagged `partial_history`.
         """
         batch, policy = rows.batch, self.policy
-        events, card_ids = Events.of(batch), batch["card_id"]
+        events, card_ids = layout.Events.of(batch), batch["card_id"]
         features = np.full((len(policy.names), len(batch)), np.nan)
         bounds = np.cumsum([len(policy.transaction_features), len(policy.card_features)])
         transaction_values, card_values, merchant_values = np.split(features, bounds)

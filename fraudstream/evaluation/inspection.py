@@ -17,17 +17,12 @@ def importance(model: Model, rows: pa.RecordBatch) -> dict[str, float]:
 
 def training_notes(details: dict[str, Any]) -> list[str]:
     """Returns sentences on the sampling, resampling and cascade that a manifest's training details record."""
-
-    def subject(name: str) -> str:
-        return "it" if name == details["model"] else f"its {name}"
-
-    notes = [
-        f"{subject(name)} learnt from a sample of {genuine:,} genuine rows and {frauds:,} frauds"
-        for name, (genuine, frauds) in details.get("sampled", {}).items()
-    ]
-    notes += [
-        f"{subject(name)} had enough frauds already, so none were added" for name in details.get("not_resampled", ())
-    ]
+    notes, subjects = [], {details.get("model"): "it"}
+    for name, (genuine, frauds) in details.get("sampled", {}).items():
+        subject = subjects.get(name, f"its {name}")
+        notes.append(f"{subject} learnt from a sample of {genuine:,} genuine rows and {frauds:,} frauds")
+    for name in details.get("not_resampled", ()):
+        notes.append(f"{subjects.get(name, f'its {name}')} had enough frauds already, so none were added")
     if (cascade := details.get("cascade")) and cascade["passed_share"] == 1:
         notes.append("there is no cascade, since none kept to the allowed loss of recall")
     elif cascade:

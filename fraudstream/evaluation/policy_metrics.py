@@ -1,6 +1,7 @@
 """Measures what a retraining policy cost and saved in a rehearsal."""
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +10,6 @@ import pyarrow.compute as pc
 
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream_producer.simulator.planting import PLANTED
-from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.stage import ONLINE
@@ -22,22 +22,20 @@ _WEEK_DAYS = 7
 _RECOVERED_SHARE = 0.9
 
 
+@dataclass
 class PolicyResult:
     """One policy's results. A reviewed or declined fraud counts as stopped, and an allowed one as lost in full."""
 
-    def __init__(
-        self,
-        policy: RetrainPolicy,
-        truth: Stream,
-        onset_ms: int | None,
-        decided: pa.Table,
-        models: list[ModelRecord],
-        drift: list[DriftReport],
-    ) -> None:
-        self.decided, self.models, self.drift = decided, models, drift
-        self._policy, self._onset_ms = policy, onset_ms
-        self.outcomes = outcomes = Outcomes.of(truth, decided)
-        self.planted = to_numpy(pc.starts_with(decided["transaction_id"], PLANTED))
+    policy: RetrainPolicy
+    onset_ms: int | None
+    decided: pa.Table
+    outcomes: Outcomes
+    models: list[ModelRecord]
+    drift: list[DriftReport]
+
+    def __post_init__(self) -> None:
+        outcomes = self.outcomes
+        self.planted = to_numpy(pc.starts_with(self.decided["transaction_id"], PLANTED))
         self.lost = outcomes.amounts.clip(0) * (outcomes.is_fraud & ~outcomes.alerted)
         self.false_alerts = outcomes.alerted & ~outcomes.is_fraud
         self.days = np.arange(day_start(outcomes.times[0]), outcomes.times[-1] + 1, DAY_MS)
@@ -65,28 +63,28 @@ class PolicyResult:
         """Returns the sum for each day of a value that each transaction has."""
         return np.bincount((self.outcomes.times - self.days[0]) // DAY_MS, values, len(self.days))
 
-    def recall(self, days: int = _WEEK_DAYS) -> Array:
-        """Returns, for each day, the share of frauds stopped over the `days` days up to it."""
+    def recall(self) -> Array:
+        """Returns, for each day, the share of frauds stopped over the week up to it."""
         frauds = self.outcomes.is_fraud
         counts = self.daily(frauds & self.outcomes.alerted), self.daily(frauds)
-        caught, total = (np.convolve(each, np.ones(days))[: len(self.days)] for each in counts)
+        caught, total = (np.convolve(each, np.ones(_WEEK_DAYS))[: len(self.days)] for each in counts)
         return caught / np.where(total > 0, total, np.nan)
 
     def _days_to_detect(self) -> float | None:
         """Returns the days from the onset to the first alarm that the policy acts on."""
-        if self._onset_ms is None:
+        if self.onset_ms is None:
             return None
-        acted_on = (to_ms(each.window_end) for each in self.alarms() if each.kind and self._policy.response(each.kind))
-        return next((round((ms - self._onset_ms) / DAY_MS, 1) for ms in acted_on if ms > self._onset_ms), None)
+        acted_on = (to_ms(each.window_end) for each in self.alarms() if each.kind and self.policy.response(each.kind))
+        return next((round((ms - self.onset_ms) / DAY_MS, 1) for ms in acted_on if ms > self.onset_ms), None)
 
     def _days_to_recover(self) -> int | None:
         """Returns the days from the onset to the end of the first good week after the worst, or 0 if none was bad."""
         outcomes = self.outcomes
-        if self._onset_ms is None or not self.planted.any():
+        if self.onset_ms is None or not self.planted.any():
             return None
-        if not (earlier := outcomes.is_fraud & (outcomes.times < self._onset_ms)).any():
+        if not (earlier := outcomes.is_fraud & (outcomes.times < self.onset_ms)).any():
             return None
-        onset = (self._onset_ms - int(self.days[0])) // DAY_MS
+        onset = (self.onset_ms - int(self.days[0])) // DAY_MS
         weeks = np.nan_to_num(self.recall()[onset + _WEEK_DAYS - 1 :], nan=math.inf)
         good = np.flatnonzero(weeks >= _RECOVERED_SHARE * outcomes.alerted[earlier].mean())
         if len(good) == len(weeks):

@@ -11,6 +11,7 @@ from typing import get_args
 
 import pyarrow as pa
 
+from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.evaluation.policy_metrics import PolicyResult
 from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
 from fraudstream.offline.files import is_before, train_on
@@ -92,8 +93,9 @@ class RehearsalRun:
         return fork
 
     def result(self) -> PolicyResult:
-        decided, models, drift = pa.Table.from_batches(self._decided), self.driver.models, self.driver.drift_reports
-        return PolicyResult(self.settings.retrain, self._data.truth, self._data.onset_ms, decided, models, drift)
+        decided, data = pa.Table.from_batches(self._decided), self._data
+        outcomes, models, drift = Outcomes.of(data.truth, decided), self.driver.models, self.driver.drift_reports
+        return PolicyResult(self.settings.retrain, data.onset_ms, decided, outcomes, models, drift)
 
 
 def with_policy(policy: str, settings: Settings) -> Settings:

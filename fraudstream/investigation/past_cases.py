@@ -84,9 +84,8 @@ class PastCases:
     def nearest(self, row: pa.RecordBatch) -> list[PastCase]:
         """Returns the cases nearest to one row of features, among earlier payments, and so never the row itself."""
         earlier = int(np.searchsorted(times_ms(self._shown), times_ms(row)[0]))
-        (cases,), (distances,) = self._base.nearest(
-            self._embedding.points(self._reader.matrix(row)), NEIGHBOURS, earlier
-        )
+        point = self._embedding.points(self._reader.matrix(row))
+        (cases,), (distances,) = self._base.nearest(point, NEIGHBOURS, earlier)
         cases = cases[cases != NO_CASE]
         found = zip(self._shown.take(cases).to_pylist(), self._base.is_fraud[cases], distances, strict=False)
         return [PastCase(**each, is_fraud=bool(fraud), distance=round(float(gap), 3)) for each, fraud, gap in found]

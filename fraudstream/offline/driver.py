@@ -41,15 +41,11 @@ def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
     too_short = stream.labelled and stream.span_ms < 3 * settings.label_delay.ms
     if not too_short or "label_delay" in settings.model_fields_set:
         return settings
-    log.info(
-        "%s is too short for a label delay of %s, so it uses none, and no features built from labels.",
-        stream.name,
-        settings.label_delay,
-    )
+    message = "%s is too short for a label delay of %s, so it uses none, and no features built from labels."
+    log.info(message, stream.name, settings.label_delay)
     names = [name for name in settings.features.names if not name.startswith("merchant_")]
-    return settings.model_copy(
-        update={"label_delay": Duration("0s"), "features": settings.features.with_features(names)}
-    )
+    features = settings.features.with_features(names)
+    return settings.model_copy(update={"label_delay": Duration("0s"), "features": features})
 
 
 class FastPath:
@@ -60,10 +56,6 @@ class FastPath:
         self.set_aside: Counter[str] = Counter()
         self._aggregator = Aggregator(settings.features, self.merchant_controls.merchants, precise)
         self._cards, self._offset = CardCache(self._aggregator.plan), 0
-
-    @property
-    def repeats(self) -> int:
-        return self._aggregator.repeats
 
     def publish(self, records: Iterable[ControlRecord]) -> None:
         """Applies control records, as if they had come from the control topic."""
@@ -101,8 +93,8 @@ class Driver:
         self.history = History(folder, settings.label_delay.ms)
         self.trainer = Trainer(self.history, settings.features.names, settings.training, settings.budget)
         self.registry: ModelRegistry = parent.registry if parent else ModelRegistry(folder / "models")
-        progress = deepcopy(parent.retrainer.state) if parent else RetrainerState()
-        self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, progress)
+        state = deepcopy(parent.retrainer.state) if parent else RetrainerState()
+        self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, state)
         self.drift_reports: list[DriftReport] = list(parent.drift_reports) if parent else []
         self.models: list[ModelRecord] = list(parent.models) if parent else []
         # None archives every column.

@@ -69,10 +69,9 @@ def _lacking(stream: Stream, fields: Collection[str]) -> list[str]:
     for rows in stream.batches():
         attributes = [field for field in lacking if field.startswith(ATTRIBUTE_PREFIX)]
         values = unpack_attributes(rows["attributes"], [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
-        empty = {field: np.isnan(row).all() for field, row in zip(attributes, values, strict=True)}
-        lacking = [
-            field for field in lacking if (empty[field] if field in empty else rows[field].null_count == len(rows))
-        ]
+        empty = {field for field, row in zip(attributes, values, strict=True) if np.isnan(row).all()}
+        empty |= {field for field in lacking if field not in attributes and rows[field].null_count == len(rows)}
+        lacking = [field for field in lacking if field in empty]
         if not lacking:
             break
     return lacking

@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from fraudstream_aggregator.features import windows
 from fraudstream_aggregator.state import histories, layout, watermark
-from fraudstream_aggregator.state.events import Events
 from fraudstream_aggregator.state.index import CardIndex
 from fraudstream_aggregator.state.layout import END, LIMIT, OFFSET, SEEN_AT, START
 from fraudstream_core.hashing import read_only
@@ -72,7 +71,7 @@ class CardCache:
         return slots
 
     def apply(
-        self, events: Events, slots: Array, offsets: Array, rows: range, features: Array, outcomes: Array
+        self, events: layout.Events, slots: Array, offsets: Array, rows: range, features: Array, outcomes: Array
     ) -> None:
         """Runs the window kernel over these rows, and enlarges the event arrays whenever it runs out of space."""
         row, batch, out = rows.start, (slots, offsets, events.wide, events.narrow), (features, outcomes)

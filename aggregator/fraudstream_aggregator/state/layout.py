@@ -1,4 +1,4 @@
-"""Defines how cards' events are laid out in memory, and in the bytes that Redis stores.
+"""Encodes transactions as events, and defines how those are laid out in memory and in the bytes that Redis stores.
 
 In memory, an event is one column of each of two arrays: `wide` (int64) and `narrow` (int32). Each card has a row of
 `cards`, called its slot, and one segment of those columns in time order, so that a measure is a vectorised scan.
@@ -6,12 +6,14 @@ A card's stored state is a header with the first fields of its row, followed by 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from fraudstream_core.hashing import ABSENT, field_fingerprints, fingerprints, mix, read_only
 from fraudstream_core.kernels import inlined, kernel
-from fraudstream_schemas.columns import Array
+from fraudstream_schemas.columns import Array, attribute_entries, times_ms, to_numpy
 
 # Rows of `wide`: event time, the amount in thousandths, and the fingerprint of the transaction id.
 TIME, AMOUNT, ID = range(3)
@@ -114,3 +116,63 @@ def unpack(words: Array, counts: Array, slots: Array, cards: Array, wide: Array,
         used += inlined_capacity(counts[index])
         cards[slot, LIMIT] = used
     return used
+
+
+# The first five are in the order of their rows in `narrow`. The currency only goes into the record's fingerprint.
+_TEXT_FIELDS = ("merchant_id", "category", "channel", "country", "device_id", "currency")
+
+
+class Events(NamedTuple):
+    """A batch's `wide` and `narrow` arrays, and its merchants' 64-bit fingerprints."""
+
+    wide: Array
+    narrow: Array
+    merchants: Array
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> "Events":
+        wide = np.empty((WIDE_FIELDS, len(batch)), np.int64)
+        wide[TIME] = times_ms(batch)
+        wide[AMOUNT] = np.rint(to_numpy(batch["amount"]) * AMOUNT_SCALE)
+        wide[ID] = fingerprints(batch["transaction_id"])
+        texts = np.stack([field_fingerprints(batch, name) for name in _TEXT_FIELDS])
+        coordinates = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
+        return cls(wide, _narrow(wide, texts, coordinates, _attribute_fingerprints(batch)), texts[0])
+
+
+def _attribute_fingerprints(batch: pa.RecordBatch) -> Array:
+    if batch["attributes"].null_count == len(batch):
+        return np.zeros(len(batch), np.int64)
+    rows, names, values = attribute_entries(batch["attributes"])
+    return _sum_entries(rows, fingerprints(names), read_only(values), len(batch))
+
+
+@kernel
+def _sum_entries(rows: Array, names: Array, values: Array, length: int) -> Array:
+    """Returns each row's sum of its attributes' hashes, in which their order does not matter."""
+    sums, bits = np.zeros(length, np.int64), values.view(np.int64)
+    for entry, row in enumerate(rows):
+        if not np.isnan(values[entry]):
+            sums[row] += mix(names[entry] ^ bits[entry])
+    return sums
+
+
+@kernel
+def _narrow(wide: Array, texts: Array, coordinates: Array, attributes: Array) -> Array:
+    narrow = np.empty((NARROW_FIELDS, wide.shape[1]), np.int32)
+    for row in range(wide.shape[1]):
+        located = not (np.isnan(coordinates[0, row]) or np.isnan(coordinates[1, row]))
+        for axis in range(2):
+            degrees = round(coordinates[axis, row] * DEGREE_SCALE) if located else NO_COORDINATE
+            narrow[LAT + axis, row] = degrees
+        for field in range(MERCHANT, LAT):
+            text = texts[field - MERCHANT, row]
+            narrow[field, row] = ABSENT if text == ABSENT else (text >> 32) or 1
+
+        content = mix(attributes[row] + wide[TIME, row])
+        content = mix(content + wide[AMOUNT, row])
+        content = mix(content + (narrow[LAT, row] << 32) + narrow[LON, row])
+        for text in texts[:, row]:
+            content = mix(content + text)
+        narrow[CONTENT, row] = content >> 32
+    return narrow

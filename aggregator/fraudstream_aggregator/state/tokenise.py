@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_aggregator.state import layout
-from fraudstream_aggregator.state.events import Events
 from fraudstream_aggregator.state.redis_store import Keys
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.columns import Array
@@ -127,7 +126,7 @@ def _changed_events(tokens: CardTokens, batches: Iterable[pa.RecordBatch]) -> It
 
 
 def _as_stored(batch: pa.RecordBatch) -> Array:
-    events = Events.of(batch)
+    events = layout.Events.of(batch)
     return np.hstack([np.ascontiguousarray(events.wide.T).view(np.int32), events.narrow.T])
 
 

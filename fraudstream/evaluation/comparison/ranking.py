@@ -33,9 +33,7 @@ class Comparison:
 
     def results(self) -> list[Metrics]:
         """Returns each candidate's metrics, best first."""
-        rows = [
-            _describe(candidate) | _mean_over_splits(list(trials.values())) for candidate, trials in self.trials.items()
-        ]
+        rows = [_describe(each) | _mean_over_splits(list(trials.values())) for each, trials in self.trials.items()]
         return sorted(rows, key=lambda row: -row["average_precision"])
 
     def chosen(self) -> list[dict[str, Any]]:

@@ -12,7 +12,6 @@ from fraudstream.evaluation.inspection import importance, latency_ms
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.evaluation.reports import charts
 from fraudstream.evaluation.reports.charts import Series
-from fraudstream.evaluation.reports.pages import write_page
 from fraudstream_schemas.time import to_date, to_ms
 from fraudstream_scorer.model.model import Model
 
@@ -60,7 +59,7 @@ def write_report(path: Path, name: str, run: Backtest, result: dict[str, Any]) -
         "Importance: mean absolute SHAP, over alerts and other rows alike": charts.bar_chart(top_inputs),
     }
     period = f"{to_date(outcomes.times[0])} to {to_date(outcomes.times[-1])}"
-    write_page(path, "backtest.html", name=name, period=period, result=result, panels=panels)
+    charts.write_page(path, "backtest.html", name=name, period=period, result=result, panels=panels)
 
 
 def _precision_recall(outcomes: Outcomes, result: dict[str, Any]) -> Markup:

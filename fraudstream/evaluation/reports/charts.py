@@ -1,13 +1,16 @@
-"""Draws line, bar and correlation charts as inline SVG, for pages that load nothing from elsewhere."""
+"""Draws charts as inline SVG, and writes a report as one HTML file that loads nothing from elsewhere."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, groupby
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from fraudstream_core.atomic import write_atomically
 from fraudstream_schemas.time import DAY_MS, to_datetime
 
 Formatter = Callable[[float], str]
@@ -26,12 +29,14 @@ _BAR = Markup('<rect x="{:.1f}" y="{}" width="{:.1f}" height="17" rx="2" fill="{
 _CELL = Markup('<rect x="{}" y="{}" width="{}" height="{}" fill="{}" opacity="{:.2f}"><title>{}</title></rect>')
 
 
-def number(value: float) -> str:
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def percent(value: float) -> str:
-    return f"{100 * value:.3g}%"
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{100 * value:.3g}%"
 
 
 def date(time_ms: float) -> str:
@@ -151,3 +156,10 @@ def _svg(width: int, height: int, title: str, elements: list[Markup]) -> Markup:
         '<svg xmlns="http://www.w3.org/2000/svg" class="chart" viewBox="0 0 {0} {1}" width="{0}" height="{1}" '
         'role="img" aria-label="{2}" font-family="system-ui, sans-serif" font-size="12">{3}</svg>'
     ).format(width, height, title, Markup("").join(elements))
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Renders a template that extends `page.html`. `number` and `percent` are its filters."""
+    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    environment.filters |= {"number": number, "percent": percent}
+    write_atomically(path, environment.get_template(template).render(values).encode())

@@ -6,7 +6,6 @@ from typing import Any
 from fraudstream.evaluation.comparison.ranking import Comparison
 from fraudstream.evaluation.reports import charts
 from fraudstream.evaluation.reports.charts import Series
-from fraudstream.evaluation.reports.pages import write_page
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 
 _CURVES, _TOP_INPUTS = 4, 10
@@ -31,7 +30,7 @@ def write_report(path: Path, name: str, comparison: Comparison, result: dict[str
     repeated = len({row["model"] for row in rows}) < len(rows)
     titled = {row["model"] + (f", {row['imbalance']}" if repeated else ""): row for row in rows}
     curves = [Series(title, *row["curve"]) for title, row in list(titled.items())[:_CURVES]]
-    write_page(
+    charts.write_page(
         path,
         "comparison.html",
         name=name,

@@ -44,9 +44,8 @@ class Baselines(NamedTuple):
 
         def context(keys: Array) -> MerchantContext:
             both = np.unique(merchants * (keys.max() + 1) + keys, return_inverse=True)[1]
-            return MerchantContext(
-                _shares(payments, keys), _shares(payments, np.where(merchants == MISSING, MISSING, both))
-            )
+            both[merchants == MISSING] = MISSING
+            return MerchantContext(_shares(payments, keys), _shares(payments, both))
 
         return cls(
             tuple(_shares(payments, keys, relative=True) for keys in (days, hours, purchases)),

@@ -7,15 +7,13 @@ import pyarrow as pa
 from scipy.sparse import coo_array, csr_array
 
 from fraudstream.investigation.links.clustering import UNGROUPED, cluster_cards, link_threshold
-from fraudstream.investigation.links.devices import device_links
 from fraudstream.investigation.links.flows import Flows
 from fraudstream.investigation.links.matching import matching_links
-from fraudstream.investigation.links.merchants import merchant_links, rare_uses
 from fraudstream.investigation.links.payments import EncodedColumn, Payments, cards_per_column
+from fraudstream.investigation.links.sharing import device_links, merchant_links, rare_uses
 from fraudstream.investigation.links.significance import Links
 from fraudstream_schemas.columns import Array
 
-MIN_CARDS, MAX_CARDS = 3, 100
 KINDS = ("matching_transactions", "shared_devices", "rare_merchants", "money_both_ways")
 _COUNTS = dict.fromkeys(KINDS, pa.int64())
 MEMBERS = pa.schema(
@@ -37,7 +35,7 @@ class Groups:
     links: pa.RecordBatch
 
 
-def find_groups(payments: Payments, min_cards: int = MIN_CARDS, max_cards: int = MAX_CARDS) -> Groups:
+def find_groups(payments: Payments, min_cards: int = 3, max_cards: int = 100) -> Groups:
     """Returns the groups. A merchant or device with over `max_cards` cards is public, and by itself links nobody."""
     cards = payments.card_count
     if cards < min_cards:
