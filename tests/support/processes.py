@@ -15,7 +15,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from threading import Lock, Thread
+from threading import Lock
 
 from fraudstream.sandbox.processes import Child
 
@@ -91,12 +91,17 @@ class _ForkedProcess:
 class _ForkedChild(Child):
     def __init__(self, arguments, log, environment):
         self.log, self.process = log, _ForkedProcess(arguments, environment, log, log)
+        # Kills the child if this process dies first, which closes the pipe.
+        command = ["sh", "-c", 'read line || kill -9 "$0"', str(self.process.pid)]
+        self._watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
     def stop(self, grace_seconds=20):
         if grace_seconds:
             self.process.send_signal(signal.SIGTERM)
             self.process.wait(grace_seconds)
         self.process.send_signal(signal.SIGKILL)
+        if self._watchdog.returncode is None:
+            self._watchdog.communicate(b"\n")
         return self.process.wait()
 
 
@@ -109,10 +114,4 @@ def _main(arguments, environment, stdout, stderr):
     time.tzset()
     tempfile.tempdir = None
     sys.argv, sys.orig_argv = arguments, [sys.executable, "-m", *arguments]
-    Thread(target=_exit_with_parent, daemon=True).start()
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
-
-
-def _exit_with_parent():
-    multiprocessing.parent_process().join()
-    os._exit(1)
