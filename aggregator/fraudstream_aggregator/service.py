@@ -48,7 +48,7 @@ class Downstream:
         return True
 
     def start(self) -> None:
-        """Called once the control topic has been read."""
+        """As `Processor.start`."""
 
     def on_assign(self, assignments: list[PartitionAssignment]) -> None:
         """Learns of the aggregator's new partitions."""
@@ -68,10 +68,7 @@ def open_aggregator(
     controls = MerchantControls(kafka.settings.features)
     with ControlListener(kafka, controls, *downstream.control_handlers) as listener:
         aggregator = Aggregator(kafka.settings.features, controls.merchants)
-        processor = AggregatorProcessor(kafka, health, listener, aggregator, downstream)
-        downstream.start()
-        _compile_kernels(aggregator)
-        yield processor
+        yield AggregatorProcessor(kafka, health, listener, aggregator, downstream)
 
 
 class AggregatorProcessor(Processor):
@@ -93,6 +90,10 @@ class AggregatorProcessor(Processor):
     @property
     def ready(self) -> bool:
         return self._downstream.ready
+
+    def start(self) -> None:
+        self._downstream.start()
+        _compile_kernels(self._aggregator)
 
     def on_assign(self, partitions: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
         assignments = cache(assignments)

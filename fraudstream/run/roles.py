@@ -3,9 +3,9 @@
 import gc
 import logging
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from threading import Event, Thread
@@ -20,13 +20,11 @@ from fraudstream_aggregator.repartition import RepartitionProcessor
 from fraudstream_aggregator.service import Downstream, open_aggregator
 from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.metrics import Metrics, RoleHealth
 from fraudstream_core.metrics_server import serving_metrics
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_core.worker.loop import OpenProcessor, Worker
-from fraudstream_core.worker.processor import Processor
 from fraudstream_retrainer.service import run_retrainer
 from fraudstream_scorer.service import open_scorer
 
@@ -72,7 +70,7 @@ def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, s
     runners, features = list[Runner](), kafka.settings.features
 
     def worker(health: RoleHealth, open_processor: OpenProcessor) -> Callable[[Event], None]:
-        return Worker(kafka, partial(_with_offsets_checked, kafka, open_processor), health, skip_gap).run
+        return partial(Worker(kafka, open_processor, health, skip_gap).run, check_group=partial(require_offsets, kafka))
 
     if "aggregator" in roles and "scorer" in roles:
         both, backlog = RoleHealth("aggregator+scorer", metrics), UnscoredBacklog(kafka)
@@ -97,13 +95,6 @@ def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, s
         health.error = None
         runners.append((health, partial(_run_console, kafka.settings)))
     return runners
-
-
-@contextmanager
-def _with_offsets_checked(kafka: Transport, open_processor: OpenProcessor) -> Iterator[Processor]:
-    with open_processor() as processor:
-        require_offsets(kafka, processor.role)
-        yield processor
 
 
 def _run_console(settings: Settings, stop: Event) -> None:

@@ -73,7 +73,6 @@ class DecisionWriter:
 def open_scorer(kafka: Transport, features: FeaturePolicy, health: RoleHealth) -> Iterator[Processor]:
     decisions = DecisionWriter(kafka, features, health)
     with ControlListener(kafka, decisions.controls) as listener:
-        decisions.start()
         yield ScorerProcessor(kafka, health, listener, decisions)
 
 
@@ -92,6 +91,9 @@ class ScorerProcessor(Processor):
     @property
     def ready(self) -> bool:
         return self._decisions.ready
+
+    def start(self) -> None:
+        self._decisions.start()
 
     def on_assign(self, partitions: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
         self._listener.catch_up()

@@ -144,6 +144,14 @@ def test_taking_a_transactional_id_fences_its_holder_and_aborts_its_records(kafk
     assert values(kafka, topic, await_open=True) == [b"successor"]
 
 
+def test_a_transactional_producer_sends_nothing_outside_a_transaction(kafka, topic, opened):
+    producer = opened(kafka.open_producer(kafka.group("test")))
+    with pytest.raises(KafkaFailure):
+        producer.send(Records(topic, [b"outside"]))
+    with pytest.raises(KafkaFailure):
+        producer.commit()
+
+
 def test_a_record_that_is_too_large_fails_its_whole_transaction_and_names_the_topic(kafka, topic):
     with pytest.raises(Unreachable, match=f"too large for {topic}"), transaction(kafka, "large") as output:
         output.add(Records(kafka.topics.labels, [b"small"]))
@@ -224,3 +232,10 @@ def test_poll_raises_the_listeners_error(kafka, topic, opened):
     listener.on_assign = lambda partitions: 1 / 0
     with pytest.raises(ZeroDivisionError):
         listener.assigned()
+
+
+def test_a_send_that_reports_its_delivery_never_waits_for_room(detector, opened):
+    """The HTTP API sends on its event loop."""
+    producer = opened(detector.kafka.open_producer(options={"queue.buffering.max.messages": 1, "linger.ms": 5_000}))
+    with pytest.raises(KafkaFailure, match="queue is full"):
+        producer.send(Records(detector.topics.transactions, [b"a", b"b"]), lambda *_: None)

@@ -77,7 +77,7 @@ class Kafka(Transport[SettingsType]):
         return KafkaGroupMember(self, partial(self.consumer, role, **options), topic, listener, cooperative)
 
     def open_producer(self, transactional_id: str | None = None, options: Options = NO_OPTIONS) -> Producer:
-        return KafkaProducer(partial(self.producer, **options), transactional_id)
+        return KafkaProducer(self.producer, transactional_id, options)
 
     def partitions(self, topic: str) -> list[int]:
         if not (found := self.metadata(topic).topics.get(topic)) or not found.partitions:

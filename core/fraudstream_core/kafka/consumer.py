@@ -74,9 +74,11 @@ class KafkaGroupMember(GroupMember):
         self._transport, self._topic, self._listener, self._cooperative = transport, topic, listener, cooperative
         self._brokers_down, self._closing, self._rebalances = False, False, 0
         self._listener_error: Exception | None = None
+        self._assigned: list[client.TopicPartition] = []
         self._client = new_client(error_cb=self._on_error)
         callbacks = self._on_assign, lambda _: listener.on_revoke(), lambda _: listener.on_lost()
-        self._client.subscribe([topic], *map(self._guarded, callbacks))
+        with translated():
+            self._client.subscribe([topic], *map(self._guarded, callbacks))
 
     @translated()
     def poll(self, seconds: float, limit: int = 1) -> InputBatch:
@@ -88,7 +90,7 @@ class KafkaGroupMember(GroupMember):
         if error := next(filter(None, map(Message.error, messages)), None):
             cause = _BAD_SETTINGS.get(error.code())
             raise BadSetting(f"Bad setting bus.client: {cause}") if cause else failure(error)
-        if self._rebalances != rebalances and self._client.assignment():
+        if self._rebalances != rebalances and self._assigned:
             raise Rebalanced("partitions changed hands in the middle of a poll")
         return _to_columns(self._topic, messages if self._rebalances == rebalances else [])
 
@@ -106,7 +108,7 @@ class KafkaGroupMember(GroupMember):
 
     @translated()
     def positions(self) -> dict[int, int]:
-        return {tp.partition: tp.offset for tp in self._client.position(self._client.assignment()) if tp.offset >= 0}
+        return {tp.partition: tp.offset for tp in self._client.position(self._assigned) if tp.offset >= 0}
 
     @translated()
     def lag(self) -> int:
@@ -125,6 +127,7 @@ class KafkaGroupMember(GroupMember):
             ) from error
         return to_commits(answers)
 
+    @translated()
     def group_metadata(self) -> Any:
         return self._client.consumer_group_metadata()
 
@@ -140,12 +143,13 @@ class KafkaGroupMember(GroupMember):
         starts = self._listener.on_assign(partitions)
         assign = self._client.incremental_assign if self._cooperative else self._client.assign
         assign([client.TopicPartition(self._topic, each, starts.get(each, client.OFFSET_END)) for each in partitions])
+        self._assigned = self._named(starts)
         self.resume(starts)
         self.pause([each for each in partitions if each not in starts])
 
     def _guarded(self, callback: Callable[[list[int]], None]) -> Callable[[Any, list[client.TopicPartition]], None]:
         def guarded(_consumer: Any, tps: list[client.TopicPartition]) -> None:
-            self._rebalances += 1
+            self._rebalances, self._assigned = self._rebalances + 1, []
             try:
                 if not (self._closing or self._listener_error):
                     callback([tp.partition for tp in tps])

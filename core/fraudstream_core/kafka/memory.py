@@ -225,7 +225,7 @@ class _Producer(transport.Producer):
         return None
 
     def begin(self) -> None:
-        self._check()
+        self._check(in_transaction=False)
         self.transaction = _Transaction()
 
     def send_offsets(self, offsets: Mapping[TopicPartition, Commit], group_metadata: Any) -> None:
@@ -253,6 +253,8 @@ class _Producer(transport.Producer):
             self._broker.logs[topic][partition].append((None, self.transaction))
         self._broker.changed.notify_all()
 
-    def _check(self) -> None:
+    def _check(self, in_transaction: bool = True) -> None:
         if self._id and self._broker.producers[self._id] is not self:
             raise Fenced("Another producer has taken this transactional id")
+        if self._id and (self.transaction.state == "open") != in_transaction:
+            raise KafkaFailure("The call does not fit the transaction's state")

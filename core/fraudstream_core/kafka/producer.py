@@ -13,24 +13,28 @@ from confluent_kafka import KafkaError, KafkaException
 from fraudstream_core.kafka.commits import in_background
 from fraudstream_core.kafka.errors import failure, translated
 from fraudstream_core.kafka.records import Commit, Records, TopicPartition
-from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, OnDelivery, Producer
+from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, KafkaFailure, OnDelivery, Options, Producer
 from fraudstream_schemas.errors import BadSetting, Unreachable
 
 
 class KafkaProducer(Producer):
-    def __init__(self, new_client: Callable[..., client.Producer], transactional_id: str | None) -> None:
+    def __init__(self, new_client: Callable[..., Any], transactional_id: str | None, options: Options) -> None:
         self._errors: list[KafkaError] = []
-        self._in_transaction = False
+        self._in_transaction, new_client = False, partial(new_client, **options)
+        # A transaction that is given more time may be large, and slow to end.
+        self._seconds = TIMEOUT_SECONDS * (3 if (own_timeout := options.get("transaction.timeout.ms")) else 1)
         if transactional_id is None:
             self._client = new_client(on_delivery=lambda error, _: self._errors.append(error))
             return
         # Were it to forget its brokers when all are down, it would lose its group's coordinator for good.
         self._client = new_client(**{"transactional.id": transactional_id, "metadata.recovery.strategy": "none"})
         try:
-            _retrying(self._client.init_transactions)
+            self._client.init_transactions(self._seconds)
             self._client.list_topics(timeout=TIMEOUT_SECONDS)
         except KafkaException as error:
             if error.args[0].code() == KafkaError.INVALID_TRANSACTION_TIMEOUT:
+                if own_timeout:
+                    raise BadSetting(f"This needs transaction.max.timeout.ms of {own_timeout} on the brokers") from None
                 raise BadSetting("Bad setting bus.client: transaction.timeout.ms is more than Kafka allows") from None
             raise failure(error.args[0]) from error
 
@@ -55,12 +59,14 @@ class KafkaProducer(Producer):
                 rest = (islice(column, len(queued), None) for column in columns)
                 return queued.extend(map(produce, repeat(records.topic), *rest))
             except BufferError:
+                if on_delivery:
+                    raise KafkaFailure("The producer's queue is full") from None
                 self._client.flush(1)
             except KafkaException as error:
                 if error.args[0].code() == KafkaError._STATE and self._in_transaction:
                     # The transaction has failed, and only the refusal of its commit says why.
                     self.commit()
-                if error.args[0].code() != KafkaError._UNKNOWN_PARTITION or time.monotonic() > deadline:
+                if error.args[0].code() != KafkaError._UNKNOWN_PARTITION or on_delivery or time.monotonic() > deadline:
                     raise
                 # The partition is newer than what this producer knows of the topic.
                 self._client.list_topics(records.topic, TIMEOUT_SECONDS)
@@ -79,7 +85,7 @@ class KafkaProducer(Producer):
     @translated()
     def send_offsets(self, offsets: Mapping[TopicPartition, Commit], group_metadata: Any) -> None:
         sent = [client.TopicPartition(*tp, *commit) for tp, commit in offsets.items()]
-        send = partial(_retrying, self._client.send_offsets_to_transaction, sent, group_metadata)
+        send = partial(_retrying, self._client.send_offsets_to_transaction, sent, group_metadata, self._seconds)
         try:
             in_background(send).result(TIMEOUT_SECONDS)
         except TimeoutError:
@@ -88,7 +94,7 @@ class KafkaProducer(Producer):
 
     @translated()
     def commit(self) -> None:
-        _retrying(self._client.commit_transaction)
+        _retrying(self._client.commit_transaction, self._seconds)
         self._in_transaction = False
 
     def close(self, seconds: float = 3 * TIMEOUT_SECONDS) -> None:
@@ -99,10 +105,10 @@ class KafkaProducer(Producer):
 
 
 def _retrying(call: Callable[..., None], *arguments: Any) -> None:
-    """Makes the call with a timeout, and once more if Kafka says that it may."""
+    """Makes the call, and once more if Kafka says that it may."""
     try:
-        call(*arguments, TIMEOUT_SECONDS)
+        call(*arguments)
     except KafkaException as error:
         if not error.args[0].retriable():
             raise
-        call(*arguments, TIMEOUT_SECONDS)
+        call(*arguments)

@@ -164,7 +164,7 @@ class Producer(ABC):
 
     @abstractmethod
     def send(self, records: Records, on_delivery: OnDelivery | None = None) -> None:
-        """Queues the records. `on_delivery` is called for each, inside a later `flush`."""
+        """Queues the records. With `on_delivery`, which a later `flush` calls for each, it fails rather than waits."""
 
     @abstractmethod
     def flush(self, seconds: float) -> str | None:

@@ -34,13 +34,17 @@ class Worker:
         self._kafka, self._open_processor, self._health, self._skip_gap = kafka, open_processor, health, skip_gap
         self._transactional_id = kafka.group(f"worker-{secrets.token_hex(6)}")
 
-    def run(self, stop: Event) -> None:
-        keep_running(lambda: self._session(stop), stop, self._health)
+    def run(self, stop: Event, check_group: Callable[[str], None] = lambda role: None) -> None:
+        """`check_group` may refuse, before each start, to let the role join its group."""
+        keep_running(lambda: self._session(stop, check_group), stop, self._health)
 
-    def _session(self, stop: Event) -> None:
+    def _session(self, stop: Event, check_group: Callable[[str], None]) -> None:
+        self._health.heartbeat()
         with ExitStack() as stack:
+            self._processor = processor = stack.enter_context(self._open_processor())
             with self._health.suspend_watchdog():
-                self._processor = processor = stack.enter_context(self._open_processor())
+                processor.start()
+                check_group(processor.role)
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._transactional_id)))
             self._member = stack.enter_context(closing(self._kafka.join_group(processor.role, processor.topic, self)))
             self._forget_assignment()

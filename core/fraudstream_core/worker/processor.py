@@ -37,6 +37,9 @@ class Processor(ABC):
         """Whether paused partitions may be read again."""
         return True
 
+    def start(self) -> None:  # noqa: B027
+        """Does slow work, such as compiling kernels, before any partition waits for it."""
+
     def on_assign(self, partitions: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
         """Returns the offset from which to read each partition. `assignments` asks Kafka for their commits."""
         return {each.partition: each.committed for each in assignments()}

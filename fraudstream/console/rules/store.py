@@ -115,7 +115,7 @@ class RuleStore:
             with self._lock, rules_transaction(self._kafka) as output:
                 output.add(control_records(self._kafka, change(before := self.read())))
         except Fenced as error:
-            raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
+            raise Conflict(f"Someone else changed the rules or lists at the same moment. Try again. {error}") from error
         with self._database.writing() as connection:
             audit.record(connection, by, action, f"{redacted(detail, self._tokens)} (version {before.version + 1})")
         return before.version + 1
