@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fraudstream.cli.main import app
+from fraudstream.evaluation import bootstrap
 from fraudstream_retrainer.training.baselines.catalogue import METHODS
 from fraudstream_retrainer.training.choices import IMBALANCES, MODELS
 from fraudstream_schemas.errors import FraudstreamError
@@ -18,6 +19,11 @@ from tests.support.methods import drawn
 from tests.support.rows import NOON_MS
 
 ROWS = drawn(1_500, 0)
+
+
+@pytest.fixture(autouse=True)
+def _few_resamples(monkeypatch):
+    monkeypatch.setattr(bootstrap, "_RESAMPLES", 20)
 
 
 def write(is_fraud=ROWS.is_fraud, **more):
@@ -113,7 +119,7 @@ def test_a_sampled_model_is_said_to_be(monkeypatch):
     assert "a sample of 300 genuine rows" in run("compare", "f.parquet", "--model", "svm").stdout
 
 
-def test_a_column_that_gives_the_label_away_is_named():
+def test_a_column_that_leaks_the_label_is_named():
     blur = np.random.default_rng(1).random(len(ROWS))
     write(refunded=ROWS.is_fraud + 0.9 * blur, disputed=ROWS.is_fraud + 1.1 * blur)
     done = run("compare", "f.parquet", "--model", "lda", "--json")

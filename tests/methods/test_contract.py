@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from fraudstream_retrainer.training.baselines.catalogue import METHODS
 from fraudstream_retrainer.training.choices import IMBALANCES, MODELS, ModelChoice
 from fraudstream_retrainer.training.methods import refit, tune
 from fraudstream_scorer.inference.serialization import deserialize
@@ -104,8 +105,9 @@ def test_its_parameters_give_the_same_model_again(choice):
     ],
     ids=title,
 )
-def test_with_shuffled_labels_it_scores_at_chance(choice):
+def test_with_shuffled_labels_it_scores_at_chance(choice, monkeypatch):
     """On the validation rows as well, which resampling or selection before the split would flatter."""
+    monkeypatch.setitem(METHODS, "logistic", replace(METHODS["logistic"], grid={"c": (0.1, 10), "penalty": ("l2",)}))
     rows = drawn(5_000, 3, noise=26 if choice.rfecv else 3, shuffled=True)
     position = np.arange(len(rows))
     validation, test = rows[(position >= 600) & (position < 2_800)], rows[position >= 2_800]

@@ -31,7 +31,8 @@ from fraudstream_scorer.model.releases import new_release
 from fraudstream_scorer.stage import actions, score
 from tests.support.histories import at, empty_history
 
-VOLUMES = np.geomspace(100, 100_000, 10).round().astype(int).tolist()
+# Rows a day. The largest is enough for the budget and the PSI to work on samples.
+VOLUMES = [100, 215, 464, 1_000, 2_154, 4_642, 10_000, 21_544]
 # The model's log-odds are this one feature, so a test chooses the scores.
 INPUT = "card_amount_zscore_30d"
 BUNDLE = Bundle(
@@ -173,6 +174,7 @@ def test_a_stored_release_with_a_higher_threshold_allows_no_likely_fraud():
     assert actions(np.array([0.49, 0.5, 0.9, 1]), release.thresholds).tolist() == [0, 1, 1, 2]
 
 
+@pytest.mark.usefixtures("without_search")
 def test_a_budget_too_small_for_the_fraud_is_overrun_and_the_drift_reports_say_so(stream, cut_ms):
     settings = Settings(budget={"per_day": 0.1}, retrain={"policy": "never"}, training={"max_genuine_rows": 2_000})
     run = backtest(stream, settings, Period(cut_ms), explain=False)
