@@ -27,11 +27,14 @@ _RELEASES_SHOWN = 10
 def list_models(context: typer.Context, as_json: AsJson = False) -> None:
     """List the models, with why each was or was not promoted; or promote, pin or roll back by hand."""
     if context.invoked_subcommand is None:
+        from fraudstream_core.kafka.transport import KafkaFailure
         from fraudstream_retrainer.deployment.manual import release_history
 
         registry = _registry()
         try:
             history = release_history(connect(), registry)
+        except KafkaFailure:
+            raise
         except Unreachable as error:
             log.warning("The releases are shown as the home folder last saw them. %s", error)
             history = registry.cached_history()
