@@ -101,7 +101,10 @@ def about(expected):
     return pytest.approx(expected, abs=0.1 * expected + 3 * (2 * expected) ** 0.5)
 
 
-@pytest.mark.parametrize(("seed", "rows_a_day"), list(enumerate(VOLUMES)))
+@pytest.mark.parametrize(
+    ("seed", "rows_a_day"),
+    [pytest.param(seed, rows, marks=pytest.mark.slow if seed > 1 else ()) for seed, rows in enumerate(VOLUMES)],
+)
 def test_no_likely_fraud_is_allowed_and_the_budget_holds_a_week_after_a_burst(tmp_path, seed, rows_a_day):
     rng = np.random.default_rng(seed)
     share = rng.choice([0.01, 0.02, 0.05])
