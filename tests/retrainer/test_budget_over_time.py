@@ -31,8 +31,7 @@ from fraudstream_scorer.model.releases import new_release
 from fraudstream_scorer.stage import actions, score
 from tests.support.histories import at, empty_history
 
-# Rows a day. The largest is enough for the budget and the PSI to work on samples.
-VOLUMES = [100, 215, 464, 1_000, 2_154, 4_642, 10_000, 21_544]
+VOLUMES = np.geomspace(100, 100_000, 10).round().astype(int).tolist()
 # The model's log-odds are this one feature, so a test chooses the scores.
 INPUT = "card_amount_zscore_30d"
 BUNDLE = Bundle(
