@@ -89,7 +89,7 @@ class Settings(RetrainerSettings):
         return variables | {FILE_VARIABLE: os.devnull}
 
     def on_sandbox(self, kafka: str, redis: str) -> Self:
-        """For throwaway servers, where every topic is ours and the bank's credentials and registry have no place."""
+        """Returns settings for the sandbox: every topic is ours, and the bank's credentials and registry go."""
         return self.model_copy(
             update={
                 "kafka": kafka,

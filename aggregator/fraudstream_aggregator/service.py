@@ -37,21 +37,21 @@ _PAYMENT = b'{"transaction_id":"t","event_time":"1970-01-01T00:00:00Z","amount":
 
 
 class Downstream:
-    """A stage that follows the aggregator within its Kafka transaction. This base class stands for none."""
+    """A stage that runs after the aggregator in the same Kafka transaction. This base class is a no-op."""
 
     scores = False
     control_handlers: tuple[ControlHandler, ...] = ()
 
     @property
     def ready(self) -> bool:
-        """Until then, the aggregator only rebuilds its state."""
+        """Whether this stage can take rows. Until it can, the aggregator only rebuilds its state."""
         return True
 
     def start(self) -> None:
-        """As `Processor.start`."""
+        """Does slow startup work, such as compiling kernels, before partitions are assigned."""
 
     def on_assign(self, assignments: list[PartitionAssignment]) -> None:
-        """Learns of the aggregator's new partitions."""
+        """Called when the aggregator is assigned partitions."""
 
     def process(self, rows: ValidatedBatch, timestamps_ms: Array, output: OutputBatch) -> ValidatedBatch:
         """Returns the rows for the features topic. `timestamps_ms` are those of the input records."""

@@ -1,4 +1,4 @@
-"""What to do about a connection that failed, by the words of the client library."""
+"""Maps the connection errors of Kafka, Redis and the Schema Registry to advice for the user."""
 
 import re
 

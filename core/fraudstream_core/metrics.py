@@ -66,7 +66,7 @@ class Metrics(Collector):
 
 
 class RoleHealth:
-    """A role writes it, and the metrics, the health check and the watchdog read it. Without `metrics`, nobody does."""
+    """A role's health and counters, read by `/metrics`, `/health` and the watchdog if `metrics` is given."""
 
     def __init__(self, role: str = "", metrics: Metrics | None = None) -> None:
         self.role, self.metrics = role, metrics or Metrics()
@@ -94,7 +94,7 @@ class RoleHealth:
         self.latencies = counts + added, total_ms + int(latencies_ms.sum())
 
     def heartbeat(self) -> None:
-        """From now on, the watchdog takes a long silence for a hang."""
+        """Resets the watchdog's timer, and arms it."""
         self.silent_seconds, self.watched = 0, True
 
     @contextmanager

@@ -16,7 +16,7 @@ def load_settings(**overrides: Any) -> "Settings":
 
 
 def connect(settings: "Settings | None" = None, make_topics: bool = False) -> "Kafka[Settings]":
-    """Returns the Kafka of these settings, or else of the user's own."""
+    """Returns the Kafka transport for these settings, or by default for those that `load_settings` finds."""
     from fraudstream_core.kafka.admin import create_topics
     from fraudstream_core.kafka.cluster import Kafka
 

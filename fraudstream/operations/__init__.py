@@ -1,1 +1,1 @@
-"""What an operator runs: the roles, the demo, and questions about a running system."""
+"""Operator commands: the demo, status, doctor, explain, warm, and repairs of offsets and dead letters."""

@@ -1,4 +1,4 @@
-"""Keeps the text of a record from controlling the terminal."""
+"""Escapes control characters, so that a record's text is safe to print on a terminal."""
 
 
 def printable(text: str) -> str:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def is_fused(kafka: Transport) -> bool:
-    """Whether the aggregators that committed last made the decisions too."""
+    """Whether the aggregator group's last commits came from fused workers."""
     commits = kafka.commits("aggregator", kafka.topics.transactions).values()
     return bool(commits) and all(commit.metadata != UNSCORED for commit in commits)
 

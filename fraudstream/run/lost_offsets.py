@@ -1,4 +1,4 @@
-"""Finds from a role's outputs how far it had come, once Kafka has expired the offsets of its empty group."""
+"""Recovers a consumer group's expired offsets from the outputs of its role."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress

@@ -39,7 +39,7 @@ Runner = tuple[RoleHealth, Callable[[Event], None]]
 def run_roles(
     settings: Settings, roles: Collection[str], stop: Event, skip_gap: bool = False, metrics: str | None = None
 ) -> None:
-    """Runs the roles until `stop` is set or the fast path fails. A server is waited for only after the start."""
+    """Runs the roles until `stop` is set or a worker fails. An outage is fatal at startup, and retried later."""
     kafka, registry = Kafka(settings), Metrics()
     runners = _runners(kafka, roles, registry, skip_gap)
     with serving_metrics(metrics, registry) if metrics else nullcontext():
@@ -129,5 +129,5 @@ def _run_together(runners: list[Runner], stop: Event) -> None:
 
 
 def start_roles(settings: Settings, log: Path, *arguments: str) -> Child:
-    """`fraudstream run` with these settings, as a process of its own."""
+    """Starts `fraudstream run` with these settings in a child process."""
     return Child([sys.executable, "-m", "fraudstream", "run", *arguments], log, settings.environment())

@@ -1,4 +1,4 @@
-"""Starts the process again when a role hangs, since the Kafka client does not keep all its timeouts."""
+"""Re-executes the process when a role hangs, since the Kafka client does not honour all its timeouts."""
 
 import logging
 import os

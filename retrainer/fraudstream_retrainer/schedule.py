@@ -30,7 +30,7 @@ class RetrainPolicy(Policy):
     online: bool = False
 
     def response(self, kind: Kind) -> str:
-        """Returns what a drift report says that this policy does about the alarm."""
+        """Returns the text for a drift report's `response`: what this policy does about this kind of alarm."""
         return CHECKS[kind].safeguard or CHECKS[kind].responses.get(self.policy, f"none under the policy {self.policy}")
 
     def trigger(

@@ -68,7 +68,7 @@ class RetrainerState(Struct, rename={"excluded_ranges": "spoilt", "retrain_due_m
 
 @contextmanager
 def counted_attempt(count_file: Path) -> Iterator[None]:
-    """Counts a training in a file that only a crash leaves behind, and refuses one after `MAX_ATTEMPTS` crashes."""
+    """Guards training against a crash loop: raises `CannotTrain` after `MAX_ATTEMPTS` crashes in a row."""
     unfinished = int(count_file.read_bytes()) if count_file.exists() else 0
     try:
         if unfinished >= MAX_ATTEMPTS:

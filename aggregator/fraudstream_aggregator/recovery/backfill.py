@@ -1,4 +1,4 @@
-"""History from before the transactions topic begins, kept in a topic of our own.
+"""Backfills card history that predates the transactions topic, through the history topic.
 
 A partition's state is always its history followed by its log, so it can be rebuilt at any time. Each batch names
 the offset at which the log began when it was sent. Once retention has moved that, the two no longer join.
@@ -90,7 +90,7 @@ class Backfill:
 
 
 def history_before(kafka: Transport, source: int, log_start: int, await_open: bool = False) -> Iterator[pa.RecordBatch]:
-    """The history that joins a partition of the transactions topic.
+    """Yields the backfilled batches of a transactions partition, if they were sent for this `log_start`.
 
     An open transaction of `warm` can last for minutes, and needs no wait: its commit makes the workers start again.
     `await_open` is for when workers write to the topic too, since a transaction of theirs can hide that commit.

@@ -1,4 +1,4 @@
-"""Cards' histories follow them to other partitions, after partitions have been added to the transactions topic.
+"""Migrates card histories between partitions, after partitions have been added to the transactions topic.
 
 1. A card that may have moved is looked for in the checkpoints of all other partitions. That is any card until every
    producer must know the new count. The end offsets of that moment are the cutover, past which it is each card once.
@@ -66,7 +66,7 @@ class _Candidates(NamedTuple):
 
 
 class CardMoves:
-    """`stores` has every partition, and `claim` registers cards as living on one."""
+    """Migrates card histories. `stores` has every partition's store; `claim` assigns cards to a partition."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class CardMoves:
         return self._cutover is None or self._pending is not None
 
     def expired(self, cards: CardCache) -> bool:
-        """Whether any payment that a card could have left behind would be forgotten by now."""
+        """Whether the migration is over, and every payment on a card's former partition is past retention."""
         forgotten_before = cards.clock[NOW] - self._kafka.settings.state_retention_ms
         return not self.in_progress and forgotten_before > self._growth.found_ms + GRACE_MS + MAX_AHEAD_MS
 
@@ -110,7 +110,7 @@ class CardMoves:
     def prepare(
         self, spans: list[Span], decoded: ValidatedBatch, batch: InputBatch, output: OutputBatch
     ) -> dict[int, int]:
-        """Fetches what the cards have left elsewhere. Returns, by partition, the first offset that must wait."""
+        """Fetches moved cards' histories from other partitions. Returns each partition's first offset to retry."""
         kept = decoded.positions
         columns = _Columns(decoded.batch["card_id"], batch.offsets[kept], batch.timestamps_ms[kept])
         self.out_of_order, waiting, candidates = set(), {}, []

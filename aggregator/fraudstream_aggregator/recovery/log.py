@@ -43,7 +43,7 @@ class ClockReading(RecoveryRecord, frozen=True):
 
 
 class PartitionCount(RecoveryRecord, frozen=True):
-    """The topic was found to have so many partitions."""
+    """A partition count that was observed on the transactions topic."""
 
     count: int
     found_ms: int
@@ -57,7 +57,7 @@ class Cutover(RecoveryRecord, frozen=True):
 
 
 class InheritedStart(RecoveryRecord, frozen=True):
-    """An added partition has whole histories from this time, as had the partitions from which its cards come."""
+    """The time from which an added partition's card histories are complete, inherited from the older partitions."""
 
     partition: int
     started_at_ms: int
@@ -101,7 +101,7 @@ class RecoveryLog:
         return max((each.count for each in self.records(PartitionCount)), default=0)
 
     def growth(self) -> PartitionCount | None:
-        """The latest count, if the topic has had a smaller one."""
+        """The latest partition count, or None if the topic has never grown."""
         counts = self.records(PartitionCount)
         return max(counts, key=lambda each: each.count) if len(counts) > 1 else None
 

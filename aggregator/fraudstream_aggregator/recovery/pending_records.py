@@ -36,7 +36,7 @@ class PendingRecords:
         self._reader.close()
 
     def follow(self, checkpoints: Mapping[int, int]) -> None:
-        """Drops what lies before these offsets, and reads on towards the last committed record."""
+        """Drops the records before these checkpoint offsets, and reads newer ones towards the last stable offset."""
         self.ends, reader = self._kafka.offsets(self._topic, stable=True), self._reader
         for partition, offset in checkpoints.items():
             tp = TopicPartition(self._topic, partition)
@@ -73,7 +73,7 @@ class PendingRecords:
         return awaited
 
     def must_go_first(self, partition: int, offset: int) -> bool:
-        """Whether partitions wait for each other in a ring, and this record is the earliest of those that wait."""
+        """Whether partitions are deadlocked in a cycle, and this record is its earliest and so breaks it."""
         ring, waiting = dict[int, Array](), partition
         while waiting not in ring:
             if waiting < 0 or not self._records[waiting].size:

@@ -109,12 +109,12 @@ def chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
 
 
 class StateLost(Unreachable):
-    """Redis no longer holds what this worker left there, so the log must fill it again."""
+    """Redis no longer holds this worker's checkpoint, so the state must be rebuilt from the log."""
 
 
 @dataclass(frozen=True)
 class Marker:
-    """Says how far a partition is stored: its cards include all records before `offset`, and none from `reach` on."""
+    """Checkpoint metadata: the stored cards include all records before `offset`, and none from `reach` on."""
 
     offset: int | None
     reach: int

@@ -55,7 +55,7 @@ def in_the_future(clock: Array, present_ms: int) -> bool:
 
 
 def resumed(stored: Array, stored_retention_ms: int, retention_ms: int, present_ms: int) -> Array:
-    """Returns a stored clock to go on with. If retention is now longer, what was forgotten counts as never seen."""
+    """Returns a restored watermark, capped at the present. If retention grew, expired history counts as missing."""
     clock = stored.copy()
     clock[NOW] = min(clock[NOW], present_ms)
     clock[BLOCK:] = clock[BLOCK:].clip(max=present_ms + MAX_AHEAD_MS)

@@ -32,7 +32,7 @@ def publish_control(kafka: Transport, records: Iterable[ControlRecord]) -> None:
 
 
 def readable_control(record: Record) -> ControlRecord | None:
-    """Decodes a record of the control topic. A tombstone gives None, and so does damage, which is logged."""
+    """Decodes a control record. Returns None for a tombstone, and for a corrupt record, which is logged."""
     try:
         return decode_control(record.value) if record.value else None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""The least that Kafka must allow an installation's user."""
+"""The least-privilege Kafka ACLs that an installation's user needs."""
 
 import shlex
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ GRANT = "`fraudstream acls` lists what to allow"
 
 
 class Grant(NamedTuple):
-    """In the words of Kafka's admin API."""
+    """One ACL: an operation on a resource, named as in Kafka's admin API."""
 
     resource: Literal["TOPIC", "GROUP", "TRANSACTIONAL_ID"]
     name: str

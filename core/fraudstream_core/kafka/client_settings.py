@@ -38,7 +38,7 @@ _ALIASES = {"request.required.acks": "acks", "delivery.timeout.ms": "message.tim
 
 
 def canonical(name: str) -> str:
-    """librdkafka has second names for some settings, and takes a topic's settings with `topic.` in front too."""
+    """Returns a librdkafka setting's canonical name, resolving aliases and the optional `topic.` prefix."""
     if not name.startswith(("topic.metadata.", "topic.blacklist")):
         name = name.removeprefix("topic.")
     return _ALIASES.get(name, name)

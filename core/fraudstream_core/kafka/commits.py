@@ -20,7 +20,7 @@ class Committer:
         self.wait: Callable[[], None] = lambda: None
 
     def commit(self, output: OutputBatch, group_metadata: Any = None) -> None:
-        """`group_metadata` is the consumer's from when it was assigned these partitions, so a former owner fails."""
+        """Sends the output and starts its commit, which `wait` awaits. Stale `group_metadata` fences a zombie."""
         self.wait()
         self._producer.begin()
         # 1. Offsets first: this call retries at once if the last transaction is still closing.
@@ -61,7 +61,7 @@ class Committer:
 
 @contextmanager
 def transaction(kafka: Transport, name: str) -> Iterator[OutputBatch]:
-    """Sends all that is added to the batch, or none of it. An earlier transaction of this name can no longer commit."""
+    """Yields a batch, and commits it atomically on exit. Fences any earlier producer of this name."""
     with closing(Committer(kafka, kafka.group(name))) as committer:
         yield (output := OutputBatch())
         if output:

@@ -79,7 +79,7 @@ def new_client(kind: type, settings: CoreSettings, options: dict[str, Any]) -> A
 
 
 def check_clients(settings: CoreSettings) -> None:
-    """Refuses now any setting that some kind of client would refuse later, or that cannot work with the others."""
+    """Validates `bus.client` at startup, by building each kind of client and checking for conflicting values."""
     if not settings.bus.client:
         return
     unconnected = settings.model_copy(update={"kafka": ""})
@@ -111,7 +111,7 @@ def partitioner_of(settings: CoreSettings) -> Callable[[bytes, int], int]:
 
 
 def why_unreachable(settings: CoreSettings) -> str | None:
-    """A refused password or certificate is told only to a callback. Any call just times out."""
+    """Probes the cluster and returns its first error, since SASL and TLS failures reach only `error_cb`."""
     errors: list[KafkaError] = []
     probe, deadline = new_client(AdminClient, settings, {"error_cb": errors.append}), time.monotonic() + 2
     while not errors and time.monotonic() < deadline:

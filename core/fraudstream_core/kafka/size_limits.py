@@ -38,7 +38,7 @@ class SizeLimits:
         return min(limit, self._client_limit) - _FRAMING_BYTES
 
     def batch_bytes(self) -> int:
-        """A producer has one batch size for all its topics."""
+        """The producer's batch size, which must fit the smallest limit among the client and all topics."""
         self.refresh()
         return max(1, min([self._client_limit, *self._limits.values()]) - _FRAMING_BYTES)
 

@@ -68,7 +68,7 @@ _REPLICAS, _IN_SYNC = 3, 2
 
 
 def known_brokers(metadata: Any) -> int:
-    """Those that are up, and those that are down but hold a replica that this user may see."""
+    """Counts the live brokers, and the offline ones that hold a replica visible to this user."""
     partitions = (partition for topic in metadata.topics.values() for partition in topic.partitions.values())
     return len(set(metadata.brokers).union(*(partition.replicas for partition in partitions)))
 
@@ -78,7 +78,7 @@ def least_replicas(bus: BusPolicy, brokers: int) -> int:
 
 
 def min_insync_replicas(bus: BusPolicy, replicas: int) -> int:
-    """With two replicas, two in sync would stop all decisions whenever one broker restarts."""
+    """Returns `min.insync.replicas`. Under three replicas it defaults to 1, so that a broker can restart."""
     return bus.min_insync_replicas or (_IN_SYNC if replicas >= _REPLICAS else 1)
 
 
@@ -91,5 +91,5 @@ def replication_choices(bus: BusPolicy, brokers: int) -> list[tuple[int, dict[st
 
 
 def partitions_for(source: int, count: int) -> list[int]:
-    """Where a topic of ours may hold a source's batches. They go to `source % count`, and the count can have grown."""
+    """Returns the partitions that may hold a source partition's batches: `source % n` for each n up to `count`."""
     return list(dict.fromkeys(source % earlier for earlier in range(1, count + 1)))

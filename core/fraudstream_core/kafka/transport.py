@@ -46,7 +46,7 @@ class RecordTooLarge(KafkaFailure):
 
 
 class Rebalanced(Unreachable):
-    """The partitions have changed in a way that only a new start from the last commit can follow."""
+    """The assignment has changed, and the worker must restart from its last commit."""
 
 
 class Reader(ABC):
@@ -140,7 +140,7 @@ class GroupMember(ABC):
 
     @abstractmethod
     def lag(self) -> int:
-        """How many offsets lie after the positions, without asking the broker."""
+        """The consumer lag from the current positions, computed without asking the broker."""
 
     @abstractmethod
     def commits(self, partitions: Collection[int]) -> dict[int, Commit]:
@@ -222,7 +222,7 @@ class Transport(ABC, Generic[SettingsType]):
 
     @abstractmethod
     def offsets(self, topic: str, end: bool = True, stable: bool = False) -> dict[int, int]:
-        """Each partition's end offset, or else its first. A `stable` end lies before any open transaction."""
+        """Each partition's end offset, or its first if not `end`. With `stable`, the last stable offset (LSO)."""
 
     @abstractmethod
     def commits(self, role: str, topic: str, await_open: bool = False) -> dict[int, Commit]:
@@ -257,7 +257,7 @@ class Transport(ABC, Generic[SettingsType]):
         return {partition: commit.offset for partition, commit in self.commits(role, topic).items()}
 
     def lag(self, role: str, topic: str) -> int:
-        """The offsets from the first record that the group has yet to commit. Commit markers alone are no lag."""
+        """The group's consumer lag, from its first unprocessed record. Transaction markers alone are no lag."""
         ends, lag = self.offsets(topic), 0
         for partition, start in (self.offsets(topic, end=False) | self.committed(role, topic)).items():
             with closing(self.read_all(topic, {partition: start})) as records:

@@ -99,7 +99,7 @@ def as_text(values: pa.Array) -> pa.Array:
 
 
 def raw_bytes(texts: pa.Array) -> Array:
-    """Returns all the bytes of a text column. A look at them spares most columns a regular expression."""
+    """Returns a text column's data buffer, for a quick scan that usually avoids a regular expression."""
     return np.frombuffer(texts.buffers()[2] or b"", np.uint8)
 
 

@@ -61,7 +61,7 @@ class EmbeddedNumbers(NamedTuple):
 
 
 def holds_number(texts: pa.Array) -> Array:
-    """Which texts have a scheme's first digits, length and check digit anywhere in them."""
+    """Which texts contain a card number, judged by its issuer prefix, length and Luhn check digit."""
     found = EmbeddedNumbers.find(texts)
     return found.row_mask(len(texts)) if found else np.zeros(len(texts), bool)
 

@@ -65,7 +65,7 @@ class CardTokens:
         return batch
 
     def texts(self, field: str, values: pa.Array) -> pa.Array:
-        """Returns a text field's values as they are stored, for a list or a rule. It is the same array if they are."""
+        """Returns a text field's values tokenised as payments are, or the same array if nothing changes."""
         if not self.enabled:
             return values
         return self._tokenise_card_ids(values)[0] if field == "card_id" else self._scrub(field, values, None)

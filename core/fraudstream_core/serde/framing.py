@@ -20,7 +20,7 @@ class BadFrame(ValueError):
 
 
 class Framing:
-    """Converts framed records to JSON in `read_all`, and back in `write`. A silent registry raises `Unreachable`."""
+    """Converts framed records to JSON and back. Raises `Unreachable` if the Schema Registry does not answer."""
 
     def __init__(self, policy: SchemaRegistryPolicy) -> None:
         self._framed = policy.write != "json"

@@ -84,7 +84,7 @@ class IngestSerde:
         return values, distinct[indices].tolist(), routes[indices].tolist()
 
     def frame_labels(self, values: list[bytes]) -> list[bytes]:
-        """Frames JSON labels. On a topic of the bank's own layout they stay plain, or our schema would replace its."""
+        """Frames JSON labels. With a field mapping they stay plain, so that our schema cannot replace the bank's."""
         return values if self._maps_labels else self.framing.write(self._kafka.topics.labels, Label, values)
 
 

@@ -22,7 +22,7 @@ OpenProcessor = Callable[[], AbstractContextManager[Processor]]
 
 
 class Gap(FraudstreamError):
-    """Kafka has deleted records that were never processed."""
+    """The committed offset is out of range: Kafka has deleted or lost records."""
 
 
 class Worker:
@@ -35,7 +35,7 @@ class Worker:
         self._transactional_id = kafka.group(f"worker-{secrets.token_hex(6)}")
 
     def run(self, stop: Event, check_group: Callable[[str], None] = lambda role: None) -> None:
-        """`check_group` may refuse, before each start, to let the role join its group."""
+        """Runs until `stop` is set, restarting after outages. `check_group` may raise before each group join."""
         keep_running(lambda: self._session(stop, check_group), stop, self._health)
 
     def _session(self, stop: Event, check_group: Callable[[str], None]) -> None:

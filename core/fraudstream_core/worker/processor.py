@@ -48,7 +48,7 @@ class Processor(ABC):
     def process(self, batch: InputBatch) -> Processed: ...
 
     def advance(self, positions: dict[int, int]) -> None:  # noqa: B027
-        """Learns of offsets before which only commit markers and aborted records are unprocessed."""
+        """Moves the positions past trailing transaction markers and aborted records."""
 
     def checkpoint(self, await_commit: Callable[[], None], idle: bool) -> None:  # noqa: B027
         """May store state, between batches. `await_commit` waits for the commit of all that has been processed."""
@@ -58,6 +58,6 @@ class Processor(ABC):
 
 
 def committing(batch: InputBatch) -> OutputBatch:
-    """An output batch that commits all of these records."""
+    """Returns an output batch with no records, and the offsets that commit this input batch."""
     ranges = batch.offset_ranges().items()
     return OutputBatch(offsets={TopicPartition(batch.topic, each): Commit(offsets.stop) for each, offsets in ranges})

@@ -1,4 +1,4 @@
-"""Commands that ask about a running detector, or mend it."""
+"""Commands that inspect or repair a running detector."""
 
 from collections import Counter, deque
 from pathlib import Path
@@ -33,7 +33,7 @@ def status(
 
 @app.command()
 def explain(transaction_id: Annotated[str, typer.Argument(metavar="ID")], as_json: AsJson = False) -> None:
-    """Show a past decision with all that lay behind it, and compute it again."""
+    """Show a past decision with its features, reasons and history, and recompute it."""
     import msgspec
 
     from fraudstream.operations import explain
@@ -82,7 +82,7 @@ def restore_offsets(
     from_start: Annotated[bool, typer.Option("--from-start", help="Handle every retained record again.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Let the roles whose offsets have expired go on where their outputs end."""
+    """Restore expired consumer offsets, so that each role resumes after its last output."""
     from fraudstream.operations.offsets import restore_offsets
 
     rows = [

@@ -77,7 +77,7 @@ _DECISION_ERRORS = {
 
 @router.post("/v1/decisions", operation_id="decide", **_openapi_options(Decision, _DECISION_ERRORS, Transaction))
 async def decide(ctx: Service, deadline_ms: Annotated[int | None, Query(ge=1, le=60_000)] = None) -> Response:
-    """Decides on a transaction while it waits. A retry gets the same response, and counts once."""
+    """Returns a transaction's decision synchronously. A retry gets the same response, and counts once."""
     body, console = await read_body(ctx.request, MAX_RECORD_BYTES), ctx.console
     return _json(await console.gateway.decide(body, deadline_ms or console.settings.console.deadline_ms))
 

@@ -73,7 +73,7 @@ def _shares(payments: Payments, keys: Array, relative: bool = False) -> SparseRo
 
 @kernel
 def similarity_factor(baselines: Baselines, card: int, other: int) -> float:
-    """Returns how many times as often as strangers two cards match, by sharing days, hours and amounts."""
+    """Returns the factor by which similar days, hours and amounts raise two cards' rate of chance matches."""
     factor = 1.0
     for pattern in baselines.patterns:
         factor *= max(1.0, overlap(pattern, card, other))

@@ -1,4 +1,4 @@
-"""Links cards among which money goes round, and scores how balanced each card's money in and out is."""
+"""Links cards by circular money flows, and scores how balanced each card's inflow and outflow are."""
 
 import numpy as np
 import pyarrow.compute as pc

@@ -1,1 +1,1 @@
-"""A seeded card market: its people and shops, their payments, and the fraud among them."""
+"""A seeded simulator of cardholders, merchants, payments and fraud."""

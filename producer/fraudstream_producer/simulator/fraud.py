@@ -25,7 +25,7 @@ def _any_hour(rng: Generator, days: Array) -> Array:
 
 
 def stolen_cards(rng: Generator, world: World, _genuine: Payments, days: Array) -> Payments:
-    """A thief spends freely for a few hours, in the shops of one town and online."""
+    """Simulates stolen cards: a few hours of large payments, in the shops of one town and online."""
     incident, times = payment_bursts(rng, _any_hour(rng, days), 5, 35 * MINUTE_MS)
     cards = rng.integers(0, world.cards, len(days))
     towns = np.where(rng.random(len(days)) < 0.5, world.home_town[cards], world.random_towns(rng, len(days)))
@@ -36,7 +36,7 @@ def stolen_cards(rng: Generator, world: World, _genuine: Payments, days: Array) 
 
 
 def tiny_charges(rng: Generator, world: World, _genuine: Payments, days: Array) -> Payments:
-    """A script tries out a card number with charges too small to notice."""
+    """Simulates card testing: a burst of very small online charges from a new device."""
     incident, times = payment_bursts(rng, _any_hour(rng, days), 7, 3 * MINUTE_MS)
     cards = rng.integers(0, world.cards, len(days))[incident]
     merchants = world.merchants_of(rng, len(times), "digital", "transport", online=True)

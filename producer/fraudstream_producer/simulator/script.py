@@ -97,7 +97,7 @@ class Fraud(Span):
 
 
 class Holiday(Span):
-    """Honest people pay more often, in shops new to them, and spend more on those payments."""
+    """A period of more frequent genuine payments, with the extra ones larger and at new merchants."""
 
     more_payments: float = Field(default=0.7, ge=0, le=5)
     times_amount: float = Field(default=2.0, gt=0, le=100)
@@ -162,7 +162,7 @@ class Scenario(Policy):
 
     @property
     def onset_day(self) -> float | None:
-        """When the first thing out of the ordinary begins."""
+        """The first day of any new fraud, holiday, broken field or label fault, or None."""
         new_fraud = (fraud for fraud in self.fraud if fraud.from_day or not fraud.usual)
         return min((span.from_day for span in (*new_fraud, *self.holidays, *self.broken, *self.labels)), default=None)
 

@@ -86,7 +86,7 @@ def unpin(kafka: Transport[AggregatorSettings], registry: ModelRegistry) -> Rele
 
 
 def tidy_releases(kafka: Transport[AggregatorSettings], registry: ModelRegistry) -> None:
-    """Moves a pin file to the topic, and deletes the records that nothing needs."""
+    """Migrates a legacy pin file to the control topic, and tombstones the records that nothing needs."""
     _change(kafka, registry, lambda index: [])
 
 

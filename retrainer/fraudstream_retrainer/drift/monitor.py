@@ -35,7 +35,7 @@ class DriftPolicy(Policy):
 
 
 class CheckedDay(NamedTuple):
-    """The live model, its report with the PSI filled in, the time of the previous report, and the time now."""
+    """A drift check's input: the live model, the report with its PSI, and the previous and current report times."""
 
     model: Model
     report: DriftReport

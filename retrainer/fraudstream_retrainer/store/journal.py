@@ -1,4 +1,4 @@
-"""The retrainer's commit point: one file that says which archive files count and what to publish."""
+"""The retrainer's write-ahead journal: one file that names the committed archive files and what to publish."""
 
 import logging
 import secrets

@@ -70,7 +70,7 @@ class Trainer:
         return any(name.startswith("merchant_") for name in self.features)
 
     def examples(self, as_of_ms: int, start_ms: int | None = None) -> Examples:
-        """Samples the policy's span, longer if it has few frauds. Rows with partial history go, if enough remain."""
+        """Samples the training span, extended if frauds are few. Drops partial-history rows if enough frauds stay."""
         days = self.history.days(start_ms or 0, as_of_ms) or [as_of_ms]
         newest, span_ms = min(days[-1] + DAY_MS, as_of_ms - self.history.label_delay_ms), self.policy.span.ms
         while newest - span_ms > days[0] and self._frauds(newest - span_ms, as_of_ms) < 50 * MIN_FRAUDS:

@@ -106,7 +106,7 @@ def model_json(booster: Booster, names: list[str]) -> bytes:
 
 
 def calibrate(margins: Array, validation: Dataset, params: Hyperparameters) -> Calibration:
-    """Returns the Platt scaling, or for a model that has learnt nothing just the undoing of its fraud weight."""
+    """Returns the Platt scaling or, if its slope is 0.1 or less, only the correction for the fraud class weight."""
     calibration = platt_scaling(margins, validation.is_fraud, validation.weight)
     return calibration if calibration.slope > 0.1 else Calibration(1.0, -float(np.log(params.fraud_weight)))
 

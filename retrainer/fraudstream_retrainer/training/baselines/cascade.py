@@ -1,4 +1,4 @@
-"""Puts shallow trees in front of an expensive model, to clear as many rows as the allowed loss of recall permits."""
+"""Builds a cascade: shallow trees screen out rows before an expensive model, within a limit on lost recall."""
 
 from dataclasses import asdict, dataclass, replace
 

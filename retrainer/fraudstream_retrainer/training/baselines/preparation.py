@@ -88,7 +88,7 @@ def rebalance(columns: Preprocessor, rows: Dataset, imbalance: Imbalance) -> Pre
 
 
 def has_room_to_resample(imbalance: Imbalance, genuine: int, frauds: int) -> bool:
-    """Returns whether frauds are rare enough to oversample. ADASYN needs more room, or it rounds to no new rows."""
+    """Returns whether frauds are rare enough to oversample. ADASYN needs them rarer, or it generates no rows."""
     return (2 * frauds if imbalance == "adasyn" else frauds + 1) <= _FRAUDS_TO_GENUINE * genuine
 
 
