@@ -16,6 +16,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.journal import Journal
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime, wall_clock_ms
+from fraudstream_scorer.controls import Controls
 from fraudstream_scorer.model.bundle import Bundle
 from tests.support.detector import eventually
 from tests.support.retraining import (
@@ -96,16 +97,16 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     if home == "replaced":
         shutil.rmtree(detector.settings.home)
 
-    running = MerchantControls(detector.settings.features)
-    with ControlListener(detector.kafka, running), running_retrainer(detector) as until:
+    controls, merchant_controls = Controls(detector.settings.features), MerchantControls(detector.settings.features)
+    with ControlListener(detector.kafka, controls, merchant_controls) as listener, running_retrainer(detector) as until:
         until(lambda: 0 < closed_until_seconds(until.health) * 1000 <= wall_clock_ms())
         send_at(detector, today_ms, "today")
         until(
             lambda: detector.read(detector.topics.drift)[-1]["window_end"].startswith(str(to_datetime(today_ms).date()))
         )
-        running.catch_up()
-        assert running.controls.releases.latest().model.version == first.version
-        assert running.merchants._versions[-1][0].from_ms == today_ms
+        listener.catch_up()
+        assert controls.releases.latest().model.version == first.version
+        assert merchant_controls.merchants._versions[-1][0].from_ms == today_ms
     index, history = read_index(detector.kafka), history_in(detector)
     assert not index.in_future(wall_clock_ms()) and index.merchant_versions()[0].whole
     assert index.watermark_ms() == closed_until_ms(detector) == today_ms
