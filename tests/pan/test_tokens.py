@@ -214,7 +214,7 @@ def test_base64_that_holds_a_number_is_masked(packed):
 
 
 @pytest.mark.parametrize(
-    "record", [bytes.fromhex(VISA), VISA.encode("utf-16-le"), VISA.encode("cp500"), gzip.compress(b"")]
+    "record", [bytes.fromhex(VISA), VISA.encode("utf-16-le"), VISA.encode("cp500"), gzip.compress(b"", mtime=0)]
 )
 def test_a_record_that_is_not_text_is_withheld(record):
     assert masked_record(record) is None

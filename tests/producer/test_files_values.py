@@ -204,7 +204,7 @@ def test_a_column_filled_in_only_for_frauds_is_left_out():
         (random.Random(1).randbytes(500), "neither a table"),
         (b"PAR1 and no more", "Cannot read"),
         (b"PK\x03\x04 and no more", "not a workbook"),
-        (gzip.compress(b"event_time,amount\n" + b"2024-01-01,1\n" * 99)[:-12], "Cannot read"),
+        (gzip.compress(b"event_time,amount\n" + b"2024-01-01,1\n" * 99, mtime=0)[:-12], "Cannot read"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
