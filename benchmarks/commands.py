@@ -25,8 +25,8 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
 
     from fraudstream.offline.output import open_writer
     from fraudstream_producer.files.reader import read_file
+    from fraudstream_producer.simulator.scenario_schema import Scenario
     from fraudstream_producer.simulator.scenarios import simulate
-    from fraudstream_producer.simulator.script import Scenario
     from fraudstream_schemas.columns import ROWS
 
     schema = pa.schema(field for field in ROWS if field.name not in ("attributes", "reported_at"))

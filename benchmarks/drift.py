@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from fraudstream.evaluation.rehearsal import RehearsalData, RehearsalRun, with_policy
 from fraudstream.settings import Settings
 from fraudstream_producer.files.reader import read_file
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Fraud, Scenario
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.time import DAY_MS, day_start
 

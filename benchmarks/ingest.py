@@ -64,12 +64,12 @@ def costs(size: int, registry: str) -> dict[str, float]:
     )
     names, numbers = (decode_transactions(each, NOW_MS).batch for each in (named, numbered))
     stamps = np.full(size, NOW_MS)
-    assert tokens.rows(numbers)["card_id"][-1].as_py().startswith("tok_")
+    assert tokens.tokenise(numbers)["card_id"][-1].as_py().startswith("tok_")
     assert reader.transactions(nested, stamps).batch.equals(numbers)
     steps: dict[str, Callable[[], object]] = {
         "Decoding plain JSON": lambda: decode_transactions(named, stamps),
-        "Looking for card numbers, where there are none": lambda: tokens.rows(names),
-        "Making tokens, where every card id is a new number": lambda: tokens.rows(numbers),
+        "Looking for card numbers, where there are none": lambda: tokens.tokenise(names),
+        "Making tokens, where every card id is a new number": lambda: tokens.tokenise(numbers),
         "Decoding JSON through a mapping": lambda: reader.transactions(nested, stamps),
     }
     steps["Hashing long transaction ids for their labels, in the retrainer"] = lambda: tokens.label_ids(numbers[0])

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from benchmarks.rings import DEVELOPMENT, HELD_OUT, Planter, add_lookalikes, judge, plant
 from fraudstream_producer.files.reader import read_file
+from fraudstream_producer.simulator.scenario_schema import Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Scenario
 
 ROWS, RINGS_OF_EACH_SHAPE = 1_000_000, 10
 

@@ -15,8 +15,8 @@ import psutil
 
 from fraudstream.offline.files import FirstModel, train_file
 from fraudstream.settings import Settings
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Fraud, Scenario
 from tests.faults.infrastructure import Infrastructure
 from tests.faults.traffic import send, traffic
 from tests.support.detector import Detector, wait_for_log

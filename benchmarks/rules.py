@@ -27,7 +27,7 @@ from fraudstream_schemas.columns import TRANSACTIONS, slices, times_ms, to_numpy
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.topics import Topics
 from fraudstream_schemas.validation import ValidatedBatch
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.rules.lists import ENTRIES
 from fraudstream_scorer.stage import score
 
@@ -41,11 +41,11 @@ CONDITIONS = (
 )
 
 
-def _stage(message: bytes, controls: Controls) -> None:
+def _stage(message: bytes, controls: ScorerControls) -> None:
     score(ValidatedBatch.whole(from_arrow(message)), controls)
 
 
-def _outputs(message: bytes, controls: Controls) -> OutputBatch:
+def _outputs(message: bytes, controls: ScorerControls) -> OutputBatch:
     scored, output, topics = score(ValidatedBatch.whole(from_arrow(message)), controls), OutputBatch(), Topics()
     alerts = scored.alerts()
     output.add(Records(topics.decisions, encode(scored.decisions()), record_keys(scored.rows.batch)))
@@ -54,7 +54,7 @@ def _outputs(message: bytes, controls: Controls) -> OutputBatch:
     return output
 
 
-def _worker(committer: Committer, message: bytes, controls: Controls) -> None:
+def _worker(committer: Committer, message: bytes, controls: ScorerControls) -> None:
     """Does all that a scorer does with a batch once it has fetched it."""
     committer.commit(_outputs(message, controls))
     committer.wait()

@@ -21,8 +21,8 @@ from fraudstream_core.kafka.admin import create_topics
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.service import Replay
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Fraud, Scenario
 from fraudstream_producer.stream import Stream
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import csv
 
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Fraud, Scenario
 
 
 def main(folder: Path) -> None:

@@ -25,14 +25,14 @@ from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_retrainer.settings import RetrainerSettings
-from fraudstream_schemas.config import Policy, Secret
+from fraudstream_schemas.config import Secret, SettingsGroup
 from fraudstream_schemas.errors import BadSetting
 
 _PREFIX = "FRAUDSTREAM_"
 FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
 
 
-class ConsolePolicy(Policy):
+class ConsolePolicy(SettingsGroup):
     # A SQLAlchemy URL. Without one, a SQLite file in the home folder.
     database: Secret | None = None
     # How long `POST /v1/decisions` waits for its decision.
@@ -81,7 +81,7 @@ class Settings(RetrainerSettings):
         """Variables that give a child process these settings and no others."""
         variables = {name: value for name, value in os.environ.items() if not name.upper().startswith(_PREFIX)}
         for name in self.model_fields_set:
-            if isinstance(value := getattr(self, name), Policy):
+            if isinstance(value := getattr(self, name), SettingsGroup):
                 value = value.model_dump_json()
             if value is not None:
                 text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)

@@ -6,8 +6,8 @@ from hypothesis import settings as hypothesis_settings
 
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Fraud, Scenario
 from tests.support.detector import isolated_detector
 from tests.support.kernels import compile_kernels
 from tests.support.registry import registry_server, stand_in_server

@@ -8,7 +8,7 @@ from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.serde.ingest import ingest_serde, skipped
 from fraudstream_core.worker.dead_letters import dead_letters
 from fraudstream_core.worker.outputs import dead_letter_records
-from fraudstream_core.worker.processor import Processed, Processor, committing
+from fraudstream_core.worker.processor import Processed, Processor, output_with_offsets
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.validation import ValidatedBatch
 
@@ -21,7 +21,11 @@ class RepartitionProcessor(Processor):
         self._kafka, self._serde, self._health = kafka, ingest_serde(kafka), health
 
     def process(self, batch: InputBatch) -> Processed:
-        rows, output, topic = self._serde.transactions(batch), committing(batch), self._kafka.topics.transactions
+        rows, output, topic = (
+            self._serde.transactions(batch),
+            output_with_offsets(batch),
+            self._kafka.topics.transactions,
+        )
         # A card's payments come from several partitions, in no order between them.
         order = np.argsort(times_ms(rows.batch), kind="stable")
         rows = ValidatedBatch(rows.batch.take(order), rows.positions[order], rows.rejections)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_aggregator.controls import MerchantControls
-from fraudstream_aggregator.recovery.card_moves import Span
+from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.recovery.partitions import Partitions
 from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.stage import Aggregator
@@ -145,16 +145,20 @@ class AggregatorProcessor(Processor):
     def on_revoke(self, cleanly: bool) -> None:
         self._partitions.release(cleanly)
 
-    def _decode(self, batch: InputBatch, output: OutputBatch) -> tuple[ValidatedBatch, list[Span]]:
+    def _decode(self, batch: InputBatch, output: OutputBatch) -> tuple[ValidatedBatch, list[PartitionSlice]]:
         rows = self._partitions.clock_check.reject_future(self._serde.transactions(batch), batch, output)
         bounds, spans = [0, *(np.flatnonzero(np.diff(batch.partitions)) + 1).tolist(), len(batch)], []
         row_bounds = np.searchsorted(rows.positions, bounds).tolist()
         for records, kept in zip(pairwise(bounds), pairwise(row_bounds), strict=True):
             partition = self._partitions.owned[int(batch.partitions[records[0]])]
-            spans.append(Span(partition.number, partition.cards, partition.committed, slice(*records), range(*kept)))
+            spans.append(
+                PartitionSlice(partition.number, partition.cards, partition.committed, slice(*records), range(*kept))
+            )
         return rows, spans
 
-    def _aggregate(self, batch: InputBatch, rows: ValidatedBatch, spans: list[Span], replayed: Array) -> ValidatedBatch:
+    def _aggregate(
+        self, batch: InputBatch, rows: ValidatedBatch, spans: list[PartitionSlice], replayed: Array
+    ) -> ValidatedBatch:
         moves, partition_map = self._partitions.moves, self._partitions.partition_map
         offsets, repeats, rebuilt = batch.offsets[rows.positions], self._aggregator.repeats, int(replayed.sum())
         self._health.count(skipped_records=int((skipped(rows, len(batch)) & ~replayed).sum()))

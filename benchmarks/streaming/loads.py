@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import Producer
 
+from fraudstream_producer.simulator.scenario_schema import Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Scenario
 from fraudstream_schemas.codecs.json import encode, to_structs
 from fraudstream_schemas.columns import TIME, TRANSACTIONS, slices, times_ms, to_numpy
 from fraudstream_schemas.events import Transaction

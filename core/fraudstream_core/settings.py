@@ -20,13 +20,13 @@ from fraudstream_core.kafka.client_settings import check_client_settings
 from fraudstream_core.mapping.config import FieldMapping
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.serde.config import SchemaRegistryPolicy
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.topics import Topics
 
 _CREDENTIALS = r"(?<=://)([^/]*)@"
 
 
-class BusPolicy(Policy):
+class BusPolicy(SettingsGroup):
     # Begins the names of consumer groups and Redis keys, so that installations can share servers.
     namespace: str = Field(default="fraud", pattern=r"^[\w.-]+$")
     partitions: int = Field(default=6, ge=1)
@@ -52,7 +52,7 @@ class BusPolicy(Policy):
         return self
 
 
-class WorkerPolicy(Policy):
+class WorkerPolicy(SettingsGroup):
     batch_records: int = Field(default=20_000, ge=1)
     cache_megabytes: int = Field(default=320, ge=1)
 

@@ -28,7 +28,7 @@ def stored_values(field: str, values: pa.Array, tokens: CardTokens, not_card_num
     """
     if not tokens.enabled:
         return values
-    stored = tokens.texts(field, values)
+    stored = tokens.tokenise_column(field, values)
     has_number = pc.not_equal(stored, values)
 
     def reject(is_bad: pa.Array, problem: str, error: type[RequestError] = RequestError) -> None:

@@ -180,7 +180,7 @@ class DecisionGateway:
         rows, tokens = decode_transactions([body], wall_clock_ms()), self._serde.tokens
         if rows.rejections:
             raise RequestError(rows.rejections[0].detail)
-        batch = tokens.rows(rows.batch)
+        batch = tokens.tokenise(rows.batch)
         (stored,) = to_structs(Transaction, batch)
         (given,) = [stored] if batch is rows.batch else to_structs(Transaction, rows.batch)
         (decision_id,) = tokens.decrypt_ids(batch["transaction_id"]).to_pylist()

@@ -68,7 +68,7 @@ def redacted_alerts(alerts: list[Alert], tokens: CardTokens) -> list[Alert]:
     columns = {name: pa.array([getattr(each, name) for each in payments], pa.string()) for name in _TEXT_COLUMNS}
     attributes = pa.array([_map_entries(each.attributes) if each.attributes else None for each in payments], ATTRIBUTES)
     before = batch_with_nulls(TRANSACTIONS, columns | {"attributes": attributes})
-    after, safe = tokens.rows(before), []
+    after, safe = tokens.tokenise(before), []
     changes = {name: after[name].to_pylist() for name in _TEXT_COLUMNS if not after[name].equals(before[name])}
     if not after["attributes"].equals(before["attributes"]):
         changes["attributes"] = [dict(each) if each else None for each in after["attributes"].to_pylist()]

@@ -16,8 +16,8 @@ from fraudstream.evaluation.policy_metrics import PolicyResult
 from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
 from fraudstream.offline.files import is_before, train_on
 from fraudstream.settings import Settings
+from fraudstream_producer.simulator.scenario_schema import Scenario
 from fraudstream_producer.simulator.scenarios import apply_scenario, simulate
-from fraudstream_producer.simulator.script import Scenario
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import timeline
 from fraudstream_retrainer.schedule import Schedule

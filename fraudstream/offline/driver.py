@@ -24,7 +24,7 @@ from fraudstream_schemas.control import ControlRecord
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import Duration
 from fraudstream_schemas.validation import ValidatedBatch
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.stage import Scored, score
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class FastPath:
     """The aggregator and scorer stages, on one partition whose cards are all in memory."""
 
     def __init__(self, settings: Settings, precise: bool = False) -> None:
-        self.controls, self.merchant_controls = Controls(settings.features), MerchantControls(settings.features)
+        self.controls, self.merchant_controls = ScorerControls(settings.features), MerchantControls(settings.features)
         self.set_aside: Counter[str] = Counter()
         self._aggregator = Aggregator(settings.features, self.merchant_controls.merchants, precise)
         self._cards, self._offset = CardCache(self._aggregator.plan), 0

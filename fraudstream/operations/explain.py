@@ -14,7 +14,7 @@ from fraudstream.investigation.past_cases import PastCase, past_cases
 from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
 from fraudstream_aggregator.recovery.backfill import card_transactions, history_before
-from fraudstream_core.control.records import readable_control
+from fraudstream_core.control.records import try_decode_control
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.records import Record
 from fraudstream_core.kafka.transport import Transport
@@ -109,7 +109,7 @@ def _decided_row(kafka: Transport[Settings], archive: Archive, transaction_id: s
             for rows in chain(archived, _scored_rows(records, stored_id)):
                 # Rows that were imported from a training file have no decision.
                 if "release" in rows.schema.names and len(decided := rows.filter(rows["release"].is_valid())):
-                    return tokens.rows(one_batch(pa.table(decided[:1])))
+                    return tokens.tokenise(one_batch(pa.table(decided[:1])))
     raise NoDecision(
         f"There is no decision on {transaction_id!r} in {kafka.topics.features} or in the archive. "
         "If it was refused, `fraudstream dead-letters list` says why."
@@ -148,7 +148,7 @@ def _earlier_payments(kafka: Transport[Settings], archive: Archive, row: pa.Reco
 def _controls_as_of(kafka: Transport[Settings], decision: dict[str, Any]) -> Iterator[ControlRecord]:
     """Yields the control records up to the versions of the model, rules and merchant risk that the decision names."""
     merchants_complete = decision["merchant_risk"] is None
-    for record in filter(None, map(readable_control, kafka.read_all(kafka.topics.control))):
+    for record in filter(None, map(try_decode_control, kafka.read_all(kafka.topics.control))):
         if isinstance(record, MerchantChanges):
             if not merchants_complete:
                 yield record

@@ -14,7 +14,7 @@ from threading import Event
 
 from fraudstream_aggregator.service import UNSCORED, Downstream
 from fraudstream_aggregator.settings import AggregatorSettings
-from fraudstream_core.kafka.topics import partitions_for
+from fraudstream_core.kafka.topics import candidate_partitions
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.worker.processor import PartitionAssignment
@@ -72,6 +72,8 @@ class UnscoredBacklog:
 
 
 class FusedScorer(DecisionWriter, Downstream):
+    """The scorer as the aggregator's downstream stage. `ready`, `start` and `process` are the `DecisionWriter`'s."""
+
     scores = True
 
     def __init__(self, kafka: Transport[AggregatorSettings], health: RoleHealth, backlog: UnscoredBacklog) -> None:
@@ -88,5 +90,5 @@ class FusedScorer(DecisionWriter, Downstream):
 def _backlog_ends(assignment: PartitionAssignment, ends: dict[int, int]) -> dict[int, int]:
     # Version 0.1.0 committed a single offset.
     if assignment.metadata == UNSCORED or assignment.metadata.isdecimal():
-        return {each: ends[each] for each in partitions_for(assignment.partition, len(ends))}
+        return {each: ends[each] for each in candidate_partitions(assignment.partition, len(ends))}
     return {int(each): int(offset) for each, offset in re.findall(r"(\d+):(\d+)", assignment.metadata)}

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.state.redis_store import Keys, delete_state
 from fraudstream_aggregator.state.tokenise import tokenise_state
-from fraudstream_core.control.records import control_records, readable_control, tombstones
+from fraudstream_core.control.records import control_records, tombstones, try_decode_control
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.card_key import LostKey
-from fraudstream_core.pan.key_check import checked_tokens, fingerprints
+from fraudstream_core.pan.key_check import checked_tokens, key_fingerprints
 from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import NOT_TOKENISING, CardTokens
 from fraudstream_core.redis_client import connect_redis
@@ -53,7 +53,7 @@ def _spare_chunks(kafka: Transport) -> list[str]:
     for record in kafka.read_all(kafka.topics.control):
         if (key := record.key or b"").startswith(b"lists/"):
             indices.pop(key, None)
-            if isinstance(chunk := readable_control(record), Chunk):
+            if isinstance(chunk := try_decode_control(record), Chunk):
                 indices[key], count = chunk.index, chunk.count
     return [key.decode() for key, index in indices.items() if index >= count]
 
@@ -112,7 +112,7 @@ def _safe_entries(rule_set: RuleSet, tokens: CardTokens) -> pa.Table | None:
     values, notes = entries["value"], entries["note"].dictionary_encode()
     for field in entries["field"].unique().to_pylist():
         chosen = pc.equal(entries["field"], field)
-        values = pc.replace_with_mask(values, chosen, tokens.texts(field, values.filter(chosen)))
+        values = pc.replace_with_mask(values, chosen, tokens.tokenise_column(field, values.filter(chosen)))
     notes = pa.array(map(tokens.masked, notes.dictionary.to_pylist()), pa.string()).take(notes.indices)
     safe = entries
     for name, column in (("value", values), ("note", notes)):
@@ -131,7 +131,7 @@ def adopt_key(kafka: Transport) -> dict[str, Any]:
         tokens.key.forget()
     if not tokens.fingerprint():
         tokens.key.make()
-    own, published = tokens.fingerprint() or "", fingerprints(kafka)
+    own, published = tokens.fingerprint() or "", key_fingerprints(kafka)
     if published[:1] != [own]:
         with closing(connect_redis(kafka.settings)) as redis:
             redis.unlink(Keys(namespace).tokenised)

@@ -130,7 +130,7 @@ class Replay:
     def _send(self, batch: pa.RecordBatch, header: dict[str, str] | None) -> None:
         for piece in slices(batch, _ROWS_AT_ONCE):
             partitions = self._kafka.partition_count(self._kafka.topics.transactions)
-            records = self._serde.encode_transactions(self._serde.tokens.rows(piece), partitions)
+            records = self._serde.encode_transactions(self._serde.tokens.tokenise(piece), partitions)
             self._producer.send(Records(self._kafka.topics.transactions, *records, header))
             if self._producer.unsent > _MAX_UNSENT:
                 self._flush()

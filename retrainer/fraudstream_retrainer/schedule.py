@@ -5,7 +5,7 @@ from typing import Literal
 
 from fraudstream_retrainer.drift.monitor import CHECKS
 from fraudstream_retrainer.state import RetrainerState
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration
 
@@ -22,7 +22,7 @@ class Trigger:
     urgent: bool = False
 
 
-class RetrainPolicy(Policy):
+class RetrainPolicy(SettingsGroup):
     policy: Schedule = "auto"
     refresh: Duration = Duration("30d")
     # The least time between two attempts, except under `daily` and when fraud has changed.

@@ -38,7 +38,7 @@ from fraudstream_schemas.events import DeadLetter
 from fraudstream_schemas.limits import CLOCK_SKEW_MS
 from fraudstream_schemas.time import DAY_MS, six_hour_start, to_date, to_datetime, to_ms, wall_clock_ms
 from fraudstream_schemas.validation import Rejection
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class _Session:
                     return
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._kafka.group("retrainer"))))
             tidy_releases(self._kafka, self._home.registry)
-            self._controls = Controls(self._kafka.settings.features)
+            self._controls = ScorerControls(self._kafka.settings.features)
             self._listener = stack.enter_context(ControlListener(self._kafka, self._controls))
             self._open()
             self._repair_future_dates()
@@ -235,7 +235,9 @@ class _Session:
                 self._archive(record)
         if labels := batches.get(self._topics.labels):
             rows = self._serde.labels(labels)
-            self._history.labels.add(future_dates.dated_by(self._tokeniser.labels(rows.batch), wall_clock_ms()))
+            self._history.labels.add(
+                future_dates.clamp_report_times(self._tokeniser.labels(rows.batch), wall_clock_ms())
+            )
             self._letters += dead_letters(self._serde, labels, rows.rejections)
             self._health.count(labels=len(rows.batch), skipped_records=int(skipped(rows, len(labels)).sum()))
 

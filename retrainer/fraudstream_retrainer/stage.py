@@ -18,7 +18,7 @@ from fraudstream_retrainer.deployment.thresholds import adjust_thresholds, budge
 from fraudstream_retrainer.drift.monitor import CHECKS, DriftMonitor, DriftPolicy
 from fraudstream_retrainer.merchant_stats import MerchantReporter
 from fraudstream_retrainer.schedule import RetrainPolicy
-from fraudstream_retrainer.state import Probation, RetrainerState, counted_attempt
+from fraudstream_retrainer.state import Probation, RetrainerState, crash_loop_guard
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
 from fraudstream_retrainer.training.trainer import Trainer
@@ -166,7 +166,7 @@ class Retrainer:
         state.attempted_at_ms = now_ms
         state.retrain_due_ms = [due_ms for due_ms in state.retrain_due_ms if due_ms > now_ms]
         try:
-            with counted_attempt(self._attempts_file) if self._attempts_file else nullcontext():
+            with crash_loop_guard(self._attempts_file) if self._attempts_file else nullcontext():
                 bundle, result = train_challenger(self._trainer, champion, now_ms, state, trigger.urgent)
         except CannotTrain as error:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)

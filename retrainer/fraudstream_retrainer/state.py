@@ -67,7 +67,7 @@ class RetrainerState(Struct, rename={"excluded_ranges": "spoilt", "retrain_due_m
 
 
 @contextmanager
-def counted_attempt(count_file: Path) -> Iterator[None]:
+def crash_loop_guard(count_file: Path) -> Iterator[None]:
     """Guards training against a crash loop: raises `CannotTrain` after `MAX_ATTEMPTS` crashes in a row."""
     unfinished = int(count_file.read_bytes()) if count_file.exists() else 0
     try:

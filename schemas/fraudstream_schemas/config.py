@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, SecretStr
 Secret = Annotated[SecretStr, PlainSerializer(SecretStr.get_secret_value, when_used="json-unless-none")]
 
 
-class Policy(BaseModel):
+class SettingsGroup(BaseModel):
     """A frozen group of settings that rejects unknown names, so that a misspelt setting cannot pass unnoticed."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)

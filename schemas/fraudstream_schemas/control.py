@@ -124,7 +124,7 @@ class Rules(Record, tag="rules", frozen=True):
 
 
 class Lists(Record, tag="lists", frozen=True):
-    """All entries of the block and allow lists. Each version takes the keys of the last, which can be large."""
+    """All entries of the block and allow lists. Each version reuses the Kafka keys, so compaction drops the last."""
 
     KEY = "lists"
     version: int

@@ -64,7 +64,7 @@ class Decision(Struct, gc=False):
 
 
 class Reason(Struct, gc=False):
-    """One input's push towards fraud, in log-odds. A rule or a list is a reason too, with no push."""
+    """One input's contribution to the score, in log-odds. A rule or a list is a reason too, with none."""
 
     feature: str
     value: float | None

@@ -1,9 +1,9 @@
 """The topics' names."""
 
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 
 
-class Topics(Policy):
+class Topics(SettingsGroup):
     transactions: str = "fraud.transactions"
     labels: str = "fraud.labels"
     features: str = "fraud.features"

@@ -17,7 +17,7 @@ from fraudstream_scorer.rules.rulebook import Rulebook
 _BUNDLE_PREFIXES = ("model/", "bundle/")
 
 
-class Controls(ControlHandler):
+class ScorerControls(ControlHandler):
     BLOB_PREFIXES = (*_BUNDLE_PREFIXES, "lists")
 
     def __init__(self, features: FeaturePolicy) -> None:

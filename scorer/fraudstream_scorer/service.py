@@ -11,7 +11,7 @@ import pyarrow as pa
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_core.control.index import key_of
 from fraudstream_core.control.listener import ControlListener
-from fraudstream_core.control.records import readable_control
+from fraudstream_core.control.records import try_decode_control
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.records import InputBatch, OutputBatch, Record, Records
 from fraudstream_core.kafka.transport import Transport
@@ -20,14 +20,14 @@ from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_core.worker.dead_letters import dead_letter
 from fraudstream_core.worker.outputs import FeatureWriter, alert_values, dead_letter_records
-from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor, committing
+from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor, output_with_offsets
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import encode, record_keys, to_structs
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.control import Release
 from fraudstream_schemas.events import Alert, DeadLetter, Decision, Transaction
 from fraudstream_schemas.validation import Rejection, ValidatedBatch
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.stage import score
 
@@ -38,7 +38,7 @@ class DecisionWriter:
     """Scores rows, and adds their decisions and alerts to an output batch. A fused worker uses it directly."""
 
     def __init__(self, kafka: Transport, features: FeaturePolicy, health: RoleHealth) -> None:
-        self.controls = Controls(features)
+        self.controls = ScorerControls(features)
         self._kafka, self._serde, self._health = kafka, ingest_serde(kafka), health
 
     @property
@@ -102,7 +102,7 @@ class ScorerProcessor(Processor):
     def process(self, batch: InputBatch) -> Processed:
         if not self.ready:
             return Processed(OutputBatch(), {each: offsets.start for each, offsets in batch.offset_ranges().items()})
-        output, letters = committing(batch), list[DeadLetter]()
+        output, letters = output_with_offsets(batch), list[DeadLetter]()
         for record in batch:
             if headers.numbers(record).get(headers.SCORED) != 1:
                 letters += self._score(record, output)
@@ -122,7 +122,7 @@ class ScorerProcessor(Processor):
         except InvalidBatch as error:
             return [dead_letter(self._serde, record, Rejection(0, "malformed", str(error)))]
         self._listener.wait_for_offset(control := header.get(headers.CONTROL, 0))
-        batch = self._flag_missing_features(self._serde.tokens.rows(batch))
+        batch = self._flag_missing_features(self._serde.tokens.tokenise(batch))
         rows = self._decisions.process(ValidatedBatch.whole(batch), np.full(len(batch), record.timestamp_ms), output)
         self._features.add(output, rows.batch, header[headers.SOURCE], header.get(headers.SOURCE_OFFSET), control)
         rejected = batch.take(np.array([each.position for each in rows.rejections], np.int64))
@@ -141,9 +141,9 @@ class ScorerProcessor(Processor):
 
 
 def read_bundle(kafka: Transport, release: Release) -> Bundle:
-    controls = Controls(FeaturePolicy())
+    controls = ScorerControls(FeaturePolicy())
     for record in kafka.read_all(kafka.topics.control):
         wanted = key_of(record).rpartition("/")[0] in (release.blob, release.own_blob)
-        if wanted and (chunk := readable_control(record)):
+        if wanted and (chunk := try_decode_control(record)):
             controls.apply(chunk)
     return Bundle.unzipped(release.model, controls.releases.zipped_bundle(release))

@@ -11,7 +11,7 @@ from fraudstream_schemas.columns import TRANSACTIONS, Array, times_ms, to_numpy,
 from fraudstream_schemas.control import Release, Thresholds
 from fraudstream_schemas.events import ACTIONS, Alert, Decision, Reason, Transaction
 from fraudstream_schemas.validation import ValidatedBatch
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.explain.reasons import top_reasons
 
 
@@ -43,7 +43,7 @@ def actions(scores: Array, thresholds: Thresholds) -> Array:
     return decided
 
 
-def score(rows: ValidatedBatch, controls: Controls, explain: bool = True) -> Scored:
+def score(rows: ValidatedBatch, controls: ScorerControls, explain: bool = True) -> Scored:
     """Scores each row with the release in force at its event time, then applies the rules. A release must exist."""
     if rows.batch["card_id"].null_count:
         needs_card = np.zeros(len(rows.batch), bool)

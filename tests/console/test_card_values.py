@@ -74,14 +74,14 @@ def test_a_listed_value_is_the_one_that_its_payments_carry(tokens, field):
     numbers = [VISA, grouped(VISA), grouped(VISA, "."), f"{VISA}-01", f"{VISA}=2812101", f"{VISA}FFF", f"card-{VISA}"]
     values = [*numbers, IMEI, "c-1", "12345678-4012-8888-8888-123456789012", "20260301123456"]
     payments = [payment(number) | {field: value} for number, value in enumerate(values)]
-    assert listed(field, values, tokens) == tokens.rows(batch_of(payments))[field].to_pylist()
+    assert listed(field, values, tokens) == tokens.tokenise(batch_of(payments))[field].to_pylist()
     assert leaks([("list", repr(listed(field, values, tokens)).encode())], [VISA]) == {}
     assert listed(field, [MISTYPED], tokens, not_card_numbers=True) == [MISTYPED]
 
 
 def test_blocking_a_number_blocks_each_card_that_bears_it_and_allowing_one_allows_no_other(tokens):
     cards = [VISA, f"{VISA}-01", f"{VISA}/02", f"{MASTERCARD}-01", f"{MASTERCARD}-02", None, f"visa:{VISA}"]
-    batch = tokens.rows(batch_of([payment(number, card=card) for number, card in enumerate(cards)]))
+    batch = tokens.tokenise(batch_of([payment(number, card=card) for number, card in enumerate(cards)]))
     for name, expected in (("block", [1, 1, 1, 1, 0, 0, 1]), ("allow", [1, 0, 0, 1, 0, 0, 0])):
         entries = [{"list": name, "field": "card_id", "value": tokens.card(card)} for card in (VISA, cards[3])]
         assert (

@@ -7,8 +7,8 @@ import pytest
 
 from fraudstream_core.kafka.commits import transaction
 from fraudstream_core.kafka.records import Commit, OutputBatch, Records, TopicPartition
-from fraudstream_core.worker.loop import Gap, Worker
-from fraudstream_core.worker.processor import Processed, Processor, committing
+from fraudstream_core.worker.loop import OffsetGap, Worker
+from fraudstream_core.worker.processor import Processed, Processor, output_with_offsets
 from fraudstream_schemas.errors import Unreachable
 from tests.core.roles import running
 
@@ -31,7 +31,7 @@ class Copier(Processor):
             self.events.append("paused")
             return Processed(OutputBatch(), {each: offsets.start for each, offsets in batch.offset_ranges().items()})
         self.before_output()
-        output = committing(batch)
+        output = output_with_offsets(batch)
         output.add(Records(self._decisions, [record.value for record in batch]))
         return Processed(output)
 
@@ -133,7 +133,7 @@ def test_offsets_are_committed_past_the_markers_of_a_transactional_producer(memo
 def test_a_committed_offset_past_the_end_stops_the_worker(memory):
     memory.group_offsets["aggregator", TopicPartition(memory.topics.transactions, 2)] = Commit(5)
     with (
-        pytest.raises(Gap, match="offset 5 lies past the end of partition 2"),
+        pytest.raises(OffsetGap, match="offset 5 lies past the end of partition 2"),
         worker(memory, Copier(memory)) as until,
     ):
         until(lambda: False)
@@ -146,7 +146,7 @@ def test_deleted_records_stop_the_worker_unless_it_may_skip_them(memory, monkeyp
     monkeypatch.setattr(
         memory, "offsets", lambda name, end=True, stable=False: offsets(name, end, stable) | ({} if end else {0: 2})
     )
-    with pytest.raises(Gap, match="Offsets 1 to 1 of partition 0"), worker(memory, Copier(memory)) as until:
+    with pytest.raises(OffsetGap, match="Offsets 1 to 1 of partition 0"), worker(memory, Copier(memory)) as until:
         until(lambda: False)
     with worker(memory, Copier(memory), skip_gap=True) as until:
         until(lambda: copied(memory) == [1, 2, 4, 5, 6, 7, 8])

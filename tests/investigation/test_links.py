@@ -14,8 +14,8 @@ from fraudstream.investigation.links.common_points import common_points
 from fraudstream.investigation.links.groups import find_groups
 from fraudstream.investigation.links.payments import Payments
 from fraudstream.investigation.links.significance import surprisal_of
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_producer.simulator.script import Fraud, Scenario
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 from tests.support.detector import cli
 

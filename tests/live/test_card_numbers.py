@@ -14,7 +14,7 @@ from fraudstream.offline.output import open_writer
 from fraudstream.sandbox.processes import free_ports
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.pan.card_key import CardPolicy
-from fraudstream_core.pan.key_check import CheckedTokens, WrongKey, fingerprints
+from fraudstream_core.pan.key_check import CheckedTokens, WrongKey, key_fingerprints
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.history import FRAUD
@@ -259,7 +259,7 @@ def test_a_worker_with_another_key_or_none_refuses_to_start(detector, tmp_path):
         return CheckedTokens(Kafka(detector.settings.model_copy(update=update)))
 
     tokens().check_key(needed=True)
-    assert fingerprints(detector.kafka) == []
+    assert key_fingerprints(detector.kafka) == []
     assert tokens(key=KEY).partitions_for([tokens(key=KEY).card(VISA)], 1_000) == [murmur2(VISA.encode(), 1_000)]
     for cards in ({}, {"key": KEY.upper()}, {"tokenise": False}):
         with pytest.raises(WrongKey, match="FRAUDSTREAM_CARDS__KEY"):

@@ -15,7 +15,7 @@ from fraudstream_retrainer.deployment import manual
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules, Thresholds, to_chunks
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from tests.support.detector import eventually
 from tests.support.retraining import other_version, running_retrainer, save_bundles, stored_release
 from tests.support.rows import NOON_MS, batch_of, between, payment
@@ -86,7 +86,7 @@ def test_a_restarted_worker_has_the_merchant_risk_of_a_running_one(detector, fir
 def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(detector, first_model):
     kafka, first, second = detector.kafka, first_model.bundle, other_version(first_model.bundle, 1)
     registry, days = save_bundles(detector), range(-KEPT_RELEASES - 20, 0)
-    with ControlListener(kafka, running := Controls(kafka.settings.features)) as listener:
+    with ControlListener(kafka, running := ScorerControls(kafka.settings.features)) as listener:
         detector.publish(stored_release(first, None, "first", Thresholds(0.25)))
         detector.publish(each for day in days for each in stored_release(second, TODAY_MS + day * DAY_MS, "budget"))
         detector.publish(each for day in days for each in merchant_records(day, {day - 1: 1}))
@@ -103,7 +103,7 @@ def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(de
         keys = compact(detector)
         assert sum(key.startswith("model/") for key in keys) == len(to_chunks("", first.zipped()))
         listener.catch_up()
-        with ControlListener(kafka, restarted := Controls(kafka.settings.features)):
+        with ControlListener(kafka, restarted := ScorerControls(kafka.settings.features)):
             for releases in (running.releases, restarted.releases):
                 assert [each.key for each in releases._releases] == [key for key in keys if key.startswith("release/")]
                 assert len(set(map(id, releases._bundles.values()))) == 2

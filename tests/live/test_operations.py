@@ -8,7 +8,7 @@ import pytest
 
 from fraudstream.operations.explain import NoDecision, explain
 from fraudstream.operations.status import status
-from fraudstream_core.control.records import readable_control
+from fraudstream_core.control.records import try_decode_control
 from tests.support.detector import eventually
 from tests.support.rows import payment
 
@@ -54,9 +54,9 @@ def test_explain_computes_a_decision_again_from_the_topics_or_the_archive(live, 
 
     # The home folder stands in for a release and a bundle that have left the control topic.
     def unless_deleted(message):
-        return None if message.key.startswith((b"release/", b"model/")) else readable_control(message)
+        return None if message.key.startswith((b"release/", b"model/")) else try_decode_control(message)
 
-    with patch("fraudstream.operations.explain.readable_control", unless_deleted):
+    with patch("fraudstream.operations.explain.try_decode_control", unless_deleted):
         assert explain(live.kafka, alert["transaction_id"]).matches
 
     # Without the history that warmed the card, the features cannot come out the same.

@@ -8,7 +8,7 @@ import pytest
 from fraudstream.evaluation.rehearsal import RehearsalData, rehearse
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
-from fraudstream_producer.simulator.script import Fraud
+from fraudstream_producer.simulator.scenario_schema import Fraud
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.codecs.json import encode

@@ -19,16 +19,16 @@ def test_a_made_key_never_reaches_the_control_topic_and_a_machine_without_it_sto
     real_number = batch_of([payment("a", card=VISA)])
     for batch in (by_chance, real_number):
         first = tokens_on("first")
-        stored = first.rows(batch)
+        stored = first.tokenise(batch)
         assert not stored.equals(batch)
         control = b"".join(data for _, data in everything_on(detector.kafka, detector.topics.control))
         assert first.fingerprint().encode() in control and first.key.read().encode() not in control
-        assert tokens_on("first", home="another home").rows(batch).equals(stored)
+        assert tokens_on("first", home="another home").tokenise(batch).equals(stored)
         with pytest.raises(WrongKey, match=r"no card key.*FRAUDSTREAM_CARDS__KEY.*cards\.tokenise = false"):
-            tokens_on("second").rows(batch)
+            tokens_on("second").tokenise(batch)
 
     detector.change(cards=CardPolicy(tokenise=False))
     detector.cli_json("adopt-key")
     second = tokens_on("second")
     second.check_key(needed=True)
-    assert second.rows(by_chance).equals(by_chance)
+    assert second.tokenise(by_chance).equals(by_chance)

@@ -36,7 +36,7 @@ def tokens(home="home", **policy):
 
 def test_the_first_number_makes_a_key_outside_the_home_that_only_its_owner_can_read(keys):
     batch = batch_of([payment("a", card="c-1")])
-    assert tokens().rows(batch) is batch and tokens().search_text(VISA) == "************1881"
+    assert tokens().tokenise(batch) is batch and tokens().search_text(VISA) == "************1881"
     assert tokens().stored_ids(VISA) == [VISA] and not list(Path().iterdir())
     with ThreadPoolExecutor(4) as pool:
         (token,) = set(pool.map(lambda _: tokens().card(VISA), range(4)))

@@ -43,7 +43,7 @@ DIGITS = st.text("0123456789", min_size=9, max_size=21)
 
 
 def sealed(*payments):
-    return TOKENS.rows(batch_of(payments)).to_pylist()
+    return TOKENS.tokenise(batch_of(payments)).to_pylist()
 
 
 @given(st.lists(DIGITS | DIGITS.map(with_check_digit) | st.text() | st.none()), st.integers(0, 2))
@@ -120,13 +120,13 @@ def test_any_cards_number_leaves_every_field_and_what_names_it_still_meets_it(ca
     assert not found_in(repr(rows).encode(), PUBLIC_NUMBERS) and "DOE" not in rows[0]["merchant_id"]
     for field in ("transaction_id", "merchant_id", "device_id"):
         stored = [row[field] for row in rows]
-        assert len(set(stored)) == len(texts) and TOKENS.texts(field, pa.array(texts)).to_pylist() == stored
+        assert len(set(stored)) == len(texts) and TOKENS.tokenise_column(field, pa.array(texts)).to_pylist() == stored
     ids = pa.array([row["transaction_id"] for row in rows])
     assert TOKENS.label_ids(pa.array(texts)) == TOKENS.label_ids(ids)
     assert all(name in TOKENS.stored_ids(text) for name, text in zip(ids.to_pylist(), texts, strict=True))
     assert " " in texts[0] or TOKENS.decrypt_ids(ids).to_pylist() == texts
-    batch = TOKENS.rows(batch_of(payment(text, card=card, **dict.fromkeys(fields, text)) for text in texts))
-    assert TOKENS.rows(batch) is batch
+    batch = TOKENS.tokenise(batch_of(payment(text, card=card, **dict.fromkeys(fields, text)) for text in texts))
+    assert TOKENS.tokenise(batch) is batch
 
 
 def test_an_id_that_another_key_encrypted_or_that_only_begins_like_ours_stays():
@@ -142,7 +142,7 @@ def test_ids_that_no_scheme_could_issue_stay_and_need_no_key():
     texts += [f"to {VISA[:-1]}2", f"c0ffee{VISA}0badc0ffee", f"tx_abcd{VISA[:4]}-{grouped(VISA[4:], '-')}-badc0ffee000"]
     batch = batch_of([payment(text, merchant_id=text, device_id=text, category=text) for text in texts])
     tokens = CardTokens(CardPolicy(), Path("home"))
-    assert tokens.rows(batch) is batch
+    assert tokens.tokenise(batch) is batch
     assert tokens.text("category", f"to {VISA}=2812101737") == "to ************1881" and not Path("home").exists()
 
 
@@ -171,7 +171,7 @@ def test_security_codes_and_pins_are_dropped_and_their_results_stay(tokenise):
     alike = [payment(name, attributes=kept | {"cvv": 1}) for name in "ab"]
     unlike = [payment("none"), *(payment(name, attributes={name: 737} | kept) for name in names)]
     for payments in (alike, unlike):
-        rows = tokens.rows(batch_of(payments)).to_pylist()
+        rows = tokens.tokenise(batch_of(payments)).to_pylist()
         assert [dict(row["attributes"] or {}) for row in rows] == [
             kept if "attributes" in each else {} for each in payments
         ]
@@ -185,7 +185,7 @@ def test_a_key_that_is_weak_or_missing_is_refused(policy):
 
 def test_a_bank_can_say_that_its_ids_are_tokens():
     batch = batch_of([payment("a", card=VISA)])
-    assert CardTokens(CardPolicy(tokenise=False), Path()).rows(batch) is batch
+    assert CardTokens(CardPolicy(tokenise=False), Path()).tokenise(batch) is batch
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_a_note_keeps_no_number_in_unusual_groups_and_no_code_after_its_expiry(g
 
 def test_an_id_with_a_space_and_a_long_reference_comes_back_as_it_was_sent():
     sent = pa.array([f"POS 7410{VISA}001"])
-    stored = TOKENS.texts("transaction_id", sent)
+    stored = TOKENS.tokenise_column("transaction_id", sent)
     assert VISA not in stored[0].as_py() and TOKENS.decrypt_ids(stored) == sent
 
 

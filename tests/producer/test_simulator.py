@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
+from fraudstream_producer.simulator.scenario_schema import BrokenField, Fraud, LabelFault, Scenario
 from fraudstream_producer.simulator.scenarios import SCENARIOS, apply_scenario, scenario_named, simulate
-from fraudstream_producer.simulator.script import BrokenField, Fraud, LabelFault, Scenario
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import labels_of
 from fraudstream_schemas.columns import ROWS, batch_with_nulls, times_ms, to_numpy

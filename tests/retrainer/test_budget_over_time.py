@@ -22,7 +22,7 @@ from fraudstream_schemas.columns import TIME, TRANSACTIONS, batch_with_nulls, to
 from fraudstream_schemas.control import Thresholds, decode_control
 from fraudstream_schemas.time import DAY_MS, to_datetime
 from fraudstream_schemas.validation import ValidatedBatch
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.inference.dense import Linear
 from fraudstream_scorer.inference.serialization import serialize
 from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, Calibration, CheckRow, Manifest, Training
@@ -52,7 +52,7 @@ class Bank:
     """The scorer decides on each day's payments, and the retrainer closes the day and publishes to the scorer."""
 
     def __init__(self, folder, budget, rows_a_day, seed=0, review=None):
-        self.history, self.controls = empty_history(folder), Controls(FeaturePolicy())
+        self.history, self.controls = empty_history(folder), ScorerControls(FeaturePolicy())
         trainer, policy = Trainer(self.history, [], TrainingPolicy(), budget), RetrainPolicy(policy="never")
         self.retrainer = Retrainer(
             trainer, ModelRegistry(folder), policy, DriftPolicy(), RetrainerState(closed_until_ms=at(0))

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from fraudstream.evaluation.rehearsal import with_policy
-from fraudstream_producer.simulator.script import BrokenField, Fraud, Holiday, LabelFault
+from fraudstream_producer.simulator.scenario_schema import BrokenField, Fraud, Holiday, LabelFault
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_schemas.control import Pin
 from fraudstream_schemas.time import DAY_MS, to_ms

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from fraudstream.evaluation.rehearsal import RehearsalData, RehearsalRun
 from fraudstream.settings import Settings
-from fraudstream_producer.simulator.script import Fraud, Scenario
+from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.world import START_MS
 from fraudstream_retrainer.store.history import History
 from fraudstream_schemas.columns import LABELS, TIME, TRANSACTIONS, batch_with_nulls, with_columns

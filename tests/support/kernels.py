@@ -16,7 +16,7 @@ from tests.support.rows import batch_of, payment
 def compile_kernels(model, folder):
     """Tokenises, aggregates, stores, reloads, scores and explains a few payments."""
     one = batch_of([payment(VISA, card=VISA, merchant_id=f"{VISA}-1", attributes={"risk": 1})])
-    one = CardTokens(CardPolicy(key=KEY), folder).rows(one)
+    one = CardTokens(CardPolicy(key=KEY), folder).tokenise(one)
     path = FastPath(settings := Settings.model_construct())
     path.publish(model.records("first"))
     for batch in (one, batch_of([payment(number, number, amount=1 + number) for number in range(500)])):

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from pydantic import Field, field_validator
 
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
 from fraudstream_schemas.time import DAY_MS, Duration
 
@@ -155,7 +155,7 @@ class WindowedFeature:
         return max(self.window.ms, USUAL_WINDOW.ms if self.needs_usual else 0)
 
 
-class FeaturePolicy(Policy):
+class FeaturePolicy(SettingsGroup):
     """The `[features]` settings: which features are computed, and how much history a card keeps."""
 
     base: tuple[str, ...] = DEFAULT_FEATURES

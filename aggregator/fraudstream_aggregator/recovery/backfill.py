@@ -18,7 +18,7 @@ from fraudstream_aggregator.state.redis_store import PartitionStore
 from fraudstream_core.hashing import fingerprints
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.records import OutputBatch, Records
-from fraudstream_core.kafka.topics import partitions_for
+from fraudstream_core.kafka.topics import candidate_partitions
 from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.redis_client import connect_redis
@@ -55,7 +55,7 @@ class Backfill:
         self._producer.begin()
 
     def add(self, batch: pa.RecordBatch) -> None:
-        batch = self._tokens.rows(batch)
+        batch = self._tokens.tokenise(batch)
         self._latest_ms = times_ms(batch).max(initial=self._latest_ms)
         ids = fingerprints(batch["transaction_id"])
         logged = self._logged_ids.searchsorted(ids, "left") < self._logged_ids.searchsorted(ids, "right")
@@ -95,7 +95,7 @@ def history_before(kafka: Transport, source: int, log_start: int, await_open: bo
     An open transaction of `warm` can last for minutes, and needs no wait: its commit makes the workers start again.
     `await_open` is for when workers write to the topic too, since a transaction of theirs can hide that commit.
     """
-    partitions, stale = partitions_for(source, len(kafka.partitions(kafka.history_topic))), False
+    partitions, stale = candidate_partitions(source, len(kafka.partitions(kafka.history_topic))), False
     for message in chain(*(kafka.read_all(kafka.history_topic, {each: 0}, await_open) for each in partitions)):
         header = headers.numbers(message)
         if header.get(headers.SOURCE) != source:
@@ -103,7 +103,7 @@ def history_before(kafka: Transport, source: int, log_start: int, await_open: bo
         if stale := header.get(headers.SOURCE_OFFSET) != log_start:
             continue
         try:
-            yield checked_tokens(kafka).rows(read_batch(message.value))
+            yield checked_tokens(kafka).tokenise(read_batch(message.value))
         except InvalidBatch as error:
             log.error("Offset %s of %s is ignored: %s", message.offset, kafka.history_topic, error)
     if stale:

@@ -23,7 +23,7 @@ from fraudstream_aggregator.state.histories import KEY
 from fraudstream_aggregator.state.index import NO_CARD
 from fraudstream_aggregator.state.layout import NEVER
 from fraudstream_aggregator.state.partition_map import CardPartitionMap
-from fraudstream_aggregator.state.redis_store import Marker, PartitionStore
+from fraudstream_aggregator.state.redis_store import CheckpointMarker, PartitionStore
 from fraudstream_aggregator.state.watermark import NOW, STARTED_AT, complete_from
 from fraudstream_core.hashing import fingerprints
 from fraudstream_core.kafka.records import InputBatch, OutputBatch
@@ -38,7 +38,7 @@ GRACE_MS = 6 * MINUTE_MS
 _NO_CUTOVER = 2**62
 
 
-class Span(NamedTuple):
+class PartitionSlice(NamedTuple):
     """One partition's `records` of an input batch, and its decoded `rows`. Those before `committed` had outputs."""
 
     partition: int
@@ -59,7 +59,7 @@ class _Columns(NamedTuple):
 class _Candidates(NamedTuple):
     """The rows of a span whose cards may have moved, and each such card's first row and slot, in order."""
 
-    span: Span
+    span: PartitionSlice
     rows: Array
     firsts: Array
     slots: Array
@@ -108,7 +108,7 @@ class CardMoves:
             each.close()
 
     def prepare(
-        self, spans: list[Span], decoded: ValidatedBatch, batch: InputBatch, output: OutputBatch
+        self, spans: list[PartitionSlice], decoded: ValidatedBatch, batch: InputBatch, output: OutputBatch
     ) -> dict[int, int]:
         """Fetches moved cards' histories from other partitions. Returns each partition's first offset to retry."""
         kept = decoded.positions
@@ -144,13 +144,15 @@ class CardMoves:
                 self._changelogs[span.partition].add(table, output)
         return waiting
 
-    def merging(self, spans: list[Span], card_ids: pa.Array, offsets: Array) -> Iterator[tuple[CardCache, range]]:
+    def merging(
+        self, spans: list[PartitionSlice], card_ids: pa.Array, offsets: Array
+    ) -> Iterator[tuple[CardCache, range]]:
         """Yields the spans for the aggregator, and merges each moved card's history just before it is needed."""
         for span in spans:
             for rows in self._changelogs[span.partition].merge(span.cards, span.rows, offsets, card_ids):
                 yield span.cards, rows
 
-    def _may_have_moved(self, span: Span, columns: _Columns) -> _Candidates:
+    def _may_have_moved(self, span: PartitionSlice, columns: _Columns) -> _Candidates:
         cutover = self._cutover[span.partition] if self._cutover else _NO_CUTOVER
         slots = span.cards.slots(columns.card_ids[span.rows.start : span.rows.stop])
         rows = np.flatnonzero(slots != NO_CARD)
@@ -161,7 +163,7 @@ class CardMoves:
             self._claim(columns.card_ids.take(settled).unique().to_pylist(), span.partition)
         return found
 
-    def _look_up(self, candidates: list[_Candidates], columns: _Columns) -> tuple[list[Marker], Array] | None:
+    def _look_up(self, candidates: list[_Candidates], columns: _Columns) -> tuple[list[CheckpointMarker], Array] | None:
         """Every marker, and the cards' histories elsewhere, keyed by first row. None if a checkpoint is missing."""
         markers, tables = [], []
         for partition, store in enumerate(self._stores):
@@ -197,12 +199,12 @@ class CardMoves:
             for index in np.flatnonzero(awaited >= 0).tolist():
                 if (card := card_ids[index].as_py()) in self._partition_map.split:
                     continue
-                if not self._pending.must_go_first(span.partition, columns.offsets[rows[index]]):
+                if not self._pending.breaks_deadlock(span.partition, columns.offsets[rows[index]]):
                     return int(rows[index])
                 self.out_of_order.add(card)
         return span.rows.stop
 
-    def _inherit_start(self, span: Span, markers: list[Marker], output: OutputBatch) -> None:
+    def _inherit_start(self, span: PartitionSlice, markers: list[CheckpointMarker], output: OutputBatch) -> None:
         """Starts an added partition's clock with the others', or its new cards would be flagged as partial."""
         if span.committed == 0 and span.cards.clock[STARTED_AT] == NEVER:
             starts = (complete_from(each.clock, each.retention_ms) for each in markers if each.clock is not None)

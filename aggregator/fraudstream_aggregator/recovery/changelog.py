@@ -16,7 +16,7 @@ from fraudstream_aggregator.state.index import NO_CARD
 from fraudstream_aggregator.state.redis_store import STATE_FORMAT
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.records import OutputBatch, Records
-from fraudstream_core.kafka.topics import partitions_for
+from fraudstream_core.kafka.topics import candidate_partitions
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.errors import require_format
@@ -31,7 +31,7 @@ class Changelog:
         self._kafka, self._key = kafka, f"moved/{topic_id}/{partition}"
         count = len(kafka.partitions(kafka.history_topic))
         self._partition, self._tables = partition % count, deque[Array]()
-        self._readers = [self._read(each, replayed) for each in partitions_for(partition, count) if replayed]
+        self._readers = [self._read(each, replayed) for each in candidate_partitions(partition, count) if replayed]
         self._stored = iter(heapq.merge(*self._readers, key=lambda table: table[0, KEY]))
         self._read_past(-1)
 

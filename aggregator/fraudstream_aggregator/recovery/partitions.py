@@ -18,7 +18,7 @@ from fraudstream_aggregator.state import watermark
 from fraudstream_aggregator.state.cache import CardCache, Checkpoint
 from fraudstream_aggregator.state.layout import NEVER
 from fraudstream_aggregator.state.partition_map import CardPartitionMap
-from fraudstream_aggregator.state.redis_store import Keys, Marker, PartitionStore
+from fraudstream_aggregator.state.redis_store import CheckpointMarker, Keys, PartitionStore
 from fraudstream_core.kafka.transport import Rebalanced, Transport
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_core.worker.processor import PartitionAssignment
@@ -49,7 +49,7 @@ class Partition:
         self,
         assignment: PartitionAssignment,
         store: PartitionStore,
-        marker: Marker,
+        marker: CheckpointMarker,
         plan: Plan,
         on_new: Callable[[list[str], int], None],
     ) -> None:
@@ -103,7 +103,7 @@ class Partitions:
         self.partition_map.refresh()
         return {number: partition.position for number, partition in self.owned.items()}
 
-    def _restore_one(self, assignment: PartitionAssignment, store: PartitionStore, marker: Marker) -> None:
+    def _restore_one(self, assignment: PartitionAssignment, store: PartitionStore, marker: CheckpointMarker) -> None:
         number, first_offset, committed = assignment.partition, assignment.first_offset, assignment.committed
         self._refuse_if_ahead(assignment, marker)
         if marker.offset is not None and marker.offset < first_offset:
@@ -260,7 +260,7 @@ class Partitions:
             partition.cards.evict(stored, int(_AFTER_EVICTION * self._limit / len(self.owned)))
             partition.all_in_memory &= len(partition.cards) == before
 
-    def _refuse_if_ahead(self, assignment: PartitionAssignment, marker: Marker) -> None:
+    def _refuse_if_ahead(self, assignment: PartitionAssignment, marker: CheckpointMarker) -> None:
         if marker.topic_id not in (None, self._topic_id):
             cause = "comes from an earlier topic of the same name"
         elif marker.reach > assignment.committed:

@@ -72,7 +72,7 @@ class PendingRecords:
             awaited[earliest < timestamps_ms + (other < partition)] = other
         return awaited
 
-    def must_go_first(self, partition: int, offset: int) -> bool:
+    def breaks_deadlock(self, partition: int, offset: int) -> bool:
         """Whether partitions are deadlocked in a cycle, and this record is its earliest and so breaks it."""
         ring, waiting = dict[int, Array](), partition
         while waiting not in ring:

@@ -113,7 +113,7 @@ class StateLost(Unreachable):
 
 
 @dataclass(frozen=True)
-class Marker:
+class CheckpointMarker:
     """Checkpoint metadata: the stored cards include all records before `offset`, and none from `reach` on."""
 
     offset: int | None
@@ -124,7 +124,7 @@ class Marker:
     retention_ms: int
 
     @classmethod
-    def decode(cls, fields: list[Any]) -> "Marker":
+    def decode(cls, fields: list[Any]) -> "CheckpointMarker":
         _, offset, reach, clock, topic_id, cards, retention_ms = fields
         return cls(
             offset and int(offset),
@@ -162,15 +162,15 @@ class PartitionStore:
         self._owner, self._writes, self._reach = secrets.token_hex(8), 0, 0
         self._sweep_cursor, self._swept_ms = b"0", NEVER
 
-    def claim(self, discard: bool = False) -> Marker:
+    def claim(self, discard: bool = False) -> CheckpointMarker:
         """Becomes the partition's owner and returns its marker. Deletes the state if it lacks cards, or on request."""
         found: Any = self._client.eval(_CLAIM, 2, *self._script_keys, self._owner, int(discard))
         require_format(f"The Redis state of {self._name}", int(found[0]), STATE_FORMAT)
-        marker = Marker.decode(found)
+        marker = CheckpointMarker.decode(found)
         self._writes, self._reach = 0, marker.reach
         return marker
 
-    def peek(self, card_ids: Sequence[str]) -> tuple[Marker, list[bytes | None]] | None:
+    def peek(self, card_ids: Sequence[str]) -> tuple[CheckpointMarker, list[bytes | None]] | None:
         """Returns the marker and these cards' states without becoming the owner, or None if the state is incomplete.
 
         No card's state is older than the marker.
@@ -180,7 +180,7 @@ class PartitionStore:
             found: Any = self._client.eval(_PEEK, 2, *self._script_keys, *chunk)
             if not found:
                 return None
-            markers.append(Marker.decode(found[0]))
+            markers.append(CheckpointMarker.decode(found[0]))
             states += found[1]
         return min(markers, key=lambda marker: NEVER if marker.offset is None else marker.offset), states
 

@@ -120,7 +120,7 @@ def _with_tokens(tokens: CardTokens, cards: Iterator[bytes]) -> Iterator[list[tu
 def _changed_events(tokens: CardTokens, batches: Iterable[pa.RecordBatch]) -> Iterator[Array]:
     """Yields the events that tokenising changes, in 32-bit words: as they are stored, and as they should be."""
     for batch in batches:
-        if (tokenised := tokens.rows(batch)) is not batch:
+        if (tokenised := tokens.tokenise(batch)) is not batch:
             both = np.stack([_as_stored(batch), _as_stored(tokenised)])
             yield both[:, (both[0] != both[1]).any(axis=1)]
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from fraudstream_core.control.handler import ControlHandler
 from fraudstream_core.control.index import ControlIndex, key_of
-from fraudstream_core.control.records import readable_control
+from fraudstream_core.control.records import try_decode_control
 from fraudstream_core.kafka.records import Record, TopicPartition
 from fraudstream_core.kafka.transport import BEGINNING, TIMEOUT_SECONDS, Transport
 from fraudstream_schemas.control import Barrier, BarrierAck, KeyFingerprint
@@ -81,7 +81,7 @@ class ControlListener:
                 self._changed.notify_all()
 
     def _apply(self, record: Record) -> None:
-        self.index.add(record, control := readable_control(record))
+        self.index.add(record, control := try_decode_control(record))
         if isinstance(control, Barrier):
             self.barrier = control
         elif isinstance(control, BarrierAck):

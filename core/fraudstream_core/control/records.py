@@ -31,7 +31,7 @@ def publish_control(kafka: Transport, records: Iterable[ControlRecord]) -> None:
         output.add(control_records(kafka, records))
 
 
-def readable_control(record: Record) -> ControlRecord | None:
+def try_decode_control(record: Record) -> ControlRecord | None:
     """Decodes a control record. Returns None for a tombstone, and for a corrupt record, which is logged."""
     try:
         return decode_control(record.value) if record.value else None
@@ -43,5 +43,5 @@ def readable_control(record: Record) -> ControlRecord | None:
 def read_index(kafka: Transport) -> ControlIndex:
     index = ControlIndex()
     for record in kafka.read_all(kafka.topics.control):
-        index.add(record, readable_control(record) if key_of(record).startswith(ControlIndex.DECODED) else None)
+        index.add(record, try_decode_control(record) if key_of(record).startswith(ControlIndex.DECODED) else None)
     return index

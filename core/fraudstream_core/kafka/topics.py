@@ -90,6 +90,6 @@ def replication_choices(bus: BusPolicy, brokers: int) -> list[tuple[int, dict[st
     return choices if bus.min_insync_replicas else [*choices, (factors[-1], {})]
 
 
-def partitions_for(source: int, count: int) -> list[int]:
+def candidate_partitions(source: int, count: int) -> list[int]:
     """Returns the partitions that may hold a source partition's batches: `source % n` for each n up to `count`."""
     return list(dict.fromkeys(source % earlier for earlier in range(1, count + 1)))

@@ -11,12 +11,12 @@ from pydantic import Field, field_validator
 
 from fraudstream_core.mapping.layouts import ALIASES, with_parts
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 
 LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
 
 
-class FieldMapping(Policy):
+class FieldMapping(SettingsGroup):
     # The bank's name or dotted path for each field, or several joined by `+`. An empty name says that it has none.
     columns: dict[str, str] = Field(default={})
     # The same for the labels topic, where its names differ.

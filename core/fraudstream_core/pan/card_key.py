@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile, gettempdir
 from platformdirs import user_config_path
 
 from fraudstream_core.atomic import sync
-from fraudstream_schemas.config import Policy, Secret
+from fraudstream_schemas.config import Secret, SettingsGroup
 from fraudstream_schemas.errors import BadSetting
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _MIN_CHARS = 32
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 
-class CardPolicy(Policy):
+class CardPolicy(SettingsGroup):
     # False says that the bank's card ids are tokens already, however much they look like numbers.
     tokenise: bool = True
     # Without either, a key is made when the first card number comes.

@@ -31,11 +31,11 @@ class CheckedTokens(CardTokens):
         own = self.fingerprint()
         if own == self._checked or not (own or needed):
             return
-        if not (published := fingerprints(self._kafka)):
+        if not (published := key_fingerprints(self._kafka)):
             if not own:
                 return
             publish_control(self._kafka, [KeyFingerprint(own)])
-            if not (published := fingerprints(self._kafka)):
+            if not (published := key_fingerprints(self._kafka)):
                 raise Unreachable(f"An open transaction holds up {self._kafka.topics.control}. Try again.")
         if not own:
             self.key.use_saved(published[0])
@@ -79,7 +79,7 @@ def checked_tokens(kafka: Transport) -> CheckedTokens:
     return CheckedTokens(kafka)
 
 
-def fingerprints(kafka: Transport) -> list[str]:
+def key_fingerprints(kafka: Transport) -> list[str]:
     """Reads the key fingerprints on the control topic, oldest first. Any after the first lost a race."""
     present: dict[str, None] = {}
     for message in kafka.read_all(kafka.topics.control):

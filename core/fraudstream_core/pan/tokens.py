@@ -44,7 +44,7 @@ class CardTokens:
         """Whether tokenising is on and a key exists, so that card ids may be stored as tokens."""
         return self.enabled and bool(self.key.read())
 
-    def rows(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def tokenise(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Returns the transactions without card numbers, security codes and PINs, or the same batch if it has none."""
         if not len(batch):
             return batch
@@ -64,24 +64,24 @@ class CardTokens:
             batch = batch if safe is column else with_column(batch, "attributes", safe)
         return batch
 
-    def texts(self, field: str, values: pa.Array) -> pa.Array:
+    def tokenise_column(self, field: str, values: pa.Array) -> pa.Array:
         """Returns a text field's values tokenised as payments are, or the same array if nothing changes."""
         if not self.enabled:
             return values
         return self._tokenise_card_ids(values)[0] if field == "card_id" else self._scrub(field, values, None)
 
     def text(self, field: str, value: str) -> str:
-        return self.texts(field, _column(value))[0].as_py()
+        return self.tokenise_column(field, _column(value))[0].as_py()
 
     def cards(self, ids: pa.Array) -> pa.Array:
-        return self.texts("card_id", ids)
+        return self.tokenise_column("card_id", ids)
 
     def card(self, card_id: str) -> str:
         return self.text("card_id", card_id)
 
     def lookup_values(self, field: str, values: pa.Array) -> pa.Array:
-        """Returns what `texts` does, but makes no key: without one, no stored value has been changed."""
-        return self.texts(field, values) if self.fingerprint() else values
+        """Returns what `tokenise_column` does, but makes no key: without one, no stored value has been changed."""
+        return self.tokenise_column(field, values) if self.fingerprint() else values
 
     def search_text(self, words: str, field: str = "card_id") -> str:
         """Returns a user's search, which may have one id a line, in its stored form and safe to show."""
@@ -107,7 +107,7 @@ class CardTokens:
     def stored_ids(self, transaction_id: str) -> list[str]:
         """Returns each id under which a transaction may be stored, which depends on its card. It makes no key."""
         given = _column(transaction_id)
-        forms = (self.texts("transaction_id", given), self.label_ids(given)) if self.fingerprint() else ()
+        forms = (self.tokenise_column("transaction_id", given), self.label_ids(given)) if self.fingerprint() else ()
         return list(dict.fromkeys(form[0].as_py() for form in (*forms, given)))
 
     def label_ids(self, ids: pa.Array) -> pa.Array:
@@ -118,12 +118,12 @@ class CardTokens:
 
     def resolve_payees(self, merchant_ids: pa.Array, card_ids: pa.Array) -> pa.Array:
         """Returns the merchant ids, with the card's token for each that is one of these cards, as in a transfer."""
-        merchant_ids = self.texts("merchant_id", merchant_ids)
+        merchant_ids = self.tokenise_column("merchant_id", merchant_ids)
         if not pc.starts_with(merchant_ids, HASHED_PREFIX).true_count:
             return merchant_ids
         numbers, gaps = self.partition_keys(card_ids.to_pylist()), ("", " ", "-")
         spellings = [gap.join(re.findall(".{1,4}", number)) for number in numbers for gap in gaps]
-        found = pc.index_in(merchant_ids, self.texts("merchant_id", pa.array(spellings, pa.string())))
+        found = pc.index_in(merchant_ids, self.tokenise_column("merchant_id", pa.array(spellings, pa.string())))
         return pc.coalesce(card_ids.take(pc.divide(found, len(gaps))), merchant_ids)
 
     def partition_keys(self, card_ids: list[str]) -> list[str]:

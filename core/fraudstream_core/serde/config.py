@@ -4,10 +4,10 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from fraudstream_schemas.config import Policy, Secret
+from fraudstream_schemas.config import Secret, SettingsGroup
 
 
-class SchemaRegistryPolicy(Policy):
+class SchemaRegistryPolicy(SettingsGroup):
     # With a registry, a record in its framing is read by the schema that it names, whatever `write` says.
     url: Secret | None = None
     # Passed to confluent-kafka's SchemaRegistryClient as they are.

@@ -62,7 +62,7 @@ class IngestSerde:
             ours, theirs = np.flatnonzero(is_ours), np.flatnonzero(~is_ours)
             parts = [(ours, decode_transactions(_at(plain, ours), received_ms[ours]))] if len(ours) else []
             rows = ValidatedBatch.merged(parts + ([(theirs, mapped(theirs))] if len(theirs) else []))
-        return _with_framing_errors(rows.with_batch(self.tokens.rows(rows.batch)), plain, errors)
+        return _with_framing_errors(rows.with_batch(self.tokens.tokenise(rows.batch)), plain, errors)
 
     def read_labels(self, values: Sequence[bytes | None]) -> ValidatedBatch:
         plain, errors = self.framing.read_all(values, nulls=False, topic=self._kafka.topics.labels)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 OpenProcessor = Callable[[], AbstractContextManager[Processor]]
 
 
-class Gap(FraudstreamError):
+class OffsetGap(FraudstreamError):
     """The committed offset is out of range: Kafka has deleted or lost records."""
 
 
@@ -133,9 +133,9 @@ class Worker:
             first = firsts[partition]
             offset, metadata = commits.get(partition, Commit(first))
             if offset > ends[partition]:
-                raise Gap(f"The committed offset {offset} lies past the end of {name}: it has lost records")
+                raise OffsetGap(f"The committed offset {offset} lies past the end of {name}: it has lost records")
             if offset < first and not self._skip_gap:
-                raise Gap(
+                raise OffsetGap(
                     f"Offsets {offset} to {first - 1} of {name} were deleted before they were handled. "
                     "To go on without them, run with --skip-gap."
                 )

@@ -57,7 +57,7 @@ class Processor(ABC):
         """Gives up all partitions. `cleanly` says that everything is committed, so that state may be stored."""
 
 
-def committing(batch: InputBatch) -> OutputBatch:
+def output_with_offsets(batch: InputBatch) -> OutputBatch:
     """Returns an output batch with no records, and the offsets that commit this input batch."""
     ranges = batch.offset_ranges().items()
     return OutputBatch(offsets={TopicPartition(batch.topic, each): Commit(offsets.stop) for each, offsets in ranges})

@@ -101,7 +101,7 @@ def redacted_labels(
     """
     # This creates the card key if one of the ids holds the first card number seen.
     ids, sources = (
-        tokens.texts(field, pa.array([getattr(label, field) for label in incoming], pa.string())).to_pylist()
+        tokens.tokenise_column(field, pa.array([getattr(label, field) for label in incoming], pa.string())).to_pylist()
         for field in ("transaction_id", "source")
     )
     has_key = bool((incoming or new_alerts) and tokens.fingerprint())

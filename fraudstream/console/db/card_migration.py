@@ -104,7 +104,7 @@ def _migrate_answers(connection: Connection, tokens: CardTokens) -> None:
         before = batch_with_nulls(
             TRANSACTIONS, {name: pa.array([each[name] for each in decisions], "string") for name in names}
         )
-        for row, decision, ids in zip(rows, decisions, tokens.rows(before).select(names).to_pylist(), strict=True):
+        for row, decision, ids in zip(rows, decisions, tokens.tokenise(before).select(names).to_pylist(), strict=True):
             if decision | ids != decision:
                 connection.execute(delete(answers).where(answers.c.transaction_id == row.transaction_id))
                 safe = {"transaction_id": ids["transaction_id"], "body": msgspec.json.encode(decision | ids)}
@@ -128,7 +128,7 @@ def _migrate_texts(connection: Connection, tokens: CardTokens) -> None:
 def _migrate_result(path: Path, tokens: CardTokens) -> None:
     names = ["transaction_id", "card_id", "merchant_id"]
     before = one_batch(pq.read_table(path, columns=[*names, "reasons"]))
-    after = tokens.rows(batch_with_nulls(TRANSACTIONS, {name: before[name] for name in names}))
+    after = tokens.tokenise(batch_with_nulls(TRANSACTIONS, {name: before[name] for name in names}))
     reasons = before["reasons"].dictionary_encode()
     safe = [
         "; ".join(redacted_reason_text(reason, tokens) for reason in text.split("; "))

@@ -101,7 +101,7 @@ class RuleStore:
         return self._publish(change, by, f"added to the {name} list", detail)
 
     def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
-        listed = _distinct(self._tokens.texts(field, _lines(field, values)))
+        listed = _distinct(self._tokens.tokenise_column(field, _lines(field, values)))
 
         def change(before: RuleSet) -> list[ControlRecord]:
             if len(kept := _without(before.entries, field, listed)) == len(before.entries):

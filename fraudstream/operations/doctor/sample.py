@@ -14,11 +14,11 @@ from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.pan.card_key import CardPolicy
-from fraudstream_core.pan.key_check import CheckedTokens, fingerprints
+from fraudstream_core.pan.key_check import CheckedTokens, key_fingerprints
 from fraudstream_core.pan.masking import masked_record
 from fraudstream_core.serde.ingest import IngestSerde
 from fraudstream_schemas.validation import ValidatedBatch
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.model.model import Model
 
 # More unreadable records than this share are a wrong setting, not a stray record.
@@ -44,13 +44,13 @@ class Sample:
 
     def card_key(self) -> Iterator[Finding]:
         # With a fingerprint on the bus already, agreeing publishes none.
-        if "control" in self._present and fingerprints(self._kafka):
+        if "control" in self._present and key_fingerprints(self._kafka):
             CheckedTokens(self._kafka).check_key(needed=True)
             yield ok("card key", "This machine agrees with the detector.")
 
     def live_model(self) -> Iterator[Finding]:
         if "control" in self._present:
-            with ControlListener(self._kafka, controls := Controls(self._kafka.settings.features)):
+            with ControlListener(self._kafka, controls := ScorerControls(self._kafka.settings.features)):
                 live = controls.releases.latest()
             self._model = live.model if live else None
         if self._model:

@@ -78,7 +78,7 @@ def _read(source: Source, now_ms: int, use_labels: bool, config: FileFormat, tok
     reader, spool = RowReader(source, config, now_ms, use_labels), Spool()
     needs_ids = "transaction_id" not in reader.layout.fields
     time_parts, content_parts, labelled = [np.empty(0, np.int64)], [np.empty(0, np.int64)], False
-    for rows in map((tokens or _temporary_tokens()).rows, reader.batches()):
+    for rows in map((tokens or _temporary_tokens()).tokenise, reader.batches()):
         spool.add(rows)
         time_parts.append(times_ms(rows).copy())
         labelled |= rows["is_fraud"].null_count < len(rows)

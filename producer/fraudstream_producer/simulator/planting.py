@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from fraudstream_core.hashing import fingerprints
 from fraudstream_producer.simulator.fraud import payment_bursts
-from fraudstream_producer.simulator.script import PATTERNS, Fraud, Holiday, Pattern
+from fraudstream_producer.simulator.scenario_schema import PATTERNS, Fraud, Holiday, Pattern
 from fraudstream_schemas.columns import ROWS, TIME, Array, times_ms, to_numpy
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start

@@ -11,7 +11,14 @@ from pydantic import ValidationError
 
 from fraudstream_producer.simulator.fraud import USUAL_PATTERNS
 from fraudstream_producer.simulator.planting import Planter, serial_ids
-from fraudstream_producer.simulator.script import USUAL_FRAUD, BrokenField, Fraud, Holiday, LabelFault, Scenario
+from fraudstream_producer.simulator.scenario_schema import (
+    USUAL_FRAUD,
+    BrokenField,
+    Fraud,
+    Holiday,
+    LabelFault,
+    Scenario,
+)
 from fraudstream_producer.simulator.world import CATEGORIES, COUNTRIES, START_MS, Payments, World
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.columns import ROWS, TIME, Array, batch_with_nulls

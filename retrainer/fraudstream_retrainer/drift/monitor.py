@@ -16,7 +16,7 @@ from fraudstream_retrainer.drift.psi import SCORE, PsiMonitor
 from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS, WEEK_MS
@@ -26,7 +26,7 @@ from fraudstream_scorer.model.model import Model
 _RETRAIN_DAYS = (0, 1, 3, 6, 12)
 
 
-class DriftPolicy(Policy):
+class DriftPolicy(SettingsGroup):
     psi_alarm: float = Field(default=0.25, gt=0)
     min_rows: int = Field(default=1_000, ge=1)
     persistence_days: int = Field(default=3, ge=1)

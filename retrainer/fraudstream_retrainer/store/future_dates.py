@@ -25,7 +25,7 @@ def without_future(payments: pa.RecordBatch, scored_at_ms: int) -> pa.RecordBatc
     return payments.filter(~ahead)
 
 
-def dated_by(labels: pa.RecordBatch | pa.Table, now_ms: int) -> pa.RecordBatch | pa.Table:
+def clamp_report_times(labels: pa.RecordBatch | pa.Table, now_ms: int) -> pa.RecordBatch | pa.Table:
     """Moves future report times back to now. Labels from a replay keep theirs, as it sends them ahead on purpose."""
     ahead = (times_ms(labels, "reported_at") > now_ms + CLOCK_SKEW_MS) & ~to_numpy(_replayed(labels))
     if not ahead.any():
@@ -40,7 +40,7 @@ def redate_stored_labels(history: History, now_ms: int) -> list[int]:
     for day in history.labels.future_days(now_ms, MAX_AHEAD_MS):
         labels = history.labels.read(day)
         if len(misdated := labels.filter(pc.invert(_replayed(labels)))):
-            history.labels.add(dated_by(misdated, now_ms))
+            history.labels.add(clamp_report_times(misdated, now_ms))
             days.append(day)
     return days
 

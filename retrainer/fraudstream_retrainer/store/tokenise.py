@@ -25,7 +25,7 @@ class ArchiveTokeniser:
         self.fingerprint = tokens.fingerprint()
 
     def transactions(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        batch = self._tokens.rows(batch)
+        batch = self._tokens.tokenise(batch)
         if not self.fingerprint or LABEL_ID in batch.schema.names:
             return batch
         ids = batch["transaction_id"]
@@ -36,7 +36,11 @@ class ArchiveTokeniser:
 
     def labels(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         for name in ("transaction_id", "source"):
-            safe = self._tokens.label_ids(batch[name]) if self.fingerprint else self._tokens.texts(name, batch[name])
+            safe = (
+                self._tokens.label_ids(batch[name])
+                if self.fingerprint
+                else self._tokens.tokenise_column(name, batch[name])
+            )
             batch = batch.set_column(batch.schema.get_field_index(name), name, safe)
         return batch
 

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD
 from fraudstream_schemas.time import DAY_MS
 
@@ -15,7 +15,7 @@ DEFAULT_SHARE = 0.01
 _MIN_DECLINES = 20
 
 
-class Budget(Policy):
+class Budget(SettingsGroup):
     share: float | None = Field(default=None, gt=0, le=1)
     per_day: float | None = Field(default=None, gt=0)
     miss_cost: float | None = Field(default=None, gt=0)

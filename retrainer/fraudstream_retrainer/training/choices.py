@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 
 ModelName = Literal[
     "xgboost", "logistic", "svm", "forest", "boosting", "mlp", "stack", "lda", "cart", "knn", "pca-svm", "mars-ann-cbr"
@@ -16,7 +16,7 @@ IMBALANCES: tuple[Imbalance, ...] = get_args(Imbalance)
 CASE_BASED: tuple[ModelName, ...] = ("knn", "mars-ann-cbr")
 
 
-class ModelChoice(Policy):
+class ModelChoice(SettingsGroup):
     model: ModelName = "xgboost"
     # Unset, the default XGBoost searches for a weight of frauds, and every other model has "none".
     imbalance: Imbalance | None = None

@@ -7,7 +7,7 @@ from typing import Self
 import pyarrow as pa
 
 from fraudstream_core.control.index import key_of
-from fraudstream_core.control.records import readable_control
+from fraudstream_core.control.records import try_decode_control
 from fraudstream_core.kafka.commits import transaction
 from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Transport
@@ -33,7 +33,7 @@ class RuleSet:
                 continue
             if not message.value:
                 rule_set.rule_records = [record for record in rule_set.rule_records if record.key != key]
-            record = readable_control(message)
+            record = try_decode_control(message)
             if isinstance(record, Chunk):
                 chunks[record.index] = record
             elif isinstance(record, Lists):

@@ -11,14 +11,14 @@ from pydantic import Field, field_validator, model_validator
 from fraudstream_producer.simulator.fraud import USUAL_PATTERNS
 from fraudstream_producer.simulator.world import START_MS
 from fraudstream_schemas.columns import TEXT_FIELDS, TIME, Array, times_ms, with_column
-from fraudstream_schemas.config import Policy
+from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.time import DAY_MS, Duration
 
 _MAX_CARD_DAYS = 20_000_000
 _Hour = Annotated[float, Field(ge=0, le=24)]
 
 
-class Pattern(Policy):
+class Pattern(SettingsGroup):
     """Describes an incident of fraud: about so many `payments` on one card, about `gap` apart."""
 
     payments: float = Field(default=3, ge=1, le=100)
@@ -53,7 +53,7 @@ PATTERNS = {
 }
 
 
-class Span(Policy):
+class Span(SettingsGroup):
     """A period of a scenario. Without `days`, it lasts to the end."""
 
     from_day: float = Field(default=0, ge=0, le=10_000)
@@ -142,7 +142,7 @@ USUAL_FRAUD = (
 )
 
 
-class Scenario(Policy):
+class Scenario(SettingsGroup):
     name: str
     cards: int = Field(default=2_000, ge=1)
     days: int = Field(default=180, ge=1, le=700)
