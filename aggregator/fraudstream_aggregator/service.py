@@ -162,15 +162,13 @@ class AggregatorProcessor(Processor):
         moves, partition_map = self._partitions.moves, self._partitions.partition_map
         offsets, repeats, rebuilt = batch.offsets[rows.positions], self._aggregator.repeats, int(replayed.sum())
         self._health.count(skipped_records=int((skipped(rows, len(batch)) & ~replayed).sum()))
-        rows = self._aggregator.aggregate(
-            rows,
-            offsets,
-            moves.merging(spans, rows.batch["card_id"], offsets)
-            if moves
-            else [(each.cards, each.rows) for each in spans],
-            replayed[rows.positions],
-            lambda: partition_map.split | moves.out_of_order if moves and moves.out_of_order else partition_map.split,
-        )
+
+        def split_cards() -> set[str]:
+            return partition_map.split | moves.out_of_order if moves and moves.out_of_order else partition_map.split
+
+        card_ids = rows.batch["card_id"]
+        parts = moves.merging(spans, card_ids, offsets) if moves else [(each.cards, each.rows) for each in spans]
+        rows = self._aggregator.aggregate(rows, offsets, parts, replayed[rows.positions], split_cards)
         self._health.count(records=len(batch) - rebuilt, rebuilt_records=rebuilt)
         self._health.count(repeats=self._aggregator.repeats - repeats)
         return rows

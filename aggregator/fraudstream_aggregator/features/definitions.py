@@ -4,7 +4,6 @@ To add a measure, add it to `CardMeasure` here, compute it in `windows._measure`
 `explain/wording.py`. A `MerchantMeasure` is computed in `merchants._build_table` instead.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
@@ -68,10 +67,7 @@ class MerchantMeasure(IntEnum):
     DAYS_SINCE_GENUINE = auto()
 
 
-_MEASURES: dict[str, Mapping[str, CardMeasure | MerchantMeasure]] = {
-    "card": CardMeasure.__members__,
-    "merchant": MerchantMeasure.__members__,
-}
+_MEASURES: dict[str, type[CardMeasure | MerchantMeasure]] = {"card": CardMeasure, "merchant": MerchantMeasure}
 
 USUAL_WINDOW = Duration("30d")
 # A payment is outsized above the usual amount times the first, and tiny below it divided by the second.
@@ -129,9 +125,9 @@ class WindowedFeature:
     def parse(cls, name: str) -> "WindowedFeature":
         entity, _, rest = name.partition("_")
         measure, _, window = rest.rpartition("_")
-        measures = _MEASURES.get(entity)
-        if measures is None:
+        if entity not in _MEASURES:
             raise ValueError(f"{name!r} is no feature; a name is like card_count_15m or merchant_count_7d")
+        measures = _MEASURES[entity].__members__
         if measure.upper() not in measures:
             raise ValueError(f"{name!r} has no known measure; choose from {', '.join(measures).lower()}")
         feature = cls(name, measures[measure.upper()], Duration(window))

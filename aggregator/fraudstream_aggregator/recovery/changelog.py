@@ -41,10 +41,8 @@ class Changelog:
 
     def add(self, table: Array, output: OutputBatch) -> None:
         self._tables.append(table)
-        topic, header = (
-            self._kafka.history_topic,
-            {headers.MOVED: str(table[0, KEY]), headers.FORMAT: str(STATE_FORMAT)},
-        )
+        topic = self._kafka.history_topic
+        header = {headers.MOVED: str(table[0, KEY]), headers.FORMAT: str(STATE_FORMAT)}
         rows = self._kafka.size_limits.value_bytes(topic) // _ROW_BYTES
         values = [table[start : start + rows].tobytes() for start in range(0, len(table), rows)]
         output.add(Records(topic, values, repeat(self._key), repeat(self._partition), header))

@@ -41,9 +41,8 @@ class ClockCheck:
         for partition in np.unique(partitions[ahead]).tolist():
             refused, last_reading = offsets[ahead[partitions[ahead] == partition]], self._own.get(partition)
             start = last_reading.start if last_reading and last_reading.present_ms == minute_ms else int(refused.min())
-            reading = ClockReading(
-                partition, start, int(refused.max()) + 1, minute_ms, topic_id=self._recovery.topic_id
-            )
+            stop = int(refused.max()) + 1
+            reading = ClockReading(partition, start, stop, minute_ms, topic_id=self._recovery.topic_id)
             self._own[partition] = reading
             self._earlier[partition].append(reading)
             self._recovery.add(reading, output)

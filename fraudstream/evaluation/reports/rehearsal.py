@@ -42,8 +42,7 @@ def event_log(result: PolicyResult) -> list[dict[str, str]]:
     events = []
     for report in result.alarms():
         events.append((report.window_end, f"alarm: {report.kind}", f"{report.detail}. Response: {report.response}"))
-    for report in result.rollbacks():
-        events.append((report.window_end, "rollback", report.response))
+    events += [(report.window_end, "rollback", report.response) for report in result.rollbacks()]
     for model in result.models:
         events.append((model.trained_at, "promoted" if model.promoted else "refused", f"{model.trigger}: {model.why}"))
     events.sort(key=lambda event: event[0])

@@ -28,14 +28,11 @@ def cluster_cards(surprisals: coo_array, min_cards: int) -> Array:
     neighbours = SparseRows.of(linked + linked.T + eye_array(cards), np.ones(cards))
     similarity = _similarity(neighbours, first.astype(np.int64), second.astype(np.int64))
 
-    def degrees(kept: Array) -> Array:
-        return np.bincount(np.r_[first[kept], second[kept]], minlength=cards)
-
     def graph(kept: Array, values: Array) -> csr_array:
         return csr_array((values[kept], (first[kept], second[kept])), surprisals.shape)
 
     kept = similarity >= _MIN_SIMILARITY
-    supported = degrees(kept) > 1
+    supported = np.bincount(np.r_[first[kept], second[kept]], minlength=cards) > 1
     kept &= (supported[first] & supported[second]) | (surprisals.data >= math.log(cards) + _LONE_LINK_MARGIN)
     groups = connected_components(graph(kept, similarity), directed=False)[1]
 

@@ -34,23 +34,21 @@ class Flows:
         for table in (sent, returned):
             table.resize((payments.card_count, payments.card_count))
         self._transfers = csr_array(sent + returned.T)
+        self._transfer_balances = balance(self._transfers.sum(axis=0), self._transfers.sum(axis=1))
 
     def balances(self) -> Array:
         """Returns each card's balance on transfers or on refunds, whichever is higher, or NaN if no money came in."""
         paid, refunded = (np.bincount(self._payments.cards.codes, cents) for cents in (self._paid, self._refunded))
-        scores = np.maximum(self._transfer_balances(), balance(refunded, paid))
+        scores = np.maximum(self._transfer_balances, balance(refunded, paid))
         return np.where(self._transfers.sum(axis=0) + refunded > 0, scores, np.nan)
 
     def links(self, max_cards: int) -> Links:
         cycles, laundering = self._cycles(max_cards), self._refund_laundering(max_cards)
         return Links.decisive((cycles + cycles.T + laundering @ laundering.T).sign())
 
-    def _transfer_balances(self) -> Array:
-        return balance(self._transfers.sum(axis=0), self._transfers.sum(axis=1))
-
     def _cycles(self, max_cards: int) -> csr_array:
         """Returns the transfers within small sets of balanced cards, in which money comes back and most of it stays."""
-        balanced, flows = self._transfer_balances() >= _MIN_BALANCE, self._transfers.tocoo()
+        balanced, flows = self._transfer_balances >= _MIN_BALANCE, self._transfers.tocoo()
         kept = balanced[flows.row] & balanced[flows.col]
         graph = csr_array((flows.data[kept], (flows.row[kept], flows.col[kept])), flows.shape)
         cycles = connected_components(graph, connection="strong")[1]
