@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_aggregator.controls import MerchantControls
+from fraudstream_aggregator.features.merchants import MerchantControls
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.recovery.partitions import Partitions
 from fraudstream_aggregator.settings import AggregatorSettings

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream.settings import Settings
-from fraudstream_aggregator.controls import MerchantControls
+from fraudstream_aggregator.features.merchants import MerchantControls
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_producer.stream import Stream

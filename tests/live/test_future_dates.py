@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.operations.doctor.clocks import closed_days
-from fraudstream_aggregator.controls import MerchantControls
+from fraudstream_aggregator.features.merchants import MerchantControls
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import read_index
 from fraudstream_retrainer.deployment.manual import promote

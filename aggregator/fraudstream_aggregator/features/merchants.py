@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_aggregator.features.definitions import MerchantMeasure, WindowedFeature
+from fraudstream_aggregator.features.definitions import FeaturePolicy, MerchantMeasure, WindowedFeature
+from fraudstream_core.control.handler import ControlHandler
 from fraudstream_core.hashing import ABSENT, index_in
 from fraudstream_core.kernels import kernel
+from fraudstream_schemas.codecs.arrow import from_arrow
 from fraudstream_schemas.columns import Array, to_numpy
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MERCHANT_DAYS_IN_FORCE, MerchantChanges
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MERCHANT_DAYS_IN_FORCE, ControlRecord, MerchantChanges
 from fraudstream_schemas.time import DAY_MS, SIX_HOURS_MS, to_ms
 
 # A row of statistics covers one merchant's labelled payments on one day. Its run is the frauds after its last genuine
@@ -174,3 +176,21 @@ def _look_up(table: _Table, is_time: Array, merchants: Array, times: Array, rows
             for feature in range(len(is_time)):
                 value = values[table_row, feature]
                 features[feature, row] = (times[row] - value) / DAY_MS if is_time[feature] else value
+
+
+class MerchantControls(ControlHandler):
+    BLOB_PREFIXES = ("tallies/",)
+
+    def __init__(self, features: FeaturePolicy) -> None:
+        super().__init__()
+        self.merchants = MerchantRisk(features.merchant_features)
+
+    def prepare(self) -> None:
+        self.merchants.prepare()
+
+    def _apply(self, record: ControlRecord) -> None:
+        if isinstance(record, MerchantChanges):
+            self.merchants.add(record, from_arrow(self._take_blob(record.blob)))
+
+    def _remove(self, key: str) -> None:
+        self.merchants.remove(key)
