@@ -1,7 +1,7 @@
 """Keeps a command from writing over what it reads."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,11 +53,9 @@ def _always_read(settings: "Settings") -> list[Path | None]:
     ]
 
 
-def _inodes(paths: Iterable[Path]) -> list[tuple[int, int]]:
-    """Returns the device and inode of each path that exists. They are the same under every link to a file."""
-    found = []
+def _inodes(paths: Iterable[Path]) -> Iterator[tuple[int, int]]:
+    """Yields the device and inode of each path that exists. They are the same under every link to a file."""
     for path in paths:
         with suppress(OSError):
             status = path.stat()
-            found.append((status.st_dev, status.st_ino))
-    return found
+            yield status.st_dev, status.st_ino

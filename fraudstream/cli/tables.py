@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from fraudstream.operations.printable import printable
@@ -32,9 +32,7 @@ def format_value(value: Any) -> str:
 
 def labelled(rows: Iterable[Sequence[RenderableType]], label_style: str = "bold") -> Table:
     """Returns a grid of labels with a text beside each. A long text wraps within its column."""
-    grid = Table.grid(padding=(0, _GAP))
-    grid.add_column(style=label_style, overflow="fold")
-    grid.add_column(overflow="fold")
+    grid = Table.grid(Column(style=label_style, overflow="fold"), Column(overflow="fold"), padding=(0, _GAP))
     for row in rows:
         grid.add_row(*row)
     return grid

@@ -56,9 +56,8 @@ def checked_condition(condition: str, tokens: CardTokens, not_card_numbers: bool
     """Returns the rule's condition with each of its texts passed through `stored_values`."""
 
     def stored(field: str, text: str) -> str:
-        return stored_values(field, pa.array([text], pa.string()), tokens, not_card_numbers, "A value of the rule")[
-            0
-        ].as_py()
+        values = pa.array([text], pa.string())
+        return stored_values(field, values, tokens, not_card_numbers, "A value of the rule")[0].as_py()
 
     if tests_leading_digits(condition) and tokens.makes_tokens():
         raise RequestError("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")

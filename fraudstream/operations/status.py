@@ -8,6 +8,7 @@ import msgspec
 
 from fraudstream.operations.dead_letters import dead_letters
 from fraudstream.run.fused import is_fused
+from fraudstream.run.lost_offsets import input_topics
 from fraudstream_core.control.records import read_index
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.drift import DriftReport
@@ -19,9 +20,7 @@ _DRIFT_FIELDS = ("window_end", "model", "status", "score_psi", "drifted", "budge
 def status(kafka: Kafka, seconds: float) -> dict[str, Any]:
     """Returns the live model, the last drift report, and each role's lag and its rate over `seconds`."""
     topics = kafka.topics
-    reads = {"aggregator": topics.transactions, "scorer": topics.features, "retrainer": topics.features}
-    if kafka.settings.rekey_from:
-        reads = {"rekeyer": kafka.settings.rekey_from} | reads
+    reads = input_topics(kafka) | {"retrainer": topics.features}
     # Raises at once if Kafka or the topics are missing.
     kafka.partitions(topics.transactions)
     workers = {role: kafka.members(role) for role in reads}

@@ -74,11 +74,7 @@ def _scored(kafka: Transport) -> Progress:
     with closing(kafka.read_all(kafka.topics.features)) as records:
         for record in records:
             header = headers.numbers(record)
-            source, end, scored = (
-                header.get(headers.SOURCE),
-                header.get(headers.SOURCE_OFFSET),
-                header.get(headers.SCORED),
-            )
+            source, end, scored = map(header.get, (headers.SOURCE, headers.SOURCE_OFFSET, headers.SCORED))
             if source is None or (scored == 1 and not unscored) or (first_id := _first_id(record)) is None:
                 continue
             if scored != 1:

@@ -15,8 +15,7 @@ app = typer.Typer()
 @app.command()
 def token(
     words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NUMBER]", help="By default, one a line from standard input."),
+        list[str] | None, typer.Argument(metavar="[NUMBER]", help="By default, one a line from standard input.")
     ] = None,
     transaction_id: Annotated[
         bool, typer.Option("--transaction-id", help="It is a transaction's id that holds its card's number.")

@@ -130,9 +130,8 @@ def add_entries(
 ) -> None:
     """Put values on a list."""
     with _store() as store:
-        version = store.add_entries(
-            name, field, _all_values(values, file), duration, note, _operator(), not_card_numbers
-        )
+        listed = _all_values(values, file)
+        version = store.add_entries(name, field, listed, duration, note, _operator(), not_card_numbers)
     show({"version": version}, as_json)
 
 
@@ -160,7 +159,6 @@ def show_entries(
 
 @contextmanager
 def _accounts() -> Iterator["Accounts"]:
-
     with importing_extra("console"):
         from fraudstream.console.auth.accounts import Accounts
         from fraudstream.console.db.database import Database
@@ -170,7 +168,6 @@ def _accounts() -> Iterator["Accounts"]:
 
 @contextmanager
 def _store() -> Iterator["RuleStore"]:
-
     with importing_extra("console"):
         from fraudstream.console.db.database import Database
         from fraudstream.console.rules.store import RuleStore

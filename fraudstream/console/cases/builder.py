@@ -85,10 +85,8 @@ def store_labels(connection: Connection, incoming: Iterable[Label]) -> None:
         new = upsert(connection, labels)
         changed = {name: new.excluded[name] for name in ("is_fraud", "reported_ms", "source")}
         later = new.excluded.reported_ms >= labels.c.reported_ms
-        connection.execute(
-            new.on_conflict_do_update(index_elements=["transaction_id"], set_=changed, where=later),
-            list(latest.values()),
-        )
+        statement = new.on_conflict_do_update(index_elements=["transaction_id"], set_=changed, where=later)
+        connection.execute(statement, list(latest.values()))
 
 
 def redacted_labels(

@@ -101,9 +101,8 @@ def _migrate_answers(connection: Connection, tokens: CardTokens) -> None:
     names = ["transaction_id", "card_id"]
     for rows in _pages(connection, answers):
         decisions = [msgspec.json.decode(row.body) for row in rows]
-        before = batch_with_nulls(
-            TRANSACTIONS, {name: pa.array([each[name] for each in decisions], "string") for name in names}
-        )
+        columns = {name: pa.array([each[name] for each in decisions], "string") for name in names}
+        before = batch_with_nulls(TRANSACTIONS, columns)
         for row, decision, ids in zip(rows, decisions, tokens.tokenise(before).select(names).to_pylist(), strict=True):
             if decision | ids != decision:
                 connection.execute(delete(answers).where(answers.c.transaction_id == row.transaction_id))

@@ -2,20 +2,8 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Double,
-    ForeignKey,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    Table,
-    TypeDecorator,
-    types,
-)
+from sqlalchemy import Column, ForeignKey, Index, MetaData, Table, types
+from sqlalchemy.types import BigInteger, Boolean, Double, Integer, LargeBinary, TypeDecorator
 
 
 def storable(text: str) -> str:

@@ -33,10 +33,8 @@ def count(connection: Connection, batches: Sequence[tuple[int, pa.RecordBatch]])
 
     new = upsert(connection, counters)
     added = {"total": counters.c.total + new.excluded.total}
-    connection.execute(
-        new.on_conflict_do_update(index_elements=["name", "start_ms"], set_=added),
-        [{"name": name, "start_ms": start_ms, "total": total} for (name, start_ms), total in totals.items()],
-    )
+    increments = [{"name": name, "start_ms": start_ms, "total": total} for (name, start_ms), total in totals.items()]
+    connection.execute(new.on_conflict_do_update(index_elements=["name", "start_ms"], set_=added), increments)
     connection.execute(delete(counters).where(counters.c.name == RATE, counters.c.start_ms < wall_clock_ms() - HOUR_MS))
     # The median, so that one mistyped year does not move the clock.
     clock = {"time_ms": int(np.median(times))}

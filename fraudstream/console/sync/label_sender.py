@@ -21,10 +21,9 @@ def send_labels(kafka: Kafka, database: Database, stop: Event) -> None:
         stopping = False
         while not stopping:
             stopping = stop.wait(0.2)
+            oldest = select(unsent_labels.c.body).order_by(unsent_labels.c.id).limit(5_000)
             with database.reading() as connection:
-                bodies = list(
-                    connection.scalars(select(unsent_labels.c.body).order_by(unsent_labels.c.id).limit(5_000))
-                )
+                bodies = list(connection.scalars(oldest))
             if not bodies:
                 continue
             keys = [msgspec.json.decode(body)["transaction_id"] for body in bodies]

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.server import listening
@@ -35,12 +35,9 @@ def open_console(detector: LocalDetector, address: tuple[str, int]) -> str:
     detector.start_roles("console")
     while True:
         detector.require_running()
-        try:
-            socket.create_connection(address, 1).close()
-        except OSError:
-            time.sleep(0.1)
-        else:
+        with suppress(OSError), socket.create_connection(address, 1):
             return (
                 f"The console is open. This link signs you in once:\n\n  {link}\n\n"
                 f"The user {_USER} has the password {admin.password} and the token {admin.token}"
             )
+        time.sleep(0.1)

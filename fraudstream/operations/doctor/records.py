@@ -59,9 +59,8 @@ def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, records: In
     detail = "Cards are not on the partitions that `warm`, `replay` and the HTTP API would give them."
     for name, partitioner in PARTITIONERS.items():
         if [partitioner(key, count) for key in plain] == seen:
-            yield warning(
-                "keys", detail, f'Set partitioner = "{name}_random" in [bus.client], as your producers have it.'
-            )
+            mend = f'Set partitioner = "{name}_random" in [bus.client], as your producers have it.'
+            yield warning("keys", detail, mend)
             return
     if keyless := records.keys.null_count:
         yield fault("keys", f"{keyless:,} of {len(records):,} records have no key, so cards will be split.", rekey)
@@ -83,22 +82,16 @@ def times(batch: pa.RecordBatch, records: InputBatch) -> Iterator[Finding]:
     hours = (times_ms(batch) - records.timestamps_ms) / HOUR_MS
     low, middle, high = np.quantile(hours, [0.25, 0.5, 0.75])
     if 0.45 < abs(middle) < 14.1 and high - low < 0.1:
-        yield warning(
-            "times",
-            f"Payments are dated {abs(middle):.1f} hours {'after' if middle > 0 else 'before'} they reached Kafka.",
-            "If their times are local and name no zone, set time_zone in [mapping].",
-        )
+        detail = f"Payments are dated {abs(middle):.1f} hours {'after' if middle > 0 else 'before'} they reached Kafka."
+        yield warning("times", detail, "If their times are local and name no zone, set time_zone in [mapping].")
 
 
 def card_numbers(batch: pa.RecordBatch) -> Iterator[Finding]:
     """Warns if nearly all card ids pass the Luhn check, which one in ten other long ids does by chance."""
     cards = batch["card_id"].drop_null().unique()
     if len(cards) >= 5 and (CardNumbers.of(cards).lengths > 0).mean() > 0.9:
-        yield warning(
-            "card numbers",
-            "The card ids look like real numbers, and with cards.tokenise = false they are stored as they come.",
-            "Unless they are tokens of the same form, remove that setting.",
-        )
+        detail = "The card ids look like real numbers, and with cards.tokenise = false they are stored as they come."
+        yield warning("card numbers", detail, "Unless they are tokens of the same form, remove that setting.")
 
 
 def fields(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
@@ -113,41 +106,31 @@ def _missing_fields(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
         detail = f"{cardless:,} of {len(batch):,} payments have no card_id, and would be dead letters."
         yield finding("fields", detail, "Name the card's field in [mapping] columns.")
 
-    def usual_share(inputs: list[str]) -> float:
-        return max((1 - reference[name].shares[-1] if name in reference else 0 for name in inputs), default=0)
-
     shares = {
         field: (1 - batch[field].null_count / len(batch), [n for n in names if any(word in n for word in words)])
         for field, words in _READ_BY.items()
     }
     shares |= {name: (float(np.mean(~np.isnan(values))), [name]) for name, values in _attributes(model, batch).items()}
     for field, (share, inputs) in shares.items():
-        if (usual := usual_share(inputs)) * len(batch) >= _MIN_RECORDS / 3 and share < usual / _MAX_RATIO:
-            yield fault(
-                "fields",
-                f"{field} is in {share:.0%} of payments. The model uses it, and had it in {usual:.0%} or more.",
-                "Name the field in [mapping] columns, or train without it.",
-            )
+        usual = max((1 - reference[name].shares[-1] if name in reference else 0 for name in inputs), default=0)
+        if usual * len(batch) >= _MIN_RECORDS / 3 and share < usual / _MAX_RATIO:
+            detail = f"{field} is in {share:.0%} of payments. The model uses it, and had it in {usual:.0%} or more."
+            yield fault("fields", detail, "Name the field in [mapping] columns, or train without it.")
 
 
 def _unusual_values(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
     usual, now = float(np.median(model.inputs.amount_quantiles)), float(np.median(to_numpy(batch["amount"])))
     if usual > 0 and now > 0 and not 1 / _MAX_RATIO < now / usual < _MAX_RATIO:
-        yield fault(
-            "fields",
-            f"The median amount is {now / usual:.2g} times that in training.",
-            "Set minor_units in [mapping], so that the topic and the training file give the same unit.",
-        )
+        detail = f"The median amount is {now / usual:.2g} times that in training."
+        mend = "Set minor_units in [mapping], so that the topic and the training file give the same unit."
+        yield fault("fields", detail, mend)
     for name, known in model.inputs.shares.items():
         values = pc.ascii_lower(batch[SHARES[name]].drop_null())
         if name in model.inputs.names and len(values) >= _MIN_RECORDS and sum(known.values()) > 0.5:
             unseen = 1 - to_numpy(pc.is_in(values, pa.array(list(known), pa.string()))).mean()
             if unseen > 0.8:
-                yield fault(
-                    "fields",
-                    f"{unseen:.0%} of payments have a {SHARES[name]} that the model has never seen.",
-                    "Spell the codes on the topic as in the training file, or train again.",
-                )
+                detail = f"{unseen:.0%} of payments have a {SHARES[name]} that the model has never seen."
+                yield fault("fields", detail, "Spell the codes on the topic as in the training file, or train again.")
 
 
 def _attributes(model: Model, batch: pa.RecordBatch) -> dict[str, Array]:

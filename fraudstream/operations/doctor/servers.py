@@ -40,7 +40,6 @@ def redis(settings: Settings) -> Iterator[Finding]:
         for key in (keys.marker(0), keys.figures_prefix):
             client.eval("return redis.call('EXISTS', KEYS[1])", 1, key)
         # INFO has the eviction policy too, and managed services that block CONFIG allow it.
-        nodes: dict[str, Any]
         if isinstance(client, RedisCluster):
             nodes = {f"Node {node.name}": client.get_redis_connection(node).info() for node in client.get_primaries()}
         else:
@@ -56,14 +55,9 @@ def _node(name: str, info: dict[str, Any]) -> Iterator[Finding]:
     if policy != "noeviction":
         # Our keys have no expiry, which the volatile policies look for.
         finding = fault if limit and policy.startswith("allkeys") else warning
-        yield finding(
-            "redis",
-            f"{name} has the eviction policy {policy}. Each eviction of our keys makes a worker stop and rebuild.",
-            "Run `CONFIG SET maxmemory-policy noeviction`, and put that in the server's settings.",
-        )
+        detail = f"{name} has the eviction policy {policy}. Each eviction of our keys makes a worker stop and rebuild."
+        mend = "Run `CONFIG SET maxmemory-policy noeviction`, and put that in the server's settings."
+        yield finding("redis", detail, mend)
     if limit and info["used_memory"] > _NEARLY_FULL * limit:
-        yield warning(
-            "redis",
-            f"{name} uses {info['used_memory'] / limit:.0%} of its memory limit. When it is full, decisions stop.",
-            "Raise maxmemory, or add nodes to the cluster.",
-        )
+        detail = f"{name} uses {info['used_memory'] / limit:.0%} of its memory limit. When it is full, decisions stop."
+        yield warning("redis", detail, "Raise maxmemory, or add nodes to the cluster.")

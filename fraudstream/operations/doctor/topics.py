@@ -111,11 +111,9 @@ def offset_gaps(kafka: Kafka, present: Plans) -> Iterator[Finding]:
         if plan := present.get(purpose):
             firsts, committed = kafka.offsets(plan.name, end=False), kafka.committed(role, plan.name)
             if lost := sum(max(0, firsts[partition] - offset) for partition, offset in committed.items()):
-                yield fault(
-                    "offsets",
-                    f"{lost:,} offsets of {plan.name} were deleted before the {role} handled them.",
-                    "Send those payments again if you can, and then start it once with --skip-gap.",
-                )
+                detail = f"{lost:,} offsets of {plan.name} were deleted before the {role} handled them."
+                mend = "Send those payments again if you can, and then start it once with --skip-gap."
+                yield fault("offsets", detail, mend)
 
 
 def _alter(plan: TopicPlan, change: str) -> str:
@@ -125,10 +123,8 @@ def _alter(plan: TopicPlan, change: str) -> str:
 def _topic_retention(purpose: str, plan: TopicPlan, config: dict[str, str], history_ms: int) -> Iterator[Finding]:
     policy, kept_ms = config.get("cleanup.policy", "delete"), int(config.get("retention.ms", FOREVER))
     limited = int(config.get("retention.bytes", FOREVER)) != FOREVER
-    if purpose in LARGE_RECORDS and int(config.get("max.message.bytes", 2**31)) < SMALLEST_LIMIT:
-        detail = (
-            f"{plan.name} takes records of at most {int(config['max.message.bytes']):,} bytes, and ours are larger."
-        )
+    if purpose in LARGE_RECORDS and (max_bytes := int(config.get("max.message.bytes", 2**31))) < SMALLEST_LIMIT:
+        detail = f"{plan.name} takes records of at most {max_bytes:,} bytes, and ours are larger."
         yield fault("retention", detail, _alter(plan, "max.message.bytes=1048588"))
     if plan.compacted:
         if "delete" in policy and (kept_ms != FOREVER or limited):
