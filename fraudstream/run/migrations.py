@@ -22,7 +22,7 @@ from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import NOT_TOKENISING, CardTokens
 from fraudstream_core.redis_client import connect_redis
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
-from fraudstream_schemas.columns import one_batch
+from fraudstream_schemas.columns import one_batch, with_column
 from fraudstream_schemas.control import Chunk, KeyFingerprint, Rule, Rules
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_scorer.rules.card_numbers import redacted_condition, tests_leading_digits, tokenised_condition
@@ -114,9 +114,7 @@ def _safe_entries(rule_set: RuleSet, tokens: CardTokens) -> pa.Table | None:
         chosen = pc.equal(entries["field"], field)
         values = pc.replace_with_mask(values, chosen, tokens.tokenise_column(field, values.filter(chosen)))
     notes = pa.array(map(tokens.masked, notes.dictionary.to_pylist()), pa.string()).take(notes.indices)
-    safe = entries
-    for name, column in (("value", values), ("note", notes)):
-        safe = safe.set_column(safe.schema.get_field_index(name), name, column)
+    safe = with_column(with_column(entries, "value", values), "note", notes)
     return None if safe.equals(entries) else pa.table(safe)
 
 
