@@ -29,7 +29,7 @@ class Partition:
         self._aggregator, self._store = Aggregator(FeaturePolicy(**settings), MerchantRisk([]), precise=True), store
         plan, clock, self._offset = self._aggregator.plan, None, 0
         if store and (marker := store.claim()).offset:
-            clock = watermark.resumed(marker.clock, marker.retention_ms, plan.retention_ms, NOW_MS)
+            clock = watermark.resumed(marker.event_clock, marker.retention_ms, plan.retention_ms, NOW_MS)
             self._offset = marker.offset
         self.cards, self._stored = CardCache(plan, store and store.read, clock), self._offset
 

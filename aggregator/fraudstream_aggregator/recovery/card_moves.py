@@ -94,14 +94,14 @@ class CardMoves:
 
     def expired(self, cards: CardCache) -> bool:
         """Whether the migration is over, and every payment on a card's former partition is past retention."""
-        forgotten_before = cards.clock[NOW] - self._kafka.settings.state_retention_ms
+        forgotten_before = cards.event_clock[NOW] - self._kafka.settings.state_retention_ms
         return not self.in_progress and forgotten_before > self._growth.found_ms + GRACE_MS + MAX_AHEAD_MS
 
     def restore(self, partition: int, cards: CardCache, replayed: range) -> None:
         self._changelogs[partition] = Changelog(self._kafka, self._recovery.topic_id, partition, replayed)
         for start in self._recovery.records(InheritedStart):
-            if start.partition == partition and replayed.start == 0 and cards.clock[STARTED_AT] == NEVER:
-                cards.clock[STARTED_AT] = start.started_at_ms
+            if start.partition == partition and replayed.start == 0 and cards.event_clock[STARTED_AT] == NEVER:
+                cards.event_clock[STARTED_AT] = start.started_at_ms
 
     def close(self) -> None:
         for each in filter(None, (self._pending, *self._changelogs.values())):
@@ -205,8 +205,10 @@ class CardMoves:
         return span.rows.stop
 
     def _inherit_start(self, span: PartitionSlice, markers: list[CheckpointMarker], output: OutputBatch) -> None:
-        """Starts an added partition's clock with the others', or its new cards would be flagged as partial."""
-        if span.committed == 0 and span.cards.clock[STARTED_AT] == NEVER:
-            starts = (complete_from(each.clock, each.retention_ms) for each in markers if each.clock is not None)
-            span.cards.clock[STARTED_AT] = started_at = max(starts)
+        """Starts an added partition's event clock with the others', or its new cards would be flagged as partial."""
+        if span.committed == 0 and span.cards.event_clock[STARTED_AT] == NEVER:
+            starts = (
+                complete_from(each.event_clock, each.retention_ms) for each in markers if each.event_clock is not None
+            )
+            span.cards.event_clock[STARTED_AT] = started_at = max(starts)
             self._recovery.add(InheritedStart(span.partition, started_at, topic_id=self._recovery.topic_id), output)

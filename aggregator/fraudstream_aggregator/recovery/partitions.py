@@ -59,10 +59,10 @@ class Partition:
         self.all_in_memory = marker.cards == 0
         # How far its cards had been forgotten when the topic's partitions were last counted.
         self.counted_at_ms = NEVER
-        clock = marker.clock
-        if clock is not None:
-            clock = watermark.resumed(clock, marker.retention_ms, plan.retention_ms, wall_clock_ms())
-        self.cards, self._on_new = CardCache(plan, self._load, clock), on_new
+        event_clock = marker.event_clock
+        if event_clock is not None:
+            event_clock = watermark.resumed(event_clock, marker.retention_ms, plan.retention_ms, wall_clock_ms())
+        self.cards, self._on_new = CardCache(plan, self._load, event_clock), on_new
 
     def changes(self) -> Checkpoint | None:
         return self.cards.checkpoint(self.stored, self.position) if self.position > self.stored else None
@@ -109,7 +109,7 @@ class Partitions:
         if marker.offset is not None and marker.offset < first_offset:
             log.warning("The state of partition %d in Redis does not join its log, so it goes", number)
             marker = store.claim(discard=True)
-        elif marker.clock is not None and watermark.in_the_future(marker.clock, wall_clock_ms()):
+        elif marker.event_clock is not None and watermark.in_the_future(marker.event_clock, wall_clock_ms()):
             log.warning("The state of partition %d in Redis is dated in the future, so it goes", number)
             marker = store.claim(discard=True)
         partition = self.owned[number] = Partition(assignment, store, marker, self._aggregator.plan, self._on_new)

@@ -25,7 +25,7 @@ class Checkpoint:
     """A copy of the cards that changed, as they stood before the record at `offset`."""
 
     offset: int
-    clock: Array
+    event_clock: Array
     retention_ms: int
     card_ids: pa.Array
     words: Array
@@ -34,7 +34,7 @@ class Checkpoint:
 
     @property
     def forgotten_before(self) -> int:
-        return int(self.clock[watermark.NOW]) - self.retention_ms
+        return int(self.event_clock[watermark.NOW]) - self.retention_ms
 
     def states(self, start: int, stop: int) -> list[bytes]:
         """Returns the bytes to store for a range of the cards."""
@@ -46,9 +46,9 @@ class Checkpoint:
 class CardCache:
     """One partition's cards. `load` returns the stored states of cards that are not in memory, if there is a store."""
 
-    def __init__(self, plan: windows.Plan, load: Loader | None = None, clock: Array | None = None) -> None:
+    def __init__(self, plan: windows.Plan, load: Loader | None = None, event_clock: Array | None = None) -> None:
         self._plan, self._load = plan, load
-        self.clock = watermark.new_clock() if clock is None else clock
+        self.event_clock = watermark.new_event_clock() if event_clock is None else event_clock
         self._index = CardIndex()
         self._cards = np.empty((0, layout.CARD_FIELDS), np.int64)
         self._wide, self._narrow = _event_arrays(0)
@@ -77,7 +77,16 @@ class CardCache:
         row, batch, out = rows.start, (slots, offsets, events.wide, events.narrow), (features, outcomes)
         while True:
             row, self._used = windows.apply(
-                self._plan, self.clock, self._cards, self._wide, self._narrow, *batch, self._used, row, rows.stop, *out
+                self._plan,
+                self.event_clock,
+                self._cards,
+                self._wide,
+                self._narrow,
+                *batch,
+                self._used,
+                row,
+                rows.stop,
+                *out,
             )
             if row == rows.stop:
                 return
@@ -90,7 +99,7 @@ class CardCache:
         bounds = np.concatenate([[0], np.cumsum(layout.STORED_FIELDS + counts * layout.EVENT_WORDS)])
         card_ids = self._index.ids(slots)
         figures = windows.latest_figures(self._cards, slots, self._wide)
-        return Checkpoint(offset, self.clock.copy(), self._plan.retention_ms, card_ids, words, bounds, figures)
+        return Checkpoint(offset, self.event_clock.copy(), self._plan.retention_ms, card_ids, words, bounds, figures)
 
     def last_offsets(self, slots: Array) -> Array:
         return self._cards[slots, OFFSET]
@@ -144,7 +153,7 @@ class CardCache:
 
     @property
     def _forgotten_before(self) -> int:
-        return int(self.clock[watermark.NOW]) - self._plan.retention_ms
+        return int(self.event_clock[watermark.NOW]) - self._plan.retention_ms
 
     def _add_cards(self, first: int, last: int) -> None:
         states = self._load(self._index.ids(np.arange(first, last)).to_pylist()) if self._load else ()

@@ -118,18 +118,18 @@ class CheckpointMarker:
 
     offset: int | None
     reach: int
-    clock: Array | None
+    event_clock: Array | None
     topic_id: str | None
     cards: int
     retention_ms: int
 
     @classmethod
     def decode(cls, fields: list[Any]) -> "CheckpointMarker":
-        _, offset, reach, clock, topic_id, cards, retention_ms = fields
+        _, offset, reach, event_clock, topic_id, cards, retention_ms = fields
         return cls(
             offset and int(offset),
             int(reach or 0),
-            clock and np.frombuffer(clock, np.int64).copy(),
+            event_clock and np.frombuffer(event_clock, np.int64).copy(),
             topic_id and topic_id.decode(),
             int(cards),
             # Older state has no retention, and was kept for the default.
@@ -213,7 +213,7 @@ class PartitionStore:
         marker = {
             "offset": checkpoint.offset,
             "reach": self._reach,
-            "clock": checkpoint.clock.tobytes(),
+            "clock": checkpoint.event_clock.tobytes(),
             "topic": self._topic_id,
             "retention": checkpoint.retention_ms,
         }
@@ -241,7 +241,7 @@ class PartitionStore:
 
     def _sweep(self, checkpoint: Checkpoint, cards: int) -> list[str]:
         """Deletes and returns idle cards, scanning a share of all cards that grows with the event time passed."""
-        forgotten_before, started_at = checkpoint.forgotten_before, int(checkpoint.clock[STARTED_AT])
+        forgotten_before, started_at = checkpoint.forgotten_before, int(checkpoint.event_clock[STARTED_AT])
         # No card is idle until the partition is older than the retention period.
         passed_ms = max(0, forgotten_before - max(self._swept_ms, started_at)) if self._swept_ms > NEVER else 0
         due = cards * min(1, _SWEEPS_PER_RETENTION * passed_ms / checkpoint.retention_ms)

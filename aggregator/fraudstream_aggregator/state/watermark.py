@@ -20,7 +20,7 @@ BLOCK_RECORDS = 255
 _LONGEST_STEP_MS = 2 * DAY_MS
 
 
-def new_clock() -> Array:
+def new_event_clock() -> Array:
     clock = np.zeros(BLOCK + BLOCK_RECORDS, np.int64)
     clock[[STARTED_AT, NOW]] = NEVER
     return clock

@@ -34,7 +34,7 @@ def card_state(kafka: Kafka, present: Plans) -> Iterator[Finding]:
     partitions = kafka.partitions(kafka.topics.transactions) if "transactions" in present else []
     with closing(connect_redis(kafka.settings)) as redis:
         stored = {each: PartitionStore(redis, kafka.settings.bus.namespace, each, "").peek([]) for each in partitions}
-    clocks = {partition: found[0].clock for partition, found in stored.items() if found}
+    clocks = {partition: found[0].event_clock for partition, found in stored.items() if found}
     if ahead := [each for each, clock in clocks.items() if clock is not None and in_the_future(clock, wall_clock_ms())]:
         yield fault(
             "clocks",
