@@ -52,16 +52,14 @@ def run_retrainer(kafka: Transport[RetrainerSettings], health: RoleHealth, stop:
     try:
         lock = FileLock(home.folder / "retrainer.lock")
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             log.info("Another retrainer is using %s; this one stands by.", home.folder)
             health.error = None
-            lock.acquire(cancel_check=stop.is_set)
-        try:
+            held = lock.acquire(cancel_check=stop.is_set)
+        with held:
             home.remove_temporary_files()
             keep_running(lambda: _Session(kafka, home, health).run(stop), stop, health)
-        finally:
-            lock.release()
     except Timeout:
         return
     except OSError as error:
@@ -218,9 +216,8 @@ class _Session:
         unread = self._reader.positions.keys() - self._reader.at_end
         if any(tp.topic == self._topics.labels for tp in unread):
             return 0
-        return six_hour_start(
-            min(self._watermark.now_ms(time.monotonic(), {tp.partition for tp in unread}), present_ms)
-        )
+        watermark_ms = self._watermark.now_ms(time.monotonic(), {tp.partition for tp in unread})
+        return six_hour_start(min(watermark_ms, present_ms))
 
     def _poll(self) -> None:
         self._reader.assign_new_partitions()
@@ -256,10 +253,8 @@ class _Session:
         reached[source] = max(reached.get(source, 0), header.get(headers.SOURCE_OFFSET, 0))
 
     def _reached(self, barrier: Barrier) -> bool:
-        goals = (
-            (barrier.transactions, self._journal.source_offsets),
-            (barrier.labels, self._journal.offsets["labels"]),
-        )
+        journal = self._journal
+        goals = (barrier.transactions, journal.source_offsets), (barrier.labels, journal.offsets["labels"])
         return all(at.get(partition, 0) >= end for ends, at in goals for partition, end in ends.items())
 
     def _close_day(self, now_ms: int, *acks: BarrierAck) -> None:

@@ -29,9 +29,8 @@ class WatermarkTracker:
 
     def now_ms(self, wall_seconds: float, behind: Collection[int] = ()) -> int:
         """Returns the watermark, or 0 if unknown. The partitions in `behind` have unread records, so are not idle."""
-        active = {
-            partition for partition, seen in self._last_seen_seconds.items() if wall_seconds - seen < _IDLE_SECONDS
-        }
+        last_seen = self._last_seen_seconds
+        active = {partition for partition, seen in last_seen.items() if wall_seconds - seen < _IDLE_SECONDS}
         counted = active.union(behind)
         if not counted or not counted <= self._recent.keys():
             return 0

@@ -3,14 +3,7 @@
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_core.control.handler import ControlHandler
 from fraudstream_schemas.codecs.arrow import from_arrow
-from fraudstream_schemas.control import (
-    Chunk,
-    ControlRecord,
-    Lists,
-    Pin,
-    Release,
-    Rules,
-)
+from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Pin, Release, Rules
 from fraudstream_scorer.model.releases import Releases
 from fraudstream_scorer.rules.rulebook import Rulebook
 

@@ -72,9 +72,8 @@ class ChampionComparison:
         if new + new_declines <= 1 + by_chance + _SIGNIFICANT_Z * np.sqrt(by_chance):
             return ComparisonResult(False, f"{why}; that is no better than chance, so the labels may be broken")
         if new_declines < _TOLERANCE * old_declines:
-            return ComparisonResult(
-                False, f"{why}, but it let through {old_declines - new_declines} payments now declined"
-            )
+            let_through = old_declines - new_declines
+            return ComparisonResult(False, f"{why}, but it let through {let_through} payments now declined")
         return ComparisonResult(new >= int(_TOLERANCE * old), why)
 
     def clearly_better(self, challenger: Model) -> ComparisonResult:

@@ -98,7 +98,7 @@ def _promotion(
         bundle, snapshot = read_bundle(kafka, released[version]), []
     else:
         bundle, snapshot = registry.bundle(version), registry.merchant_risk(version)
-    records = _release(kafka, bundle, None, why)
+    records = _release(kafka, bundle, bundle.manifest.thresholds, why)
     # A model's seed has tokens, which must be the ones that the workers make.
     checked_tokens(kafka).check_key()
 
@@ -112,16 +112,11 @@ def _promotion(
 
 
 def _release(
-    kafka: Transport[AggregatorSettings],
-    bundle: Bundle,
-    thresholds: Thresholds | None,
-    why: str,
-    rollback: bool = False,
+    kafka: Transport[AggregatorSettings], bundle: Bundle, thresholds: Thresholds, why: str, rollback: bool = False
 ) -> list[ControlRecord]:
     require_features(Model(bundle), kafka.settings.features.names)
     if to_ms(as_of := bundle.manifest.training.as_of) > wall_clock_ms() + MAX_AHEAD_MS:
         raise BadBundle(f"The model {bundle.version} was trained on payments dated {as_of:%Y-%m-%d}, in the future")
-    thresholds = thresholds or bundle.manifest.thresholds
     release = Release(secrets.token_hex(4), bundle.version, thresholds, None, why, rollback)
     return [*to_chunks(release.blob, bundle.zipped()), release]
 

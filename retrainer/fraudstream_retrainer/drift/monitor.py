@@ -46,10 +46,8 @@ class CheckedDay(NamedTuple):
 class DriftMonitor:
     def __init__(self, policy: DriftPolicy, history: History, state: RetrainerState) -> None:
         self.policy, self.history, self.state = policy, history, state
-        self.psi, self.data_quality = (
-            PsiMonitor(history, policy.psi_alarm, policy.min_rows),
-            DataQualityMonitor(history),
-        )
+        self.psi = PsiMonitor(history, policy.psi_alarm, policy.min_rows)
+        self.data_quality = DataQualityMonitor(history)
 
     def report(self, model: Model, since_ms: int, now_ms: int) -> DriftReport:
         """Runs every check, and reports the first that fires."""

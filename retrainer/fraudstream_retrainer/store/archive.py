@@ -43,9 +43,8 @@ class Archive:
         self._unmergeable: set[int] = set()
         found = {day: list(day.glob("[0-9]*.parquet")) for day in folder.glob("????-??-??")}
         # A crash leaves at most one flush unrecorded. More means that the record is lost, not that the files are spare.
-        if flushed is not None and any(
-            _flush_range(part)[1] > flushed + 1 for parts in found.values() for part in parts
-        ):
+        last_flushes = (_flush_range(part)[1] for parts in found.values() for part in parts)
+        if flushed is not None and any(last > flushed + 1 for last in last_flushes):
             raise BadFile(f"The archive {folder} is newer than its journal. Restore the two from the same backup.")
         for day_folder, parts in found.items():
             kept = _without_merged([part for part in parts if flushed is None or _flush_range(part)[1] <= flushed])

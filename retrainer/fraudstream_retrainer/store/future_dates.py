@@ -9,7 +9,7 @@ from msgspec import structs
 
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.store.history import History
-from fraudstream_schemas.columns import TIME, times_ms, to_numpy
+from fraudstream_schemas.columns import TIME, times_ms, to_numpy, with_column
 from fraudstream_schemas.events import REPLAY_SOURCE
 from fraudstream_schemas.limits import CLOCK_SKEW_MS, MAX_AHEAD_MS
 from fraudstream_schemas.time import to_date, to_ms
@@ -30,8 +30,7 @@ def clamp_report_times(labels: pa.RecordBatch | pa.Table, now_ms: int) -> pa.Rec
     ahead = (times_ms(labels, "reported_at") > now_ms + CLOCK_SKEW_MS) & ~to_numpy(_replayed(labels))
     if not ahead.any():
         return labels
-    index = labels.schema.get_field_index("reported_at")
-    return labels.set_column(index, labels.schema[index], pc.if_else(ahead, pa.scalar(now_ms, TIME), labels[index]))
+    return with_column(labels, "reported_at", pc.if_else(ahead, pa.scalar(now_ms, TIME), labels["reported_at"]))
 
 
 def redate_stored_labels(history: History, now_ms: int) -> list[int]:

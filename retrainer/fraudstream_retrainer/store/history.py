@@ -1,8 +1,8 @@
 """The archived transactions joined with their labels: what was known of each at a given time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,8 +26,7 @@ _CACHED_ROWS = 20_000_000
 LABEL_ID = "label_id"
 
 
-@dataclass(frozen=True)
-class DayIndex:
+class DayIndex(NamedTuple):
     """Key columns of one day's transactions, deduplicated and in time order. `rows` are their archive positions."""
 
     rows: Array
@@ -42,8 +41,7 @@ class DayIndex:
     segments: Array
 
 
-@dataclass(frozen=True)
-class _Labels:
+class _Labels(NamedTuple):
     """Labels as arrays, in order of report, so that a later label overwrites an earlier one."""
 
     ids: Array
@@ -106,10 +104,8 @@ class History:
         # Analysts' labels must not hide an outage of the label feed, unless there has never been a feed.
         from_feed = ~labels.from_analyst | (labels.from_analyst.all() and not len(self.feed_days(0, as_of_ms)))
         due = [day for day in days if day < matured_until]
-        counts = np.array(
-            [len(np.unique(rows[from_feed[positions]])) for rows, positions in map(matches.__getitem__, due)]
-        )
-        silent = _silent_days(due, counts, np.array([len(outcomes[day]) for day in due]))
+        counts = [len(np.unique(rows[from_feed[positions]])) for rows, positions in map(matches.__getitem__, due)]
+        silent = _silent_days(due, np.array(counts), np.array([len(outcomes[day]) for day in due]))
         for day, known in outcomes.items():
             index = self.day_index(day)
             if day not in silent:
@@ -137,13 +133,16 @@ class History:
     def _label_day(self, day: int) -> _Labels:
         revision = self.labels.revision(day)
         if day not in self._label_days or self._label_days[day][0] != revision:
-            self._label_days[day] = revision, _label_day(self.labels.read(day))
+            table = self.labels.read(day).sort_by("reported_at")
+            sources = (to_numpy(pc.equal(table["source"], source)) for source in (REPLAY_SOURCE, ANALYST_SOURCE))
+            ids, reported = fingerprints(table["transaction_id"]), times_ms(table, "reported_at")
+            self._label_days[day] = revision, _Labels(ids, to_numpy(table["is_fraud"]), reported, *sources)
         return self._label_days[day][1]
 
     def _labels(self, start_ms: int, as_of_ms: int) -> _Labels:
         parts = [_Labels(*(np.empty(0, dtype) for dtype in (np.int64, bool, np.int64, bool, bool)))]
         parts += [self._label_day(day) for day in self.labels.days() if start_ms <= day <= as_of_ms]
-        columns = [np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)]
+        columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
         reported = np.searchsorted(columns[2], as_of_ms, side="right")
         return _Labels(*(column[:reported] for column in columns))
 
@@ -174,13 +173,6 @@ def decided(rows: pa.RecordBatch | pa.Table, *actions: str) -> Array:
 def card_hashes(rows: pa.RecordBatch | pa.Table) -> Array:
     """Returns a hash of each row's card id, or of its transaction id if it has no card."""
     return fingerprints(pc.coalesce(rows["card_id"], rows["transaction_id"]))
-
-
-def _label_day(table: pa.Table) -> _Labels:
-    table = table.sort_by("reported_at")
-    sources = (to_numpy(pc.equal(table["source"], source)) for source in (REPLAY_SOURCE, ANALYST_SOURCE))
-    ids, reported = fingerprints(table["transaction_id"]), times_ms(table, "reported_at")
-    return _Labels(ids, to_numpy(table["is_fraud"]), reported, *sources)
 
 
 def _join_labels(day: int, index: DayIndex, labels: _Labels) -> tuple[Array, Array]:

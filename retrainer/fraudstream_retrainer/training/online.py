@@ -34,9 +34,8 @@ class OnlineLearner:
         self.base, self._history = Model(base), history
         self._start_ms = self.base.last_event_ms + 1
         self._learnt_until_ms = day_start(self.base.trained_at_ms)
-        self._edges = {
-            name: each.edges for name, each in base.manifest.reference.items() if name in base.manifest.inputs.names
-        }
+        references = base.manifest.reference
+        self._edges = {name: each.edges for name, each in references.items() if name in self.base.inputs.names}
         self._known: dict[int, Array] = {}
         self._keeps_cases = base.manifest.training.method in CASE_BASED
         self._cases: dict[int, Case] = {}

@@ -128,15 +128,11 @@ class Trainer:
 
         first, last = to_datetime(examples.times[0]), to_datetime(examples.times[-1])
         size, quality = round(examples.weight.sum()), validation.quality() if validation else {}
-        manifest = Manifest(
-            BUNDLE_FORMAT,
-            inputs,
-            final.calibration,
-            Thresholds(review, max(decline, review) if decline else None),
-            self._psi_reference(traffic, dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores}),
-            check_rows(final, rows),
-            Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.params, quality),
-        )
+        training = Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.params, quality)
+        thresholds = Thresholds(review, max(decline, review) if decline else None)
+        reference = self._psi_reference(traffic, dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores})
+        checks = check_rows(final, rows)
+        manifest = Manifest(BUNDLE_FORMAT, inputs, final.calibration, thresholds, reference, checks, training)
         return Trained(Bundle(manifest, final.serialized), left_out, validation)
 
     def _psi_reference(self, traffic: pa.RecordBatch, values: dict[str, Array]) -> dict[str, Histogram]:

@@ -16,12 +16,7 @@ TOP_REASONS = 3
 APPROXIMATE = " (approximate)"
 
 # Inputs that say the same thing count as one reason.
-_GROUP_OF = {
-    "amount_log": "amount",
-    PERCENTILE: "amount",
-    "hour_sin": "minute_of_day",
-    "hour_cos": "minute_of_day",
-}
+_GROUP_OF = {"amount_log": "amount", PERCENTILE: "amount", "hour_sin": "minute_of_day", "hour_cos": "minute_of_day"}
 
 
 def top_reasons(model: Model, batch: pa.RecordBatch, matrix: Array) -> list[list[Reason]]:

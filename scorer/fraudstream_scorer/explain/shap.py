@@ -10,13 +10,11 @@ import numpy as np
 
 from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
-from fraudstream_scorer.inference.trees import LEAF, Trees
+from fraudstream_scorer.inference.trees import LEAF, Trees, unsigned
 
 # A leaf's table doubles with each level.
 MAX_DEPTH = 7
 _BLOCK_ROWS = 512
-
-unsigned = np.uint64
 
 
 class TreeExplainer:

@@ -65,10 +65,8 @@ class Preprocessed(Predictor):
 
     def contributions(self, matrix: Array) -> Array:
         """Credits each column's contribution to its input, so a missing-value flag counts for the input too."""
-        contributions = np.zeros_like(matrix)
-        np.add.at(
-            contributions, self.preprocessor.sources, self.inner.contributions(self.preprocessor.transform(matrix))
-        )
+        contributions, columns = np.zeros_like(matrix), self.preprocessor.transform(matrix)
+        np.add.at(contributions, self.preprocessor.sources, self.inner.contributions(columns))
         return contributions
 
     def with_cases(self, matrix: Array, is_fraud: Array) -> Self:

@@ -10,12 +10,10 @@ from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import Array
 from fraudstream_scorer.explain.shap import TreeExplainer
 from fraudstream_scorer.inference.predictor import Predictor, require_array
-from fraudstream_scorer.inference.trees import LEAF, Trees, TreeScorer, require_tree_layout
+from fraudstream_scorer.inference.trees import LEAF, Trees, TreeScorer, require_tree_layout, unsigned
 
 # Keeps the log-odds of a unanimous vote finite.
 _SMOOTHING = 1e-3
-
-unsigned = np.uint64
 
 
 @dataclass(frozen=True)

@@ -61,15 +61,9 @@ class Trees(NamedTuple):
             raise ValueError("its trees are not laid out as XGBoost grows them")
         left = np.where(splits, left + np.repeat(roots[:-1], sizes), LEAF).astype(np.int32)
         base_score = np.float32(learner["learner_model_param"]["base_score"].strip("[]"))
-        return cls(
-            roots,
-            left,
-            feature,
-            nodes("split_conditions", np.float32),
-            nodes("default_left", np.uint8),
-            nodes("sum_hessian", np.float64),
-            float(-np.log(np.float32(1) / base_score - np.float32(1))),
-        )
+        value, missing_left = nodes("split_conditions", np.float32), nodes("default_left", np.uint8)
+        base_margin = float(-np.log(np.float32(1) / base_score - np.float32(1)))
+        return cls(roots, left, feature, value, missing_left, nodes("sum_hessian", np.float64), base_margin)
 
 
 def require_tree_layout(roots: Array, left: Array, feature: Array, inputs: int) -> None:

@@ -107,10 +107,7 @@ class Bundle:
         return f"{self.manifest.training.as_of:%Y%m%d}-{digest[:8]}"
 
     def files(self) -> dict[str, bytes]:
-        return {
-            MANIFEST_FILE: msgspec.json.format(msgspec.json.encode(self.manifest)),
-            MODEL_FILE: self.model,
-        }
+        return {MANIFEST_FILE: msgspec.json.format(msgspec.json.encode(self.manifest)), MODEL_FILE: self.model}
 
     @classmethod
     def from_files(cls, name: str, files: dict[str, bytes]) -> "Bundle":

@@ -53,18 +53,10 @@ class InputReader:
     def __init__(self, inputs: Inputs) -> None:
         self._names = inputs.names
         self._quantiles = np.array(inputs.amount_quantiles)
-        self._attributes = {
-            name.removeprefix(ATTRIBUTE_PREFIX): row
-            for row, name in enumerate(inputs.names)
-            if name.startswith(ATTRIBUTE_PREFIX)
-        }
-        self._shares = {
-            name: (
-                pc.ascii_lower(pa.array(list(shares), pa.string())),
-                np.array([*shares.values(), 0, np.nan], np.float32),
-            )
-            for name, shares in inputs.shares.items()
-        }
+        attributes = (name for name in inputs.names if name.startswith(ATTRIBUTE_PREFIX))
+        self._attributes = {name.removeprefix(ATTRIBUTE_PREFIX): inputs.names.index(name) for name in attributes}
+        self._texts = {name: pc.ascii_lower(pa.array(list(each), pa.string())) for name, each in inputs.shares.items()}
+        self._shares = {name: np.array([*each.values(), 0, np.nan], np.float32) for name, each in inputs.shares.items()}
 
     def matrix(self, batch: pa.RecordBatch) -> Array:
         """Returns a float32 matrix with a row for each input and a column for each transaction. NaN is missing."""
@@ -84,6 +76,6 @@ class InputReader:
         return matrix
 
     def _share(self, name: str, texts: pa.Array) -> Array:
-        known, shares = self._shares[name]
+        known, shares = self._texts[name], self._shares[name]
         positions = to_numpy(pc.index_in(pc.ascii_lower(texts), known).fill_null(len(known)))
         return shares[positions + to_numpy(texts.is_null()) if texts.null_count else positions]

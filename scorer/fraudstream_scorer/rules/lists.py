@@ -11,14 +11,7 @@ from fraudstream_schemas.columns import TIME, Array, times_ms, to_numpy
 LIST_NAMES = ("block", "allow")
 _TOKEN_LENGTH = 41
 ENTRIES = pa.schema(
-    [
-        ("list", pa.string()),
-        ("field", pa.string()),
-        ("value", pa.string()),
-        ("expires_at", TIME),
-        ("note", pa.string()),
-        ("author", pa.string()),
-    ]
+    {"list": "string", "field": "string", "value": "string", "expires_at": TIME, "note": "string", "author": "string"}
 )
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, product
 
 import numpy as np
 import pyarrow as pa
@@ -64,21 +64,16 @@ class Rulebook:
         return book
 
     def with_entries(self, version: int, entries: pa.RecordBatch) -> "Rulebook":
-        used = pa.table(entries).group_by(["list", "field"], use_threads=False).aggregate([]).to_pylist()
-        book = copy(self)
+        groups = pa.table(entries).group_by(["list", "field"], use_threads=False).aggregate([]).to_pylist()
+        book, used = copy(self), [(group["list"], group["field"]) for group in groups]
         book._version = pa.scalar(version, pa.int32())
-        book._lists = [
-            ValueList(entries, name, field)
-            for name in LIST_NAMES
-            for field in TEXT_FIELDS
-            if {"list": name, "field": field} in used
-        ]
+        pairs = product(LIST_NAMES, TEXT_FIELDS)
+        book._lists = [ValueList(entries, name, field) for name, field in pairs if (name, field) in used]
         return book
 
     def apply(self, batch: pa.RecordBatch, scores: Array, actions: Array) -> RuleOutcome:
         nothing = pa.nulls(len(batch), pa.string())
-        version = pa.repeat(self._version, len(batch))
-        columns = {"rules": version, "decided_by": nothing, "shadow": nothing}
+        columns = {"rules": pa.repeat(self._version, len(batch)), "decided_by": nothing, "shadow": nothing}
         if not (self._live or self._shadows or self._lists):
             return RuleOutcome(actions, columns)
         matches = self._conditions.matches(batch, scores)

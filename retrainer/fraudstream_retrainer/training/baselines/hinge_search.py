@@ -45,9 +45,8 @@ class HingeSearch:
         self._basis = np.empty((0, len(rows)))
         shares = np.arange(candidate_knots) / candidate_knots
         self._knots = np.array([np.quantile(x, shares, method="inverted_cdf") for x in rows.T])
-        self._bins = np.array(
-            [np.searchsorted(knots, x, "right") - 1 for knots, x in zip(self._knots, rows.T, strict=True)], np.int32
-        )
+        bins = [np.searchsorted(knots, x, "right") - 1 for knots, x in zip(self._knots, rows.T, strict=True)]
+        self._bins = np.array(bins, np.int32)
         # Measured from its own bin's knot, a value loses no digits to a large offset.
         self._past_knot = np.ascontiguousarray(rows.T - np.take_along_axis(self._knots, self._bins, axis=1))
         # Friedman's end span: a knot needs this many rows on each side, lest it fit a run of noise.

@@ -50,9 +50,8 @@ def forest(data: PreparedData, trees: int, depth: int | None, split: int) -> Fit
     model.fit(data.x, data.y, sample_weight=data.weight)
     # Threads would add the trees' votes in any order.
     model.set_params(n_jobs=1)
-    predictor = Forest(
-        *_flatten(_from_sklearn(member.tree_, member.tree_.value[:, 0, 1]) for member in model.estimators_)[:4]
-    )
+    grown = (_from_sklearn(member.tree_, member.tree_.value[:, 0, 1]) for member in model.estimators_)
+    predictor = Forest(*_flatten(grown)[:4])
     return FittedEstimator(predictor, lambda matrix: smoothed_logit(model.predict_proba(matrix.T)[:, 1].copy()))
 
 
@@ -61,10 +60,8 @@ def cart(data: PreparedData, depth: int, leaf: int) -> FittedEstimator:
     model = DecisionTreeClassifier(criterion="entropy", max_depth=depth, min_samples_leaf=leaf, random_state=0)
     tree = model.fit(data.x, data.y, sample_weight=data.weight).tree_
     shares = (tree.value[:, 0, 1] * tree.n_node_samples + tree.value[0, 0, 1]) / (tree.n_node_samples + 1)
-    return FittedEstimator(
-        Forest(*_flatten([_from_sklearn(tree, shares)])[:4]),
-        lambda matrix: smoothed_logit(shares[model.apply(matrix.T)]),
-    )
+    predictor = Forest(*_flatten([_from_sklearn(tree, shares)])[:4])
+    return FittedEstimator(predictor, lambda matrix: smoothed_logit(shares[model.apply(matrix.T)]))
 
 
 class _Tree(NamedTuple):
