@@ -106,6 +106,24 @@ class MerchantRisk:
         return _build_table(rows, newest_first, merchants, self._measures, self._is_time, window_starts)
 
 
+class MerchantControls(ControlHandler):
+    BLOB_PREFIXES = ("tallies/",)
+
+    def __init__(self, features: FeaturePolicy) -> None:
+        super().__init__()
+        self.merchants = MerchantRisk(features.merchant_features)
+
+    def prepare(self) -> None:
+        self.merchants.prepare()
+
+    def _apply(self, record: ControlRecord) -> None:
+        if isinstance(record, MerchantChanges):
+            self.merchants.add(record, from_arrow(self._take_blob(record.blob)))
+
+    def _remove(self, key: str) -> None:
+        self.merchants.remove(key)
+
+
 def _version(newest_first: list[_Delta]) -> _Version:
     version = newest_first[:1]
     windows_start_ms = to_ms(version[0].changes.matured_until) - MAX_MERCHANT_WINDOW.ms
@@ -176,21 +194,3 @@ def _look_up(table: _Table, is_time: Array, merchants: Array, times: Array, rows
             for feature in range(len(is_time)):
                 value = values[table_row, feature]
                 features[feature, row] = (times[row] - value) / DAY_MS if is_time[feature] else value
-
-
-class MerchantControls(ControlHandler):
-    BLOB_PREFIXES = ("tallies/",)
-
-    def __init__(self, features: FeaturePolicy) -> None:
-        super().__init__()
-        self.merchants = MerchantRisk(features.merchant_features)
-
-    def prepare(self) -> None:
-        self.merchants.prepare()
-
-    def _apply(self, record: ControlRecord) -> None:
-        if isinstance(record, MerchantChanges):
-            self.merchants.add(record, from_arrow(self._take_blob(record.blob)))
-
-    def _remove(self, key: str) -> None:
-        self.merchants.remove(key)

@@ -118,7 +118,7 @@ def apply(
         layout.copy_events(wide, narrow, position, end - position, wide, narrow, position + 1)
         layout.copy_events(new_wide, new_narrow, row, 1, wide, narrow, position)
         if new_wide[AMOUNT, row] < 0:
-            # A refund is in no window. It is kept only so that a repeat of it is recognised.
+            # The events hold a refund as a negative amount, only to recognise its repeats. Every measure must skip it.
             for field in range(MERCHANT, layout.LAT):
                 narrow[field, position] = ABSENT
             narrow[layout.LAT, position] = layout.NO_COORDINATE

@@ -207,8 +207,7 @@ class CardMoves:
     def _inherit_start(self, span: PartitionSlice, markers: list[CheckpointMarker], output: OutputBatch) -> None:
         """Starts an added partition's event clock with the others', or its new cards would be flagged as partial."""
         if span.committed == 0 and span.cards.event_clock[STARTED_AT] == NEVER:
-            starts = (
-                complete_from(each.event_clock, each.retention_ms) for each in markers if each.event_clock is not None
-            )
+            clocks = ((each.event_clock, each.retention_ms) for each in markers)
+            starts = (complete_from(clock, retention_ms) for clock, retention_ms in clocks if clock is not None)
             span.cards.event_clock[STARTED_AT] = started_at = max(starts)
             self._recovery.add(InheritedStart(span.partition, started_at, topic_id=self._recovery.topic_id), output)

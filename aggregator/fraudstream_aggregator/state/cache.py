@@ -76,18 +76,8 @@ class CardCache:
         """Runs the window kernel over these rows, and enlarges the event arrays whenever it runs out of space."""
         row, batch, out = rows.start, (slots, offsets, events.wide, events.narrow), (features, outcomes)
         while True:
-            row, self._used = windows.apply(
-                self._plan,
-                self.event_clock,
-                self._cards,
-                self._wide,
-                self._narrow,
-                *batch,
-                self._used,
-                row,
-                rows.stop,
-                *out,
-            )
+            state = self.event_clock, self._cards, self._wide, self._narrow
+            row, self._used = windows.apply(self._plan, *state, *batch, self._used, row, rows.stop, *out)
             if row == rows.stop:
                 return
             self._compact(extra=0)

@@ -1,4 +1,4 @@
-"""A partition's event-time watermark, by which its cards become idle and are forgotten. `clock` is its stored state.
+"""A partition's event-time watermark, by which idle cards are forgotten. Its stored state is the event clock.
 
 It follows the median time of each block of records, so a few wrong dates cannot move it. It stays as far behind
 that median as a payment may be dated ahead, so it never passes the present, and it depends on the log alone.
@@ -12,8 +12,8 @@ from fraudstream_schemas.columns import Array
 from fraudstream_schemas.limits import MAX_AHEAD_MS
 from fraudstream_schemas.time import DAY_MS
 
-# The fields of a clock. The partition has seen every payment from STARTED_AT on. NOW is the watermark. From BLOCK on
-# are the FILLED event times of the current block, sorted.
+# The fields of an event clock. The partition has seen every payment from STARTED_AT on. NOW is the watermark. From
+# BLOCK on are the FILLED event times of the current block, sorted.
 STARTED_AT, NOW, FILLED, BLOCK = range(4)
 BLOCK_RECORDS = 255
 # So that a burst which is far ahead of all other traffic does not make every card idle at once.
@@ -50,7 +50,7 @@ def complete_from(clock: Array, retention_ms: int) -> int:
 
 
 def in_the_future(clock: Array, present_ms: int) -> bool:
-    """Returns whether the clock is further ahead than a payment may be dated, as it can be in older stored state."""
+    """Returns whether the event clock is further ahead than a payment may be dated, as in some older stored state."""
     return bool(max(clock[NOW], clock[STARTED_AT] - DAY_MS) > present_ms + MAX_AHEAD_MS)
 
 
