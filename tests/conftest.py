@@ -56,6 +56,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("secured-broker" if "broker" in item.fixturenames else item.path.stem))
     long_files = TRAINING_FILES | {item.path for item in items if item.get_closest_marker("servers")}
     items.sort(key=lambda item: ("broker" not in item.fixturenames, item.path not in long_files))
+    # In a new checkout this compiles the link kernels beside the first model's, and before each console would.
+    items.sort(key=lambda item: item.path.name != "test_links.py")
 
 
 @pytest.fixture(autouse=True)
