@@ -32,7 +32,8 @@ def examples(page, language):
 
 
 def setting_names(model, prefix=""):
-    for name, value in model:
+    for name in type(model).model_fields:
+        value = getattr(model, name)
         yield from setting_names(value, f"{name}.") if isinstance(value, BaseModel) else [prefix + name]
 
 
