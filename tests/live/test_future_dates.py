@@ -16,7 +16,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.journal import Journal
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime, wall_clock_ms
-from fraudstream_scorer.controls import Controls
+from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.model.bundle import Bundle
 from tests.support.detector import eventually
 from tests.support.retraining import (
@@ -97,7 +97,10 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     if home == "replaced":
         shutil.rmtree(detector.settings.home)
 
-    controls, merchant_controls = Controls(detector.settings.features), MerchantControls(detector.settings.features)
+    controls, merchant_controls = (
+        ScorerControls(detector.settings.features),
+        MerchantControls(detector.settings.features),
+    )
     with ControlListener(detector.kafka, controls, merchant_controls) as listener, running_retrainer(detector) as until:
         until(lambda: 0 < closed_until_seconds(until.health) * 1000 <= wall_clock_ms())
         send_at(detector, today_ms, "today")
