@@ -15,4 +15,4 @@ def kernel(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """Compiles a kernel's helper into its caller, since a real call would count references to its arrays."""
-    return njit(cache=True, error_model="numpy", inline="always")(function)
+    return njit(cache=True, error_model="numpy", forceinline=True)(function)
