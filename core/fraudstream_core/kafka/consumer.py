@@ -11,7 +11,7 @@ from confluent_kafka import KafkaError, KafkaException, Message
 
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.errors import failure, translated
-from fraudstream_core.kafka.records import Commit, InputBatch, TopicPartition, binary_column
+from fraudstream_core.kafka.records import Commit, InputBatch, TopicPartition, object_column
 from fraudstream_core.kafka.transport import (
     TIMEOUT_SECONDS,
     GroupMember,
@@ -180,7 +180,7 @@ def _to_columns(topic: str, messages: list[Any]) -> InputBatch:
     timestamps = map(itemgetter(1), map(Message.timestamp, messages))
     numbers = map(Message.partition, messages), map(Message.offset, messages), timestamps
     partitions, offsets, timestamps_ms = (np.fromiter(column, np.int64, len(messages)) for column in numbers)
-    keys, values = (binary_column(list(map(field, messages))) for field in (Message.key, Message.value))
+    keys, values = (np.fromiter(map(field, messages), object, len(messages)) for field in (Message.key, Message.value))
     return InputBatch(topic, partitions, offsets, timestamps_ms, keys, values, _header_columns(messages))
 
 
@@ -194,4 +194,4 @@ def _header_columns(messages: list[Any]) -> dict[str, Any]:
             # The client fails on a header whose name is not UTF-8, and crashes if it is asked for that record again.
             rows.append(None)
     names = headers.READ.intersection(map(itemgetter(0), chain.from_iterable(filter(None, rows))))
-    return {name: binary_column([row and dict(row).get(name) for row in rows]) for name in names}
+    return {name: object_column(row and dict(row).get(name) for row in rows) for name in names}

@@ -1,6 +1,6 @@
 """The record headers that fraudstream reads. Its own each hold a decimal number."""
 
-from fraudstream_core.kafka.records import InputBatch, Record, to_bytes
+from fraudstream_core.kafka.records import InputBatch, Record
 
 # On a transaction or a batch of features: read the control topic to this offset first.
 CONTROL = "fraudstream-control"
@@ -23,8 +23,7 @@ def numbers(record: Record) -> dict[str, int]:
 
 def highest(batch: InputBatch, name: str) -> int:
     """The highest number that any record has in this header, or 0."""
-    values = to_bytes(batch.headers[name].unique()) if name in batch.headers else ()
-    return max((_number(value) or 0 for value in values), default=0)
+    return max((_number(value) or 0 for value in set(batch.headers.get(name, ()))), default=0)
 
 
 def _number(value: bytes | None) -> int | None:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fraudstream_schemas.columns import Array
 
@@ -43,33 +42,34 @@ class InputBatch:
     partitions: Array
     offsets: Array
     timestamps_ms: Array
-    keys: pa.Array
-    values: pa.Array
+    # These hold `bytes` or None. The client gives objects and the decoders take them, so Arrow would add two copies.
+    keys: Array
+    values: Array
     # A column for each name in `headers.READ` that any record has.
-    headers: Mapping[str, pa.Array]
+    headers: Mapping[str, Array]
 
     @classmethod
     def of(cls, topic: str, records: Sequence[Record] = ()) -> "InputBatch":
         numbers = np.array([(each.partition, each.offset, each.timestamp_ms) for each in records], np.int64)
         partitions, offsets, timestamps_ms = numbers.reshape(-1, 3).T
-        keys, values = binary_column([each.key for each in records]), binary_column([each.value for each in records])
+        keys, values = object_column(each.key for each in records), object_column(each.value for each in records)
         names = {name for each in records for name in each.headers}
-        headers = {name: binary_column([each.headers.get(name) for each in records]) for name in names}
+        headers = {name: object_column(each.headers.get(name) for each in records) for name in names}
         return cls(topic, partitions, offsets, timestamps_ms, keys, values, headers)
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def __iter__(self) -> Iterator[Record]:
-        rows = zip(*map(to_bytes, self.headers.values()), strict=True)
+        rows = zip(*self.headers.values(), strict=True)
         headers = (dict(zip(self.headers, row, strict=True)) for row in rows) if self.headers else repeat({})
         numbers = self.partitions.tolist(), self.offsets.tolist(), self.timestamps_ms.tolist()
-        return map(Record, repeat(self.topic), *numbers, to_bytes(self.keys), to_bytes(self.values), headers)
+        return map(Record, repeat(self.topic), *numbers, self.keys, self.values, headers)
 
     def take(self, rows: Array) -> "InputBatch":
         numbers = self.partitions[rows], self.offsets[rows], self.timestamps_ms[rows]
-        headers = {name: column.take(rows) for name, column in self.headers.items()}
-        return InputBatch(self.topic, *numbers, self.keys.take(rows), self.values.take(rows), headers)
+        headers = {name: column[rows] for name, column in self.headers.items()}
+        return InputBatch(self.topic, *numbers, self.keys[rows], self.values[rows], headers)
 
     def by_partition(self) -> "InputBatch":
         """The same records, sorted by partition."""
@@ -115,10 +115,5 @@ class OutputBatch:
         return bool(self.records or self.offsets)
 
 
-def binary_column(values: Sequence[Any]) -> pa.Array:
-    return pa.array(values, pa.large_binary(), from_pandas=False)
-
-
-def to_bytes(column: pa.Array) -> list[bytes | None]:
-    """A binary column as Python values. Through NumPy, this is several times as fast as `to_pylist`."""
-    return column.to_numpy(zero_copy_only=False).tolist()
+def object_column(values: Iterable[bytes | None]) -> Array:
+    return np.fromiter(values, object)

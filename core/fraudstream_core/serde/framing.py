@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fraudstream_core.kafka.headers import SCHEMA_ID
-from fraudstream_core.kafka.records import InputBatch, Record, to_bytes
+from fraudstream_core.kafka.records import InputBatch, Record
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_schemas.errors import importing_extra
 
@@ -43,8 +43,8 @@ class Framing:
     def values(self, batch: InputBatch) -> list[bytes | None]:
         """The records' values, each with any schema id from its header put before it."""
         if self._registry and SCHEMA_ID in batch.headers:
-            return list(map(_with_schema_id, to_bytes(batch.values), to_bytes(batch.headers[SCHEMA_ID])))
-        return to_bytes(batch.values)
+            return list(map(_with_schema_id, batch.values, batch.headers[SCHEMA_ID]))
+        return batch.values.tolist()
 
     def value(self, record: Record) -> bytes | None:
         return _with_schema_id(record.value, record.headers.get(SCHEMA_ID)) if self._registry else record.value

@@ -19,7 +19,7 @@ from fraudstream.operations.demo.state import DemoState
 from fraudstream.sandbox.servers import NoServers
 from fraudstream.settings import Settings
 from fraudstream_aggregator.recovery.backfill import Backfill
-from fraudstream_core.kafka.records import TopicPartition, to_bytes
+from fraudstream_core.kafka.records import TopicPartition
 from fraudstream_core.kafka.transport import BEGINNING, Transport
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.service import Replay
@@ -122,7 +122,7 @@ class Demo:
             while not ends or any(reader.positions[tp] < end for tp, end in ends.items()):
                 arrived: dict[str, list[Any]] = {topic: [] for topic in types}
                 for topic, batch in reader.poll(0.2, 50_000).items():
-                    arrived[topic] = [decoders[topic].decode(value or b"") for value in to_bytes(batch.values)]
+                    arrived[topic] = [decoders[topic].decode(value or b"") for value in batch.values]
                 decisions += arrived[topics.decisions]
                 self.state.add(arrived[topics.decisions], arrived[topics.alerts])
                 self.state.drift += arrived[topics.drift]
