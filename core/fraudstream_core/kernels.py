@@ -14,5 +14,6 @@ def kernel(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """Compiles a kernel's helper into its caller, since a real call would count references to its arrays."""
-    return njit(cache=True, error_model="numpy", forceinline=True)(function)
+    """Compiles a kernel's helper into its caller. The helper must allocate no array."""
+    # No public option turns off reference counting, which makes the search for card numbers three times as slow.
+    return njit(cache=True, error_model="numpy", forceinline=True, _nrt=False)(function)

@@ -92,6 +92,8 @@ class KafkaGroupMember(GroupMember):
             raise BadSetting(f"Bad setting bus.client: {cause}") if cause else failure(error)
         if self._rebalances != rebalances and self._assigned:
             raise Rebalanced("partitions changed hands in the middle of a poll")
+        # Sorting here is cheaper than `by_partition`, which would touch every key and value again.
+        messages.sort(key=Message.partition)  # type: ignore[arg-type]
         return _to_columns(self._topic, messages if self._rebalances == rebalances else [])
 
     @translated()
