@@ -31,7 +31,7 @@ demo: install
 test: programs
 	$(BIN)/pytest $(PARALLEL) -m 'not slow and not long'
 
-# Three brokers, Java clients, upgrades from the last release, installs, and the longest scenarios. CI runs them.
+# Three brokers, Java clients, upgrades from the last release, installs, and most fault scenarios. CI runs them.
 test-slow: programs
 	$(BIN)/pytest $(PARALLEL) -m 'slow and not long'
 

@@ -25,11 +25,8 @@ TRAINING_FILES = {
         "evaluation/test_backtest.py",
         "investigation/test_links.py",
         "live/test_rehearsal.py",
-        "methods/test_compare.py",
-        "methods/test_serving.py",
         "retrainer/test_budget_over_time.py",
         "retrainer/test_promotion.py",
-        "retrainer/test_stage.py",
         "test_api.py",
     )
 }

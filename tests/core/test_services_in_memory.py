@@ -12,13 +12,16 @@ from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka.commits import Committer, transaction
 from fraudstream_core.kafka.records import Records
+from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.worker.loop import Worker
 from fraudstream_core.worker.outputs import FeatureWriter
 from fraudstream_retrainer.service import run_retrainer
 from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_retrainer.store.history import History
+from fraudstream_retrainer.store.tokenise import ArchiveTokeniser
 from fraudstream_schemas.control import Barrier
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import day_start, to_datetime
 from fraudstream_scorer.service import open_scorer
 from tests.core.roles import running
 from tests.support.rows import NOON_MS, batch_of, payment
@@ -108,3 +111,44 @@ def test_a_second_retrainer_stands_by_until_the_leader_stops(memory, tmp_path):
             until_second(lambda: until_second.metric("leading") == 0)
             first.close()
             until_second(lambda: until_second.metric("leading") == 1)
+
+
+def send_scored(kafka, name, partition):
+    with transaction(kafka, "scorer") as output:
+        FeatureWriter(kafka, scored=True).add(output, batch_of([payment(name)]), partition, 1, 0)
+
+
+def test_the_retrainer_archives_a_partition_that_is_added_while_it_runs(memory):
+    send_scored(memory, "old", 0)
+    with retrainer(memory) as until:
+        until(lambda: until.metric("archived_rows_total") == 1)
+        memory.logs[memory.topics.features].append([])
+        send_scored(memory, "new", 3)
+        until(lambda: until.metric("archived_rows_total") == 2)
+    assert (archived(memory), memory.offsets(memory.topics.features)[3]) == (["new", "old"], 2)
+
+
+def test_an_import_that_arrives_while_another_is_merged_is_tokenised_too(memory, monkeypatch):
+    home, tokenise_folder = DataDir(memory.settings.home), ArchiveTokeniser.tokenise_folder
+
+    def submit(name):
+        with home.staging_folder() as folder:
+            history = History(folder, 0)
+            history.transactions.add(batch_of([payment(name, card="4012888888881881")]))
+            history.flush(1)
+            home.submit_import(folder)
+
+    def interrupted(tokeniser, folder):
+        tokenise_folder(tokeniser, folder)
+        if folder.parent.name == "seeds":
+            monkeypatch.setattr(ArchiveTokeniser, "tokenise_folder", tokenise_folder)
+            submit("second")
+
+    submit("first")
+    # With a key from the start, the archive gets no second pass that would hide the fault.
+    checked_tokens(memory).tokenise(batch_of([payment("any", card="4012888888881881")]))
+    monkeypatch.setattr(ArchiveTokeniser, "tokenise_folder", interrupted)
+    with retrainer(memory) as until:
+        until(lambda: until.metric("closed_until_seconds") is not None and not home.pending_imports())
+    rows = home.history(0).rows(day_start(NOON_MS))
+    assert [card[:4] for card in rows["card_id"].to_pylist()] == ["tok_", "tok_"]

@@ -17,6 +17,8 @@ from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import features_by_id, payment
 
+pytestmark = pytest.mark.slow
+
 FUSED = ("aggregator", "scorer")
 HOUR, DAY = 3_600, 86_400
 CARDS = [f"c-{number}" for number in range(60)]

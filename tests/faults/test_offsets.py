@@ -12,6 +12,8 @@ from fraudstream_core.kafka.admin import create_topics
 from tests.support.detector import eventually
 from tests.support.rows import payment
 
+pytestmark = pytest.mark.slow
+
 FUSED = ("aggregator", "scorer")
 
 

@@ -10,6 +10,8 @@ from fraudstream.sandbox.processes import free_ports
 from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import payment
 
+pytestmark = pytest.mark.slow
+
 
 def _get(port, path):
     try:

@@ -14,6 +14,8 @@ from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually
 from tests.support.rows import payment
 
+pytestmark = pytest.mark.slow
+
 
 def _limit(detector, topics, size):
     kafka, setting = detector.kafka, AlterConfigOpType.SET

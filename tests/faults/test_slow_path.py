@@ -18,6 +18,8 @@ from tests.support.detector import eventually, wait_for_log
 from tests.support.histories import LIGHT
 from tests.support.rows import between, payment
 
+pytestmark = pytest.mark.slow
+
 STEPS = ("archiving", "saving-bundle", "journal-written", "release-sent", "release-committed")
 Plan = namedtuple("Plan", "stream start_ms settings first folder expected")
 
@@ -67,7 +69,6 @@ def _assert_as_undisturbed(detector, expected):
     assert [each["feature_psi"] for each in reports] == [each.feature_psi for each in expected.drift]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("plan", "steps"), [("days", STEPS[2:]), pytest.param("weeks", STEPS, marks=pytest.mark.long)])
 def test_a_retrainer_killed_at_each_step_loses_and_repeats_nothing(standalone, request, plan, steps):
     with standalone.detector(partitions=3) as detector, ThreadPoolExecutor(1) as pool:

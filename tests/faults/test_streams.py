@@ -14,6 +14,8 @@ from tests.faults.traffic import send, traffic
 from tests.support.detector import eventually, wait_for_log
 from tests.support.rows import NOON_MS, payment
 
+pytestmark = pytest.mark.slow
+
 FUSED = ("aggregator", "scorer")
 HOUR, DAY = 3_600, 86_400
 

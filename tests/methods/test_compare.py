@@ -18,6 +18,8 @@ from fraudstream_schemas.errors import FraudstreamError
 from tests.support.methods import drawn
 from tests.support.rows import NOON_MS
 
+pytestmark = pytest.mark.slow
+
 ROWS = drawn(1_500, 0)
 
 

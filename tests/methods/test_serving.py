@@ -25,6 +25,8 @@ from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.model.releases import LoadedRelease
 from tests.support.rows import between
 
+pytestmark = pytest.mark.slow
+
 KINDS = [*MODELS, "mars-ann-cbr+cascade"]
 LIGHT = TrainingPolicy(max_genuine_rows=1_000)
 

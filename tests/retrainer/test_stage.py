@@ -10,7 +10,7 @@ from fraudstream_schemas.control import Pin
 from fraudstream_schemas.time import DAY_MS, to_ms
 from tests.support.histories import at, small_scenario, started
 
-pytestmark = pytest.mark.usefixtures("without_search")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_search")]
 
 ONSET = 58
 
@@ -52,7 +52,6 @@ def test_new_fraud_is_named_soon_after_its_first_labels_and_answered_several_tim
     assert unanswered.models == []
 
 
-@pytest.mark.slow
 def test_a_retrainer_restarted_every_few_days_does_the_same(new_fraud, answered):
     run = new_fraud
     for day in range(ONSET + 4, 90, 4):

@@ -35,7 +35,7 @@ def _lineage(releases: Iterable[Release]) -> list[Release]:
     lineage: list[Release] = []
     for release in releases:
         if release.model in (models := [each.model for each in lineage]):
-            place = models.index(release.model)
-            del lineage[place : None if release.rollback else place + 1]
+            index = models.index(release.model)
+            del lineage[index : None if release.rollback else index + 1]
         lineage.append(release)
     return lineage
