@@ -4,8 +4,9 @@ import os
 import tomllib
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_settings import (
     BaseSettings,
     NestedSecretsSettingsSource,
@@ -21,6 +22,7 @@ from fraudstream_producer.files.config import FileFormat
 from fraudstream_retrainer.settings import RetrainerSettings
 from fraudstream_schemas.config import Secret, SettingsGroup
 from fraudstream_schemas.errors import BadSetting
+from fraudstream_schemas.time import Duration
 
 _PREFIX = "FRAUDSTREAM_"
 FILE_VARIABLE, SECRETS_VARIABLE = f"{_PREFIX}SETTINGS", f"{_PREFIX}SECRETS"
@@ -35,6 +37,35 @@ class ConsolePolicy(SettingsGroup):
     secure_cookies: bool = False
     # How many trusted proxies add to X-Forwarded-For. What stands before their entries was written by the client.
     proxy_hops: int = Field(default=1, ge=1)
+    # Where browsers reach the console, if that is not `listen`. Sign-in links and the identity provider lead there.
+    url: str | None = Field(default=None, pattern=r"^https?://[^/?#\s]+/?$")
+
+
+class SingleSignOnPolicy(SettingsGroup):
+    # The URL of an OpenID Connect provider. Without one, there are only local accounts.
+    issuer: str | None = None
+    client_id: str | None = None
+    client_secret: Secret | None = None
+    scopes: tuple[str, ...] = ("openid", "profile", "email")
+    # The claim that lists a user's groups, or a dotted path to it.
+    groups_claim: str = "groups"
+    admin_groups: tuple[str, ...] = ()
+    analyst_groups: tuple[str, ...] = ()
+    # A request that comes this long after the provider last confirmed a user's groups asks it again.
+    recheck: Duration = Duration("5m")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.issuer is None:
+            if self.client_id:
+                raise ValueError("give the provider's issuer too")
+            return self
+        url = urlsplit(self.issuer)
+        if not (url.scheme == "https" or (url.scheme == "http" and url.hostname in ("localhost", "127.0.0.1", "::1"))):
+            raise ValueError("the issuer must be an https:// URL")
+        if not (self.client_id and (self.admin_groups or self.analyst_groups)):
+            raise ValueError("give client_id, and admin_groups or analyst_groups")
+        return self
 
 
 class Settings(RetrainerSettings):
@@ -45,6 +76,11 @@ class Settings(RetrainerSettings):
     listen: str = "127.0.0.1:8700"
     files: FileFormat = FileFormat()
     console: ConsolePolicy = ConsolePolicy()
+    sso: SingleSignOnPolicy = SingleSignOnPolicy()
+
+    @property
+    def console_url(self) -> str:
+        return (self.console.url or f"http://{self.listen}").rstrip("/")
 
     @field_validator("files")
     @classmethod

@@ -2,7 +2,8 @@
 
 from contextlib import closing
 
-from fraudstream.run.lost_offsets import LostOffsets, input_topics, offsets_are_lost, processed_offsets
+from fraudstream.consumer_groups import input_topics
+from fraudstream.run.lost_offsets import LostOffsets, offsets_are_lost, processed_offsets
 from fraudstream_aggregator.service import UNSCORED
 from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.admin import set_offsets

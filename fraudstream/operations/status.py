@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
+from fraudstream.consumer_groups import input_topics, is_fused
 from fraudstream.operations.dead_letters import dead_letters
-from fraudstream.run.fused import is_fused
-from fraudstream.run.lost_offsets import input_topics
 from fraudstream_core.control.records import read_index
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_schemas.drift import DriftReport

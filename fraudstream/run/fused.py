@@ -24,12 +24,6 @@ from fraudstream_scorer.service import DecisionWriter
 log = logging.getLogger(__name__)
 
 
-def is_fused(kafka: Transport) -> bool:
-    """Whether the aggregator group's last commits came from fused workers."""
-    commits = kafka.commits("aggregator", kafka.topics.transactions).values()
-    return bool(commits) and all(commit.metadata != UNSCORED for commit in commits)
-
-
 class UnscoredBacklog:
     def __init__(self, kafka: Transport) -> None:
         self._kafka = kafka

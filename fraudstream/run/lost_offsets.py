@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 
 import numpy as np
 
+from fraudstream.consumer_groups import input_topics
 from fraudstream_aggregator.recovery.log import RecoveryLog
 from fraudstream_core.hashing import fingerprints
 from fraudstream_core.kafka import headers
@@ -21,12 +22,6 @@ Progress = Generator[tuple[int, int]]
 
 class LostOffsets(FraudstreamError):
     pass
-
-
-def input_topics(kafka: Transport) -> dict[str, str]:
-    """The topic that each role reads as a group."""
-    rekeyer = {"rekeyer": source} if (source := kafka.settings.rekey_from) else {}
-    return rekeyer | {"aggregator": kafka.topics.transactions, "scorer": kafka.topics.features}
 
 
 def require_offsets(kafka: Transport, role: str) -> None:

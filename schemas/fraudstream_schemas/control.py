@@ -113,6 +113,8 @@ class Rule(Struct, frozen=True):
     action: Action
     shadow: bool = False
     author: str = ""
+    # The version since which it has had this name, condition and action. Earlier decisions were another rule's.
+    since: int = 0
 
 
 class Rules(Record, tag="rules", frozen=True):
@@ -121,6 +123,23 @@ class Rules(Record, tag="rules", frozen=True):
     KEY = "rules/{0.version}"
     version: int
     rules: tuple[Rule, ...]
+
+
+class Proposal(Struct, frozen=True):
+    """A rule that waits for approval. Its author asked for it, and `replaces` is the rule as that admin saw it."""
+
+    rule: Rule
+    replaces: Rule | None = None
+
+
+class Approvals(Record, tag="approvals", frozen=True):
+    """Whether a second admin must approve a rule that declines, and what waits for that. Workers ignore it."""
+
+    KEY = "approvals"
+    required: bool = False
+    proposals: tuple[Proposal, ...] = ()
+    # The admin who has asked to end the requirement, which takes a second admin too.
+    ending_by: str | None = None
 
 
 class Lists(Record, tag="lists", frozen=True):
@@ -167,7 +186,17 @@ class KeyFingerprint(Record, tag="key_fingerprint", frozen=True):
 
 
 ControlRecord = (
-    Chunk | Release | Pin | MerchantChanges | Rules | Lists | Barrier | BarrierAck | Watermark | KeyFingerprint
+    Chunk
+    | Release
+    | Pin
+    | MerchantChanges
+    | Rules
+    | Approvals
+    | Lists
+    | Barrier
+    | BarrierAck
+    | Watermark
+    | KeyFingerprint
 )
 
 

@@ -119,12 +119,18 @@ class Kafka(Transport[SettingsType]):
 
         return self._retry_until_led(ask)
 
-    @translated()
     def members(self, role: str) -> int:
-        def ask() -> int:
+        return len(self.client_ids(role))
+
+    @translated()
+    def client_ids(self, role: str) -> list[str]:
+        """The `client.id` of each member of the role's group."""
+
+        def ask() -> list[str]:
             admin, group = self.admin, self.group(role)
             answer = admin.describe_consumer_groups([group], request_timeout=2)[group]
-            return 0 if error_code(answer) == KafkaError.GROUP_ID_NOT_FOUND else len(answer.result().members)
+            members = [] if error_code(answer) == KafkaError.GROUP_ID_NOT_FOUND else answer.result().members
+            return [member.client_id for member in members]
 
         return self._retry_until_led(ask)
 

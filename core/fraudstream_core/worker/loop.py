@@ -46,7 +46,10 @@ class Worker:
                 processor.start()
                 check_group(processor.role)
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._transactional_id)))
-            self._member = stack.enter_context(closing(self._kafka.join_group(processor.role, processor.topic, self)))
+            # By this name the group's description tells a fused worker from an aggregator, before either has committed.
+            name = {"client.id": self._kafka.settings.bus.client.get("client.id", f"fraudstream-{self._health.role}")}
+            member = self._kafka.join_group(processor.role, processor.topic, self, name)
+            self._member = stack.enter_context(closing(member))
             self._forget_assignment()
             self._measured_at = 0.0
             try:

@@ -36,6 +36,8 @@ users = Table(
     _required("role", Text),
     Column("password_hash", Text),
     _required("token_hash", Text, unique=True),
+    # The identity provider's issuer and its id for the user, or NULL for a local account.
+    Column("subject", Text, index=True, unique=True),
 )
 # A browser's session, or the ticket in a sign-in link.
 sessions = Table(
@@ -45,6 +47,11 @@ sessions = Table(
     _required("kind", Text),
     _required("name", Text, ForeignKey("users.name", ondelete="CASCADE")),
     _required("expires_ms", BigInteger),
+    # For single sign-on: the provider's tokens, encrypted with the session's secret; when the provider last confirmed
+    # the user's groups; and when a request began to ask it again.
+    Column("provider_tokens", LargeBinary),
+    Column("confirmed_ms", BigInteger),
+    Column("asking_ms", BigInteger),
 )
 # The queue's indexes hold every column that it filters on, so a search reads no row that it does not show.
 _FILTERED = ("id", "assignee", "declined", "ruled", "amount", "search")

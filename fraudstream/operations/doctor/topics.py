@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from fraudstream.consumer_groups import input_topics, is_fused
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
-from fraudstream.run.fused import is_fused
-from fraudstream.run.lost_offsets import input_topics, offsets_are_lost
+from fraudstream.run.lost_offsets import offsets_are_lost
 from fraudstream_core.kafka.acls import GRANT, grants
 from fraudstream_core.kafka.admin import allowed_operations, may_join
 from fraudstream_core.kafka.cluster import Kafka

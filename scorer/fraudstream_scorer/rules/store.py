@@ -13,7 +13,7 @@ from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.arrow import from_arrow, to_arrow
 from fraudstream_schemas.columns import one_batch
-from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Rule, Rules, join_chunks, to_chunks
+from fraudstream_schemas.control import Approvals, Chunk, ControlRecord, Lists, Rule, Rules, join_chunks, to_chunks
 from fraudstream_scorer.rules.lists import ENTRIES
 
 
@@ -22,6 +22,7 @@ class RuleSet:
     version: int = 0
     rules: dict[str, Rule] = field(default_factory=dict)
     entries: pa.Table = field(default_factory=ENTRIES.empty_table)
+    approvals: Approvals = field(default_factory=Approvals)
     # Every version of the rules that the topic still holds.
     rule_records: list[Rules] = field(default_factory=list)
 
@@ -29,7 +30,7 @@ class RuleSet:
     def read(cls, kafka: Transport) -> Self:
         rule_set, chunks, lists = cls(), dict[int, Chunk](), list[Chunk]()
         for message in kafka.read_all(kafka.topics.control):
-            if not (key := key_of(message)).startswith(("rules/", "lists")):
+            if not (key := key_of(message)).startswith(("rules/", "lists", Approvals.KEY)):
                 continue
             if not message.value:
                 rule_set.rule_records = [record for record in rule_set.rule_records if record.key != key]
@@ -38,6 +39,8 @@ class RuleSet:
                 chunks[record.index] = record
             elif isinstance(record, Lists):
                 rule_set.version, lists, chunks = record.version, list(chunks.values()), {}
+            elif isinstance(record, Approvals):
+                rule_set.approvals = record
             elif isinstance(record, Rules):
                 rule_set.version, rule_set.rules = record.version, {rule.name: rule for rule in record.rules}
                 rule_set.rule_records.append(record)
