@@ -1,5 +1,6 @@
 """Settings: `fraudstream.toml`, overridden by a folder of secrets, and that by `FRAUDSTREAM_...` in the environment."""
 
+import json
 import os
 import tomllib
 from pathlib import Path
@@ -113,6 +114,8 @@ class Settings(RetrainerSettings):
         for name in self.model_fields_set:
             if isinstance(value := getattr(self, name), SettingsGroup):
                 value = value.model_dump_json()
+            elif isinstance(value, dict):
+                value = json.dumps(value)
             if value is not None:
                 text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
                 variables[_PREFIX + name.upper()] = text

@@ -1,11 +1,27 @@
 """The settings that the aggregator adds to the shared ones."""
 
-from fraudstream_aggregator.features.definitions import FeaturePolicy
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet
 from fraudstream_core.settings import CoreSettings
 
 
 class AggregatorSettings(CoreSettings):
     features: FeaturePolicy = FeaturePolicy()
+    # The fields of each entity that is not built in.
+    entities: dict[str, tuple[str, ...]] = Field(default={})
+
+    @model_validator(mode="after")
+    def _entities_declared(self) -> Self:
+        FeatureSet.of(self.features.names, self.entities)
+        return self
+
+    @property
+    def feature_set(self) -> FeatureSet:
+        """The features and entities that the settings name. Models and rules may request more."""
+        return FeatureSet.of(self.features.names, self.entities)
 
     @property
     def state_retention_ms(self) -> int:

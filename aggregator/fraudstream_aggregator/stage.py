@@ -1,11 +1,13 @@
 """The aggregator stage: it takes a batch of transactions, and returns the same rows with their features."""
 
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from fraudstream_aggregator.features import windows
-from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet, WindowedFeature
+from fraudstream_aggregator.features.entities import BUILT_IN
 from fraudstream_aggregator.features.merchants import MerchantRisk
 from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.cache import CardCache
@@ -17,14 +19,28 @@ _ANGLES = np.arange(DAY_MS // MINUTE_MS) * (2 * np.pi * MINUTE_MS / DAY_MS)
 _SINES, _COSINES = np.sin(_ANGLES), np.cos(_ANGLES)
 
 
+class EntityValues(NamedTuple):
+    """The entity windows of a batch, as `values[feature, row]`, and the rows whose windows may lack payments."""
+
+    features: list[WindowedFeature]
+    values: Array
+    partial: Array
+
+
 class Aggregator:
     """Adds features to transactions. They are float32, as models take them, except money or if `precise` is set."""
 
     def __init__(self, policy: FeaturePolicy, merchants: MerchantRisk, precise: bool = False) -> None:
-        self.policy, self.plan = policy, windows.Plan.of(policy)
-        self.repeats = 0
+        self.policy, self.repeats = policy, 0
         self._merchants = merchants
         self._dtype = np.float64 if precise else np.float32
+        self.use(FeatureSet(tuple(policy.names), BUILT_IN))
+
+    def use(self, features: FeatureSet) -> None:
+        """Computes these features from now on, except for card windows that are longer than what a card keeps."""
+        self.features = features
+        self._card_features = [each for each in features.card_features if each.reach_ms <= self.policy.horizon_ms]
+        self.plan = windows.Plan.of(self.policy, self._card_features)
 
     def aggregate(
         self,
@@ -33,34 +49,40 @@ class Aggregator:
         partitions: Iterable[tuple[CardCache, range]],
         silent: Array | None = None,
         split_cards: Callable[[], Collection[str]] = frozenset,
+        entities: EntityValues | None = None,
     ) -> ValidatedBatch:
         """Returns the rows with their features, after applying each range of them to its partition's cards.
 
         Repeats are dropped, and a reused id is rejected. `silent` rows only fill the windows. The cards that
         `split_cards` returns have history on another partition, so their rows are flagged `partial_history`.
         """
-        batch, policy = rows.batch, self.policy
+        batch, of_transaction = rows.batch, self.features.transaction_features
         events, card_ids = layout.Events.of(batch), batch["card_id"]
-        features = np.full((len(policy.names), len(batch)), np.nan)
-        bounds = np.cumsum([len(policy.transaction_features), len(policy.card_features)])
-        transaction_values, card_values, merchant_values = np.split(features, bounds)
+        windowed = self._card_features + self.policy.label_features + (entities.features if entities else [])
+        features = np.full((len(of_transaction) + len(windowed), len(batch)), np.nan)
+        bounds = np.cumsum([len(of_transaction), len(self._card_features), len(self.policy.label_features)])
+        transaction_values, card_values, merchant_values, entity_values = np.split(features, bounds)
         slots, outcomes = np.empty(len(batch), np.int64), np.empty(len(batch), np.int8)
         for cards, span in partitions:
             slots[span.start : span.stop] = cards.slots(card_ids[span.start : span.stop])
-            cards.apply(events, slots, offsets, span, card_values, outcomes)
+            cards.apply(self.plan, events, slots, offsets, span, card_values, outcomes)
         if silent is not None:
             outcomes[silent] = windows.ALREADY_APPLIED
 
         times = events.wide[layout.TIME]
-        if policy.transaction_features:
+        if of_transaction:
             computed = _transaction_features(times, to_numpy(batch["amount"]))
-            transaction_values[:] = [computed[name] for name in policy.transaction_features]
+            transaction_values[:] = [computed[name] for name in of_transaction]
         versions = self._merchants.look_up(events.merchants, times, merchant_values)
         partial = outcomes == windows.PARTIAL
         if split := split_cards():
             partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
-        columns = dict(zip(policy.names, features.astype(self._dtype, copy=False), strict=True))
-        columns |= {each.name: card_values[row] for row, each in enumerate(policy.card_features) if each.is_money}
+        if entities:
+            entity_values[:] = entities.values
+            partial |= entities.partial
+        names = of_transaction + [each.name for each in windowed]
+        columns = dict(zip(names, features.astype(self._dtype, copy=False), strict=True))
+        columns |= {each.name: features[row] for row, each in enumerate(windowed, len(of_transaction)) if each.is_money}
         rows = rows.with_batch(with_columns(batch, columns | {"partial_history": partial, "merchant_risk": versions}))
 
         self.repeats += int(np.count_nonzero(outcomes == windows.REPEAT))

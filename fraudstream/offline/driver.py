@@ -10,9 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream.settings import Settings
+from fraudstream_aggregator.entity_windows.windows import EntityWindows
+from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_aggregator.features.merchants import MerchantControls
-from fraudstream_aggregator.stage import Aggregator
+from fraudstream_aggregator.features.requests import FeatureRequests
+from fraudstream_aggregator.stage import Aggregator, EntityValues
 from fraudstream_aggregator.state.cache import CardCache
+from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Step
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
@@ -56,19 +60,34 @@ class FastPath:
         self.set_aside: Counter[str] = Counter()
         self._aggregator = Aggregator(settings.features, self.merchant_controls.merchants, precise)
         self._cards, self._offset = CardCache(self._aggregator.plan), 0
+        self.requests = FeatureRequests(settings.feature_set)
+        self.keys = EntityKeys(lambda: CardTokens(settings.cards, settings.home).entity_secret())
+        self._entity_windows: EntityWindows | None = None
 
     def publish(self, records: Iterable[ControlRecord]) -> None:
         """Applies control records, as if they had come from the control topic."""
         for record in records:
+            self.requests.apply(record)
             self.controls.apply(record)
             self.merchant_controls.apply(record)
 
     def features(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         offsets = np.arange(self._offset, self._offset + len(batch))
         self._offset += len(batch)
-        rows = self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, [(self._cards, range(len(batch)))])
+        if self._aggregator.features is not self.requests.current:
+            self._aggregator.use(self.requests.current)
+        spans, entities = [(self._cards, range(len(batch)))], self._entity_values(batch)
+        rows = self._aggregator.aggregate(ValidatedBatch.whole(batch), offsets, spans, entities=entities)
         self._log_rejections(batch, rows)
         return rows.batch
+
+    def _entity_values(self, batch: pa.RecordBatch) -> EntityValues | None:
+        features, windows = self._aggregator.features, self._entity_windows
+        if not features.entity_features:
+            return None
+        if not windows or not set(features.entity_features).issubset(windows.features):
+            windows = self._entity_windows = EntityWindows(features, self._aggregator.policy.lateness.ms)
+        return EntityValues(windows.features, *windows.apply(windows.events(batch, self.keys)))
 
     def decide(self, features: pa.RecordBatch, explain: bool = True) -> Scored:
         """Scores the rows. While there is no model, it returns them without decisions."""

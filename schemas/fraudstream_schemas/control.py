@@ -48,6 +48,13 @@ class Thresholds(Struct, frozen=True):
     decline: float | None = None
 
 
+class FeatureRequest(Struct, frozen=True):
+    """The features that a model or a rule needs, and the fields of each entity among them that is not built in."""
+
+    names: tuple[str, ...]
+    entities: dict[str, tuple[str, ...]] = {}
+
+
 class Release(Record, tag="release", frozen=True):
     """Puts a model in force from an event time, or with none for every record scored from now on."""
 
@@ -59,6 +66,7 @@ class Release(Record, tag="release", frozen=True):
     why: str
     # Whether it undoes the promotion of the live model. Releases stored without this field said so in `why`.
     rollback: bool | None = None
+    features: FeatureRequest | None = None
 
     def __post_init__(self) -> None:
         # This also runs on decoding, and so upgrades a release that an earlier version stored.
@@ -115,6 +123,7 @@ class Rule(Struct, frozen=True):
     author: str = ""
     # The version since which it has had this name, condition and action. Earlier decisions were another rule's.
     since: int = 0
+    features: FeatureRequest | None = None
 
 
 class Rules(Record, tag="rules", frozen=True):

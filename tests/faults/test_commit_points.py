@@ -23,7 +23,7 @@ DAY = 86_400
 
 def _apply(cards, payments, first_offset):
     policy, rows = FeaturePolicy(), range(len(payments))
-    aggregator = Aggregator(policy, MerchantRisk(policy.merchant_features))
+    aggregator = Aggregator(policy, MerchantRisk(policy.label_features))
     return aggregator.aggregate(
         ValidatedBatch.whole(batch_of(payments)), first_offset + np.array(rows), [(cards, rows)]
     ).batch

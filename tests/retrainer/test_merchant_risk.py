@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import MerchantMeasure
+from fraudstream_aggregator.features.definitions import LabelMeasure
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Transactions, timeline
 from fraudstream_schemas.codecs.arrow import from_arrow
@@ -22,7 +22,7 @@ from tests.support.rows import NOON_MS, batch_of, payment
 
 DELAY_DAYS, WINDOW_DAYS = 2, 4
 MIDNIGHT_MS = day_start(NOON_MS)
-FEATURES = [f"merchant_{measure.name.lower()}_{WINDOW_DAYS}d" for measure in MerchantMeasure]
+FEATURES = [f"merchant_{measure.name.lower()}_{WINDOW_DAYS}d" for measure in LabelMeasure]
 
 
 def label(name, is_fraud, reported_ms):
@@ -76,7 +76,7 @@ def test_features_equal_a_naive_computation_on_the_labels_reported_so_far(days):
         found = [scored.rows.batch.to_pylist()[0] for scored in driver_in(folder).run(steps)]
 
     for row, features in zip(rows, found, strict=True):
-        actual = {measure.name.lower(): features[name] for measure, name in zip(MerchantMeasure, FEATURES, strict=True)}
+        actual = {measure.name.lower(): features[name] for measure, name in zip(LabelMeasure, FEATURES, strict=True)}
         assert actual == pytest.approx(naive(row["day"], row["time_ms"], row["merchant"], rows), nan_ok=True)
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import CardMeasure, MerchantMeasure
+from fraudstream_aggregator.features.definitions import CardMeasure, LabelMeasure
 from fraudstream_retrainer.stage import release_records
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle
@@ -129,7 +129,7 @@ def test_reasons_read_as_words(name, value, text):
 
 
 def test_every_measure_has_words_for_any_value():
-    for entity, measures in (("card", CardMeasure), ("merchant", MerchantMeasure)):
+    for entity, measures in (("card", CardMeasure), ("merchant", LabelMeasure)):
         for measure in measures:
             texts = [describer(f"{entity}_{measure.name.lower()}_7d")(value) for value in (0, 2.5, math.nan)]
             assert all(text and "nan" not in text and "{" not in text for text in texts), measure

@@ -1,17 +1,20 @@
 """Names every feature, and holds the `[features]` settings. A windowed feature is named `ENTITY_MEASURE_WINDOW`.
 
 To add a measure, add it to `CardMeasure` here, compute it in `windows._measure`, and give it words in the scorer's
-`explain/wording.py`. A `MerchantMeasure` is computed in `merchants._build_table` instead.
+`explain/wording.py`. A `LabelMeasure` is computed in `merchants._build_table` instead.
 """
 
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
 
 from pydantic import Field, field_validator
 
+from fraudstream_aggregator.features.entities import BUILT_IN, Entity
 from fraudstream_schemas.config import SettingsGroup
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, FeatureRequest
 from fraudstream_schemas.time import DAY_MS, Duration
 
 
@@ -55,10 +58,20 @@ _MONEY = (
 _NEEDS_USUAL = (CardMeasure.OUTSIZED_COUNT, CardMeasure.TINY_COUNT, CardMeasure.PEAK_RATIO, CardMeasure.MEAN_RATIO)
 
 
-class MerchantMeasure(IntEnum):
-    """What can be measured over a window of a merchant's labelled payments."""
+class EntityMeasure(IntEnum):
+    """What can be measured over a window of any entity's payments, whatever their cards."""
 
     COUNT = auto()
+    AMOUNT_SUM = auto()
+    SECONDS_SINCE_LAST = auto()
+    # Named with the plural of the entity whose values it counts, as in `device_distinct_cards_24h`.
+    DISTINCT = auto()
+
+
+class LabelMeasure(IntEnum):
+    """What can be measured over a window of any entity's labelled payments."""
+
+    LABELLED_COUNT = auto()
     FRAUD_COUNT = auto()
     FRAUD_RATE = auto()
     FRAUD_RUN = auto()
@@ -67,7 +80,14 @@ class MerchantMeasure(IntEnum):
     DAYS_SINCE_GENUINE = auto()
 
 
-_MEASURES: dict[str, type[CardMeasure | MerchantMeasure]] = {"card": CardMeasure, "merchant": MerchantMeasure}
+Measure = CardMeasure | EntityMeasure | LabelMeasure
+_CARD_MEASURES = {each.name.lower(): each for each in CardMeasure}
+_SHARED_MEASURES: dict[str, Measure] = {each.name.lower(): each for each in (*EntityMeasure, *LabelMeasure)}
+del _SHARED_MEASURES["distinct"]
+# The entity is as short as it can be, so that `email_fraud_count` is not the count of an `email_fraud`.
+_NAME = re.compile(f"([a-z][a-z0-9_]*?)_(?:distinct_([a-z][a-z0-9_]*)|({'|'.join(_SHARED_MEASURES)}))")
+
+MAX_ENTITIES, MAX_ENTITY_FIELDS = 64, 4
 
 USUAL_WINDOW = Duration("30d")
 # A payment is outsized above the usual amount times the first, and tiny below it divided by the second.
@@ -118,22 +138,35 @@ DEFAULT_FEATURES = (
 @dataclass(frozen=True)
 class WindowedFeature:
     name: str
-    measure: CardMeasure | MerchantMeasure
+    entity: str
+    measure: Measure
     window: Duration
+    # For `DISTINCT`, the entity whose values are counted, in the plural.
+    counted: str = ""
 
     @classmethod
     def parse(cls, name: str) -> "WindowedFeature":
-        entity, _, rest = name.partition("_")
-        measure, _, window = rest.rpartition("_")
-        if entity not in _MEASURES:
-            raise ValueError(f"{name!r} is no feature; a name is like card_count_15m or merchant_count_7d")
-        measures = _MEASURES[entity].__members__
-        if measure.upper() not in measures:
-            raise ValueError(f"{name!r} has no known measure; choose from {', '.join(measures).lower()}")
-        feature = cls(name, measures[measure.upper()], Duration(window))
+        """Reads a name, without asking whether its entity has been declared."""
+        stem, _, window = name.rpartition("_")
+        if stem.startswith("card_") and (of_card := _CARD_MEASURES.get(stem.removeprefix("card_"))):
+            feature = cls(name, "card", of_card, Duration(window))
+        elif stem == "merchant_count" and window.endswith("d"):
+            # Stored models, rules and archives have this spelling.
+            feature = cls(name, "merchant", LabelMeasure.LABELLED_COUNT, Duration(window))
+        elif match := _NAME.fullmatch(stem):
+            measure = _SHARED_MEASURES.get(match[3], EntityMeasure.DISTINCT)
+            feature = cls(name, match[1], measure, Duration(window), match[2] or "")
+        else:
+            measures = [*(_CARD_MEASURES if name.startswith("card_") else ()), *_SHARED_MEASURES, "distinct_cards"]
+            raise ValueError(
+                f"{name!r} is no feature; a name is like card_count_15m or device_fraud_count_30d, "
+                f"with a measure from {', '.join(dict.fromkeys(measures))}"
+            )
         if feature.window.ms == 0:
             raise ValueError(f"{name!r} has an empty window")
-        if entity == "merchant" and (feature.window.ms % DAY_MS or feature.window.ms > MAX_MERCHANT_WINDOW.ms):
+        if isinstance(feature.measure, LabelMeasure) and (
+            feature.window.ms % DAY_MS or feature.window.ms > MAX_MERCHANT_WINDOW.ms
+        ):
             raise ValueError(f"{name!r} needs a window of whole days, up to {MAX_MERCHANT_WINDOW}")
         return feature
 
@@ -143,12 +176,97 @@ class WindowedFeature:
 
     @property
     def is_money(self) -> bool:
-        return isinstance(self.measure, CardMeasure) and self.measure in _MONEY
+        return (
+            self.measure in _MONEY
+            if isinstance(self.measure, CardMeasure)
+            else self.measure is EntityMeasure.AMOUNT_SUM
+        )
 
     @property
     def reach_ms(self) -> int:
         """Returns how far back the feature looks."""
         return max(self.window.ms, USUAL_WINDOW.ms if self.needs_usual else 0)
+
+
+def plural(entity: str) -> str:
+    return entity + ("es" if entity.endswith(("s", "x")) else "s")
+
+
+def declared_entities(declarations: Mapping[str, Sequence[str]]) -> dict[str, Entity]:
+    """Returns the built-in entities and those declared, each as a name with its fields."""
+    if len(declarations) > MAX_ENTITIES:
+        raise ValueError(f"there are {len(declarations)} entities, and the limit is {MAX_ENTITIES}")
+    for name, fields in declarations.items():
+        if not re.fullmatch("[a-z][a-z0-9_]{0,39}", name):
+            raise ValueError(f"{name!r} cannot name an entity; use up to 40 small letters, digits and _")
+        if not 0 < len(fields) <= MAX_ENTITY_FIELDS or not all(fields):
+            raise ValueError(f"the entity {name} needs from 1 to {MAX_ENTITY_FIELDS} fields")
+        if BUILT_IN.get(name, entity := Entity.of(*fields)) != entity:
+            raise ValueError(f"the entity {name} is built in; to read it from another column, use the field mapping")
+        if any(WindowedFeature.parse(f"{name}_{measure}_24h").entity != name for measure in _SHARED_MEASURES):
+            raise ValueError(f"{name!r} cannot name an entity, since its features' names would be another's")
+    return BUILT_IN | {name: Entity.of(*fields) for name, fields in declarations.items()}
+
+
+@dataclass(frozen=True)
+class FeatureSet:
+    """The names of features to compute, and the entities that are known, which include all that the names need."""
+
+    names: tuple[str, ...]
+    entities: dict[str, Entity]
+
+    @classmethod
+    def of(cls, names: Iterable[str], declarations: Mapping[str, Sequence[str]] | None = None) -> "FeatureSet":
+        """Raises `ValueError` for a name that is no feature, or whose entity is unknown."""
+        features = cls(tuple(dict.fromkeys(names)), declared_entities(declarations or {}))
+        for feature in features.windowed:
+            features.entities_of(feature)
+        return features
+
+    def __or__(self, other: "FeatureSet") -> "FeatureSet":
+        """Returns the union. An entity that both declare keeps this set's fields."""
+        return FeatureSet(tuple(dict.fromkeys(self.names + other.names)), other.entities | self.entities)
+
+    def with_names(self, names: Iterable[str]) -> "FeatureSet":
+        """Returns a set of other features over the same entities. It raises as `of` does."""
+        return FeatureSet.of(names, {name: each.fields for name, each in self.entities.items() if name not in BUILT_IN})
+
+    def entities_of(self, feature: WindowedFeature) -> list[str]:
+        """Returns the feature's entity, and then the one whose distinct values it counts, if it does."""
+        names = [feature.entity]
+        if counted := feature.counted:
+            names.append(next((name for name in self.entities if plural(name) == counted), counted))
+        if unknown := next((name for name in names if name not in self.entities), None):
+            raise ValueError(
+                f"{feature.name!r} needs the entity {unknown!r}, and the known ones are {', '.join(self.entities)}. "
+                "Declare others in [entities], or with --entity NAME=COLUMN"
+            )
+        return names
+
+    def request(self) -> FeatureRequest:
+        """Returns the features and the declarations that they need, as a release or a rule carries them."""
+        used = {name for feature in self.windowed for name in self.entities_of(feature)}
+        return FeatureRequest(self.names, {name: self.entities[name].fields for name in sorted(used - BUILT_IN.keys())})
+
+    @cached_property
+    def transaction_features(self) -> list[str]:
+        return [name for name in TRANSACTION_FEATURES if name in self.names]
+
+    @cached_property
+    def windowed(self) -> list[WindowedFeature]:
+        return [WindowedFeature.parse(name) for name in self.names if name not in TRANSACTION_FEATURES]
+
+    @cached_property
+    def card_features(self) -> list[WindowedFeature]:
+        return [each for each in self.windowed if isinstance(each.measure, CardMeasure)]
+
+    @cached_property
+    def entity_features(self) -> list[WindowedFeature]:
+        return [each for each in self.windowed if isinstance(each.measure, EntityMeasure)]
+
+    @cached_property
+    def label_features(self) -> list[WindowedFeature]:
+        return [each for each in self.windowed if isinstance(each.measure, LabelMeasure)]
 
 
 class FeaturePolicy(SettingsGroup):
@@ -168,20 +286,18 @@ class FeaturePolicy(SettingsGroup):
         return names
 
     @cached_property
-    def transaction_features(self) -> list[str]:
-        return [name for name in TRANSACTION_FEATURES if name in self.base + self.extra]
-
-    @cached_property
     def card_features(self) -> list[WindowedFeature]:
-        return self._parsed("card_")
+        return self._named.card_features
 
     @cached_property
-    def merchant_features(self) -> list[WindowedFeature]:
-        return self._parsed("merchant_")
+    def label_features(self) -> list[WindowedFeature]:
+        return self._named.label_features
 
     @cached_property
     def names(self) -> list[str]:
-        return self.transaction_features + [feature.name for feature in self.card_features + self.merchant_features]
+        named = self._named
+        windowed = named.card_features + named.label_features + named.entity_features
+        return named.transaction_features + [feature.name for feature in windowed]
 
     @cached_property
     def horizon_ms(self) -> int:
@@ -196,6 +312,6 @@ class FeaturePolicy(SettingsGroup):
         """Returns a copy of these settings that computes only the named features."""
         return FeaturePolicy.model_validate(self.model_dump() | {"base": tuple(names), "extra": ()})
 
-    def _parsed(self, prefix: str) -> list[WindowedFeature]:
-        names = dict.fromkeys(self.base + self.extra)
-        return [WindowedFeature.parse(name) for name in names if name.startswith(prefix)]
+    @cached_property
+    def _named(self) -> FeatureSet:
+        return FeatureSet(tuple(dict.fromkeys(self.base + self.extra)), BUILT_IN)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_aggregator.features.definitions import FeaturePolicy, MerchantMeasure, WindowedFeature
+from fraudstream_aggregator.features.definitions import FeaturePolicy, LabelMeasure, WindowedFeature
 from fraudstream_core.control.handler import ControlHandler
 from fraudstream_core.hashing import ABSENT, index_in
 from fraudstream_core.kernels import kernel
@@ -24,7 +24,7 @@ MERCHANT, DAY, GENUINE, FRAUDS, RUN, RUN_START, LAST_FRAUD, LAST_GENUINE = range
 
 _VERSIONS_IN_FORCE = MERCHANT_DAYS_IN_FORCE * DAY_MS // SIX_HOURS_MS
 # For these measures the table holds a time, and the feature is the days from then to the transaction.
-_TIME_MEASURES = (MerchantMeasure.RUN_DAYS, MerchantMeasure.DAYS_SINCE_FRAUD, MerchantMeasure.DAYS_SINCE_GENUINE)
+_TIME_MEASURES = (LabelMeasure.RUN_DAYS, LabelMeasure.DAYS_SINCE_FRAUD, LabelMeasure.DAYS_SINCE_GENUINE)
 
 
 def stats_to_batch(stats: Array) -> pa.RecordBatch:
@@ -111,7 +111,7 @@ class MerchantControls(ControlHandler):
 
     def __init__(self, features: FeaturePolicy) -> None:
         super().__init__()
-        self.merchants = MerchantRisk(features.merchant_features)
+        self.merchants = MerchantRisk(features.label_features)
 
     def prepare(self) -> None:
         self.merchants.prepare()
@@ -160,25 +160,25 @@ def _build_table(
             if rows[row, DAY] < window_starts[feature]:
                 continue
             labelled[table_row, feature] += rows[row, GENUINE] + rows[row, FRAUDS]
-            if measure == MerchantMeasure.FRAUD_COUNT or measure == MerchantMeasure.FRAUD_RATE:
+            if measure == LabelMeasure.FRAUD_COUNT or measure == LabelMeasure.FRAUD_RATE:
                 values[table_row, feature] += rows[row, FRAUDS]
-            elif measure == MerchantMeasure.DAYS_SINCE_FRAUD:
+            elif measure == LabelMeasure.DAYS_SINCE_FRAUD:
                 values[table_row, feature] = max(values[table_row, feature], rows[row, LAST_FRAUD])
-            elif measure == MerchantMeasure.DAYS_SINCE_GENUINE:
+            elif measure == LabelMeasure.DAYS_SINCE_GENUINE:
                 values[table_row, feature] = max(values[table_row, feature], rows[row, LAST_GENUINE])
             elif rows[row, RUN] and not run_ended[table_row]:
-                if measure == MerchantMeasure.FRAUD_RUN:
+                if measure == LabelMeasure.FRAUD_RUN:
                     values[table_row, feature] += rows[row, RUN]
-                elif measure == MerchantMeasure.RUN_DAYS:
+                elif measure == LabelMeasure.RUN_DAYS:
                     values[table_row, feature] = rows[row, RUN_START]
         run_ended[table_row] |= rows[row, GENUINE] > 0
 
     for table_row in range(merchants + 1):
         for feature, measure in enumerate(measures):
             count = labelled[table_row, feature]
-            if measure == MerchantMeasure.COUNT:
+            if measure == LabelMeasure.LABELLED_COUNT:
                 values[table_row, feature] = count
-            elif measure == MerchantMeasure.FRAUD_RATE:
+            elif measure == LabelMeasure.FRAUD_RATE:
                 values[table_row, feature] = values[table_row, feature] / count if count else math.nan
             elif is_time[feature] and values[table_row, feature] == 0:
                 values[table_row, feature] = math.nan

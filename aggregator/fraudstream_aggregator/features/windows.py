@@ -43,13 +43,13 @@ class Plan(NamedTuple):
     scratch: Array
 
     @classmethod
-    def of(cls, policy: FeaturePolicy) -> "Plan":
-        windows_ms = np.array([feature.window.ms for feature in policy.card_features], np.int64)
+    def of(cls, policy: FeaturePolicy, features: list[definitions.WindowedFeature]) -> "Plan":
+        windows_ms = np.array([feature.window.ms for feature in features], np.int64)
         return cls(
             np.argsort(-windows_ms, kind="stable"),
-            np.array([feature.measure for feature in policy.card_features], np.int64),
+            np.array([feature.measure for feature in features], np.int64),
             windows_ms,
-            any(feature.needs_usual for feature in policy.card_features),
+            any(feature.needs_usual for feature in features),
             policy.horizon_ms,
             policy.retention_ms,
             policy.max_card_events,

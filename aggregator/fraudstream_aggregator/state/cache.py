@@ -71,13 +71,20 @@ class CardCache:
         return slots
 
     def apply(
-        self, events: layout.Events, slots: Array, offsets: Array, rows: range, features: Array, outcomes: Array
+        self,
+        plan: windows.Plan,
+        events: layout.Events,
+        slots: Array,
+        offsets: Array,
+        rows: range,
+        features: Array,
+        outcomes: Array,
     ) -> None:
         """Runs the window kernel over these rows, and enlarges the event arrays whenever it runs out of space."""
         row, batch, out = rows.start, (slots, offsets, events.wide, events.narrow), (features, outcomes)
         while True:
             state = self.event_clock, self._cards, self._wide, self._narrow
-            row, self._used = windows.apply(self._plan, *state, *batch, self._used, row, rows.stop, *out)
+            row, self._used = windows.apply(plan, *state, *batch, self._used, row, rows.stop, *out)
             if row == rows.stop:
                 return
             self._compact(extra=0)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from fraudstream_core.hashing import text_buffers
 from fraudstream_core.pan.attributes import scrub_attributes
-from fraudstream_core.pan.card_key import CardKey, CardPolicy, fingerprint_of
+from fraudstream_core.pan.card_key import CardKey, CardPolicy, derive_key, fingerprint_of
 from fraudstream_core.pan.card_numbers import LONG_DIGIT_RUN, CardNumbers, EmbeddedNumbers
 from fraudstream_core.pan.cipher import ENCRYPTED_PREFIX, HASHED_PREFIX, TOKEN, CardCipher
 from fraudstream_core.pan.masking import masked, starred
@@ -43,6 +43,10 @@ class CardTokens:
     def makes_tokens(self) -> bool:
         """Whether tokenising is on and a key exists, so that card ids may be stored as tokens."""
         return self.enabled and bool(self.key.read())
+
+    def entity_secret(self) -> bytes:
+        """Returns the secret under which entities' values are hashed, after making a card key if there is none."""
+        return derive_key(self._load_key(), "entities")
 
     def tokenise(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Returns the transactions without card numbers, security codes and PINs, or the same batch if it has none."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES, CardMeasure, MerchantMeasure, WindowedFeature
+from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES, CardMeasure, LabelMeasure, WindowedFeature
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 
 
@@ -64,18 +64,20 @@ _CARD_WORDS: dict[CardMeasure, Wording] = {
     CardMeasure.MEAN_RATIO: Wording("payments averaged {v:,.1f} times the usual in the last {window}", _NO_PAYMENTS),
 }
 _NO_OUTCOMES = "no known outcomes at this merchant over {window}"
-_MERCHANT_WORDS: dict[MerchantMeasure, Wording] = {
-    MerchantMeasure.COUNT: Wording("{v:,.0f} known outcome{s} at this merchant over {window}", "no merchant given"),
-    MerchantMeasure.FRAUD_COUNT: Wording("{v:,.0f} fraud{s} at this merchant over {window}", "no merchant given"),
-    MerchantMeasure.FRAUD_RATE: Wording("{v:.0%} of this merchant's payments over {window} were fraud", _NO_OUTCOMES),
-    MerchantMeasure.FRAUD_RUN: Wording("{v:,.0f} fraud{s} in a row at this merchant", "no merchant given"),
-    MerchantMeasure.RUN_DAYS: Wording(
+_MERCHANT_WORDS: dict[LabelMeasure, Wording] = {
+    LabelMeasure.LABELLED_COUNT: Wording(
+        "{v:,.0f} known outcome{s} at this merchant over {window}", "no merchant given"
+    ),
+    LabelMeasure.FRAUD_COUNT: Wording("{v:,.0f} fraud{s} at this merchant over {window}", "no merchant given"),
+    LabelMeasure.FRAUD_RATE: Wording("{v:.0%} of this merchant's payments over {window} were fraud", _NO_OUTCOMES),
+    LabelMeasure.FRAUD_RUN: Wording("{v:,.0f} fraud{s} in a row at this merchant", "no merchant given"),
+    LabelMeasure.RUN_DAYS: Wording(
         "this merchant's run of fraud began {v:.0f} days ago", "no run of fraud at this merchant"
     ),
-    MerchantMeasure.DAYS_SINCE_FRAUD: Wording(
+    LabelMeasure.DAYS_SINCE_FRAUD: Wording(
         "this merchant's last fraud was {v:.0f} days ago", "no fraud at this merchant over {window}"
     ),
-    MerchantMeasure.DAYS_SINCE_GENUINE: Wording(
+    LabelMeasure.DAYS_SINCE_GENUINE: Wording(
         "this merchant's last known genuine payment was {v:.0f} days ago",
         "no known genuine payment at this merchant over {window}",
     ),

@@ -1,0 +1,92 @@
+"""Entities are the keys that group payments: the card, the merchant, the device, and any that a bank declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream_core.hashing import ABSENT, fingerprints
+from fraudstream_schemas.columns import (
+    ATTRIBUTE_PREFIX,
+    KEYWORD_FIELDS,
+    TEXT_FIELDS,
+    Array,
+    unpack_attributes,
+)
+
+# Stands between the fields' values in the value of an entity that has several.
+SEPARATOR = "|"
+_ALIASES = {"card": "card_id", "merchant": "merchant_id", "device": "device_id"}
+
+
+@dataclass(frozen=True)
+class Entity:
+    """A key made of one or more fields, each a transaction's own or else an attribute."""
+
+    fields: tuple[str, ...]
+
+    @classmethod
+    def of(cls, *fields: str) -> "Entity":
+        """Returns the entity of these fields, which may be written as in `card` or `attributes.email`."""
+        return cls(tuple(_ALIASES.get(field) or field.removeprefix(ATTRIBUTE_PREFIX) for field in fields))
+
+    def values(self, rows: pa.RecordBatch) -> pa.Array:
+        """Returns each row's value as text, which is null if any of its fields is missing."""
+        parts = [field_values(rows, field) for field in self.fields]
+        return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, SEPARATOR)
+
+
+BUILT_IN = {name: Entity((field,)) for name, field in _ALIASES.items()}
+CARD, MERCHANT, DEVICE = BUILT_IN.values()
+
+
+def field_values(rows: pa.RecordBatch, field: str) -> pa.Array:
+    """Returns a field or an attribute as normalised text."""
+    if field in TEXT_FIELDS:
+        return normalised(field, rows[field])
+    numbers = unpack_attributes(rows["attributes"], [field])[0]
+    whole = (np.abs(numbers) < 2**63) & (numbers == np.rint(numbers))
+    texts = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole).cast(pa.string())
+    if (fractional := ~whole & ~np.isnan(numbers)).any():
+        texts = pc.coalesce(texts, pa.array(numbers, mask=~fractional).cast(pa.string()))
+    return texts
+
+
+def normalised(field: str, texts: pa.Array) -> pa.Array:
+    """Returns texts as they are compared. Ids stay as they are, others lose case and padding, and empty is null."""
+    if field not in TEXT_FIELDS or field in KEYWORD_FIELDS:
+        texts = pc.utf8_lower(pc.utf8_trim_whitespace(texts))
+    empty = pc.equal(pc.binary_length(texts), 0)
+    return pc.if_else(empty, None, texts) if empty.true_count else texts
+
+
+class EntityKeys:
+    """Hashes entities' values to int64 keys. `load_secret` is called only once an entity needs it."""
+
+    def __init__(self, load_secret: Callable[[], bytes]) -> None:
+        self._load_secret = load_secret
+
+    def keys(self, entity: Entity, rows: pa.RecordBatch) -> Array:
+        """Returns each row's key, which is `ABSENT` if the row has no value."""
+        return self.of_values(entity, entity.values(rows))
+
+    def of_values(self, entity: Entity, values: pa.Array) -> Array:
+        """Returns the keys of values that are already normalised."""
+        hashes = fingerprints(values)
+        # A card's id is a token already, and a merchant's is not personal.
+        if entity in (CARD, MERCHANT) or values.null_count == len(values):
+            return hashes
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+        # AES of one block is a keyed hash of it, and ECB does a whole column in one call.
+        blocks = np.empty((len(hashes), 2), np.int64)
+        blocks[:, 0], blocks[:, 1] = hashes, fingerprints(pa.array([SEPARATOR.join(entity.fields)]))
+        encrypted = Cipher(algorithms.AES(self._secret), modes.ECB()).encryptor().update(blocks.tobytes())
+        return np.where(hashes == ABSENT, ABSENT, np.frombuffer(encrypted, np.int64)[::2])
+
+    @cached_property
+    def _secret(self) -> bytes:
+        return self._load_secret()
