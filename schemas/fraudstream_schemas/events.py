@@ -1,7 +1,7 @@
 """The public events. The files in `schemas/json` are generated from these types."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -12,6 +12,10 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
 Attributes = Annotated[dict[Text, float | bool | None], Meta(max_length=MAX_ATTRIBUTES)]
 Action = Literal["allow", "review", "decline"]
 ACTIONS: tuple[Action, ...] = ("allow", "review", "decline")
+Kind = Literal["purchase", "preauthorisation", "reversal", "refund"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+Outcome = Literal["approved", "declined"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 
 class Transaction(Struct, gc=False, omit_defaults=True):
@@ -30,6 +34,11 @@ class Transaction(Struct, gc=False, omit_defaults=True):
     lat: Annotated[float, Meta(ge=-90, le=90)] | None = None
     lon: Annotated[float, Meta(ge=-180, le=180)] | None = None
     attributes: Attributes | None = None
+    kind: Kind | None = None
+    outcome: Outcome | None = None
+    original_id: Identifier | None = None
+    bin: Text | None = None
+    texts: dict[Text, Text] | None = None
 
 
 class Label(Struct, gc=False):

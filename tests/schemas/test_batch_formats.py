@@ -3,7 +3,6 @@
 import pyarrow as pa
 import pytest
 
-from fraudstream_schemas.codecs import arrow
 from fraudstream_schemas.codecs.arrow import (
     BATCH_FORMAT,
     BATCH_FORMAT_KEY,
@@ -35,16 +34,10 @@ def test_a_batch_carries_its_format_only_on_the_topic():
     assert read_batch(message).equals(FEATURES, check_metadata=True)
 
 
-@pytest.mark.parametrize("index", [5, len(TRANSACTIONS)])
 @pytest.mark.parametrize("metadata", [None, {BATCH_FORMAT_KEY: "1"}])
-def test_format_1_is_read_once_a_transaction_has_another_field(monkeypatch, index, metadata):
-    later = TRANSACTIONS.insert(index, pa.field("terminal", pa.string()))
-    monkeypatch.setattr(arrow, "TRANSACTIONS", later)
-    monkeypatch.setattr(arrow, "BATCH_FORMAT", BATCH_FORMAT + 1)
+def test_format_1_is_read_with_nulls_for_the_later_fields(metadata):
     old = FEATURES.select([*FIELDS_BY_FORMAT[1], "card_count_1h"])
-    batch = read_batch(to_arrow(old.replace_schema_metadata(metadata)))
-    assert batch.schema.names == [*later.names, "card_count_1h"]
-    assert batch.to_pylist() == [FEATURES.to_pylist()[0] | {"terminal": None}]
+    assert read_batch(to_arrow(old.replace_schema_metadata(metadata))).equals(FEATURES)
 
 
 def test_a_later_format_is_refused_by_name_whatever_its_columns():

@@ -23,7 +23,7 @@ NOT_TOKENISING = "none"
 # Around the number in a card id: what is dropped as track data or padding, and what may stay in clear.
 _TRACK_START, _TRACK_REST = r"^\s*(;|%?B)?$", r"(?s)^\s*([=^].*|[Dd][0-9]{4}.*|[Ff]*\??\s*)$"
 _SAFE_PREFIX, _SAFE_SUFFIX = r"^(\D{0,40}[0-9]){0,2}\D{0,40}$", r"^\D{0,40}(0?[0-9]{1,2})?$"
-_OTHER_TEXT_FIELDS = ("transaction_id", *(name for name in TEXT_FIELDS if name != "card_id"))
+_OTHER_TEXT_FIELDS = ("transaction_id", "original_id", *(name for name in TEXT_FIELDS if name != "card_id"))
 
 
 class CardTokens:
@@ -178,7 +178,8 @@ class CardTokens:
             texts = _rewrite(texts, repeating, self._hash_digit_runs)
         if found := EmbeddedNumbers.find(texts):
             # Ids must stay distinct. A keyword or a name need not, so it is masked, which takes no key.
-            hide = self._hide_id if field == "transaction_id" else self._hash_digit_runs if "_id" in field else _mask
+            is_id = field in ("transaction_id", "original_id")
+            hide = self._hide_id if is_id else self._hash_digit_runs if "_id" in field else _mask
             texts = _rewrite(texts, found.row_mask(len(texts)), hide)
         return texts
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fraudstream_core.atomic import atomic_path
-from fraudstream_schemas.columns import times_ms
+from fraudstream_schemas.columns import times_ms, with_new_fields
 from fraudstream_schemas.errors import BadFile, require_format
 from fraudstream_schemas.time import DAY_MS, to_date
 
@@ -150,6 +150,12 @@ def concatenated(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="permissive")
 
 
+def upgraded(table: pa.Table) -> pa.Table:
+    """Gives stored transactions the fields that were added since, as nulls. Any other table stays as it is."""
+    names = table.schema.names
+    return with_new_fields(table, names) if "attributes" in names else table
+
+
 def write_parquet(path: Path, table: pa.Table) -> None:
     with atomic_path(path) as temporary:
         pq.write_table(table, temporary, use_dictionary=False, compression="lz4")
@@ -175,7 +181,7 @@ def _read(part: Path, columns: list[str] | None = None, limit: int | None = None
         if isinstance(error, OSError) and error.errno:
             raise
         raise BadFile(f"The archive file {part} is damaged, or not ours: {error}") from error
-    return table.replace_schema_metadata()
+    return upgraded(table).replace_schema_metadata()
 
 
 def _flush_range(part: Path) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from fraudstream_core.atomic import write_atomically
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_retrainer.store.archive import write_parquet
+from fraudstream_retrainer.store.archive import upgraded, write_parquet
 from fraudstream_retrainer.store.history import LABEL_ID
 from fraudstream_schemas.columns import one_batch, with_columns
 
@@ -61,7 +61,7 @@ class ArchiveTokeniser:
 def _rewrite(folder: Path, kind: str, tokenise: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
     for part in folder.glob(f"**/{kind}/*/[0-9]*.parquet"):
         try:
-            table = pq.ParquetFile(part).read()
+            table = upgraded(pq.ParquetFile(part).read())
         except pa.ArrowInvalid:
             continue  # The archive names a damaged file when it needs it.
         before = one_batch(table)

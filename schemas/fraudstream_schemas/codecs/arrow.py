@@ -5,23 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_schemas.columns import TRANSACTIONS, times_ms
+from fraudstream_schemas.columns import TRANSACTIONS, times_ms, with_new_fields
 from fraudstream_schemas.errors import require_format
 from fraudstream_schemas.limits import LAST_TIME_MS
 
 # Under Kafka's default limit of a million bytes, with room for headers.
 MAX_MESSAGE_BYTES = 900_000
 # The version of the batches that we write, and its key in their schema's metadata. A batch with none is version 1.
-BATCH_FORMAT, BATCH_FORMAT_KEY = 1, b"fraudstream.batch_format"
+BATCH_FORMAT, BATCH_FORMAT_KEY = 2, b"fraudstream.batch_format"
 _REQUIRED = ("transaction_id", "event_time", "amount")
 # The transaction's fields with which a batch of each format begins. A new field needs a new format.
-FIELDS_BY_FORMAT = {
+FIELDS_BY_FORMAT: dict[int, tuple[str, ...]] = {
     1: (
         *_REQUIRED,
         *("card_id", "merchant_id", "category", "channel", "country", "currency", "device_id"),
         *("lat", "lon", "attributes"),
     ),
 }
+FIELDS_BY_FORMAT[2] = (*FIELDS_BY_FORMAT[1], "kind", "outcome", "original_id", "bin", "texts")
 
 
 class InvalidBatch(Exception):
@@ -39,12 +40,10 @@ def read_batch(value: bytes | None) -> pa.RecordBatch:
         require_format("A batch of features", version, BATCH_FORMAT)
         batch = stream.read_next_batch().replace_schema_metadata()
         batch.validate(full=True)
+        batch = with_new_fields(batch, FIELDS_BY_FORMAT.get(version, TRANSACTIONS.names))
         names = batch.schema.names
     except (ValueError, OSError, StopIteration, pa.ArrowException) as error:
         raise InvalidBatch(f"not an Arrow batch: {error}") from error
-    for index, field in enumerate(TRANSACTIONS):
-        if field.name not in FIELDS_BY_FORMAT.get(version, TRANSACTIONS.names) and index <= batch.num_columns:
-            batch = batch.add_column(index, field, pa.nulls(len(batch), field.type))
     if len(set(names)) < len(names) or list(batch.schema)[: len(TRANSACTIONS)] != list(TRANSACTIONS):
         raise InvalidBatch("its columns are not those of transactions")
     if any(batch[name].null_count for name in _REQUIRED):

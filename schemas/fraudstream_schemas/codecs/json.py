@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_schemas.columns import ATTRIBUTES, LABELS, TIME, TRANSACTIONS, Array
+from fraudstream_schemas.columns import LABELS, TIME, TRANSACTIONS, Array
 from fraudstream_schemas.events import Label, Transaction
 from fraudstream_schemas.limits import MAX_NESTING, MAX_RECORD_BYTES
 from fraudstream_schemas.validation import Rejection, ValidatedBatch, reject_bad_reports, reject_bad_times
@@ -107,6 +107,6 @@ def _json_values(column: pa.Array) -> Iterable[Any]:
         return repeat(None, len(column))
     if column.type == TIME:
         return iso_times(column).to_pylist()
-    if column.type == ATTRIBUTES:
+    if pa.types.is_map(column.type):
         return [dict(entries) if entries else None for entries in column.to_pylist()]
     return column.to_pylist()
