@@ -29,7 +29,7 @@ def write_transactions(path: Path, rows: int, in_order: bool) -> None:
     from fraudstream_producer.simulator.scenarios import simulate
     from fraudstream_schemas.columns import ROWS
 
-    schema = pa.schema(field for field in ROWS if field.name not in ("attributes", "reported_at"))
+    schema = pa.schema(field for field in ROWS if field.name not in ("attributes", "texts", "reported_at"))
     with open_writer(path, schema) as writer:
         for seed, start in enumerate(range(0, rows, _PART_ROWS)):
             wanted = min(_PART_ROWS, rows - start)

@@ -13,7 +13,8 @@ from fraudstream_producer.simulator.scenarios import simulate
 def main(folder: Path) -> None:
     fraud = (Fraud(pattern="stolen-cards", incidents=20), Fraud(pattern="tiny-charges", incidents=5))
     stream = simulate(Scenario(name="tutorial", cards=300, days=84, fraud=fraud))
-    payments = pa.table(stream.whole()).drop_columns(["attributes", "reported_at"])
+    rows = pa.table(stream.whole()).drop_columns("reported_at")
+    payments = rows.select([name for name in rows.schema.names if rows[name].null_count < len(rows)])
     history_rows = len(payments) * 2 // 3
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in {"history.csv": payments[:history_rows], "recent.csv": payments[history_rows:]}.items():

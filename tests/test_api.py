@@ -11,13 +11,14 @@ import pyarrow as pa
 import pytest
 
 import fraudstream
+from tests.support.rows import NOT_EXPORTED
 from tests.support.detector import cli
 from tests.test_docs import examples
 
 
 @pytest.fixture(scope="module")
 def payments(stream):
-    return pa.table(stream.whole()).drop_columns(["attributes", "reported_at"]).to_pandas()
+    return pa.table(stream.whole()).drop_columns(NOT_EXPORTED).to_pandas()
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,12 @@ import pytest
 from fraudstream.sandbox.processes import free_ports
 from fraudstream.sandbox.servers import NoServers, redis_server
 from tests.support.detector import cli
+from tests.support.rows import NOT_EXPORTED
 
 
 @pytest.fixture
 def rows(stream):
-    return pa.table(stream.whole()).drop_columns(["attributes", "reported_at"]).to_pandas()
+    return pa.table(stream.whole()).drop_columns(NOT_EXPORTED).to_pandas()
 
 
 def result_of(*arguments, **options):

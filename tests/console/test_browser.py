@@ -19,7 +19,7 @@ from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.time import DAY_MS
 from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
-from tests.support.rows import between, payment
+from tests.support.rows import NOT_EXPORTED, between, payment
 
 FLAGS = [
     "--disable-gpu",
@@ -123,7 +123,7 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     page.get_by_role("link", name="tested").click()
     expect(page.locator("main")).to_contain_text("rule testing: card_count_1h > 1 and amount < 2")
 
-    rows = pa.table(between(stream, cut_ms).whole()).drop_columns(["attributes", "reported_at"])
+    rows = pa.table(between(stream, cut_ms).whole()).drop_columns(NOT_EXPORTED)
     rows = rows.set_column(0, "transaction_id", [["=1+1", *rows["transaction_id"].to_pylist()[1:]]])
     pq.write_table(rows, "week.parquet")
     offsets = detector.kafka.offsets(detector.topics.transactions)

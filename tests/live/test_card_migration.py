@@ -31,7 +31,7 @@ from tests.support.card_numbers import (
     leaks,
 )
 from tests.support.detector import Detector, eventually, isolated_settings, wait_for_log
-from tests.support.rows import payment
+from tests.support.rows import NOT_EXPORTED, payment
 from tests.upgrade.released import Version
 
 ROLES = ("aggregator", "scorer", "retrainer")
@@ -52,7 +52,7 @@ def test_numbers_and_codes_that_the_last_release_stored_are_migrated(servers, st
             control = everything_on(kafka, topics.control, compacted=True)
             return leaks([*everything_under(home / "archive"), *redis, *control], PUBLIC_NUMBERS)
 
-        rows = pa.table(stream.whole().drop_columns(["attributes", "reported_at"]))
+        rows = pa.table(stream.whole().drop_columns(NOT_EXPORTED))
         # The code says something of the label, so that the model uses it.
         codes = np.random.default_rng(0).integers(100, 400, len(rows)) + 200 * rows["is_fraud"].to_numpy()
         pq.write_table(rows.append_column("cvn", pa.array(codes)), "history.parquet")

@@ -38,7 +38,7 @@ from tests.support.card_numbers import (
     with_check_digit,
 )
 from tests.support.detector import eventually
-from tests.support.rows import NOON_MS, NOW_MS, payment
+from tests.support.rows import NOON_MS, NOT_EXPORTED, NOW_MS, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 # A long id that no scheme could issue, although its check digit is valid.
@@ -74,7 +74,7 @@ def frauds_in_the_archive(detector):
 
 def as_numbers(stream, path):
     """Saves the simulated stream with a number and a security code for each card, and returns the numbers."""
-    rows = stream.whole().drop_columns(["attributes", "reported_at"])
+    rows = stream.whole().drop_columns(NOT_EXPORTED)
     cards = rows["card_id"].dictionary_encode()
     numbers = [with_check_digit(f"4539{index * 7919:011}") for index in range(1, len(cards.dictionary) + 1)]
     rows = rows.set_column(rows.schema.get_field_index("card_id"), "card_id", pa.array(numbers).take(cards.indices))

@@ -12,7 +12,7 @@ from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.store.data_dir import DataDir
 from tests.support.detector import eventually
-from tests.support.rows import between, payment
+from tests.support.rows import NOT_EXPORTED, between, payment
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_scores_over_kafka_equal_those_of_the_score_command(detector, stream, cu
 
 
 def _table(stream):
-    return pa.table(stream.whole()).drop_columns(["attributes", "reported_at"])
+    return pa.table(stream.whole()).drop_columns(NOT_EXPORTED)
 
 
 def _verdict(row):

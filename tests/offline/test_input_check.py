@@ -20,12 +20,12 @@ from fraudstream.offline.input_check import require_inputs
 from fraudstream.settings import Settings
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.errors import BadFile
-from tests.support.rows import NOW_MS
+from tests.support.rows import NOT_EXPORTED, NOW_MS
 
 
 @pytest.fixture(scope="module")
 def payments(stream):
-    rows = pa.table(stream.whole()).drop_columns(["attributes", "reported_at"]).to_pandas()
+    rows = pa.table(stream.whole()).drop_columns(NOT_EXPORTED).to_pandas()
     rng = np.random.default_rng(0)
     return rows.assign(risk=rng.normal(rows.is_fraud * 1.0), seldom=rows.amount.where(rng.random(len(rows)) < 0.5))
 

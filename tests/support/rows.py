@@ -14,6 +14,8 @@ from fraudstream_schemas.time import to_datetime
 # Monday 2026-03-02 at noon.
 NOON_MS = 1_772_452_800_000
 NOW_MS = 2_000_000_000_000
+# The columns of simulated rows that a test's file leaves out.
+NOT_EXPORTED = ["attributes", "kind", "outcome", "original_id", "bin", "texts", "reported_at"]
 
 
 def payment(name, seconds=0, amount=10.0, card="c-1", **fields):

@@ -18,7 +18,7 @@ from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
 from tests.console.support import csrf_of
 from tests.support.card_numbers import VISA, with_check_digit
 from tests.support.detector import Detector, eventually, isolated_settings
-from tests.support.rows import between
+from tests.support.rows import NOT_EXPORTED, between
 from tests.upgrade.released import RELEASES, Version
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def _write_files(stream, start_ms):
     tables, from_ms = {}, 0
     for name, days in FILES.items():
         rows = pa.table(between(stream, from_ms, from_ms := start_ms + days * DAY_MS).whole())
-        rows = rows.drop_columns(["attributes", "reported_at"])
+        rows = rows.drop_columns(NOT_EXPORTED)
         cards = [
             with_check_digit(f"4539{int(re.sub(r'[^0-9]', '', card)):011}") for card in rows["card_id"].to_pylist()
         ]
