@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 import fraudstream
-from tests.support.rows import NOT_EXPORTED
 from tests.support.detector import cli
+from tests.support.rows import NOT_EXPORTED
 from tests.test_docs import examples
 
 

@@ -9,13 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_core.hashing import ABSENT, fingerprints
-from fraudstream_schemas.columns import (
-    ATTRIBUTE_PREFIX,
-    KEYWORD_FIELDS,
-    TEXT_FIELDS,
-    Array,
-    unpack_attributes,
-)
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, TEXT_FIELDS, Array, text_attribute
 
 # Stands between the fields' values in the value of an entity that has several.
 SEPARATOR = "|"
@@ -47,12 +41,8 @@ def field_values(rows: pa.RecordBatch, field: str) -> pa.Array:
     """Returns a field or an attribute as normalised text."""
     if field in TEXT_FIELDS:
         return normalised(field, rows[field])
-    numbers = unpack_attributes(rows["attributes"], [field])[0]
-    whole = (np.abs(numbers) < 2**63) & (numbers == np.rint(numbers))
-    texts = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole).cast(pa.string())
-    if (fractional := ~whole & ~np.isnan(numbers)).any():
-        texts = pc.coalesce(texts, pa.array(numbers, mask=~fractional).cast(pa.string()))
-    return texts
+    texts = text_attribute(rows, field)
+    return normalised(field, pc.coalesce(rows[field], texts) if field in ("bin", "kind", "outcome") else texts)
 
 
 def normalised(field: str, texts: pa.Array) -> pa.Array:
