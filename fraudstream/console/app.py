@@ -1,5 +1,7 @@
 """The FastAPI application: its routes, and the handler that turns an exception into a response."""
 
+from contextlib import suppress
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -8,7 +10,10 @@ from starlette.requests import ClientDisconnect
 
 from fraudstream.console.context import Console
 from fraudstream.console.errors import RequestError
+from fraudstream.console.redaction import redacted
 from fraudstream.console.web import api
+from fraudstream.console.web.addresses import NOTICE, page_of, parent_page
+from fraudstream.console.web.forms import refused
 from fraudstream.console.web.pages import PAGES
 from fraudstream.console.web.rendering import redirect, render
 from fraudstream_schemas.errors import FraudstreamError, Unreachable
@@ -26,15 +31,21 @@ def create_app(console: Console) -> FastAPI:
 
 
 def _error_response(request: Request, error: Exception) -> Response:
-    """Answers the API with JSON, and a browser with the sign-in page or an error page."""
+    """Answers the API with JSON, and a browser with the sign-in page, the form's page or an error page."""
     status, message = _status_and_message(error)
-    masked, path = request.app.state.console.tokens.masked, request.url.path
+    tokens, path = request.app.state.console.tokens, request.url.path
     if path.startswith(("/v1/", "/openapi.json")):
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
-        return JSONResponse({"error": masked(message)}, status, headers)
+        return JSONResponse({"error": tokens.masked(message)}, status, headers)
+    page = page_of(request)
     if status == 401:
-        can_return = request.method == "GET" and path != "/" and masked(path) == path
-        return redirect("/sign-in", next=path if can_return else "")
+        return redirect("/sign-in", next="" if page == "/" else page)
+    if status == 405 and request.method == "GET":
+        return redirect(parent_page(request), **{NOTICE: redacted(request.query_params.get(NOTICE, ""), tokens)})
+    if request.method == "POST" and page and hasattr(request.state, "user"):
+        # The notice is kept in the database, which may be what has failed.
+        with suppress(Unreachable):
+            return refused(request, error, message)
     return render(request, "error", RequestError(message, status))
 
 

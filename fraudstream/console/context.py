@@ -6,6 +6,7 @@ from fraudstream.console.cases.card_history import CardHistoryReader
 from fraudstream.console.cases.context import CaseContextLoader
 from fraudstream.console.db.card_migration import migrate
 from fraudstream.console.db.database import Database
+from fraudstream.console.db.submissions import Submissions
 from fraudstream.console.gateway import DecisionGateway
 from fraudstream.console.rules.store import RuleStore
 from fraudstream.console.uploads.scoring import Uploads
@@ -22,6 +23,7 @@ class Console:
         self.accounts, self.throttle = Accounts(database), SignInThrottle()
         self.card_history, self.gateway = CardHistoryReader(kafka), DecisionGateway(kafka, database)
         self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
+        self.submissions = Submissions(database)
         self.registry = DataDir(kafka.settings.home).registry
         self.case_context = CaseContextLoader(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

@@ -4,11 +4,15 @@ import re
 from contextlib import closing, contextmanager, suppress
 
 import httpx
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import MetaData, insert, select
 
 from fraudstream.console.auth.accounts import Accounts
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.cases.builder import store_alerts
 from fraudstream.console.db.database import Database
+from fraudstream.console.db.tables import metadata
 from fraudstream.sandbox.processes import free_ports
 from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -41,6 +45,24 @@ def alert(name, card="c-1", amount=100.0, score=0.5, merchant="m-1", decision="r
 def file(database, *alerts):
     with database.writing() as connection:
         store_alerts(connection, alerts)
+
+
+def back_to_the_first_schema(connection):
+    """Rebuilds the database with the tables and columns of migration 0001, keeping what those can hold."""
+    ordered = {name: select(table).order_by(*table.primary_key) for name, table in metadata.tables.items()}
+    rows = {name: connection.execute(query).mappings().all() for name, query in ordered.items()}
+    metadata.drop_all(connection)
+    connection.exec_driver_sql("DROP TABLE alembic_version")
+    config, first = Config(attributes={"connection": connection}), MetaData()
+    config.set_main_option("script_location", "fraudstream.console.db:migrations")
+    command.upgrade(config, "0001")
+    first.reflect(connection)
+    for table in first.sorted_tables:
+        for row in rows.get(table.name, []):
+            # The database numbers the rows again, so that PostgreSQL's sequences follow.
+            numbered = table.autoincrement_column
+            values = {each.name: row.get(each.name, 0) for each in table.columns if each is not numbered}
+            connection.execute(insert(table), values)
 
 
 def csrf_of(page):

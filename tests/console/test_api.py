@@ -12,7 +12,7 @@ import pytest
 
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions
+from fraudstream.console.cases import verdicts
 from fraudstream.console.errors import Conflict
 from fraudstream.console.rules.store import RuleStore
 from fraudstream_schemas.control import Rule
@@ -105,7 +105,7 @@ def test_a_verdict_and_its_correction_reach_the_labels_topic_across_a_crash(site
     assert analyst.post("/v1/alerts/odd%2Fid 1/verdict", json={"is_fraud": "no"}).status_code == 422
     site.crash()
     with site.database.writing() as connection:
-        actions.label_transaction(connection, name, False, User("second", Role.analyst))
+        verdicts.label_transaction(connection, name, False, User("second", Role.analyst))
     site.start()
 
     eventually(lambda: False in [label["is_fraud"] for label in records(site, "labels", name)])

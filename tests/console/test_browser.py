@@ -2,13 +2,12 @@
 
 import csv
 import gzip
-import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.rules.preview import preview
@@ -21,31 +20,7 @@ from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
 from tests.support.rows import NOT_EXPORTED, between, payment
 
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture
-def page(site):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "Chromium is not on PATH: run `make programs`"
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page(base_url=site.url)
-        expect.set_options(timeout=120_000)
-        page.set_default_timeout(120_000)
-        errors = []
-        page.on("pageerror", errors.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
-        page.on("request", lambda request: VISA in request.url and errors.append(request.url))
-        page.on("request", lambda request: request.url.startswith(site.url) or errors.append(request.url))
-        yield page
-    assert errors == []
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +61,7 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
         page.keyboard.press("Control+Enter")
     expect(page.locator(".activity").first).to_contain_text(MARKUP)
     page.keyboard.press("f")
-    page.wait_for_url(f"{site.url}/")
+    expect(page.get_by_role("status")).to_contain_text("is closed")
 
     def verdicts():
         return {

@@ -12,7 +12,7 @@ from sqlalchemy import delete, event, insert, select
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions, queries
+from fraudstream.console.cases import actions, queries, verdicts
 from fraudstream.console.cases.builder import redacted_labels, store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.db.card_migration import migrate
@@ -23,7 +23,7 @@ from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.events import Label, Reason
 from fraudstream_schemas.time import to_datetime
-from tests.console.support import alert, file
+from tests.console.support import alert, back_to_the_first_schema, file
 from tests.support.card_numbers import AMEX, KEY, MASTERCARD, VISA, everything_under, grouped, leaks, with_check_digit
 from tests.support.rows import NOON_MS
 
@@ -68,7 +68,7 @@ def stored(database, database_url, tmp_path):
     report = DriftReport(NOON, NOON, "m", 1, "alarm", 0.1, {}, [], "fraud changed", f"merchant_id is {MASTERCARD}")
     summary = {"name": f"{grouped(VISA, '.')}.csv", "why_set_aside": [f"row 2: {grouped(AMEX, '.')}"], "notes": []}
     with database.writing() as connection:
-        actions.label_transaction(connection, AMEX, True, ANALYST)
+        verdicts.label_transaction(connection, AMEX, True, ANALYST)
         actions.add_note(connection, 1, ANALYST, f"She read out {grouped(VISA, '.')}, cvv 737")
         store_labels(connection, [Label(f"{VISA}-later", True, NOON, AMEX), Label(IMEI, False, NOON)])
         for detail in (f"card_id {VISA}\tA Holder, {MISTYPED}", f"merchant_id {MASTERCARD}", f"device_id {IMEI}"):
@@ -78,8 +78,7 @@ def stored(database, database_url, tmp_path):
         connection.execute(
             insert(tables.uploads).values(id="a", who="", time_ms=0, summary=json.dumps(summary).encode())
         )
-        connection.exec_driver_sql("DROP TABLE redactions")
-        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '0001'")
+        back_to_the_first_schema(connection)
         connection.execute(insert(tables.answers), [answer(f"gone-{number}", EXPIRED) for number in range(500)])
     with database.writing() as connection:
         connection.execute(delete(tables.answers).where(tables.answers.c.transaction_id.startswith("gone-")))

@@ -14,7 +14,7 @@ from sqlalchemy import insert, select
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions, queries
+from fraudstream.console.cases import actions, queue, verdicts
 from fraudstream.console.cases.builder import store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.errors import Conflict
@@ -41,7 +41,7 @@ def do(database, action, *arguments):
 
 
 def cases(database, **filters):
-    return do(database, queries.list_cases, queries.QueueFilters(**filters), FIRST.name)[0]
+    return do(database, queue.list_cases, queue.QueueFilters(**filters), FIRST.name)[0]
 
 
 def unsent(database):
@@ -92,10 +92,10 @@ def test_two_analysts_cannot_overwrite_each_other(database):
     file(database, alert("a"))
     do(database, actions.claim, 1, FIRST)
     with pytest.raises(Conflict, match="first has claimed"):
-        do(database, actions.label_alerts, 1, 0, [1], False, SECOND)
-    do(database, actions.label_alerts, 1, 0, [1], True, FIRST)
-    with pytest.raises(Conflict, match="after you opened it"):
-        do(database, actions.label_alerts, 1, 0, [1], False, SECOND)
+        do(database, verdicts.label_alerts, 1, [1], False, SECOND, {})
+    do(database, verdicts.label_alerts, 1, [1], True, FIRST, {})
+    with pytest.raises(Conflict, match=r"on a was open, and is now fraud \(first\)"):
+        do(database, verdicts.label_alerts, 1, [1], False, SECOND, {})
     assert [(case.is_fraud, case.assignee) for case in cases(database, view="closed")] == [(True, None)]
     assert [(each.who, each.action) for each in do(database, audit.latest_entries, 9)] == [
         ("first", "gave a verdict"),
@@ -105,10 +105,10 @@ def test_two_analysts_cannot_overwrite_each_other(database):
 
 def test_a_verdict_leaves_out_an_alert_that_came_after_the_page_was_opened(database):
     file(database, alert("seen"), alert("unseen", amount=10))
-    assert do(database, actions.label_alerts, 1, 0, [1], False, FIRST)
+    do(database, verdicts.label_alerts, 1, [1], False, FIRST, {})
     assert [case.expected_loss for case in cases(database)] == [5]
 
-    do(database, actions.label_transaction, "unseen", True, SECOND)
+    do(database, verdicts.label_transaction, "unseen", True, SECOND)
     file(database, alert("later"))
     assert [(case.id, case.alerts) for case in cases(database)] == [(2, 1)]
 
@@ -122,7 +122,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
     history, today = History(tmp_path / "archive", 7 * DAY_MS), day_start(NOON_MS)
     history.transactions.add(batch_of([payment("a")]))
     for is_fraud, outcome in ((True, FRAUD), (True, FRAUD), (False, GENUINE)):
-        do(database, actions.label_transaction, "a", is_fraud, FIRST)
+        do(database, verdicts.label_transaction, "a", is_fraud, FIRST)
         history.labels.add(decode_labels(unsent(database)[::-1]).batch)
         assert history.outcomes(today, today + DAY_MS)[today].tolist() == [outcome]
     assert len(unsent(database)) == 2
@@ -130,7 +130,7 @@ def test_a_verdict_in_a_replay_of_the_past_reaches_the_next_training_and_so_does
 
 def test_a_verdict_is_kept_while_kafka_is_away(database):
     file(database, alert("a"))
-    do(database, actions.label_transaction, "a", True, FIRST)
+    do(database, verdicts.label_transaction, "a", True, FIRST)
     with socket.socket() as dead, pytest.raises(Unreachable, match="Kafka"):
         dead.bind(("127.0.0.1", 0))
         send_labels(Kafka(Settings(kafka=f"127.0.0.1:{dead.getsockname()[1]}")), database, Event())

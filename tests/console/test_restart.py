@@ -19,6 +19,7 @@ from tests.support.rows import NOON_MS, payment
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 FILE = f"id,time,amount,card,merchant\nfile-1,2026-03-02 12:00:05,7,{VISA},m-1\nfile-2,2026-03-02 12:00:06,9,c-2,m-2\n"
 ABSENT_COLUMNS = "category=, channel=, country=, currency=, device_id=, lat=, lon="
+EMPTY_TABLES = {"unsent_labels", "held_verdicts", "viewers", "submissions", "hashed_values"}
 
 
 def sizes(site):
@@ -64,7 +65,7 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
         result = post("/uploads", {"file": ("march.csv", FILE)}, columns=ABSENT_COLUMNS)
         download = browser.get(f"{result}/result.csv").text
         detector.wait_for(detector.topics.labels, 1)
-        eventually(lambda: {name for name, size in sizes(site).items() if not size} == {"unsent_labels"})
+        eventually(lambda: {name for name, size in sizes(site).items() if not size} == EMPTY_TABLES)
         before = alerts_on(site)
 
         def has_everything(console):

@@ -12,7 +12,7 @@ from fraudstream.console.db.database import upsert
 from fraudstream.console.db.tables import alerts, cases, labels, storable
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.events import Alert, Label
-from fraudstream_schemas.time import to_datetime, to_ms
+from fraudstream_schemas.time import to_datetime, to_ms, wall_clock_ms
 
 # The search text is in an index, and PostgreSQL limits an entry's size.
 _SEARCH_LENGTH = 600
@@ -35,7 +35,7 @@ def _expected_loss(alert: Alert) -> float:
 
 
 def store_alerts(connection: Connection, incoming: Iterable[Alert]) -> None:
-    """Adds each alert to its card's open case, or opens one. An alert that is already stored is skipped."""
+    """Adds each alert to its card's open case, which ends a snooze, or opens one. One that is stored is skipped."""
     new = {storable(alert.transaction_id): alert for alert in incoming}
     for known in connection.scalars(select(alerts.c.transaction_id).where(alerts.c.transaction_id.in_(new))).all():
         del new[known]
@@ -48,10 +48,11 @@ def store_alerts(connection: Connection, incoming: Iterable[Alert]) -> None:
     query = select(cases).where(cases.c.open_subject.in_(by_subject)).with_for_update()
     open_cases = {row["subject"]: row for row in connection.execute(query).mappings()}
     case_ids = {subject: case["id"] for subject, case in open_cases.items()}
+    now_ms = wall_clock_ms()
     if updated := [_summary(by_subject[subject], case) | {"case": case["id"]} for subject, case in open_cases.items()]:
-        connection.execute(update(cases).where(cases.c.id == bindparam("case")), updated)
+        connection.execute(update(cases).where(cases.c.id == bindparam("case")).values(snoozed_until_ms=0), updated)
     if opened := [
-        _summary(group, _NEW_CASE) | {"subject": subject, "open_subject": subject, "is_open": True, "revision": 0}
+        _summary(group, _NEW_CASE) | {"subject": subject, "open_subject": subject, "is_open": True, "opened_ms": now_ms}
         for subject, group in by_subject.items()
         if subject not in open_cases
     ]:
@@ -64,6 +65,11 @@ def store_alerts(connection: Connection, incoming: Iterable[Alert]) -> None:
             "expected_loss": _expected_loss(alert),
             "declined": alert.decision == "decline",
             "body": msgspec.json.encode(alert),
+            "amount": alert.transaction.amount,
+            "model": alert.model,
+            "decided_by": alert.decided_by,
+            "rules": alert.rules,
+            "stored_ms": now_ms,
         }
         for transaction_id, alert in new.items()
     ]

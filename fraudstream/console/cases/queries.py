@@ -1,36 +1,32 @@
-"""Read-only queries for the case queue, cases and stored alerts."""
+"""Read-only queries for cases and stored alerts."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-from pydantic import BaseModel, Field
-from sqlalchemy import ColumnElement, Connection, Row, Select, func, select
+from sqlalchemy import Connection, Row, Select, func, select, sql
 
+from fraudstream.console.auth.roles import Role
 from fraudstream.console.card_values import safe_search_text
-from fraudstream.console.db.tables import alerts, cases, labels
+from fraudstream.console.db.tables import alerts, audit, cases, held_verdicts, labels, users
 from fraudstream.console.errors import NotFound
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_schemas.events import Alert
-from fraudstream_schemas.limits import MAX_TEXT_LENGTH
+from fraudstream_schemas.events import ANALYST_SOURCE, Alert
 
-_PAGE_SIZE = 50
-_MAX_CASE_ALERTS = 100
-_ALERTS_WITH_LABELS = select(alerts, labels.c.is_fraud, labels.c.source).outerjoin_from(
-    alerts, labels, labels.c.transaction_id == alerts.c.transaction_id
+# The action of a note in the audit trail.
+NOTED = "noted"
+_ALERTS_PER_PAGE, _ENTRIES_PER_PAGE = 100, 20
+# A held verdict counts as the label that it is about to become.
+_ALERTS_WITH_LABELS = (
+    select(
+        alerts,
+        func.coalesce(held_verdicts.c.is_fraud, labels.c.is_fraud).label("is_fraud"),
+        sql.case((held_verdicts.c.who.is_(None), labels.c.source), else_=ANALYST_SOURCE).label("source"),
+    )
+    .outerjoin_from(alerts, labels, labels.c.transaction_id == alerts.c.transaction_id)
+    .outerjoin(held_verdicts, held_verdicts.c.transaction_id == alerts.c.transaction_id)
 )
-
-
-class QueueFilters(BaseModel):
-    """The queue's query parameters. `least` is the minimum amount, and `ruled` means decided by a rule or list."""
-
-    view: Literal["open", "unclaimed", "mine", "closed"] = "open"
-    q: str = Field(default="", max_length=MAX_TEXT_LENGTH)
-    kind: Literal["any", "declined", "ruled"] = "any"
-    least: int = Field(default=0, ge=0, le=10**12)
-    order: Literal["loss", "newest"] = "loss"
-    page: int = Field(default=1, ge=1, le=100_000)
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,8 @@ def search_text(connection: Connection, typed: str, tokens: CardTokens) -> str:
     """Returns a search as it is stored: a card number in it becomes the id of its transaction, card or merchant."""
 
     def is_stored(text: str) -> bool:
-        return bool(connection.scalar(select(cases.c.id).where(_matches_search(text)).limit(1)))
+        has_text = cases.c.search.contains(text.casefold(), autoescape=True)
+        return bool(connection.scalar(select(cases.c.id).where(has_text).limit(1)))
 
     text = typed.strip()
     return typed and (stored_transaction_id(connection, text, tokens) or safe_search_text(text, tokens, is_stored))
@@ -62,31 +59,9 @@ def stored_transaction_id(connection: Connection, transaction_id: str, tokens: C
     return connection.scalar(select(alerts.c.transaction_id).where(has_id))
 
 
-def list_cases(connection: Connection, filters: QueueFilters, user_name: str) -> tuple[list[Row[Any]], bool]:
-    """Returns a page of cases and whether more follow. A search for a transaction's id puts its case first."""
-    closed, search = filters.view == "closed", filters.q.strip()
-    rank = cases.c.last_ms if closed or filters.order == "newest" else cases.c.expected_loss
-    query = select(cases.c.id).where(cases.c.is_open == (not closed)).order_by(rank.desc(), cases.c.id.desc())
-    if filters.view in ("mine", "unclaimed"):
-        query = query.where(cases.c.assignee == (user_name if filters.view == "mine" else None))
-    if filters.kind != "any":
-        query = query.where(cases.c[filters.kind])
-    if filters.least:
-        query = query.where(cases.c.amount >= filters.least)
-    if search:
-        query = query.where(_matches_search(search))
-    found = list(connection.scalars(query.offset((filters.page - 1) * _PAGE_SIZE).limit(_PAGE_SIZE + 1)))
-    shown = found[:_PAGE_SIZE]
-    if search and filters.page == 1:
-        shown[:0] = connection.scalars(select(alerts.c.case_id).where(alerts.c.transaction_id == search))
-    rows = {row.id: row for row in connection.execute(select(cases).where(cases.c.id.in_(shown)))}
-    return [rows[case_id] for case_id in dict.fromkeys(shown)], len(found) > _PAGE_SIZE
-
-
-def count_open_cases(connection: Connection, at_most: int) -> int:
-    """Counts the open cases up to `at_most`, so that a long queue opens as fast as a short one."""
-    counted = select(cases.c.id).where(cases.c.is_open == True).limit(at_most)  # noqa: E712
-    return connection.scalar(select(func.count()).select_from(counted.subquery())) or 0
+def analyst_names(connection: Connection) -> Sequence[str]:
+    """Returns the users who can work on a case."""
+    return connection.scalars(select(users.c.name).where(users.c.role != Role.service).order_by(users.c.name)).all()
 
 
 def get_case(connection: Connection, case_id: int, lock: bool = False) -> Row[Any]:
@@ -112,11 +87,27 @@ def alerts_by_transaction(connection: Connection, transaction_ids: Iterable[str]
     return {each.alert.transaction_id: each for each in _stored_alerts(connection, query)}
 
 
-def case_alerts(connection: Connection, case_id: int) -> list[StoredAlert]:
-    """Returns the case's alerts: those without a verdict first, then the newest."""
-    order = alerts.c.verdict.is_not(None), alerts.c.event_ms.desc()
-    query = _ALERTS_WITH_LABELS.where(alerts.c.case_id == case_id).order_by(*order).limit(_MAX_CASE_ALERTS)
-    return _stored_alerts(connection, query)
+def case_alerts(connection: Connection, case_id: int, page: int = 1) -> tuple[list[StoredAlert], bool]:
+    """Returns a page of the case's alerts and whether more follow: those without a verdict first, then the newest."""
+    order = alerts.c.verdict.is_not(None), alerts.c.event_ms.desc(), alerts.c.id.desc()
+    query = _ALERTS_WITH_LABELS.where(alerts.c.case_id == case_id).order_by(*order)
+    found = _stored_alerts(connection, query.offset((page - 1) * _ALERTS_PER_PAGE).limit(_ALERTS_PER_PAGE + 1))
+    return found[:_ALERTS_PER_PAGE], len(found) > _ALERTS_PER_PAGE
+
+
+def case_alert(connection: Connection, case_id: int, alert_id: int | None) -> StoredAlert:
+    """Returns this alert of the case, or else the one without a verdict that has the highest expected loss."""
+    order = alerts.c.id != (alert_id or 0), alerts.c.verdict.is_not(None), alerts.c.expected_loss.desc(), alerts.c.id
+    first = select(alerts.c.id).where(alerts.c.case_id == case_id).order_by(*order).limit(1)
+    return _stored_alerts(connection, _ALERTS_WITH_LABELS.where(alerts.c.id == connection.scalar(first)))[0]
+
+
+def case_entries(connection: Connection, case_id: int, notes: bool, page: int) -> tuple[Sequence[Row[Any]], bool]:
+    """Returns a page of the case's notes, or of its other audit entries, newest first, and whether more follow."""
+    is_note = audit.c.action == NOTED
+    query = select(audit).where(audit.c.case_id == case_id, is_note if notes else ~is_note).order_by(audit.c.id.desc())
+    found = connection.execute(query.offset((page - 1) * _ENTRIES_PER_PAGE).limit(_ENTRIES_PER_PAGE + 1)).all()
+    return found[:_ENTRIES_PER_PAGE], len(found) > _ENTRIES_PER_PAGE
 
 
 def newest_alerts(connection: Connection, limit: int, before: int | None, card_id: str | None) -> list[StoredAlert]:
@@ -126,10 +117,6 @@ def newest_alerts(connection: Connection, limit: int, before: int | None, card_i
     if card_id:
         query = query.where(alerts.c.case_id.in_(select(cases.c.id).where(cases.c.subject == card_id)))
     return _stored_alerts(connection, query)
-
-
-def _matches_search(search: str) -> ColumnElement[bool]:
-    return cases.c.search.contains(search.casefold(), autoescape=True)
 
 
 def _stored_alerts(connection: Connection, query: Select[Any]) -> list[StoredAlert]:

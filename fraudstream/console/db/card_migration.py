@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from sqlalchemy import Connection, Row, Table, delete, select
+from sqlalchemy import Connection, Row, Table, delete, select, true
 
+from fraudstream.console.cases import verdicts
 from fraudstream.console.cases.builder import case_text_columns, redacted_labels, store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.db.database import Database, update_row, upsert
@@ -43,6 +44,8 @@ def migrate(database: Database, uploads: Path, tokens: CardTokens) -> None:
         if connection.scalar(select(alerts.c.id).limit(1)):
             log.info("The console checks its database for %s. This happens once.", removed)
         connection.execute(delete(tables.redactions))
+        connection.execute(delete(tables.submissions))
+        verdicts.release(connection, true())
         for step in (_migrate_alerts, _migrate_labels, _migrate_answers, _migrate_texts):
             step(connection, tokens)
     if not database.erase_old_rows():

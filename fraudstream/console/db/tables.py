@@ -54,7 +54,7 @@ sessions = Table(
     Column("asking_ms", BigInteger),
 )
 # The queue's indexes hold every column that it filters on, so a search reads no row that it does not show.
-_FILTERED = ("id", "assignee", "declined", "ruled", "amount", "search")
+_FILTERED = ("id", "assignee", "declined", "ruled", "amount", "snoozed_until_ms", "search")
 cases = Table(
     "cases",
     metadata,
@@ -76,10 +76,12 @@ cases = Table(
     _required("search", Text),
     Column("assignee", Text),
     Column("is_fraud", Boolean),
-    # An optimistic lock: each verdict raises it, so that one from a stale page is rejected.
-    _required("revision", Integer),
+    # These two follow the wall clock.
+    _required("opened_ms", BigInteger, server_default="0"),
+    _required("snoozed_until_ms", BigInteger, server_default="0"),
     Index("ix_cases_by_loss", "is_open", "expected_loss", *_FILTERED),
     Index("ix_cases_by_time", "is_open", "last_ms", *_FILTERED),
+    Index("ix_cases_by_age", "is_open", "opened_ms", *_FILTERED),
 )
 alerts = Table(
     "alerts",
@@ -93,6 +95,37 @@ alerts = Table(
     Column("verdict", Boolean),
     Column("verdict_by", Text),
     _required("body", LargeBinary),
+    # Copies from the body, for the team's figures.
+    Column("amount", Double),
+    Column("model", Text),
+    Column("decided_by", Text),
+    Column("rules", BigInteger),
+    # When the console stored the alert and when it got its verdict, by the wall clock.
+    Column("stored_ms", BigInteger),
+    Column("verdict_ms", BigInteger, index=True),
+)
+# Verdicts that can still be undone, and are not labels yet. Those that were given together share a `batch`.
+held_verdicts = Table(
+    "held_verdicts",
+    metadata,
+    Column("transaction_id", Text, primary_key=True),
+    _required("batch", Text),
+    _required("who", Text),
+    _required("is_fraud", Boolean),
+    _required("event_ms", BigInteger),
+    _required("due_ms", BigInteger),
+    # What an undo puts back into the payment's alert.
+    Column("old_verdict", Boolean),
+    Column("old_verdict_by", Text),
+    Column("old_verdict_ms", BigInteger),
+)
+# The case that each user opened last.
+viewers = Table(
+    "viewers",
+    metadata,
+    Column("who", Text, primary_key=True),
+    _required("case_id", _ID),
+    _required("time_ms", BigInteger),
 )
 # The latest label of each transaction, from any source.
 labels = Table(
@@ -152,5 +185,16 @@ uploads = Table(
     _required("time_ms", BigInteger),
     _required("summary", LargeBinary),
 )
+# The result of each form that was sent in the last day. It is NULL while the form's route runs.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _required("who", Text),
+    _required("time_ms", BigInteger, index=True),
+    Column("result", LargeBinary),
+)
+# The value behind each keyed hash in the rules and lists, since the control topic may hold no personal data.
+hashed_values = Table("hashed_values", metadata, Column("hash", Text, primary_key=True), _required("value", Text))
 # One row: what `card_migration` has taken out of the other tables.
 redactions = Table("redactions", metadata, Column("removed", Text, primary_key=True))

@@ -11,7 +11,7 @@ from fastapi.openapi.utils import get_openapi
 
 from fraudstream.console.auth.access import RequestContext, RequireRole, read_body
 from fraudstream.console.auth.roles import Role
-from fraudstream.console.cases import actions, queries
+from fraudstream.console.cases import queries, verdicts
 from fraudstream.console.errors import RequestError
 from fraudstream_schemas.events import Alert, Decision, Label, Transaction
 from fraudstream_schemas.limits import MAX_RECORD_BYTES
@@ -110,9 +110,9 @@ async def give_verdict(ctx: Analyst, transaction_id: str) -> Response:
         raise RequestError(f'Send a body like {{"is_fraud": true}}. {error}') from error
 
     def store() -> Label:
-        with ctx.console.database.writing() as connection:
+        with ctx.console.database.writing(exclusive=True) as connection:
             stored_id = queries.stored_transaction_id(connection, transaction_id, ctx.console.tokens) or transaction_id
-            return actions.label_transaction(connection, stored_id, verdict.is_fraud, ctx.user)
+            return verdicts.label_transaction(connection, stored_id, verdict.is_fraud, ctx.user)
 
     return _json(msgspec.json.encode(await run_in_threadpool(store)))
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import secrets
 from datetime import datetime
 from functools import cache
 from importlib.resources import files
@@ -15,8 +16,9 @@ from markupsafe import Markup
 
 from fraudstream.console.auth.access import SESSION_COOKIE, csrf_token
 from fraudstream.console.errors import RequestError
+from fraudstream.console.web.addresses import NOTICE, page_of
 from fraudstream_core.pan.tokens import abbreviate_token
-from fraudstream_schemas.time import to_datetime
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, to_datetime, wall_clock_ms
 
 _MISSING = "\N{EN DASH}"
 
@@ -24,13 +26,19 @@ _MISSING = "\N{EN DASH}"
 def render(request: Request, template: str, error: Exception | None = None, **values: Any) -> HTMLResponse:
     """Renders `templates/TEMPLATE.html`. An `error` is shown on the page, and sets the HTTP status."""
     status = getattr(error, "status", RequestError.status) if error else 200
+    console, user = request.app.state.console, getattr(request.state, "user", None)
+    notice_key = request.query_params.get(NOTICE)
     common = {
-        "user": getattr(request.state, "user", None),
+        "user": user,
+        "notice": console.submissions.result(notice_key, user.name) if user and notice_key and not error else None,
+        "submission": secrets.token_hex(16),
+        "address": page_of(request),
         "csrf": csrf_token(request.cookies.get(SESSION_COOKIE, "")),
-        "url": request.url,
+        "url": request.url.remove_query_params(NOTICE),
         "pages": request.app.state.pages,
-        "error": request.app.state.console.tokens.masked(str(error or "")),
+        "error": console.tokens.masked(str(error or "")),
         "status": status,
+        "now_ms": wall_clock_ms(),
     }
     return HTMLResponse(_templates().get_template(f"{template}.html").render(common | values), status, _headers())
 
@@ -78,6 +86,7 @@ def _templates() -> Environment:
         "percent": lambda share: _formatted(share, ".2%" if 0 < (share or 0) < 0.1 else ".0%"),
         "score": lambda score: _formatted(score, ".3f"),
         "datetime": _formatted_time,
+        "duration": _formatted_duration,
         "card": abbreviate_token,
         "plural": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
         "relative": lambda url: f"{url.path}?{url.query}",
@@ -93,3 +102,12 @@ def _formatted_time(moment: int | datetime | None, spec: str = "%Y-%m-%d %H:%M:%
     if moment is None:
         return _MISSING
     return (to_datetime(moment) if isinstance(moment, int) else moment).strftime(spec)
+
+
+def _formatted_duration(ms: float | None) -> str:
+    if ms is None:
+        return _MISSING
+    for unit, length_ms, least in (("d", DAY_MS, 2), ("h", HOUR_MS, 2), ("min", MINUTE_MS, 1)):
+        if ms >= least * length_ms:
+            return f"{ms // length_ms:,.0f} {unit}"
+    return "< 1 min"

@@ -2,13 +2,14 @@
 
 To add one, write a module here with a `router` and a template in `web/templates`, and list it in `PAGES`. `audit.py`
 is the shortest example. Each route says who may use it by the type of its `ctx`: `Analyst` or `Admin`.
+`web/forms.py` says how a route handles a form.
 """
 
 from typing import NamedTuple
 
 from fastapi import APIRouter
 
-from fraudstream.console.web.pages import audit, cases, health, lists, rules, sign_in, uploads
+from fraudstream.console.web.pages import audit, case_actions, cases, health, lists, queue, rules, sign_in, uploads
 
 
 class Page(NamedTuple):
@@ -19,7 +20,9 @@ class Page(NamedTuple):
 
 
 PAGES = (
-    Page(cases.router, "/", "Queue"),
+    Page(queue.router, "/", "Queue"),
+    Page(cases.router, "/cases", menu_label=None),
+    Page(case_actions.router, "/cases", menu_label=None),
     Page(rules.router, "/rules", "Rules"),
     Page(lists.router, "/lists", "Lists"),
     Page(health.router, "/health", "Health"),

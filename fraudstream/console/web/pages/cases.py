@@ -1,103 +1,54 @@
-"""The case queue, the page of one case, and an analyst's actions on it."""
+"""The page of one case."""
 
 from bisect import bisect_right
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import pyarrow as pa
-from fastapi import APIRouter, Query, Response
-from sqlalchemy import Connection
+from fastapi import APIRouter, BackgroundTasks, Query, Response
+from pydantic import Field
 
-from fraudstream.console.auth import audit
 from fraudstream.console.auth.access import Analyst, PathId, RequestContext
-from fraudstream.console.cases import actions, queries
+from fraudstream.console.cases import actions, queries, queue, verdicts
 from fraudstream.console.cases.card_history import recent_amounts
-from fraudstream.console.cases.queries import QueueFilters
-from fraudstream.console.errors import RequestError
+from fraudstream.console.db.tables import storable
 from fraudstream.console.web import plots
 from fraudstream.console.web.group_plot import MAX_DRAWN_CARDS, group_plot
 from fraudstream.console.web.rendering import redirect, render
 from fraudstream_core.hashing import fingerprints
 from fraudstream_schemas.events import Alert
-from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import to_ms
 
 router = APIRouter()
 
-_MAX_COUNTED_CASES, _LISTED_PAYMENTS, _LISTED_ACTIONS = 100_000, 12, 100
+_LISTED_PAYMENTS = 12
+PageNumber = Annotated[int, Field(ge=1, le=100_000)]
 
 
-@router.get("/")
-def queue_page(ctx: Analyst, filters: Annotated[QueueFilters, Query()]) -> Response:
-    with ctx.console.database.reading() as connection:
-        if (search := queries.search_text(connection, filters.q, ctx.console.tokens)) != filters.q:
-            # The page's links repeat its URL, which must not hold a card number.
-            return redirect(f"/?{ctx.request.url.include_query_params(q=search).query}")
-        cases, more = queries.list_cases(connection, filters, ctx.user.name)
-        count = queries.count_open_cases(connection, _MAX_COUNTED_CASES)
-    capped = count == _MAX_COUNTED_CASES
-    return render(ctx.request, "queue", cases=cases, more=more, filters=filters, open_count=count, capped=capped)
+class CaseView(queue.QueueFilters):
+    """What a case's page shows, beside the place in the queue that it was opened from."""
 
-
-@router.post("/")
-def search_queue(ctx: Analyst) -> Response:
-    """Redirects to the search with card numbers tokenised, which keeps them out of URLs and proxies' logs."""
-    with ctx.console.database.reading() as connection:
-        search = queries.search_text(connection, ctx.field("q")[:MAX_TEXT_LENGTH], ctx.console.tokens)
-    filters = {name: ctx.field(name) for name in QueueFilters.model_fields} | {"q": search[:MAX_TEXT_LENGTH]}
-    return redirect("/", **filters)
+    alert: int | None = Field(default=None, ge=1, lt=2**63)
+    unticked: list[int] = Field(default_factory=list)
+    alerts_page: PageNumber = 1
+    notes_page: PageNumber = 1
+    activity_page: PageNumber = 1
 
 
 @router.get("/cases/{case_id}")
-def case_page(ctx: Analyst, case_id: PathId, alert: int | None = None) -> Response:
-    return _case_page(ctx, case_id, alert)
-
-
-@router.post("/cases/{case_id}/claim")
-def claim(ctx: Analyst, case_id: PathId) -> Response:
-    return _run_action(ctx, case_id, lambda connection: actions.claim(connection, case_id, ctx.user))
-
-
-@router.post("/cases/{case_id}/release")
-def release(ctx: Analyst, case_id: PathId) -> Response:
-    return _run_action(ctx, case_id, lambda connection: actions.release(connection, case_id, ctx.user))
-
-
-@router.post("/cases/{case_id}/notes")
-def add_note(ctx: Analyst, case_id: PathId) -> Response:
-    note = ctx.console.tokens.masked(ctx.field("note"))
-    return _run_action(ctx, case_id, lambda connection: actions.add_note(connection, case_id, ctx.user, note))
-
-
-@router.post("/cases/{case_id}/verdict")
-def give_verdict(ctx: Analyst, case_id: PathId) -> Response:
-    def label(connection: Connection) -> str | None:
-        verdict, revisions = ctx.field("verdict"), ctx.integers("revision")
-        if verdict not in ("fraud", "genuine") or not revisions:
-            raise RequestError("A verdict is fraud or genuine, and names the revision of its case")
-        chosen = ctx.integers("alert")
-        still_open = actions.label_alerts(connection, case_id, revisions[0], chosen, verdict == "fraud", ctx.user)
-        return None if still_open else "/"
-
-    return _run_action(ctx, case_id, label)
-
-
-def _run_action(ctx: RequestContext, case_id: int, action: Callable[[Connection], str | None]) -> Response:
-    """Runs the action and redirects to the path that it returns, or to the case. An error is shown on the case."""
-    try:
-        with ctx.console.database.writing() as connection:
-            return redirect(action(connection) or f"/cases/{case_id}")
-    except RequestError as error:
-        return _case_page(ctx, case_id, None, error)
-
-
-def _case_page(ctx: RequestContext, case_id: int, alert_id: int | None, error: RequestError | None = None) -> Response:
-    """Renders the case around one of its alerts: `alert_id`, or else the top-scoring one without a verdict."""
+def case_page(ctx: Analyst, case_id: PathId, view: Annotated[CaseView, Query()], later: BackgroundTasks) -> Response:
     with ctx.console.database.reading() as connection:
-        case = queries.get_case(connection, case_id)
-        alerts, other_cases = queries.case_alerts(connection, case_id), queries.other_cases(connection, case)
-        activity = audit.latest_entries(connection, _LISTED_ACTIONS, case_id=case_id)
-    shown = max(alerts, key=lambda each: (each.id == alert_id, each.verdict is None, each.alert.score))
+        if (search := queries.search_text(connection, view.q, ctx.console.tokens)) != view.q:
+            return redirect(view.address(f"/cases/{case_id}", q=search))
+        case, shown = queries.get_case(connection, case_id), queries.case_alert(connection, case_id, view.alert)
+        alerts, more_alerts = queries.case_alerts(connection, case_id, view.alerts_page)
+        notes = queries.case_entries(connection, case_id, True, view.notes_page)
+        activity = queries.case_entries(connection, case_id, False, view.activity_page)
+        other_cases, analysts = queries.other_cases(connection, case), queries.analyst_names(connection)
+        viewers = queue.other_viewers(connection, case_id, ctx.user.name)
+    later.add_task(_record_viewer, ctx, case_id)
+    seen: dict[str, str] = {}
+    for each in alerts:
+        seen |= verdicts.verdict_state(storable(each.alert.transaction_id), each.verdict, each.verdict_by)
     history = ctx.console.card_history.read(shown.alert.card_id) if shown.alert.card_id else None
     alerted = set(fingerprints(pa.array([each.alert.transaction_id for each in alerts])).tolist())
     payments, shown_ms = history or [], to_ms(shown.alert.event_time)
@@ -108,7 +59,14 @@ def _case_page(ctx: RequestContext, case_id: int, alert_id: int | None, error: R
     return render(
         ctx.request,
         "case",
-        error,
+        view=view,
+        seen=seen,
+        claim=actions.claim_state(case),
+        more_alerts=more_alerts,
+        notes=notes,
+        analysts=analysts,
+        viewers=viewers,
+        snoozes=actions.SNOOZES,
         case=case,
         alerts=alerts,
         shown=shown,
@@ -119,11 +77,15 @@ def _case_page(ctx: RequestContext, case_id: int, alert_id: int | None, error: R
         payments=payments[:end][::-1][:_LISTED_PAYMENTS],
         spending=spending,
         reasons=plots.reasons(shown.alert.reasons),
-        timeline=plots.timeline([each for each in payments if each.fingerprint not in alerted], alerts),
-        draft=ctx.console.tokens.masked(ctx.field("note")),
+        timeline=plots.timeline([each for each in payments if each.fingerprint not in alerted], alerts or [shown]),
         max_note_length=actions.MAX_NOTE_LENGTH,
         **_related(ctx, shown.alert),
     )
+
+
+def _record_viewer(ctx: RequestContext, case_id: int) -> None:
+    with ctx.console.database.writing() as connection:
+        queue.record_viewer(connection, case_id, ctx.user.name)
 
 
 def _related(ctx: RequestContext, alert: Alert) -> dict[str, Any]:

@@ -1,39 +1,109 @@
-// Keys, confirmations and live refresh. Every page works without them.
-const rows = () => [...document.querySelectorAll("[data-row]")];
+// Drafts, keys, confirmations and live refresh. Every page works without them.
+const { address, user, submission, outcome } = document.body.dataset;
+const all = (selector) => [...document.querySelectorAll(selector)];
 
-addEventListener("keydown", (event) => {
-  const typing = event.target.matches("textarea, select, input:not([type=checkbox])");
-  if (typing && event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form.requestSubmit();
-  if (typing && event.key === "Escape") event.target.blur();
-  if (typing || event.ctrlKey || event.metaKey || event.altKey) return;
-  const step = { j: 1, k: -1 }[event.key];
-  if (step) return rows()[Math.max(0, rows().indexOf(document.activeElement) + step)]?.focus();
-  const target = document.querySelector(`[data-key="${CSS.escape(event.key)}"]`);
-  if (!target || event.repeat) return;
-  event.preventDefault();
-  target.matches("textarea, input") ? target.focus() : target.click();
+// What this tab remembers for its user. It outlasts a sign-in that expires, but not a sign-out.
+const memory = {
+  get: (key) => JSON.parse(sessionStorage.getItem(`${user} ${key}`)),
+  set: (key, value) => sessionStorage.setItem(`${user} ${key}`, JSON.stringify(value)),
+  change: (key, change) => memory.set(key, change(memory.get(key) ?? {})),
+};
+
+// A reload must neither send a form again nor repeat its notice, and Back must not show an outdated page.
+if (user && address) history.replaceState(null, "", address + location.hash);
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+
+// Drafts: the changed fields of each form with `data-draft`, and the `seen` values that they began from.
+const isTick = (field) => field.type === "checkbox";
+const fieldKey = (field) => (isTick(field) ? `${field.name}=${field.value}` : field.name);
+const draftKey = (form) => `draft ${form.dataset.draft}`;
+
+function keep(field) {
+  if (!field.form?.dataset.draft || !field.name || ["password", "file"].includes(field.type)) return;
+  const value = isTick(field) ? field.checked : field.value;
+  memory.change(draftKey(field.form), (draft) => ({ seen: field.form.elements.seen?.value, ...draft, [fieldKey(field)]: value }));
+}
+
+function restore(form) {
+  if (outcome === "Stale") memory.change(draftKey(form), ({ seen, ...draft }) => ({ ...draft, seen: form.elements.seen?.value }));
+  const draft = memory.get(draftKey(form)) ?? {};
+  for (const field of form.elements) {
+    const value = draft[fieldKey(field)];
+    if (value === undefined) continue;
+    if (field.type === "radio") field.checked = field.value === value;
+    else if (isTick(field)) field.checked = value;
+    else if (field.name === "seen") field.value = JSON.stringify({ ...JSON.parse(field.value), ...JSON.parse(value) });
+    else field.value = value;
+  }
+}
+
+addEventListener("input", (event) => keep(event.target));
+
+// A form that was accepted has used up its draft, or only the field that its button names in `data-uses`.
+const sent = memory.get("sent");
+if (outcome === "Done" && sent?.draft) memory.change(sent.draft, ({ [sent.uses]: used, ...rest }) => (sent.uses ? rest : {}));
+memory.set("sent", null);
+all("form[data-draft]").forEach(restore);
+
+// The place on a page: its scroll position after a form, and the row that had the focus.
+const rows = () => all("[data-row]");
+if (outcome && sent?.path === location.pathname) scrollTo(0, sent.scroll);
+document.querySelector("[data-result]")?.scrollIntoView();
+
+addEventListener("focusin", ({ target }) => {
+  if (target.matches("a[data-row]")) memory.set(`row ${address}`, { id: target.id, index: rows().indexOf(target) });
 });
+const place = memory.get(`row ${address}`);
+if (place && !outcome) (document.getElementById(place.id) ?? rows()[place.index] ?? rows().at(-1))?.focus();
 
+let sentAt = -Infinity;
 addEventListener("submit", (event) => {
-  const question = event.submitter?.dataset.confirm;
-  if (question && !confirm(question)) event.preventDefault();
+  const { target: form, submitter } = event;
+  const question = submitter?.dataset.confirm;
+  if (event.timeStamp - sentAt < 1000 || (question && !confirm(question))) return event.preventDefault();
+  sentAt = event.timeStamp;
+  if (form.matches("[data-sign-out]")) return sessionStorage.clear();
+  memory.set("sent", { draft: form.dataset.draft && draftKey(form), uses: submitter?.dataset.uses, path: location.pathname, scroll: scrollY });
 });
 
 addEventListener("change", (event) => {
   if (event.target.matches("[data-filters] select")) event.target.form.requestSubmit();
 });
 
+addEventListener("click", (event) => event.target.closest("[data-dismiss]")?.parentElement.remove());
+
+addEventListener("keydown", (event) => {
+  const typing = event.target.matches("textarea, select, input:not([type=checkbox])");
+  if (typing && event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    event.target.form.requestSubmit(document.getElementById(event.target.dataset.button));
+  }
+  if (typing && event.key === "Escape") event.target.blur();
+  if (typing || event.ctrlKey || event.metaKey || event.altKey) return;
+  const step = { j: 1, k: -1 }[event.key];
+  if (step) return rows()[Math.max(0, rows().indexOf(document.activeElement) + step)]?.focus();
+  // The page's own use of a key comes after the menu's.
+  const target = all(`[data-key="${CSS.escape(event.key)}"]`).at(-1);
+  if (!target || event.repeat) return;
+  event.preventDefault();
+  target.matches("textarea, input, select") ? target.focus() : target.click();
+});
+
+const NO_ANSWER = "The console does not answer.";
+
+// Replaces the parts with `data-live`. It returns why it could not, if so.
 async function refresh() {
   const response = await fetch(location.href);
   if (response.redirected) return location.reload();
-  if (!response.ok) throw new Error(response.statusText);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  for (const old of document.querySelectorAll("[data-live]")) {
+  if (!response.ok) return fresh.querySelector("[role=alert]")?.textContent ?? NO_ANSWER;
+  for (const old of all("[data-live]")) {
     const current = fresh.getElementById(old.id);
-    if (current.innerHTML === old.innerHTML) continue;
-    const focused = old.contains(document.activeElement) && document.activeElement.id;
+    if (current.innerHTML.replaceAll(fresh.body.dataset.submission, "") === old.innerHTML.replaceAll(old.dataset.submission ?? submission, "")) continue;
+    current.dataset.submission = fresh.body.dataset.submission;
+    const focused = old.contains(document.activeElement) && document.activeElement;
+    const index = rows().indexOf(focused);
     old.replaceWith(current);
-    document.getElementById(focused)?.focus({ preventScroll: true });
+    if (focused) (document.getElementById(focused.id) ?? rows()[index])?.focus({ preventScroll: true });
   }
 }
 
@@ -41,7 +111,8 @@ async function keepLive(seconds) {
   for (;;) {
     await new Promise((resume) => setTimeout(resume, 1000 * seconds));
     if (document.hidden) continue;
-    document.getElementById("stale").hidden = await refresh().then(() => true, () => false);
+    const problem = await refresh().catch(() => NO_ANSWER);
+    Object.assign(document.getElementById("stale"), { hidden: !problem, textContent: problem ? `This page may be out of date. ${problem}` : "" });
   }
 }
 
