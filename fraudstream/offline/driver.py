@@ -56,12 +56,16 @@ class FastPath:
     """The aggregator and scorer stages, on one partition whose cards are all in memory."""
 
     def __init__(self, settings: Settings, precise: bool = False) -> None:
-        self.controls, self.merchant_controls = ScorerControls(settings.features), MerchantControls(settings.features)
+        def load_secret() -> bytes:
+            return CardTokens(settings.cards, settings.home).entity_secret()
+
+        self.controls = ScorerControls(settings.features, load_secret)
+        self.merchant_controls = MerchantControls(settings.features)
         self.set_aside: Counter[str] = Counter()
         self._aggregator = Aggregator(settings.features, self.merchant_controls.merchants, precise)
         self._cards, self._offset = CardCache(self._aggregator.plan), 0
         self.requests = FeatureRequests(settings.feature_set)
-        self.keys = EntityKeys(lambda: CardTokens(settings.cards, settings.home).entity_secret())
+        self.keys = EntityKeys(load_secret)
         self._entity_windows: EntityWindows | None = None
 
     def publish(self, records: Iterable[ControlRecord]) -> None:

@@ -1,5 +1,6 @@
 """Records on the control topic: the one way by which the fast path learns anything."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import ClassVar
@@ -125,6 +126,19 @@ class Rule(Struct, frozen=True):
     since: int = 0
     features: FeatureRequest | None = None
 
+    def upgraded(self) -> "Rule":
+        """In a rule from before rules requested features, `merchant_count_24h` counted labelled payments."""
+        names: list[str] = []
+
+        def renamed(match: re.Match[str]) -> str:
+            if match[1]:
+                names.append(f"merchant_labelled_count_{match[1]}")
+            return names[-1] if match[1] else match[0]
+
+        pattern = r"""`[^`]*`|"[^"]*"|'[^']*'|(?<![\w.])merchant_count_([0-9]+[smh])\b"""
+        condition = self.condition if self.features else re.sub(pattern, renamed, self.condition)
+        return msgspec.structs.replace(self, condition=condition, features=FeatureRequest((*names,))) if names else self
+
 
 class Rules(Record, tag="rules", frozen=True):
     """All rules, for every record scored from now on. Rules and lists share one sequence of versions."""
@@ -132,6 +146,9 @@ class Rules(Record, tag="rules", frozen=True):
     KEY = "rules/{0.version}"
     version: int
     rules: tuple[Rule, ...]
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "rules", tuple(rule.upgraded() for rule in self.rules))
 
 
 class Proposal(Struct, frozen=True):

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_core.control.index import key_of
@@ -38,8 +37,8 @@ class DecisionWriter:
     """Scores rows, and adds their decisions and alerts to an output batch. A fused worker uses it directly."""
 
     def __init__(self, kafka: Transport, features: FeaturePolicy, health: RoleHealth) -> None:
-        self.controls = ScorerControls(features)
         self._kafka, self._serde, self._health = kafka, ingest_serde(kafka), health
+        self.controls = ScorerControls(features, self._serde.tokens.entity_secret)
 
     @property
     def ready(self) -> bool:
@@ -86,7 +85,6 @@ class ScorerProcessor(Processor):
     ) -> None:
         self.topic, self._kafka, self._health, self._listener = kafka.topics.features, kafka, health, listener
         self._decisions, self._features, self._serde = decisions, FeatureWriter(kafka, scored=True), ingest_serde(kafka)
-        self._missing_features: set[str] = set()
 
     @property
     def ready(self) -> bool:
@@ -122,22 +120,12 @@ class ScorerProcessor(Processor):
         except InvalidBatch as error:
             return [dead_letter(self._serde, record, Rejection(0, "malformed", str(error)))]
         self._listener.wait_for_offset(control := header.get(headers.CONTROL, 0))
-        batch = self._flag_missing_features(self._serde.tokens.tokenise(batch))
+        batch = self._serde.tokens.tokenise(batch)
         rows = self._decisions.process(ValidatedBatch.whole(batch), np.full(len(batch), record.timestamp_ms), output)
         self._features.add(output, rows.batch, header[headers.SOURCE], header.get(headers.SOURCE_OFFSET), control)
         rejected = batch.take(np.array([each.position for each in rows.rejections], np.int64))
         values = encode(to_structs(Transaction, rejected))
         return list(map(partial(dead_letter, self._serde, record), rows.rejections, values))
-
-    def _flag_missing_features(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Sets `partial_history` if an aggregator with older settings has left out features that the model takes."""
-        latest = self._decisions.controls.releases.latest()
-        if not latest or not (missing := set(latest.model.inputs.features).difference(batch.schema.names)):
-            return batch
-        if missing != self._missing_features:
-            log.warning("An aggregator does not compute %s, so decisions are flagged partial_history", sorted(missing))
-        self._missing_features, index = missing, batch.schema.get_field_index("partial_history")
-        return batch.set_column(index, "partial_history", pa.repeat(True, len(batch)))
 
 
 def read_bundle(kafka: Transport, release: Release) -> Bundle:

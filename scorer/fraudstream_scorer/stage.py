@@ -1,18 +1,22 @@
 """The scoring stage: it takes a batch of features, and gives each row a decision and each alert its reasons."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.codecs.json import to_structs
-from fraudstream_schemas.columns import TRANSACTIONS, Array, times_ms, to_numpy, with_columns
+from fraudstream_schemas.columns import TRANSACTIONS, Array, times_ms, to_numpy, with_column, with_columns
 from fraudstream_schemas.control import Release, Thresholds
 from fraudstream_schemas.events import ACTIONS, Alert, Decision, Reason, Transaction
 from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.explain.reasons import top_reasons
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ def score(rows: ValidatedBatch, controls: ScorerControls, explain: bool = True) 
         decided[indices] = release_actions = actions(release_scores, loaded.release.thresholds)
         release_index[indices] = len(used)
         used.append(loaded.release)
+        if missing := frozenset(model.inputs.features).difference(batch.schema.names):
+            batch = _flagged_partial(batch, indices, missing)
         if explain and len(alerts := np.flatnonzero(release_actions)):
             alerted = release_rows.select(TRANSACTIONS.names).take(alerts)
             explained = top_reasons(model, alerted, matrix.take(alerts, axis=1))
@@ -77,3 +83,16 @@ def score(rows: ValidatedBatch, controls: ScorerControls, explain: bool = True) 
         "release": pa.array([release.id for release in used], pa.string()).take(release_index),
     }
     return Scored(rows.with_batch(with_columns(batch, columns)), reasons)
+
+
+def _flagged_partial(batch: pa.RecordBatch, indices: Array, missing: frozenset[str]) -> pa.RecordBatch:
+    """Sets `partial_history` on rows that were scored without features that their model takes."""
+    _warn_once(missing)
+    partial = to_numpy(batch["partial_history"]).copy()
+    partial[indices] = True
+    return with_column(batch, "partial_history", pa.array(partial))
+
+
+@lru_cache(maxsize=1)
+def _warn_once(missing: frozenset[str]) -> None:
+    log.warning("An aggregator does not compute %s, so decisions are flagged partial_history", sorted(missing))

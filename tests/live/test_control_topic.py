@@ -103,7 +103,7 @@ def test_old_releases_rules_and_merchant_risk_leave_the_topic_and_the_workers(de
         keys = compact(detector)
         assert sum(key.startswith("model/") for key in keys) == len(to_chunks("", first.zipped()))
         listener.catch_up()
-        with ControlListener(kafka, restarted := ScorerControls(kafka.settings.features)):
+        with ControlListener(kafka, restarted := ScorerControls(kafka.settings.features, lambda: bytes(16))):
             for releases in (running.releases, restarted.releases):
                 assert [each.key for each in releases._releases] == [key for key in keys if key.startswith("release/")]
                 assert len(set(map(id, releases._bundles.values()))) == 2

@@ -15,6 +15,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import with_columns
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.hashing import TextHasher
 from tests.support.rows import batch_of, payment
 
 LIMIT = "card_amount_sum_24h + amount > 349.48"
@@ -35,9 +36,9 @@ SETTINGS = SETTINGS.model_copy(
 
 
 def holds(conditions, batch):
-    compiled = Conditions(SETTINGS.features.names)
+    compiled = Conditions(TextHasher(bytes))
     for condition in conditions:
-        compiled.add(condition)
+        compiled.add(condition, SETTINGS.feature_set)
     return compiled.matches(batch, np.zeros(len(batch)))[:, -1].tolist()
 
 

@@ -11,15 +11,19 @@ from hypothesis import strategies as st
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
+from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.control import Lists, Rule, Rules, decode_control, to_chunks
 from fraudstream_schemas.time import to_datetime
 from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.hashing import TextHasher
 from fraudstream_scorer.rules.lists import ENTRIES
 from fraudstream_scorer.rules.syntax import BadRule
 from tests.support.rows import NOON_MS, batch_of, between, payment, transactions_of
 
+HASHER = TextHasher(lambda: bytes(range(16)))
+KNOWN = FeatureSet.of(["card_count_1h"], {"email": ["E-Mail"], "account": ["bin", "zip"]})
 PAYMENTS = [
     payment("a", amount=1.5, country="FR", merchant_id="Joe's bar", lat=10, attributes={"V 1": 2}),
     payment("b", 3_600, amount=200, country="NG", merchant_id="bit shop", lat=0),
@@ -28,8 +32,8 @@ PAYMENTS = [
 
 
 def matching(condition, payments=PAYMENTS):
-    conditions = Conditions(["card_count_1h"])
-    conditions.add(condition)
+    conditions = Conditions(HASHER)
+    conditions.add(condition, KNOWN, any_feature=True)
     (matches,) = conditions.matches(batch_of(payments), np.linspace(0, 1, len(payments)))
     return "".join(each["transaction_id"] for each, matched in zip(payments, matches, strict=True) if matched)
 

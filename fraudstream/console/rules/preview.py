@@ -16,6 +16,7 @@ from fraudstream_schemas.columns import Array, to_numpy
 from fraudstream_schemas.time import to_date
 from fraudstream_scorer.rules.card_numbers import tokenised_condition
 from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.hashing import TextHasher
 
 _MAX_DAYS = 30
 # Days are taken from the newest, until they hold this many transactions.
@@ -62,9 +63,11 @@ class Preview:
 
 def preview(settings: Settings, condition: str) -> Preview | None:
     """Backtests the condition. Returns None if there is no archive, as when no retrainer runs."""
-    conditions, tokens = Conditions(settings.features.names), CardTokens(settings.cards, settings.home)
+    conditions, tokens = Conditions(TextHasher(bytes)), CardTokens(settings.cards, settings.home)
     # Without a key the archive has no token to match, and a preview must not make one.
-    conditions.add(tokenised_condition(condition, tokens.text) if tokens.fingerprint() else condition)
+    conditions.add(
+        tokenised_condition(condition, tokens.text) if tokens.fingerprint() else condition, settings.feature_set
+    )
     for _ in range(3):
         try:
             return _preview(DataDir(settings.home).history(settings.label_delay.ms), conditions)

@@ -24,6 +24,7 @@ from fraudstream_schemas.events import ACTIONS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import Duration, wall_clock_ms
 from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.hashing import TextHasher
 from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
 from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction
 
@@ -59,7 +60,7 @@ class RuleStore:
         condition = checked_condition(rule.condition, self._tokens, not_card_numbers)
         rule = msgspec.structs.replace(rule, condition=condition)
         _require_one_of("action", rule.action, ACTIONS)
-        Conditions(self._kafka.settings.features.names).add(rule.condition)
+        Conditions(TextHasher(bytes)).add(rule.condition, self._kafka.settings.feature_set)
 
         def change(before: RuleSet) -> list[ControlRecord]:
             if rule.name in before.rules and not replace:

@@ -38,7 +38,7 @@ def redacted_condition(condition: str, tokenise: Tokeniser) -> str:
 
 def tests_leading_digits(condition: str) -> bool:
     """Returns whether the condition tests the first digits of a card number, which a token does not keep."""
-    return bool(re.search(r"""\bcard_id\s+(?i:starts\s+with)\s*["']\d{4}""", condition))
+    return bool(re.search(r"""\bcard(_id)?\s+(?i:starts\s+with)\s*["']\d{4}""", condition))
 
 
 def _tests(condition: str) -> Iterator[list[Token]]:

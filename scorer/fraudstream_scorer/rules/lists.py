@@ -7,6 +7,8 @@ import pyarrow.compute as pc
 from fraudstream_core.hashing import ABSENT, fingerprints, index_in
 from fraudstream_core.kernels import kernel
 from fraudstream_schemas.columns import TIME, Array, times_ms, to_numpy
+from fraudstream_scorer.rules.fields import TextField
+from fraudstream_scorer.rules.hashing import TextHasher, as_numbers
 
 LIST_NAMES = ("block", "allow")
 _TOKEN_LENGTH = 41
@@ -16,20 +18,20 @@ ENTRIES = pa.schema(
 
 
 class ValueList:
-    """The entries of one list for one field."""
+    """The entries of one list for one field: either those in clear, or with a `hasher` those that are hashed."""
 
-    def __init__(self, entries: pa.RecordBatch, name: str, field: str) -> None:
-        self.name, self.field = name, field
+    def __init__(self, entries: pa.RecordBatch, name: str, field: str, hasher: TextHasher | None = None) -> None:
+        self.name, self.field, self._hasher = name, TextField(field), hasher
         entries = entries.filter(pc.and_(pc.equal(entries["list"], name), pc.equal(entries["field"], field)))
         self._values = entries["value"]
         self._expiries = to_numpy(entries["expires_at"].cast(pa.int64()).fill_null(2**62))
         self._table = np.zeros(2 << len(entries).bit_length(), np.int64)
-        self._entries = _fill(self._table, fingerprints(self._values))
+        self._entries = _fill(self._table, as_numbers(self._values) if hasher else fingerprints(self._values))
         self._blocks_tokens = (name, field) == ("block", "card_id") and pc.starts_with(self._values, "tok_").true_count
 
     def matches(self, batch: pa.RecordBatch) -> Array:
         """Returns which rows are on the list. A blocked card token also matches any card id that contains it."""
-        texts = batch[self.field]
+        texts = self.field.values(batch)
         matched = self._contains(batch, texts)
         if self._blocks_tokens and (pc.max(pc.binary_length(texts)).as_py() or 0) > _TOKEN_LENGTH:
             if pc.starts_with(texts, "tok_").false_count:
@@ -39,11 +41,13 @@ class ValueList:
         return matched
 
     def _contains(self, batch: pa.RecordBatch, texts: pa.Array) -> Array:
-        rows, entries = _find(self._table, self._entries, fingerprints(texts))
+        rows, entries = _find(
+            self._table, self._entries, (self._hasher.numbers if self._hasher else fingerprints)(texts)
+        )
         matched = np.zeros(len(batch), bool)
         if len(rows):
             # A fingerprint can be forged, and must not get a card onto the allow list.
-            same = to_numpy(pc.equal(texts.take(rows), self._values.take(entries)))
+            same = True if self._hasher else to_numpy(pc.equal(texts.take(rows), self._values.take(entries)))
             matched[rows] = same & (times_ms(batch)[rows] < self._expiries[entries])
         return matched
 

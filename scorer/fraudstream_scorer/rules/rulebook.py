@@ -1,18 +1,25 @@
 """Applies the rules and lists to the model's decisions."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import compress, product
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fraudstream_schemas.columns import TEXT_FIELDS, Array
+from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet
+from fraudstream_aggregator.features.entities import BUILT_IN
+from fraudstream_schemas.columns import Array
 from fraudstream_schemas.control import Rule
+from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.events import ACTIONS, Action, Reason
+from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.rules.conditions import Conditions
+from fraudstream_scorer.rules.fields import OWN_FIELDS
+from fraudstream_scorer.rules.hashing import HASH, TextHasher, is_hashed
 from fraudstream_scorer.rules.lists import LIST_NAMES, ValueList
 from fraudstream_scorer.rules.syntax import BadRule
 
@@ -43,32 +50,43 @@ class RuleOutcome:
 class Rulebook:
     """The rules and lists in force. The first match decides: block list, allow list, decline, review, allow."""
 
-    def __init__(self, features: Collection[str]) -> None:
+    def __init__(self, features: FeaturePolicy, hasher: TextHasher) -> None:
         self._version = pa.scalar(None, pa.int32())
-        self._features, self._conditions = features, Conditions(features)
+        self._features, self._hasher, self._conditions = features, hasher, Conditions(hasher)
         self._live: list[Rule] = []
         self._shadows: list[str] = []
         self._lists: list[ValueList] = []
 
     def with_rules(self, version: int, rules: Sequence[Rule]) -> "Rulebook":
         book, usable = copy(self), []
-        book._version, book._conditions = pa.scalar(version, pa.int32()), Conditions(self._features)
+        book._version, book._conditions = pa.scalar(version, pa.int32()), Conditions(self._hasher)
+        configured = FeatureSet(tuple(self._features.names), BUILT_IN)
         for rule in sorted(rules, key=lambda rule: (rule.shadow, -ACTIONS.index(rule.action))):
             try:
-                book._conditions.add(rule.condition)
+                requested = FeatureSet.of(rule.features.names, rule.features.entities) if rule.features else configured
+                require_within_horizon(requested, self._features)
+                if HASH.search(rule.condition):
+                    self._hasher.load_key()
+                book._conditions.add(rule.condition, requested | configured)
                 usable.append(rule)
-            except BadRule as error:
+            except (BadRule, BadSetting, ValueError) as error:
                 log.error("The rule %s is ignored. %s", rule.name, error)
         book._live = [rule for rule in usable if not rule.shadow]
         book._shadows = [rule.name for rule in usable if rule.shadow]
         return book
 
     def with_entries(self, version: int, entries: pa.RecordBatch) -> "Rulebook":
-        groups = pa.table(entries).group_by(["list", "field"], use_threads=False).aggregate([]).to_pylist()
-        book, used = copy(self), [(group["list"], group["field"]) for group in groups]
+        book, hashed = copy(self), is_hashed(entries["value"])
         book._version = pa.scalar(version, pa.int32())
-        pairs = product(LIST_NAMES, TEXT_FIELDS)
-        book._lists = [ValueList(entries, name, field) for name, field in pairs if (name, field) in used]
+        lists = _value_lists(entries.filter(pc.invert(hashed)), None)
+        if hashed.true_count:
+            try:
+                self._hasher.load_key()
+                lists += _value_lists(entries.filter(hashed), self._hasher)
+            except BadSetting as error:
+                log.error("%d list entries are ignored, since they are hashed. %s", hashed.true_count, error)
+        order = {name: index for index, name in enumerate(OWN_FIELDS)}
+        book._lists = sorted(lists, key=lambda each: (each.name != "block", order.get(each.field.name, len(order))))
         return book
 
     def apply(self, batch: pa.RecordBatch, scores: Array, actions: Array) -> RuleOutcome:
@@ -98,10 +116,25 @@ class Rulebook:
 
     def _actions_and_reasons(self) -> Iterator[tuple[Action, Reason]]:
         for each in self._lists:
-            text = f"{each.field} is on the {each.name} list"
+            text = f"{each.field.label} is on the {each.name} list"
             yield _LIST_ACTIONS[each.name], Reason(LIST_PREFIX + each.name, None, 0, text)
         for rule in self._live:
             yield rule.action, Reason(RULE_PREFIX + rule.name, None, 0, f"rule {rule.name}: {rule.condition}")
+
+
+def require_within_horizon(requested: FeatureSet, policy: FeaturePolicy) -> None:
+    """Raises `BadRule` for a card window that reaches further back than a card's history does."""
+    for feature in requested.card_features:
+        if feature.reach_ms > policy.horizon_ms:
+            days = policy.horizon_ms / DAY_MS
+            raise BadRule(
+                f"{feature.name} needs more than the {days:g} days that a card keeps. Add it to features.extra."
+            )
+
+
+def _value_lists(entries: pa.RecordBatch, hasher: TextHasher | None) -> list[ValueList]:
+    groups = pa.table(entries).group_by(["list", "field"], use_threads=False).aggregate([]).to_pylist()
+    return [ValueList(entries, each["list"], each["field"], hasher) for each in groups if each["list"] in LIST_NAMES]
 
 
 def _distinct_patterns(matches: Array) -> tuple[Array, list[list[bool]], Array]:

@@ -6,6 +6,7 @@ from typing import Any
 from lark import Lark, Tree, UnexpectedInput, UnexpectedToken
 
 from fraudstream_schemas.errors import FraudstreamError
+from fraudstream_scorer.rules.hashing import HASH
 
 MAX_CONDITION_LENGTH = 1_000
 MAX_DEPTH = 50
@@ -17,7 +18,7 @@ _GRAMMAR = r"""
     | sum COMPARE sum -> comparison
     | sum [NOT] _IN "[" literal ("," literal)* "]" -> membership
     | sum _IS [NOT] _MISSING -> missing
-    | sum (CONTAINS | STARTS_WITH) STRING -> search
+    | sum (CONTAINS | STARTS_WITH | ENDS_WITH) STRING -> search
     | sum
 ?sum: product | sum (PLUS | MINUS) product -> arithmetic
 ?product: atom | product (TIMES | OVER) atom -> arithmetic
@@ -33,6 +34,7 @@ _IS.2: /is\b/i
 _MISSING.2: /missing\b/i
 CONTAINS.2: /contains\b/i
 STARTS_WITH.2: /starts\s+with\b/i
+ENDS_WITH.2: /ends\s+with\b/i
 COMPARE: /[<>=!]=|[<>=]/
 PLUS: "+"
 MINUS: "-"
@@ -69,8 +71,9 @@ class BadRule(FraudstreamError):
 
 
 def parse(condition: str) -> Tree[Any]:
-    if len(condition) > MAX_CONDITION_LENGTH:
-        raise BadRule(f"The condition has {len(condition):,} characters, and the limit is {MAX_CONDITION_LENGTH:,}")
+    # A hash may be longer than the text that was typed.
+    if (length := len(HASH.sub("#", condition))) > MAX_CONDITION_LENGTH:
+        raise BadRule(f"The condition has {length:,} characters, and the limit is {MAX_CONDITION_LENGTH:,}")
     try:
         tree = _parser().parse(condition)
     except UnexpectedInput as error:
