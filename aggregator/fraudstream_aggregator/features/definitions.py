@@ -64,6 +64,7 @@ class EntityMeasure(IntEnum):
     COUNT = auto()
     AMOUNT_SUM = auto()
     SECONDS_SINCE_LAST = auto()
+    DECLINED_COUNT = auto()
     # Named with the plural of the entity whose values it counts, as in `device_distinct_cards_24h`.
     DISTINCT = auto()
 

@@ -13,7 +13,17 @@ import pyarrow as pa
 
 from fraudstream_core.hashing import ABSENT, field_fingerprints, fingerprints, mix, read_only
 from fraudstream_core.kernels import inlined, kernel
-from fraudstream_schemas.columns import Array, attribute_entries, times_ms, to_numpy
+from fraudstream_schemas.columns import (
+    PREAUTHORISATION,
+    REFUND,
+    REVERSAL,
+    Array,
+    attribute_entries,
+    is_declined,
+    kind_codes,
+    times_ms,
+    to_numpy,
+)
 
 # Rows of `wide`: event time, the amount in thousandths, and the fingerprint of the transaction id.
 TIME, AMOUNT, ID = range(3)
@@ -116,6 +126,24 @@ def unpack(words: Array, counts: Array, slots: Array, cards: Array, wide: Array,
         used += inlined_capacity(counts[index])
         cards[slot, LIMIT] = used
     return used
+
+
+# A record's role in the windows is its kind, or this for a payment that the issuer declined.
+DECLINED = REFUND + 1
+# More than any payment. A reversal of no amount reverses this much.
+WHOLE_AMOUNT = 2**50
+
+
+def roles(batch: pa.RecordBatch) -> tuple[Array, Array]:
+    """Returns each record's role, and its amount in thousandths without the sign."""
+    codes, amounts = kind_codes(batch), np.rint(to_numpy(batch["amount"]) * AMOUNT_SCALE).astype(np.int64)
+    if batch["kind"].null_count < len(batch):
+        codes = np.where((codes <= PREAUTHORISATION) & (amounts < 0), REFUND, codes)
+        amounts[(codes == REVERSAL) & (amounts == 0)] = WHOLE_AMOUNT
+    if batch["outcome"].null_count < len(batch):
+        # A declined reversal cancels nothing, so like a refund it changes no window.
+        codes = np.where(is_declined(batch), np.where(codes <= PREAUTHORISATION, DECLINED, REFUND), codes)
+    return codes, np.abs(amounts)
 
 
 # The first five are in the order of their rows in `narrow`. The currency only goes into the record's fingerprint.
