@@ -36,14 +36,6 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _models(retrain: bool) -> Models:
-    file = peers.cache_folder() / "models.json"
-    if retrain or not file.exists():
-        log.info("Training the models")
-        Models.trained().save(file)
-    return Models.load(file)
-
-
 def _measure(sections: list[str], schedule: Schedule, models: Models, results: Results) -> None:
     if "trees" in sections:
         results.trees = measure_trees(models.common)
@@ -81,7 +73,7 @@ def main() -> None:
     )
     sections, results = [section for section in _SECTIONS if section in only] or list(_SECTIONS), Results()
     try:
-        _measure(sections, schedule, _models(whole or arguments.retrain), results)
+        _measure(sections, schedule, Models.cached(whole or arguments.retrain), results)
     except FraudstreamError as error:
         sys.exit(str(error))
     finally:

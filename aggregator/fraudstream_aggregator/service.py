@@ -1,5 +1,6 @@
 """The aggregator as a Kafka processor: it reads transactions, and writes them with their features."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,11 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from fraudstream_aggregator.features.definitions import FeatureSet
+from fraudstream_aggregator.features.entities import UNKEYED
 from fraudstream_aggregator.features.merchants import MerchantControls
+from fraudstream_aggregator.features.requests import FeatureRequests
+from fraudstream_aggregator.follower.live import LiveWindows
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.recovery.partitions import Partitions
 from fraudstream_aggregator.settings import AggregatorSettings
@@ -22,13 +27,17 @@ from fraudstream_core.kafka.records import Commit, InputBatch, OutputBatch, Topi
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.metrics import RoleHealth
 from fraudstream_core.pan.card_numbers import compile_searches
+from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.serde.ingest import ingest_serde, skipped
 from fraudstream_core.worker.dead_letters import dead_letters
 from fraudstream_core.worker.outputs import FeatureWriter, dead_letter_records
 from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor
 from fraudstream_schemas.codecs.json import decode_transactions
 from fraudstream_schemas.columns import Array
+from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.validation import ValidatedBatch
+
+log = logging.getLogger(__name__)
 
 # The commit metadata of an aggregator whose batches still need a scorer.
 UNSCORED = "unscored"
@@ -63,12 +72,12 @@ class Downstream:
 
 @contextmanager
 def open_aggregator(
-    kafka: Transport[AggregatorSettings], health: RoleHealth, downstream: Downstream
+    kafka: Transport[AggregatorSettings], health: RoleHealth, downstream: Downstream, windows: LiveWindows
 ) -> Iterator[Processor]:
-    controls = MerchantControls(kafka.settings.features)
-    with ControlListener(kafka, controls, *downstream.control_handlers) as listener:
+    requests, controls = FeatureRequests(kafka.settings.feature_set), MerchantControls(kafka.settings.features)
+    with ControlListener(kafka, requests, controls, *downstream.control_handlers) as listener, windows:
         aggregator = Aggregator(kafka.settings.features, controls.merchants)
-        yield AggregatorProcessor(kafka, health, listener, aggregator, downstream)
+        yield AggregatorProcessor(kafka, health, listener, requests, windows, aggregator, downstream)
 
 
 class AggregatorProcessor(Processor):
@@ -79,6 +88,8 @@ class AggregatorProcessor(Processor):
         kafka: Transport[AggregatorSettings],
         health: RoleHealth,
         listener: ControlListener,
+        requests: FeatureRequests,
+        windows: LiveWindows,
         aggregator: Aggregator,
         downstream: Downstream,
     ) -> None:
@@ -86,19 +97,24 @@ class AggregatorProcessor(Processor):
         self._aggregator, self._downstream, self._busy = aggregator, downstream, False
         self._partitions, self._serde = Partitions(kafka, aggregator), ingest_serde(kafka)
         self._features = FeatureWriter(kafka, downstream.scores)
+        self._requests, self._windows = requests, windows
+        self._requested: FeatureSet | None = None
 
     @property
     def ready(self) -> bool:
         return self._downstream.ready
 
     def start(self) -> None:
+        self._follow_requests()
         self._downstream.start()
         _compile_kernels(self._aggregator)
+        self._windows.await_rebuild()
 
     def on_assign(self, partitions: list[int], assignments: Callable[[], list[PartitionAssignment]]) -> dict[int, int]:
         assignments = cache(assignments)
         starts = self._partitions.restore(partitions, assignments)
         self._downstream.on_assign(assignments())
+        self._windows.assign({each.partition: each.committed for each in assignments()})
         self._listener.catch_up()
         return starts
 
@@ -108,13 +124,20 @@ class AggregatorProcessor(Processor):
         if not (batch := batch.before(paused).by_partition()):
             return Processed(output, paused)
         self._listener.wait_for_offset(control := headers.highest(batch, headers.CONTROL))
-        # 1. Decode. Just after partitions were added, a card may have to wait for its history.
+        self._follow_requests()
+        # 1. Decode. A record may have to wait for its entity windows or, after partitions were added, for its card.
         (rows, spans), moves = self._decode(batch, output), self._partitions.moves
-        if retry := moves.prepare(spans, rows, batch, output) if moves else {}:
-            if not (batch := batch.before(retry)):
-                time.sleep(_RETRY_SECONDS)
-                return Processed(output, paused, retry)
+        undecided = {each.partition: found for each in spans if (found := _undecided_offsets(batch, each))}
+        retry = self._windows.wait_for(undecided, replay=bool(control))
+        if retry and (batch := batch.before(retry)):
             rows, spans = self._decode(batch, output)
+        if moves and batch and (waiting := moves.prepare(spans, rows, batch, output)):
+            retry |= waiting
+            if batch := batch.before(waiting):
+                rows, spans = self._decode(batch, output)
+        if not batch:
+            time.sleep(_RETRY_SECONDS)
+            return Processed(output, paused, retry)
         # 2. Compute the features. Records before the committed offset only rebuild the state, and give no output.
         replayed = np.concatenate([batch.offsets[span.records] < span.committed for span in spans])
         rows = self._downstream.process(self._aggregate(batch, rows, spans, replayed), batch.timestamps_ms, output)
@@ -138,12 +161,21 @@ class AggregatorProcessor(Processor):
 
     def checkpoint(self, await_commit: Callable[[], None], idle: bool) -> None:
         self._listener.check()
+        self._follow_requests()
+        self._windows.wait_for({})
         self._partitions.checkpoint(await_commit, self._busy and not idle)
         split_cards = len(self._partitions.partition_map.split)
-        self._health.set_gauges(cache_bytes=self._partitions.bytes_used, split_cards=split_cards)
+        sizes = {"cache_bytes": self._partitions.bytes_used, "entity_window_bytes": self._windows.bytes_used}
+        self._health.set_gauges(**sizes, split_cards=split_cards)
 
     def on_revoke(self, cleanly: bool) -> None:
         self._partitions.release(cleanly)
+
+    def _follow_requests(self) -> None:
+        if (requested := self._requests.current) is not self._requested:
+            self._requested, features = requested, _computable(self._kafka, requested)
+            self._aggregator.use(features)
+            self._windows.use(features)
 
     def _decode(self, batch: InputBatch, output: OutputBatch) -> tuple[ValidatedBatch, list[PartitionSlice]]:
         rows = self._partitions.clock_check.reject_future(self._serde.transactions(batch), batch, output)
@@ -168,7 +200,8 @@ class AggregatorProcessor(Processor):
 
         card_ids = rows.batch["card_id"]
         parts = moves.merging(spans, card_ids, offsets) if moves else [(each.cards, each.rows) for each in spans]
-        rows = self._aggregator.aggregate(rows, offsets, parts, replayed[rows.positions], split_cards)
+        entities = self._windows.values(spans, offsets)
+        rows = self._aggregator.aggregate(rows, offsets, parts, replayed[rows.positions], split_cards, entities)
         self._health.count(records=len(batch) - rebuilt, rebuilt_records=rebuilt)
         self._health.count(repeats=self._aggregator.repeats - repeats)
         return rows
@@ -178,6 +211,27 @@ class AggregatorProcessor(Processor):
         committed = np.array([self._partitions.owned[each].committed for each in batch.partitions.tolist()])
         ranges = batch.take(np.flatnonzero(batch.offsets >= committed)).offset_ranges()
         return {partition: offsets.start for partition, offsets in ranges.items()}
+
+
+def _undecided_offsets(batch: InputBatch, span: PartitionSlice) -> range:
+    offsets = batch.offsets[span.records]
+    return range(max(int(offsets[0]), span.committed), int(offsets[-1]) + 1)
+
+
+def _computable(kafka: Transport, features: FeatureSet) -> FeatureSet:
+    """Leaves out the features that need the card key if this worker lacks it, so that a new rule stops no decision."""
+    keyed = {
+        feature.name
+        for feature in features.entity_features + features.label_features
+        if any(features.entities[name] not in UNKEYED for name in features.entities_of(feature))
+    }
+    try:
+        if keyed:
+            checked_tokens(kafka).entity_secret()
+    except BadSetting as error:
+        log.error("This worker goes on without %s. %s", ", ".join(sorted(keyed)), error)
+        return features.with_names(name for name in features.names if name not in keyed)
+    return features
 
 
 def _compile_kernels(aggregator: Aggregator) -> None:

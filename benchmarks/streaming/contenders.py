@@ -26,6 +26,8 @@ class Contender:
     settling_seconds: int = 2
     # Set for the default configuration, and missing for the common job.
     alert_share: float | None = None
+    # Features that it computes besides the default ones.
+    extra_features: tuple[str, ...] = ()
     # The rounds share these out, and the best counts.
     for_rate: tuple[Tuning | None, ...] = (None,)
     for_low_rate: tuple[Tuning | None, ...] = (None,)

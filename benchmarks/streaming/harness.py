@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -136,8 +137,12 @@ class Harness:
 
     def _installation(self, name: str, contender: Contender, shared: dict[str, str]) -> Kafka:
         topics = {field: f"{name}.{field}" for field in Topics.model_fields} | shared
-        features = {} if contender.alert_share else {"base": self.models.common.manifest.inputs.features}
+        features = {"extra": contender.extra_features}
+        if not contender.alert_share:
+            features["base"] = tuple(self.models.common.manifest.inputs.features)
         names = {"home": self._folder / name, "topics": topics, "bus": {"namespace": name}}
+        if contender.extra_features:
+            names |= {"entities": {"email": ["email"]}, "cards": {"key": secrets.token_hex(16)}}
         kafka = Kafka(load_settings(**self._servers.addresses, **names, features=features))
         create_topics(kafka)
         return kafka

@@ -12,7 +12,7 @@ from confluent_kafka import Producer
 from fraudstream_producer.simulator.scenario_schema import Scenario
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_schemas.codecs.json import encode, to_structs
-from fraudstream_schemas.columns import TIME, TRANSACTIONS, slices, times_ms, to_numpy
+from fraudstream_schemas.columns import TIME, TRANSACTIONS, pack_texts, slices, times_ms, to_numpy
 from fraudstream_schemas.events import Transaction
 from fraudstream_schemas.time import DAY_MS
 
@@ -30,6 +30,8 @@ class Load:
     cards: int
     days: int
     skewed: bool = False
+    # Whether every payment has a device and an e-mail address.
+    with_keys: bool = False
 
     def shrunk(self, times: int) -> "Load":
         return replace(self, cards=self.cards // times)
@@ -45,6 +47,12 @@ class Load:
             weights = 1 / (np.arange(self.cards) + _ZIPF_OFFSET)
             cards = rng.choice(self.cards, len(rows), p=weights / weights.sum())
             changed["card_id"] = pc.binary_join_element_wise("c", pc.cast(cards, pa.string()), "-")
+        if self.with_keys:
+            changed["device_id"] = pc.coalesce(
+                rows["device_id"], pc.binary_join_element_wise("d", rows["card_id"], "-")
+            )
+            emails = pc.binary_join_element_wise(rows["card_id"], "example.com", "@")
+            changed["texts"] = pack_texts({"email": emails}, len(rows))
         return pa.record_batch([changed.get(name, rows[name]) for name in TRANSACTIONS.names], schema=TRANSACTIONS)
 
 

@@ -12,6 +12,7 @@ import xgboost
 from msgspec.structs import replace
 
 from benchmarks.streaming.loads import TRAINING
+from benchmarks.streaming.peers import cache_folder
 from fraudstream.offline.driver import FastPath
 from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
@@ -45,11 +46,11 @@ class Models:
             first = train_file(stream, Settings.model_construct(), Path(folder), as_of_ms, lambda rows: None)
         return cls(_common(stream.whole()[:_COMMON_ROWS], first.bundle), first.bundle, first.merchant_risk)
 
-    def save(self, file: Path) -> None:
-        file.write_bytes(msgspec.json.encode(self))
-
     @classmethod
-    def load(cls, file: Path) -> "Models":
+    def cached(cls, retrain: bool = False) -> "Models":
+        file = cache_folder() / "models.json"
+        if retrain or not file.exists():
+            file.write_bytes(msgspec.json.encode(cls.trained()))
         return msgspec.json.decode(file.read_bytes(), type=cls)
 
     def common_records(self) -> list[ControlRecord]:

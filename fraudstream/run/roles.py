@@ -16,6 +16,7 @@ from fraudstream.run.lost_offsets import require_offsets
 from fraudstream.run.migrations import migrate_redis, migrate_rules
 from fraudstream.sandbox.processes import Child
 from fraudstream.settings import Settings
+from fraudstream_aggregator.follower.live import LiveWindows
 from fraudstream_aggregator.repartition import RepartitionProcessor
 from fraudstream_aggregator.service import Downstream, open_aggregator
 from fraudstream_core.kafka.admin import create_topics
@@ -67,20 +68,20 @@ def _prepare(kafka: Kafka[Settings], roles: Collection[str]) -> None:
 
 
 def _runners(kafka: Kafka[Settings], roles: Collection[str], metrics: Metrics, skip_gap: bool) -> list[Runner]:
-    runners, features = list[Runner](), kafka.settings.features
+    runners, features, windows = list[Runner](), kafka.settings.features, LiveWindows(kafka)
 
     def worker(health: RoleHealth, open_processor: OpenProcessor) -> Callable[[Event], None]:
         return partial(Worker(kafka, open_processor, health, skip_gap).run, check_group=partial(require_offsets, kafka))
 
     if "aggregator" in roles and "scorer" in roles:
         both, backlog = RoleHealth("aggregator+scorer", metrics), UnscoredBacklog(kafka)
-        fused = worker(both, lambda: open_aggregator(kafka, both, FusedScorer(kafka, both, backlog)))
+        fused = worker(both, lambda: open_aggregator(kafka, both, FusedScorer(kafka, both, backlog), windows))
         # Its decisions count as the fused worker's, but it has no say in that one's health.
         scorer = worker(RoleHealth(), partial(open_scorer, kafka, features, both))
         runners += [(both, fused), (both, partial(backlog.run, scorer))]
     elif "aggregator" in roles:
         health = RoleHealth("aggregator", metrics)
-        runners.append((health, worker(health, partial(open_aggregator, kafka, health, Downstream()))))
+        runners.append((health, worker(health, partial(open_aggregator, kafka, health, Downstream(), windows))))
     elif "scorer" in roles:
         health = RoleHealth("scorer", metrics)
         runners.append((health, worker(health, partial(open_scorer, kafka, features, health))))

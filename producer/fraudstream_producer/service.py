@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from fraudstream_core.control.listener import ControlListener
@@ -25,6 +26,7 @@ from fraudstream_schemas.columns import slices, times_ms
 from fraudstream_schemas.control import Barrier
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.events import Label
+from fraudstream_schemas.limits import CLOCK_SKEW_MS
 from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 log = logging.getLogger(__name__)
@@ -68,6 +70,8 @@ class Replay:
         self._history: HistorySink | None = None
         self._control_offset, self._started, self._deciding = 0, 0.0, False
         self._cancelled, self.sent = Event(), Replayed()
+        # The event time and the Kafka timestamp of the last transaction.
+        self._last_sent = 0, 0
 
     def run(self, stream: Stream, label_delay_ms: int) -> Replayed:
         self._serde.tokens.check_key()
@@ -131,10 +135,19 @@ class Replay:
         for piece in slices(batch, _ROWS_AT_ONCE):
             partitions = self._kafka.partition_count(self._kafka.topics.transactions)
             records = self._serde.encode_transactions(self._serde.tokens.tokenise(piece), partitions)
-            self._producer.send(Records(self._kafka.topics.transactions, *records, header))
+            self._producer.send(Records(self._kafka.topics.transactions, *records, header, self._timestamps(piece)))
             if self._producer.unsent > _MAX_UNSENT:
                 self._flush()
             self._on_sent(len(piece))
+
+    def _timestamps(self, batch: pa.RecordBatch) -> list[int]:
+        """Returns Kafka timestamps that rise among rows of one event time, by which workers keep the file's order."""
+        times, rows, now_ms = times_ms(batch), np.arange(len(batch)), wall_clock_ms()
+        timestamps = now_ms + rows - times.searchsorted(times)
+        last_time_ms, last_timestamp_ms = self._last_sent
+        timestamps[times == last_time_ms] += max(0, last_timestamp_ms + 1 - now_ms)
+        self._last_sent = int(times[-1]), int(timestamps[-1])
+        return timestamps.clip(now_ms, now_ms + CLOCK_SKEW_MS).tolist()
 
     def _send_labels(self, batch: pa.RecordBatch) -> None:
         values = self._serde.frame_labels(encode(to_structs(Label, batch)))

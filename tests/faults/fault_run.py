@@ -45,8 +45,8 @@ class Report:
     differences: dict
 
 
-def fault_run(infra, model, faults, transactions, seed, workers=FUSED, environment=None, **settings):
-    """Runs the same traffic twice, undisturbed and then under the faults in a seeded order."""
+def fault_run(infra, model, faults, transactions, seed, workers=FUSED, environment=None, then=None, **settings):
+    """Runs the same traffic twice, undisturbed and under the faults in a seeded order. `then` is given the second."""
     cards = transactions // 100
     with infra.detector() as baseline:
         baseline.publish(model.records("first"))
@@ -61,6 +61,8 @@ def fault_run(infra, model, faults, transactions, seed, workers=FUSED, environme
         injector = _FaultInjector(infra, faulty, traffic(seed, transactions, cards), random.Random(seed), environment)
         injector.run(workers, faults, transactions)
         found = differences(outputs_of(faulty), expected)
+        if then:
+            then(faulty)
     return Report(injector.injected, {kind: len(records) for kind, records in expected.items()}, found)
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from fraudstream_aggregator.features.definitions import DEFAULT_FEATURES
 from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.events import DeadLetter
 
@@ -25,7 +26,7 @@ def outputs_of(detector):
     found["dead letters"] = [(letter.value, letter.cause) for letter in letters]
     found["features"] = []
     for batch in detector.scored_batches():
-        rows = np.column_stack([to_numpy(batch[name]) for name in detector.settings.features.names])
+        rows = np.column_stack([to_numpy(batch[name]) for name in DEFAULT_FEATURES])
         found["features"] += zip(batch["transaction_id"].to_pylist(), map(zlib.crc32, rows), strict=True)
     return found
 

@@ -35,6 +35,8 @@ class Entity:
 
 BUILT_IN = {name: Entity((field,)) for name, field in _ALIASES.items()}
 CARD, MERCHANT, DEVICE = BUILT_IN.values()
+# These are hashed without the secret: a card's id is a token already, and a merchant's is not personal.
+UNKEYED = CARD, MERCHANT
 
 
 def field_values(rows: pa.RecordBatch, field: str) -> pa.Array:
@@ -66,8 +68,7 @@ class EntityKeys:
     def of_values(self, entity: Entity, values: pa.Array) -> Array:
         """Returns the keys of values that are already normalised."""
         hashes = fingerprints(values)
-        # A card's id is a token already, and a merchant's is not personal.
-        if entity in (CARD, MERCHANT) or values.null_count == len(values):
+        if entity in UNKEYED or values.null_count == len(values):
             return hashes
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 

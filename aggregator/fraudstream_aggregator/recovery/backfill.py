@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 # The most that a broker allows by default.
 _TRANSACTION_TIMEOUT_MS = 900_000
+# A row with none of these is in no window.
+_KEY_COLUMNS = ("card_id", "merchant_id", "device_id", "texts")
 
 
 class Backfill:
@@ -60,8 +62,9 @@ class Backfill:
         ids = fingerprints(batch["transaction_id"])
         logged = self._logged_ids.searchsorted(ids, "left") < self._logged_ids.searchsorted(ids, "right")
         batch = batch.select(TRANSACTIONS.names).cast(TRANSACTIONS)
-        batch = batch.filter(~logged & to_numpy(batch["card_id"].is_valid()))
-        cards = batch["card_id"].dictionary_encode()
+        has_a_key = np.any([to_numpy(batch[name].is_valid()) for name in _KEY_COLUMNS], axis=0)
+        batch = batch.filter(~logged & has_a_key)
+        cards = batch["card_id"].fill_null("").dictionary_encode()
         partitions = self._tokens.partitions_for(cards.dictionary.to_pylist(), len(self._log_starts))
         sources = np.array(partitions, np.int64)[to_numpy(cards.indices)]
         for source in np.unique(sources).tolist():

@@ -205,15 +205,16 @@ class _Producer(transport.Producer):
         topic, logs = records.topic, self._broker.logs[records.topic]
         kept = {name: text.encode() for name, text in (records.headers or {}).items() if name in headers.READ}
         absent: Iterable[Any] = repeat(None)
-        rows = zip(records.values, records.keys or absent, records.partitions or absent, strict=False)
+        timestamps = records.timestamps_ms or repeat(int(time.time() * 1000))
+        rows = zip(records.values, records.keys or absent, records.partitions or absent, timestamps, strict=False)
         with self._broker.changed:
             self._check()
-            for value, key, partition in rows:
+            for value, key, partition, timestamp_ms in rows:
                 if len(value or b"") > self._broker.max_message_bytes:
                     raise transport.RecordTooLarge(f"A record is too large for {topic}")
                 partition = self._broker.partitions_of([key or ""], len(logs))[0] if partition is None else partition
                 offset, key_bytes = len(logs[partition]), None if key is None else key.encode()
-                record = Record(topic, partition, offset, int(time.time() * 1000), key_bytes, value, kept)
+                record = Record(topic, partition, offset, timestamp_ms, key_bytes, value, kept)
                 logs[partition].append((record, self.transaction))
                 self.transaction.partitions.add(TopicPartition(topic, partition))
                 self._deliveries += [partial(on_delivery, None, partition, offset)] if on_delivery else []

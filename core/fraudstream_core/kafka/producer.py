@@ -53,6 +53,9 @@ class KafkaProducer(Producer):
                 on_delivery=lambda error, sent: on_delivery(error and error.str(), sent.partition(), sent.offset()),
             )
         columns = [records.values, records.keys or repeat(None), *filter(None, [records.partitions])]
+        if records.timestamps_ms:
+            # The client takes two callbacks between the partition and the timestamp.
+            columns += [repeat(None), repeat(None), records.timestamps_ms]
         queued, deadline = list[None](), time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:

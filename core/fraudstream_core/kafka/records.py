@@ -97,6 +97,8 @@ class Records(NamedTuple):
     keys: Iterable[str | None] | None = None
     partitions: Iterable[int] | None = None
     headers: dict[str, str] | None = None
+    # By default the present. Only records with keys and partitions can have them.
+    timestamps_ms: Sequence[int] | None = None
 
 
 @dataclass

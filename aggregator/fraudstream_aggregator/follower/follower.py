@@ -1,0 +1,205 @@
+"""Reads every partition of the transactions topic in a thread, and computes each record's entity windows.
+
+The state follows from the log alone, so it needs no checkpoint, and no worker depends on another.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+
+from fraudstream_aggregator.entity_windows.windows import EntityWindows
+from fraudstream_aggregator.features.definitions import FeatureSet
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.follower.merge import OFFSET, PARTITION, RESUME_BELOW, EventTimeMerge
+from fraudstream_aggregator.follower.results import PartitionResults
+from fraudstream_aggregator.follower.starts import find_starts
+from fraudstream_aggregator.recovery.backfill import history_before
+from fraudstream_aggregator.recovery.clock_check import ClockCheck
+from fraudstream_aggregator.recovery.log import RecoveryLog
+from fraudstream_aggregator.settings import AggregatorSettings
+from fraudstream_aggregator.state.layout import NEVER
+from fraudstream_core.kafka.records import InputBatch, OutputBatch, TopicPartition
+from fraudstream_core.kafka.transport import Reader, Transport
+from fraudstream_core.serde.ingest import ingest_serde
+from fraudstream_schemas.columns import Array, times_ms
+
+log = logging.getLogger(__name__)
+
+# The most rows that wait to be merged, and the most that are computed ahead of the worker.
+_MAX_QUEUED, _MAX_AHEAD = 600_000, 400_000
+# A lagging partition that gives nothing for this long is no longer waited for.
+_STALLED_MS = 3_000
+_TRIM_MS = 1_000
+# Less than a payment takes in the windows, so that a rebuild reads no fewer than they can hold.
+_LEAST_EVENT_BYTES = 48
+# A partition is known to be at its end only when a fetch finds it empty.
+_OPTIONS = {"fetch.wait.max.ms": 10}
+
+
+class Follower:
+    """The windows of one set of features. They outlast `stop`, so that an outage needs no rebuild."""
+
+    def __init__(self, kafka: Transport[AggregatorSettings], features: FeatureSet, keys: EntityKeys) -> None:
+        self._kafka, self._topic, self._keys, settings = kafka, kafka.topics.transactions, keys, kafka.settings
+        self.features, self._max_bytes = features, settings.worker.entity_megabytes * 2**20
+        self.windows = EntityWindows(features, settings.features.lateness.ms, self._max_bytes)
+        self._firsts = kafka.offsets(self._topic, end=False)
+        committed = self._firsts | kafka.committed("aggregator", self._topic)
+        self._results = {each: PartitionResults(max(committed[each], first)) for each, first in self._firsts.items()}
+        self._merge = EventTimeMerge(self._firsts, _MAX_QUEUED)
+        self._positions: dict[int, int] = {}
+        self.partition_count = len(self._firsts)
+        # For each of the worker's own partitions, the offset up to which it has used the results.
+        self.consumed: dict[int, int] = {}
+        self._changed, self._stopping = threading.Condition(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self.failure: Exception | None = None
+
+    def start(self) -> None:
+        self._stopping, self.failure = threading.Event(), None
+        self._thread = threading.Thread(target=self._run, name="follower", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+
+    def holds(self, starts: Mapping[int, int]) -> bool:
+        """Whether it has, or will have, each partition's results from these offsets on."""
+        return all(each in self._results and self._results[each].start <= start for each, start in starts.items())
+
+    def wait_until_rebuilt(self, seconds: float) -> bool:
+        """Returns whether it has reached the group's committed offsets, or come as near as it may for now."""
+        committed = {each: range(results.start, results.start) for each, results in self._results.items()}
+        return not self.wait_for(committed, seconds) or self._far_ahead()
+
+    def wait_for(self, ranges: Mapping[int, range], seconds: float) -> dict[int, int]:
+        """Waits for the results of these offsets, and returns the first of each partition that is still missing."""
+
+        def missing() -> dict[int, int]:
+            stops = {each: self._results[each].stop for each in ranges}
+            return {each: max(stop, ranges[each].start) for each, stop in stops.items() if stop < ranges[each].stop}
+
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure or not missing() or self._far_ahead(), seconds)
+            return missing()
+
+    def read(self, partition: int, offsets: Array, values: Array, partial: Array) -> None:
+        with self._changed:
+            self._results[partition].read(offsets, values, partial)
+
+    def _far_ahead(self) -> bool:
+        consumed = self.consumed or dict.fromkeys(self._results, 0)
+        return sum(self._results[each].rows_from(offset) for each, offset in consumed.items()) > _MAX_AHEAD
+
+    def _run(self) -> None:
+        try:
+            if not self._positions:
+                self._locate()
+            clock_check = ClockCheck(RecoveryLog(self._kafka, self._kafka.topic_id(self._topic)))
+            with closing(self._kafka.open_reader(_OPTIONS)) as reader:
+                self._follow(reader, clock_check)
+        except Exception as error:
+            with self._changed:
+                self.failure = error
+                self._changed.notify_all()
+
+    def _locate(self) -> None:
+        """Sets the positions to read from, and queues what `warm` has sent if the log does not reach back enough."""
+        reach_ms = max(each.window.ms for each in self.windows.features) + self._kafka.settings.features.lateness.ms
+        committed = {each: results.start for each, results in self._results.items()}
+        starts = find_starts(self._kafka, committed, reach_ms, self._max_bytes // _LEAST_EVENT_BYTES)
+        self._merge, complete_from_ms = EventTimeMerge(committed, _MAX_QUEUED), NEVER
+        for partition, start in starts.offsets.items():
+            history = list(history_before(self._kafka, partition, start)) if start == self._firsts[partition] else []
+            history = [batch.filter(times_ms(batch) > starts.needed_from_ms) for batch in history]
+            if history:
+                self._merge.add(partition, np.concatenate([self._rows(each, partition, -1, 0) for each in history]))
+            elif start:
+                complete_from_ms = max(complete_from_ms, starts.times_ms.get(partition, NEVER))
+        if complete_from_ms > NEVER:
+            self.windows.complete_from_ms = complete_from_ms
+        if records := sum(committed.values()) - sum(starts.offsets.values()):
+            log.info("Rebuilding the entity windows from the last %s records", f"{records:,}")
+        self._positions = starts.offsets
+
+    def _follow(self, reader: Reader, clock_check: ClockCheck) -> None:
+        limit, tps = self._kafka.settings.worker.batch_records, self._topic_partitions()
+        heard_at, stalled, trimmed_at = dict.fromkeys(tps, _now_ms()), set[int](), _now_ms()
+        while not self._stopping.is_set():
+            if _now_ms() - trimmed_at > _TRIM_MS:
+                self._trim()
+                trimmed_at = _now_ms()
+            if self._far_ahead():
+                self._stopping.wait(0.005)
+                continue
+            self._pause_and_resume(reader)
+            batch = reader.poll(0.02, limit).get(self._topic)
+            if batch:
+                self._queue(batch, clock_check)
+            now_ms, backlog = _now_ms(), bool(batch and len(batch) >= limit // 2)
+            for partition, tp in tps.items():
+                position = reader.positions.get(tp)
+                if position is None or position > self._positions[partition] or tp in reader.at_end:
+                    self._positions[partition], heard_at[partition] = position or self._positions[partition], now_ms
+                    stalled.discard(partition)
+                elif backlog:
+                    heard_at[partition] = now_ms
+                elif now_ms - heard_at[partition] > _STALLED_MS and partition not in stalled:
+                    log.warning("Partition %d gives no records, so entity windows are flagged as partial", partition)
+                    stalled.add(partition)
+            lagging = [each for each, tp in tps.items() if tp not in reader.at_end and each not in stalled]
+            self._compute(self._merge.take(lagging, now_ms, backlog), bool(stalled))
+
+    def _topic_partitions(self) -> dict[int, TopicPartition]:
+        return {each: TopicPartition(self._topic, each) for each in self._positions}
+
+    def _pause_and_resume(self, reader: Reader) -> None:
+        """Stops reading a partition that is far ahead of the others in event time, until they have caught up."""
+        for partition, tp in self._topic_partitions().items():
+            if (fullness := self._merge.fullness(partition)) > 1:
+                reader.unassign(tp)
+            elif tp not in reader.positions and fullness < RESUME_BELOW:
+                reader.assign({tp: self._positions[partition]})
+
+    def _queue(self, batch: InputBatch, clock_check: ClockCheck) -> None:
+        decoded = clock_check.reject_future(ingest_serde(self._kafka).transactions(batch), batch, OutputBatch())
+        origins = (column[decoded.positions] for column in (batch.partitions, batch.offsets, batch.timestamps_ms))
+        rows = self._rows(decoded.batch, *origins)
+        for partition in np.unique(rows[:, PARTITION]).tolist():
+            self._merge.add(partition, rows[rows[:, PARTITION] == partition])
+
+    def _rows(self, batch: pa.RecordBatch, *origin: Array | int) -> Array:
+        """Returns the batch's events, each followed by its partition, offset and timestamp, and the present."""
+        columns = np.broadcast_arrays(*origin, np.full(len(batch), _now_ms()))
+        return np.column_stack([self.windows.events(batch, self._keys), *columns])
+
+    def _compute(self, rows: Array | None, short: bool) -> None:
+        if rows is not None:
+            values, partial = self.windows.apply(np.ascontiguousarray(rows[:, :PARTITION]))
+        with self._changed:
+            for partition, results in self._results.items():
+                if rows is not None and len(own := np.flatnonzero(rows[:, PARTITION] == partition)):
+                    results.add(rows[own, OFFSET], values[:, own], partial[own] | short)
+                queued = self._merge.first_offset(partition)
+                results.stop = self._positions[partition] if queued is None else queued
+            self._changed.notify_all()
+
+    def _trim(self) -> None:
+        """Drops the results that the group has committed, and those of other workers that are far behind."""
+        committed = self._kafka.committed("aggregator", self._topic)
+        with self._changed:
+            for partition, results in self._results.items():
+                results.drop_before(committed.get(partition, 0))
+                if self.consumed and partition not in self.consumed:
+                    results.drop_before(results.stop - _MAX_AHEAD // len(self._results))
+
+
+def _now_ms() -> int:
+    return int(time.monotonic() * 1000)
