@@ -10,7 +10,6 @@ from fraudstream_producer.stream import Stream
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_attributes
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.model.bundle import Bundle, Manifest
-from fraudstream_scorer.model.inputs import required_fields
 
 # A field that no row has is refused if its missing rate in training makes that less likely than this.
 _MIN_CHANCE = 0.01
@@ -50,13 +49,14 @@ def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -
 def _missing_rates(manifest: Manifest, names: list[str]) -> dict[str, float]:
     """Returns, for each field behind these inputs, an upper bound on the share of training rows that lacked it."""
     rates: dict[str, float] = {}
+    required = manifest.inputs.required_fields()
     for name in names:
         # An input whose window was still filling has no reference, but the check rows are a sample of it too.
         if reference := manifest.reference.get(name):
             rate = reference.shares[-1]
         else:
             rate = float(np.mean([row.inputs[name] is None for row in manifest.check_rows]))
-        for field in required_fields(name):
+        for field in required[name]:
             # The reader drops a card's secrets, so no file can supply one.
             if not is_card_secret(field.removeprefix(ATTRIBUTE_PREFIX)):
                 rates[field] = min(rate, rates.get(field, 1))

@@ -60,7 +60,8 @@ def release_records(
     rollback: bool = False,
 ) -> list[ControlRecord]:
     """Returns the control records that release a bundle: its chunks, then the release."""
-    release = new_release(bundle.version, thresholds or bundle.manifest.thresholds, effective_from_ms, why, rollback)
+    thresholds, features = thresholds or bundle.manifest.thresholds, bundle.manifest.feature_set.request()
+    release = new_release(bundle.version, thresholds, effective_from_ms, why, rollback, features)
     return [*to_chunks(release.blob, bundle.zipped()), release]
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet
+from fraudstream_aggregator.features.entities import BUILT_IN
 from fraudstream_core.control.handler import ControlHandler
 from fraudstream_schemas.codecs.arrow import from_arrow
 from fraudstream_schemas.control import Chunk, ControlRecord, Lists, Pin, Release, Rules
@@ -20,7 +21,7 @@ class ScorerControls(ControlHandler):
         """Without a way to load the secret of hashed values, it follows only the releases."""
         super().__init__()
         self._follows_rules = load_secret is not None
-        self.releases = Releases(features.names)
+        self.releases = Releases(FeatureSet(tuple(features.names), BUILT_IN))
         # Replaced whole, so that a batch sees one version.
         self.rulebook = Rulebook(features, TextHasher(load_secret or bytes))
 

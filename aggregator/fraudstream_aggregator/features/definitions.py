@@ -189,6 +189,13 @@ class WindowedFeature:
         return max(self.window.ms, USUAL_WINDOW.ms if self.needs_usual else 0)
 
 
+def respelt(names: Iterable[str]) -> dict[str, str]:
+    """Returns today's name for each that meant labelled payments when merchants had no live windows."""
+    counts = (name for name in names if re.fullmatch("merchant_count_.*[^d]", name))
+    whole_days = (name for name in counts if WindowedFeature.parse(name).window.ms % DAY_MS == 0)
+    return {name: name.replace("_count_", "_labelled_count_") for name in whole_days}
+
+
 def plural(entity: str) -> str:
     return entity + ("es" if entity.endswith(("s", "x")) else "s")
 
@@ -269,6 +276,11 @@ class FeatureSet:
     def label_features(self) -> list[WindowedFeature]:
         return [each for each in self.windowed if isinstance(each.measure, LabelMeasure)]
 
+    @cached_property
+    def horizon_ms(self) -> int:
+        """Returns the longest card window, and at least the day that the card figures in Redis cover."""
+        return max([DAY_MS, *(feature.reach_ms for feature in self.card_features)])
+
 
 class FeaturePolicy(SettingsGroup):
     """The `[features]` settings: which features are computed, and how much history a card keeps."""
@@ -302,8 +314,7 @@ class FeaturePolicy(SettingsGroup):
 
     @cached_property
     def horizon_ms(self) -> int:
-        """Returns the longest card window, and at least the day that the card figures in Redis cover."""
-        return max([DAY_MS, *(feature.reach_ms for feature in self.card_features)])
+        return self._named.horizon_ms
 
     @property
     def retention_ms(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 
-from fraudstream_aggregator.features.definitions import FeatureSet
+from fraudstream_aggregator.features.definitions import FeatureSet, respelt
 from fraudstream_core.control.handler import ControlHandler
 from fraudstream_core.control.release_history import ReleaseHistory
 from fraudstream_schemas.control import ControlRecord, FeatureRequest, Release, Rules
@@ -41,10 +41,15 @@ class FeatureRequests(ControlHandler):
     def _update(self) -> None:
         # The live model's predecessor still scores late payments, and may come back in a rollback.
         history, wanted = ReleaseHistory(tuple(self._releases.values())), self._configured
-        of_models = [release.features for release in (history.live, history.predecessor) if release]
+        # A release without a request is from when a model could take only what the settings named.
+        unstated = FeatureRequest(tuple(respelt(wanted.names).values()))
+        of_models = [release.features or unstated for release in (history.live, history.predecessor) if release]
         for request in filter(None, [*of_models[:1], *self._of_rules, *of_models[1:]]):
             try:
-                wanted |= FeatureSet.of(request.names, request.entities)
+                wanted |= (requested := FeatureSet.of(request.names, request.entities))
+                # The settings may have redefined an entity since the live model was trained with it.
+                if of_models and request is of_models[0]:
+                    wanted = FeatureSet(wanted.names, wanted.entities | requested.entities)
             except ValueError as error:
                 log.error("A model or a rule names features that cannot be computed: %s", error)
         if wanted != self.current:

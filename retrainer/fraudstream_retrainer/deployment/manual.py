@@ -114,10 +114,10 @@ def _promotion(
 def _release(
     kafka: Transport[AggregatorSettings], bundle: Bundle, thresholds: Thresholds, why: str, rollback: bool = False
 ) -> list[ControlRecord]:
-    require_features(Model(bundle), kafka.settings.features.names)
+    require_features(model := Model(bundle), kafka.settings.feature_set)
     if to_ms(as_of := bundle.manifest.training.as_of) > wall_clock_ms() + MAX_AHEAD_MS:
         raise BadBundle(f"The model {bundle.version} was trained on payments dated {as_of:%Y-%m-%d}, in the future")
-    release = Release(secrets.token_hex(4), bundle.version, thresholds, None, why, rollback)
+    release = Release(secrets.token_hex(4), bundle.version, thresholds, None, why, rollback, model.features.request())
     return [*to_chunks(release.blob, bundle.zipped()), release]
 
 

@@ -23,7 +23,7 @@ class ModelRecord(msgspec.Struct, frozen=True):
     trigger: str
     promoted: bool
     why: str
-    format: int = BUNDLE_FORMAT
+    format: int = 1
 
 
 class ModelRegistry:

@@ -16,7 +16,7 @@ from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
 from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration, to_datetime
-from fraudstream_scorer.model.bundle import BUNDLE_FORMAT, Bundle, CheckRow, Histogram, Manifest, Training
+from fraudstream_scorer.model.bundle import Bundle, CheckRow, Histogram, Manifest, Training, lowest_format
 from fraudstream_scorer.model.inputs import InputReader
 
 MIN_FRAUDS = 10
@@ -132,7 +132,7 @@ class Trainer:
         thresholds = Thresholds(review, max(decline, review) if decline else None)
         reference = self._psi_reference(traffic, dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores})
         checks = check_rows(final, rows)
-        manifest = Manifest(BUNDLE_FORMAT, inputs, final.calibration, thresholds, reference, checks, training)
+        manifest = Manifest(lowest_format(inputs), inputs, final.calibration, thresholds, reference, checks, training)
         return Trained(Bundle(manifest, final.serialized), left_out, validation)
 
     def _psi_reference(self, traffic: pa.RecordBatch, values: dict[str, Array]) -> dict[str, Histogram]:

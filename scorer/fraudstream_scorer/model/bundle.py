@@ -11,13 +11,15 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from fraudstream_aggregator.features.definitions import FeatureSet, respelt
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.control import Thresholds
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, Thresholds
 from fraudstream_schemas.errors import BadBundle, require_format
 from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.inputs import Inputs
 
-BUNDLE_FORMAT = 1
+# The newest format that can be read. `lowest_format` says which is written.
+BUNDLE_FORMAT = 2
 MANIFEST_FILE, MODEL_FILE = "manifest.json", "model.json"
 
 
@@ -93,6 +95,26 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     corrections: dict[str, Correction] = {}
     # Cases labelled after training and added to a k-NN model. The check rows are scored without these too.
     cases: list[Case] = []
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The feature behind each input whose name has had another meaning since the bundle was written."""
+        return respelt(self.inputs.names) if self.format == 1 else {}
+
+    @property
+    def feature_set(self) -> FeatureSet:
+        """What the workers must compute for this model."""
+        columns = self.columns
+        return FeatureSet.of((columns.get(name, name) for name in self.inputs.features), self.inputs.entities)
+
+
+def lowest_format(inputs: Inputs) -> int:
+    """Returns 1 if the inputs are only the card's windows and the merchant's daily statistics, and otherwise 2."""
+    features = inputs.feature_set
+    daily = all(
+        each.entity == "merchant" and each.window.ms <= MAX_MERCHANT_WINDOW.ms for each in features.label_features
+    )
+    return 1 if daily and not features.entity_features else BUNDLE_FORMAT
 
 
 @dataclass(frozen=True)

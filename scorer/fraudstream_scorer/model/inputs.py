@@ -1,19 +1,29 @@
 """A model's inputs, and how they are read from a batch of features into a matrix."""
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, Array, to_numpy, unpack_attributes
+from fraudstream_aggregator.features.definitions import CardMeasure, FeatureSet
+from fraudstream_schemas.columns import (
+    ATTRIBUTE_PREFIX,
+    KEYWORD_FIELDS,
+    TRANSACTIONS,
+    Array,
+    to_numpy,
+    unpack_attributes,
+)
 
 PERCENTILE = "amount_percentile"
 # Frequency-encoded text fields, by input name. The input is the share of genuine traffic that has the row's value.
 SHARES = {f"{field}_share": field for field in KEYWORD_FIELDS}
 
-# The optional transaction fields that an input is computed from, by the prefix of its name.
+# The optional transaction fields that an input is computed from besides its entities', by the prefix of its name.
 _FIELDS_BY_PREFIX = {
-    "merchant_": ("merchant_id",),
     "card_same_merchant_": ("merchant_id",),
     "card_distinct_merchants_": ("merchant_id",),
     "card_same_device_": ("device_id",),
@@ -24,12 +34,14 @@ _FIELDS_BY_PREFIX = {
 _MAX_ATTRIBUTE_VALUE = float(np.finfo(np.float32).max) / 2
 
 
-class Inputs(Struct, frozen=True):
+class Inputs(Struct, frozen=True, omit_defaults=True, dict=True):
     """The input names in the model's order, with the amount quantiles and text frequencies from training."""
 
     names: list[str]
     amount_quantiles: list[float]
     shares: dict[str, dict[str, float]]
+    # The fields of each entity that the inputs need and that is not built in.
+    entities: dict[str, tuple[str, ...]] = {}
 
     @property
     def features(self) -> list[str]:
@@ -37,21 +49,36 @@ class Inputs(Struct, frozen=True):
         derived = {"amount", PERCENTILE, *SHARES}
         return [name for name in self.names if name not in derived and not name.startswith(ATTRIBUTE_PREFIX)]
 
+    @cached_property
+    def feature_set(self) -> FeatureSet:
+        return FeatureSet.of(self.features, self.entities)
+
     @property
     def needs_card(self) -> bool:
-        return any(name.startswith("card_") for name in self.names)
+        return any(each.entity == "card" for each in self.feature_set.windowed)
+
+    def required_fields(self) -> dict[str, tuple[str, ...]]:
+        """Returns the fields and attributes that each input needs besides the time, the amount and the card."""
+        needed = {
+            name: next((fields for prefix, fields in _FIELDS_BY_PREFIX.items() if name.startswith(prefix)), ())
+            for name in self.names
+        }
+        features = self.feature_set
+        for each in features.windowed:
+            if not isinstance(each.measure, CardMeasure):
+                fields = (field for name in features.entities_of(each) for field in features.entities[name].fields)
+                needed[each.name] = tuple(_as_column(field) for field in fields if field != "card_id")
+        return needed | {name: (name,) for name in self.names if name.startswith(ATTRIBUTE_PREFIX)}
 
 
-def required_fields(name: str) -> tuple[str, ...]:
-    """Returns the transaction fields that this input needs besides the time, the amount and the card."""
-    if name.startswith(ATTRIBUTE_PREFIX):
-        return (name,)
-    return next((fields for prefix, fields in _FIELDS_BY_PREFIX.items() if name.startswith(prefix)), ())
+def _as_column(field: str) -> str:
+    return field if field in TRANSACTIONS.names else ATTRIBUTE_PREFIX + field
 
 
 class InputReader:
-    def __init__(self, inputs: Inputs) -> None:
-        self._names = inputs.names
+    def __init__(self, inputs: Inputs, columns: Mapping[str, str] | None = None) -> None:
+        """`columns` names the column of each input that is not read from the column of its own name."""
+        self._names = [(columns or {}).get(name, name) for name in inputs.names]
         self._quantiles = np.array(inputs.amount_quantiles)
         attributes = (name for name in inputs.names if name.startswith(ATTRIBUTE_PREFIX))
         self._attributes = {name.removeprefix(ATTRIBUTE_PREFIX): inputs.names.index(name) for name in attributes}

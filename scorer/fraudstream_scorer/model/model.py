@@ -32,7 +32,9 @@ class Model:
             self._predictor, names = deserialize(bundle.model)
             if names != self.inputs.names:
                 raise ValueError("its manifest and its model name different inputs, or in a different order")
-            self.matrix, self.explains_exactly = InputReader(self.inputs).matrix, self._predictor.exact
+            self.features = bundle.manifest.feature_set
+            self.matrix = InputReader(self.inputs, bundle.manifest.columns).matrix
+            self.explains_exactly = self._predictor.exact
             self._corrections: list[tuple[int, list[float], Array]] = []
             self._verify()
             self._load_corrections()

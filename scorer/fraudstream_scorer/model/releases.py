@@ -2,14 +2,15 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.control import Release, Thresholds
+from fraudstream_schemas.control import FeatureRequest, Release, Thresholds
 from fraudstream_schemas.errors import BadBundle, FraudstreamError
 from fraudstream_schemas.time import to_datetime, to_ms
 from fraudstream_scorer.model.bundle import Bundle
@@ -19,12 +20,17 @@ log = logging.getLogger(__name__)
 
 
 def new_release(
-    model: str, thresholds: Thresholds, effective_from_ms: int | None, why: str, rollback: bool = False
+    model: str,
+    thresholds: Thresholds,
+    effective_from_ms: int | None,
+    why: str,
+    rollback: bool = False,
+    features: FeatureRequest | None = None,
 ) -> Release:
     """Returns a release whose id is a hash of its contents, so that a repeated run gives the same id."""
     digest = hashlib.sha256(repr((model, thresholds, effective_from_ms, why)).encode()).hexdigest()
     effective_from = None if effective_from_ms is None else to_datetime(effective_from_ms)
-    return Release(digest[:8], model, thresholds, effective_from, why, rollback)
+    return Release(digest[:8], model, thresholds, effective_from, why, rollback, features)
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,9 @@ class Releases:
     A release whose bundle cannot be loaded is skipped, so the one before it stays in force.
     """
 
-    def __init__(self, features: Collection[str]) -> None:
+    def __init__(self, configured: FeatureSet) -> None:
         self.pinned = False
-        self._features = set(features)
+        self._configured = configured
         self._releases: tuple[Release, ...] = ()
         self._bundles: dict[str, bytes] = {}
         self._cached_model = lru_cache(maxsize=4)(self._load_model)
@@ -86,15 +92,23 @@ class Releases:
     def _load_model(self, version: str, zipped_bundle: bytes) -> Model | None:
         try:
             model = Model(Bundle.unzipped(version, zipped_bundle))
-            require_features(model, self._features)
+            require_features(model, self._configured)
         except FraudstreamError as error:
             log.error("%s. The release of %s is ignored.", str(error).rstrip("."), version)
             return None
         return model
 
 
-def require_features(model: Model, declared: Collection[str]) -> None:
-    if missing := [name for name in model.inputs.features if name not in declared]:
+def require_features(model: Model, configured: FeatureSet) -> None:
+    """Raises `BadBundle` unless workers with these settings can compute what the model takes."""
+    if too_long := [each.name for each in model.features.card_features if each.reach_ms > configured.horizon_ms]:
         raise BadBundle(
-            f"The model {model.version} needs features that the settings do not declare: {', '.join(missing)}"
+            f"The model {model.version} needs more of a card's history than is kept. "
+            f"Add to features.extra: {', '.join(too_long)}"
         )
+    for name, entity in model.features.entities.items():
+        if (declared := configured.entities.get(name, entity)) != entity:
+            raise BadBundle(
+                f"The model {model.version} was trained with the entity {name} as {'+'.join(entity.fields)}, "
+                f"and the settings declare it as {'+'.join(declared.fields)}"
+            )
