@@ -64,6 +64,9 @@ class Archive:
     def days(self) -> list[int]:
         return sorted(self._parts.keys() | self._buffered.keys())
 
+    def files(self) -> list[Path]:
+        return [part for parts in self._parts.values() for part in parts]
+
     def restrict(self, days: Iterable[int], rows_a_day: int) -> None:
         """Limits reads to these days, and to this many rows from each day's latest files."""
         self._parts, self._rows_a_day = {day: self._parts[day] for day in days}, rows_a_day
