@@ -1,5 +1,6 @@
 """The options that say how a file is written, and reading a file by them."""
 
+import re
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,10 @@ def _file_options(
     columns: Annotated[
         list[str] | None,
         _option("--column", "FIELD=NAME", "A field's column, such as amount=Betrag, amount=#3 or card_id=User+Card."),
+    ] = None,
+    values: Annotated[
+        list[str] | None,
+        _option("--value", "FIELD:VALUE=MEANING", "What a code means, such as kind:RV=reversal or outcome:*=declined."),
     ] = None,
     ignore: Annotated[list[str] | None, _option("--ignore", "NAME", "A column to leave out.")] = None,
     time_format: Annotated[str | None, _option("--time-format", "FORMAT", "Such as %d.%m.%Y %H:%M.")] = None,
@@ -71,6 +76,8 @@ class ReadsFiles(TyperCommand):
         given: dict[str, Any] = {name: value for name, value in values.items() if value or type(value) is int}
         if "columns" in given:
             given["columns"] = dict(map(_field_and_name, given["columns"]))
+        if "values" in given:
+            given["values"] = _meanings(given["values"])
         _flags.set(given)
         return super().invoke(ctx)
 
@@ -95,3 +102,12 @@ def _field_and_name(text: str) -> tuple[str, str]:
     if not equals:
         raise BadSetting(f"--column takes FIELD=NAME, such as amount=Betrag, and got {text!r}")
     return field.strip(), name.strip()
+
+
+def _meanings(texts: list[str]) -> dict[str, dict[str, str]]:
+    meanings: dict[str, dict[str, str]] = {}
+    for text in texts:
+        if not (parts := re.fullmatch(r"(\w+):(.+)=(\w+)", text.strip())):
+            raise BadSetting(f"--value takes FIELD:VALUE=MEANING, such as kind:RV=reversal, and got {text!r}")
+        meanings.setdefault(parts[1], {})[parts[2]] = parts[3]
+    return meanings

@@ -49,6 +49,8 @@ class Stream:
     absent: frozenset[str] = frozenset()
     # The fields that have a column, even if its cells are blank.
     fields: frozenset[str] = frozenset()
+    # The field, or the attribute as `attributes.NAME`, that each of the file's columns is read as.
+    sources: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, rows: pa.RecordBatch) -> "Stream":

@@ -96,11 +96,12 @@ def with_new_fields(rows: pa.RecordBatch | pa.Table, known: Collection[str]) -> 
 
 
 def kind_codes(batch: pa.RecordBatch) -> Array:
-    """Returns each row's kind as an index into `KINDS`. A row without one is a purchase, or if negative a refund."""
-    codes = np.where(to_numpy(batch["amount"]) < 0, REFUND, PURCHASE).astype(np.int8)
-    if batch["kind"].null_count == len(batch):
-        return codes
-    return to_numpy(pc.coalesce(pc.index_in(batch["kind"], pa.array(KINDS)).cast(pa.int8()), codes))
+    """Returns each row's kind as an index into `KINDS`. No kind means a purchase, and a negative one is a refund."""
+    codes = np.full(len(batch), PURCHASE, np.int8)
+    if batch["kind"].null_count < len(batch):
+        codes[:] = to_numpy(pc.index_in(batch["kind"], pa.array(KINDS)).fill_null(PURCHASE))
+    codes[(codes == PURCHASE) & (to_numpy(batch["amount"]) < 0)] = REFUND
+    return codes
 
 
 def is_declined(batch: pa.RecordBatch) -> Array:
@@ -137,21 +138,22 @@ def attribute_entries(attributes: pa.Array) -> tuple[Array, pa.Array, Array]:
 
 
 def to_attributes(rows: Array, names: pa.Array, values: Any, length: int, is_null: Any = None) -> pa.Array:
-    """Builds `length` maps from entries in row order, of texts if the values are. It undoes `map_entries`."""
+    """Builds `length` maps from entries in row order, as `map_entries` gives them. An empty map of texts is null."""
     offsets = pa.array(np.searchsorted(rows, np.arange(length + 1)), pa.int32())
-    kind = TEXTS if isinstance(values, pa.StringArray) else ATTRIBUTES
-    return pa.MapArray.from_arrays(offsets, names, values, kind, mask=is_null)
+    if isinstance(values, pa.StringArray):
+        return pa.MapArray.from_arrays(offsets, names, values, TEXTS, mask=pc.equal(offsets[1:], offsets[:-1]))
+    return pa.MapArray.from_arrays(offsets, names, values, ATTRIBUTES, mask=is_null)
 
 
 def pack_texts(columns: Mapping[str, pa.Array], length: int) -> pa.Array:
-    """Builds a map for each row from a text column for each name, leaving out nulls. A row with no text is null."""
+    """Builds a map for each row from a text column for each name, leaving out nulls."""
     if not (columns := {name: column for name, column in columns.items() if column.null_count < length}):
         return pa.nulls(length, TEXTS)
     present = np.column_stack([to_numpy(column.is_valid()) for column in columns.values()])
     rows, indices = np.nonzero(present)
     values = pa.concat_arrays(list(columns.values())).take(indices * length + rows)
     names = pa.array(list(columns), pa.string()).take(indices)
-    return to_attributes(rows, names, values, length, pa.array(~present.any(axis=1)))
+    return to_attributes(rows, names, values, length)
 
 
 def unpack_attributes(attributes: pa.Array, names: Sequence[str]) -> Array:

@@ -5,11 +5,12 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from fraudstream_schemas.limits import MAX_AMOUNT, MAX_ATTRIBUTES, MAX_TEXT_LENGTH
+from fraudstream_schemas.limits import MAX_AMOUNT, MAX_ATTRIBUTES, MAX_TEXT_LENGTH, MAX_TEXTS
 
 Identifier = Annotated[str, Meta(min_length=1, max_length=MAX_TEXT_LENGTH)]
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
 Attributes = Annotated[dict[Text, float | bool | None], Meta(max_length=MAX_ATTRIBUTES)]
+Texts = Annotated[dict[Text, Text], Meta(max_length=MAX_TEXTS)]
 Action = Literal["allow", "review", "decline"]
 ACTIONS: tuple[Action, ...] = ("allow", "review", "decline")
 Kind = Literal["purchase", "preauthorisation", "reversal", "refund"]
@@ -36,9 +37,11 @@ class Transaction(Struct, gc=False, omit_defaults=True):
     attributes: Attributes | None = None
     kind: Kind | None = None
     outcome: Outcome | None = None
-    original_id: Identifier | None = None
-    bin: Text | None = None
-    texts: dict[Text, Text] | None = None
+    original_id: Annotated[Identifier | None, Meta(description="The payment that this reverses or completes.")] = None
+    bin: Annotated[Text | None, Meta(description="The issuer prefix. By default it comes from the card's number.")] = (
+        None
+    )
+    texts: Annotated[Texts | None, Meta(description="The attributes that are text.")] = None
 
 
 class Label(Struct, gc=False):

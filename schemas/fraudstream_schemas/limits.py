@@ -6,6 +6,8 @@ MAX_RECORD_BYTES = 256 * 1024
 MAX_NESTING = 500
 MAX_TEXT_LENGTH = 256
 MAX_ATTRIBUTES = 1_000
+# The text attributes of one payment, and the bytes of their names and values.
+MAX_TEXTS, MAX_TEXT_BYTES = 100, 32 * 1024
 # A card's whole history then sums within 64 bits, in thousandths.
 MAX_AMOUNT = 1e11
 # Local time sent without its zone runs up to 14 hours ahead.

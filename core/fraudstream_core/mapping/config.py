@@ -12,8 +12,10 @@ from pydantic import Field, field_validator
 from fraudstream_core.mapping.layouts import ALIASES, with_parts
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.config import SettingsGroup
+from fraudstream_schemas.events import KINDS, OUTCOMES
 
 LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
+CHOICES: dict[str, tuple[str, ...]] = {"kind": KINDS, "outcome": OUTCOMES}
 
 
 class FieldMapping(SettingsGroup):
@@ -21,6 +23,8 @@ class FieldMapping(SettingsGroup):
     columns: dict[str, str] = Field(default={})
     # The same for the labels topic, where its names differ.
     label_columns: dict[str, str] = Field(default={})
+    # What the bank's own words or codes for `kind` and `outcome` mean. `*` stands for every other one.
+    values: dict[str, dict[str, str]] = Field(default={})
     ignore: tuple[str, ...] = ()
     # As for `strptime`.
     time_format: str | None = None
@@ -50,6 +54,15 @@ class FieldMapping(SettingsGroup):
     def _known_label_fields(cls, columns: dict[str, str]) -> dict[str, str]:
         _require_known(LABEL_FIELDS, columns)
         return columns
+
+    @field_validator("values")
+    @classmethod
+    def _known_meanings(cls, values: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+        _require_known(CHOICES, values)
+        for field, meanings in values.items():
+            if unknown := [meaning for meaning in meanings.values() if meaning not in CHOICES[field]]:
+                raise ValueError(f"{unknown[0]!r} is no {field}; write one of {', '.join(CHOICES[field])}")
+        return values
 
     @field_validator("time_format")
     @classmethod

@@ -23,15 +23,20 @@ class LeakageScan:
         self._genuine_values = np.empty(0)
         self._fraud_values: list[Array] = []
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the column may still turn out to leak."""
+        return len(self._genuine_values) <= 1
+
     def add(self, values: Array, is_fraud: Array) -> None:
-        if len(self._genuine_values) <= 1:
+        if self.is_open:
             values = np.where(np.isfinite(values), values, np.inf)
             self._genuine_rows += int((~is_fraud).sum())
             self._genuine_values = np.union1d(self._genuine_values, values[~is_fraud])[:2].copy()
             self._fraud_values.append(values[is_fraud])
 
     def leaks(self) -> bool:
-        if self._genuine_rows < _SCAN_MIN_GENUINE or len(self._genuine_values) > 1:
+        if self._genuine_rows < _SCAN_MIN_GENUINE or not self.is_open:
             return False
         marked = np.concatenate(self._fraud_values) != self._genuine_values[0]
         return len(marked) >= _SCAN_MIN_FRAUDS and bool(marked.mean() >= 1 - _FRAUDS_MISSING)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 from fraudstream_core.pan.card_secrets import is_card_secret
@@ -13,6 +14,7 @@ from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_TEXT_LENGTH
 
 _DATES = "trans_date transaction_date txn_date tx_date date"
 _CLOCKS = "trans_time transaction_time txn_time tx_time time"
+_CARD_NUMBERS = "cc_num card_number card_no card_num pan credit_card_number"
 DEBIT_ALIASES = (
     "debit debit_amount debit_amt debits withdrawal withdrawals withdrawal_amount withdrawal_amt money_out paid_out"
 )
@@ -42,41 +44,79 @@ ALIASES = {
     "lon": "merch_long merchant_lon merchant_long merchant_longitude lon long lng longitude",
     "is_fraud": "is_fraud tx_fraud fraud fraud_flag fraud_label is_fraudulent fraudulent class label target",
     "reported_at": "reported_at",
+    "kind": "kind transaction_kind transaction_type txn_type tx_type trans_type operation_type type",
+    "outcome": "outcome auth_outcome auth_result authorization_result authorisation_result auth_status "
+    "authorization_status authorisation_status is_declined declined transaction_status txn_status "
+    "payment_status status",
+    "original_id": "original_id original_transaction_id orig_transaction_id original_txn_id orig_txn_id "
+    "original_trans_id reversal_of",
+    "bin": "bin iin card_bin card_iin bin_number issuer_prefix card_prefix first6 first_six masked_pan pan_masked "
+    f"masked_card_number {_CARD_NUMBERS}",
 }
+# The fields whose columns are attributes as well. A numeric zone, for one, is also a signal.
+_ALSO_ATTRIBUTES = ("time_zone", "kind", "outcome", "original_id", "bin")
+TEXT_PREFIX = "texts."
 REQUIRED = ("event_time", "amount")
 TIME_FIELDS = ("event_time", "time_of_day", "reported_at")
 LABEL_LEAKAGE = "it gives the label away"
+_AN_ID = "an id"
 
 # Why a column that is no field is not an attribute either: by the field that it is named like, then by its words.
 _FIELDS_LEFT_OUT = {
     "is_fraud": LABEL_LEAKAGE,
     "reported_at": LABEL_LEAKAGE,
     "event_time": "a copy of the time",
-    **dict.fromkeys(("transaction_id", "card_id", "merchant_id", "device_id"), "an id"),
+    **dict.fromkeys(("transaction_id", "card_id", "merchant_id", "device_id"), _AN_ID),
 }
 _WORDS_LEFT_OUT = {
     LABEL_LEAKAGE: r"^(tx_?|is_?)?(fraud|chargeback|label)_?(scenario|type|kind|flag|reason|amount|date)?$",
-    "an id": r"^(unnamed.*|index.*|level_0|row|no)?$|(?<!pa)(?<!val)(?<!vo)(?<!br)(?<!rap)id$|_(num|no)$|number$"
+    _AN_ID: r"^(unnamed.*|index.*|level_0|row|no)?$|(?<!pa)(?<!val)(?<!vo)(?<!br)(?<!rap)id$|_(num|no)$|number$"
     r"|(^|_)(zip|zip_?code|post_?code|postal_?code|ssn|phone|iban|acct|account|pan)$",
     "a second place": r"(^|_)(lat|lon|long|latitude|longitude)$",
     "a copy of the time": r"^(unix|epoch|tx_?time)|timestamp|datetime|(^|_)(date|dob)$|_at$",
+}
+# Why a column's text is not kept, whether or not its numbers are.
+_TEXT_LEFT_OUT = {
+    LABEL_LEAKAGE: r"^(has_|is_)?(chargeback|cbk|disputed?)(_|$)",
+    "a row number": r"^(unnamed.*|index.*|level_0|row|no)?$",
+    "a card number": r"(^|_)(pan|cc_?num(ber)?|card_?(number|num|no)|primary_?account_?number)$",
+    "a person's secret": r"(^|_)(ssn|social_?security_?(number|num|no)|password|passwd|otp)$",
 }
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The column index of each field and attribute, and why each other column is left out."""
+    """The column index of each field and attribute, and why each other column is left out.
+
+    `attributes` has the columns that may give numbers, and `texts` those that may give text. Most are in both, and an
+    id such as `user_id` only in `texts`.
+    """
 
     fields: dict[str, int]
     attributes: dict[str, int]
     left_out: dict[str, str]
     # All the columns of each field that is made of several. `fields` has the first.
     parts: dict[str, tuple[int, ...]]
+    texts: dict[str, int]
 
     @property
     def indices(self) -> set[int]:
-        """The columns that fields are read from."""
-        return {*self.fields.values(), *chain.from_iterable(self.parts.values())}
+        """The columns that fields are read from, without those that may turn out to mean something else."""
+        certain = (index for field, index in self.fields.items() if field not in _ALSO_ATTRIBUTES[1:])
+        return {*certain, *chain.from_iterable(self.parts.values())}
+
+    @cached_property
+    def others(self) -> list[tuple[int, str, bool, bool]]:
+        """Each attribute's column and name, and whether it may give numbers and texts."""
+        numbers, texts = ({(at, name) for name, at in each.items()} for each in (self.attributes, self.texts))
+        pairs = dict.fromkeys((at, name) for each in (self.attributes, self.texts) for name, at in each.items())
+        return [(*pair, pair in numbers, pair in texts) for pair in pairs]
+
+    def sources(self, headers: Sequence[str]) -> dict[str, str]:
+        """Returns the field, or the attribute as `attributes.NAME`, that each header is read as."""
+        attributes = {headers[at]: ATTRIBUTE_PREFIX + name for name, at in (self.attributes | self.texts).items()}
+        fields = {headers[at]: field for field, at in self.fields.items() if field not in self.parts}
+        return fields | attributes
 
 
 def name_key(header: str) -> str:
@@ -93,7 +133,8 @@ def attribute_name(header: str) -> str:
 def known_keys(columns: Mapping[str, str]) -> set[str]:
     """Returns the keys of all names that a field can have, by which a header row is recognised."""
     chosen = with_parts(name for name in columns.values() if not is_position(name))
-    return {*_keys(" ".join(ALIASES.values())), *map(name_key, chosen)} - {""}
+    usual = (names for field, names in ALIASES.items() if field not in _ALSO_ATTRIBUTES[1:])
+    return {*_keys(" ".join(usual)), *map(name_key, chosen)} - {""}
 
 
 def alias_keys(field: str, columns: Mapping[str, str]) -> set[str]:
@@ -167,28 +208,38 @@ def match_columns(
     found = _match_fields(file, headers, indices, columns, required)
     named = [field for field in found if field.startswith(ATTRIBUTE_PREFIX)]
     renamed = {field.removeprefix(ATTRIBUTE_PREFIX): found.pop(field)[0] for field in named}
-    # A numeric zone is also a signal.
-    taken = {index for field, parts in found.items() if field != "time_zone" for index in parts}
+    taken = {index for field, parts in found.items() if field not in _ALSO_ATTRIBUTES for index in parts}
+    in_fields = set(chain.from_iterable(found.values()))
     attributes: dict[str, int] = {}
+    texts: dict[str, int] = {}
     for index, header in enumerate(headers):
         if index not in taken and is_card_secret(header):
             left_out[header] = "a card's secret"
         if index in taken or index in renamed.values() or header in left_out:
             continue
-        nested = header.startswith(ATTRIBUTE_PREFIX)
+        nested, as_text = header.startswith(ATTRIBUTE_PREFIX), header.startswith(TEXT_PREFIX)
+        name = header.removeprefix(ATTRIBUTE_PREFIX) if nested else attribute_name(header)
         why = _why_left_out(header.removeprefix(ATTRIBUTE_PREFIX)) if any(headers) else "it has no name"
         # What a record calls an attribute is one, under its own name, as it would be on Kafka.
-        if why and (why == LABEL_LEAKAGE or not nested):
+        if is_attribute := not why or (nested and why != LABEL_LEAKAGE):
+            attributes[name] = index
+        elif why == _AN_ID and index in in_fields:
+            continue
+        if is_attribute or why == _AN_ID or as_text:
+            name = header.removeprefix(TEXT_PREFIX) if as_text else name
+            why = _why_text_is_left_out(name)
+        if not why:
+            texts[name] = index
+        elif not is_attribute:
             left_out[header or f"column {index + 1}"] = why
-        else:
-            attributes[header.removeprefix(ATTRIBUTE_PREFIX) if nested else attribute_name(header)] = index
-    attributes |= {name: index for name, index in renamed.items() if not is_card_secret(headers[index])}
+    renamed = {name: index for name, index in renamed.items() if not is_card_secret(headers[index])}
+    attributes, texts = attributes | renamed, texts | renamed
     if len(attributes) > MAX_ATTRIBUTES:
         raise BadFile(f"{file} has {len(attributes):,} other columns, and the limit is {MAX_ATTRIBUTES:,} attributes")
     if too_long := [name for name in attributes if len(name) > MAX_TEXT_LENGTH]:
         raise BadFile(f"{file} has a column name of over {MAX_TEXT_LENGTH} characters: {too_long[0][:40]!r}...")
     several = {field: parts for field, parts in found.items() if len(parts) > 1}
-    return Layout({field: parts[0] for field, parts in found.items()}, attributes, left_out, several)
+    return Layout({field: parts[0] for field, parts in found.items()}, attributes, left_out, several, texts)
 
 
 def _match_fields(
@@ -234,6 +285,9 @@ def _is_applicable(
         # A zone that stands beside a local time is that one's.
         has_local = any(re.search("local(date|time)|(date|time|stamp|at)local", name_key(each)) for each in headers)
         return not re.search("utc|gmt", time) and ("local" in time or not has_local)
+    if field == "kind" and columns.get("debit_credit") == "":
+        # The user has said that a column such as `Type` marks no credits.
+        return any(name_key(header) == "kind" for header in headers)
     return field != "credit" or amount in _keys(DEBIT_ALIASES)
 
 
@@ -244,6 +298,14 @@ def _why_left_out(header: str) -> str | None:
     by_field = (why for field, why in _FIELDS_LEFT_OUT.items() if name_key(header) in _keys(ALIASES[field]))
     by_words = (why for why, pattern in _WORDS_LEFT_OUT.items() if re.search(pattern, _snake_case(header)))
     return next(by_field, None) or next(by_words, None)
+
+
+def _why_text_is_left_out(name: str) -> str | None:
+    if len(name) > MAX_TEXT_LENGTH:
+        return "its name is too long"
+    if _why_left_out(name) == LABEL_LEAKAGE:
+        return LABEL_LEAKAGE
+    return next((why for why, pattern in _TEXT_LEFT_OUT.items() if re.search(pattern, _snake_case(name))), None)
 
 
 def _snake_case(header: str) -> str:

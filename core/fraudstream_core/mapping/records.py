@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,25 +18,25 @@ import pyarrow.compute as pc
 from fraudstream_core.mapping.amounts import AMOUNT_FIELDS, RecordAmountParser
 from fraudstream_core.mapping.cells import Cells, RowErrors, present, read_labels, read_texts
 from fraudstream_core.mapping.composite import combine_cells, join_date_time
-from fraudstream_core.mapping.config import LABEL_FIELDS, FieldMapping
+from fraudstream_core.mapping.config import CHOICES, LABEL_FIELDS, FieldMapping
+from fraudstream_core.mapping.entries import read_entries, warn_once
+from fraudstream_core.mapping.kinds import read_choice, read_reference
 from fraudstream_core.mapping.layouts import Layout, has_columns, match_columns, name_key, with_parts
-from fraudstream_core.mapping.numerals import LIMITS, NumberParser, read_attribute, read_number
-from fraudstream_core.mapping.source import Block, Source, format_value
+from fraudstream_core.mapping.numerals import LIMITS, NumberParser, read_number
+from fraudstream_core.mapping.source import NO_BLOCK, NO_FILE, format_value
+from fraudstream_core.mapping.texts import describe_cut, limit_texts
 from fraudstream_core.mapping.times import RecordTimeParser
 from fraudstream_core.serde.flattening import BadRecord, Flattener
 from fraudstream_schemas.codecs.json import decode_objects
-from fraudstream_schemas.columns import LABELS, TEXT_FIELDS, TIME, TRANSACTIONS, Array, batch_with_nulls, to_attributes
+from fraudstream_schemas.columns import LABELS, TEXT_FIELDS, TIME, TRANSACTIONS, Array, batch_with_nulls
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.validation import Rejection, ValidatedBatch, reject_bad_reports, reject_bad_times
-
-# The parsers settle an ambiguity in a file by looking at its other rows. A record has none.
-_NO_FILE, _NO_BLOCK = Source("the record", [], lambda: iter(())), Block([], np.empty(0, np.int64))
 
 Paths = tuple[str, ...]
 
 
 class _FieldValues:
-    """Decodes a batch of records into `values` by field, and `others`: the rows, name and values of attributes."""
+    """Decodes a batch of records into `values` by field, and `others`, which become attributes."""
 
     def __init__(
         self,
@@ -47,7 +48,10 @@ class _FieldValues:
         records, self._positions, self._rejections = decode_objects(values)
         self.length, self.errors, self._config = len(records), RowErrors(len(records)), config
         self.values: dict[str, Array] = defaultdict(lambda: np.full(len(records), None, object))
-        self.others: list[tuple[list[int], str, Sequence[Any]]] = []
+        # The rows, the name and the values, and whether those may give numbers and texts.
+        self.others: list[tuple[list[int], str, Sequence[Any], bool, bool]] = []
+        # For each field, the rows that have it under each name.
+        self.headers: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         by_paths: dict[Paths, dict[int, Any]] = defaultdict(dict)
         for row, record in enumerate(records):
             try:
@@ -69,9 +73,10 @@ class _FieldValues:
                 continue
             for field, index in layout.fields.items():
                 self.values[field][rows] = columns[index]
+                self.headers[field][paths[index]] += rows
             for field, indices in layout.parts.items():
                 self._combine(field, rows, {paths[index]: columns[index] for index in indices})
-            self.others += [(rows, name, columns[index]) for name, index in layout.attributes.items()]
+            self.others += [(rows, name, columns[at], number, text) for at, name, number, text in layout.others]
 
     def _combine(self, field: str, rows: list[int], parts: dict[str, Sequence[Any]]) -> None:
         errors = RowErrors(len(rows))
@@ -97,7 +102,7 @@ class _FieldValues:
         return ids
 
     def times(self, cells: Cells) -> pa.Array:
-        times, known = RecordTimeParser(_NO_FILE, self._config, tuple).read(cells)
+        times, known = RecordTimeParser(NO_FILE, self._config, tuple).read(cells)
         cells.reject(~known, "is not a time")
         return pa.array(times, TIME)
 
@@ -108,7 +113,7 @@ class _FieldValues:
 
 class MappedRecords:
     def __init__(self, config: FieldMapping) -> None:
-        self._config, self._parser = config, NumberParser(_NO_FILE, config.decimal or "point", ())
+        self._config, self._parser = config, NumberParser(NO_FILE, config.decimal or "point", ())
         self._transaction_layout = lru_cache(1024)(self._match_transaction)
         self._label_layout = lru_cache(1024)(self._match_label)
         self._flatten_transaction = Flattener(config.named_paths())
@@ -126,14 +131,18 @@ class MappedRecords:
             time = replace(time, zones=fields.cells("time_zone"))
         columns = {"transaction_id": fields.ids(), "event_time": fields.times(time)}
         money = {field: fields.cells(field) for field in AMOUNT_FIELDS if field == "amount" or field in fields.values}
-        columns["amount"] = pa.array(RecordAmountParser(self._config, self._parser).read(money, _NO_BLOCK))
+        columns["amount"] = pa.array(RecordAmountParser(self._config, self._parser).read(money, NO_BLOCK))
         for axis in (axis for axis in ("lat", "lon") if axis in fields.values):
-            degrees = read_number(axis, fields.cells(axis), _NO_BLOCK, self._parser, self._config)
+            degrees = read_number(axis, fields.cells(axis), NO_BLOCK, self._parser, self._config)
             columns[axis] = pa.array(degrees, from_pandas=True)
         for field in (field for field in TEXT_FIELDS if field in fields.values):
             columns[field] = read_texts(fields.cells(field), is_id=field.endswith("_id"))
+        for field in (field for field in CHOICES if field in fields.values):
+            columns[field] = self._choices(field, fields)
+        for field in (field for field in ("original_id", "bin") if field in fields.values):
+            columns[field] = read_reference(field, fields.cells(field), self._config)
         if fields.others:
-            columns["attributes"] = self._attributes(fields)
+            columns |= self._attributes(fields)
         return reject_bad_times(fields.validated(batch_with_nulls(TRANSACTIONS, columns)), received_ms)
 
     def labels(self, values: Sequence[bytes | None]) -> ValidatedBatch:
@@ -151,7 +160,7 @@ class MappedRecords:
     def _match_transaction(self, paths: Paths) -> Layout:
         found = set(map(name_key, paths))
         columns = {field: name if has_columns(name, found) else "" for field, name in self._config.columns.items()}
-        return match_columns(_NO_FILE.name, paths, columns, self._config.ignore, required=())
+        return match_columns(NO_FILE.name, paths, columns, self._config.ignore, required=())
 
     def _match_label(self, paths: Paths) -> Layout:
         """Matches a label's fields by the bank's names, or else by ours, since analysts' verdicts share the topic."""
@@ -159,20 +168,26 @@ class MappedRecords:
         named = {field: field for field in LABEL_FIELDS}, self._config.columns, self._config.label_columns
         pairs = (pair for names in named for pair in names.items())
         columns = {field: name for field, name in pairs if field in LABEL_FIELDS and name and has_columns(name, found)}
-        return match_columns(_NO_FILE.name, paths, dict.fromkeys(LABEL_FIELDS, "") | columns, (), required=())
+        return match_columns(NO_FILE.name, paths, dict.fromkeys(LABEL_FIELDS, "") | columns, (), required=())
 
-    def _attributes(self, fields: _FieldValues) -> pa.Array:
-        rows = np.concatenate([rows for rows, _, _ in fields.others])
-        name_indices = np.repeat(np.arange(len(fields.others)), [len(rows) for rows, _, _ in fields.others])
-        cells = [cell for _, _, column in fields.others for cell in column]
-        values = np.array([cell if type(cell) in (float, bool) else np.nan for cell in cells], np.float64)
-        if texts := {at: str(cell) for at, cell in enumerate(cells) if type(cell) in (str, int)}:
-            strings = Cells("", 0, pa.array(texts.values(), pa.string()), fields.errors)
-            values[list(texts)] = read_attribute(strings, _NO_BLOCK, self._parser)[0]
-        kept = np.flatnonzero(np.isfinite(values))
-        kept = kept[np.argsort(rows[kept], kind="stable")]
-        names = pa.array([name for _, name, _ in fields.others], pa.string()).take(name_indices[kept])
-        return to_attributes(rows[kept], names, values[kept], fields.length)
+    def _choices(self, field: str, fields: _FieldValues) -> pa.Array:
+        """Reads kinds or outcomes under each name that they came by, since `1` is the opposite under `declined`."""
+        cells, choices = fields.cells(field), pa.nulls(fields.length, pa.string())
+        for header, rows in fields.headers[field].items():
+            own = pc.if_else(np.isin(np.arange(fields.length), rows), cells.values, None)
+            choices = pc.coalesce(choices, read_choice(field, Cells(header, 0, own, fields.errors), self._config)[0])
+        return choices
+
+    def _attributes(self, fields: _FieldValues) -> dict[str, pa.Array]:
+        groups, names, columns, as_number, as_text = zip(*fields.others, strict=True)
+        which = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+        entries = np.concatenate(groups), pa.array(names, pa.string()).take(which), list(chain.from_iterable(columns))
+        numbers, texts = read_entries(*entries, self._parser, only_text=~np.array(as_number)[which])
+        texts = texts._replace(chosen=texts.chosen & np.array(as_text)[which])
+        limited, _, cut = limit_texts(texts.packed(fields.length))
+        if cut:
+            warn_once(describe_cut(cut))
+        return {"attributes": numbers.packed(fields.length), "texts": limited}
 
 
 def _to_text(value: Any, comma: bool) -> str | None:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.columns import Array
@@ -36,6 +37,10 @@ class Source:
     # Between semicolons or tabs, 1.234 may be a thousand and more.
     point_is_usual: bool = True
     notes: Sequence[str] = ()
+
+
+# The parsers settle an ambiguity in a file by looking at its other rows. A record on a topic has none.
+NO_FILE, NO_BLOCK = Source("the record", [], lambda: iter(())), Block([], np.empty(0, np.int64))
 
 
 def bounded_lines(file: str, text: io.TextIOWrapper) -> Iterator[str]:

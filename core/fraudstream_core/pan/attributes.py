@@ -9,13 +9,20 @@ import pyarrow.compute as pc
 from fraudstream_core.hashing import text_buffers
 from fraudstream_core.pan.card_numbers import LONG_DIGIT_RUN, MAX_DIGITS, MIN_DIGITS
 from fraudstream_core.pan.card_secrets import is_card_secret, may_be_card_secret
-from fraudstream_schemas.columns import Array, attribute_entries, to_attributes, to_numpy
+from fraudstream_core.pan.masking import without_codes
+from fraudstream_schemas.columns import Array, attribute_entries, map_entries, matches, to_attributes, to_numpy
 
 _SMALLEST_NUMBER, _LARGEST_NUMBER = 10.0 ** (MIN_DIGITS - 1), 10.0**MAX_DIGITS
+_TRACK = r"\d{12}(=\d{4}|\^[^^]*\^\d{4})|^;?\d{12,19}[Dd]\d{7,}[Ff?]*$"
+_LIKE_A_CODE = r"\d{3}|[[:xdigit:]]{16}"
+# Finds quickly the few texts that may name a secret and give its digits.
+_NAMED_CODE = r"(?i)(cv|cav|csc|cid|dbc|pvv|pin|code|security|verification|track|stripe).{0,40}\d{3}"
+
+Scrub = Callable[[pa.Array, Array], pa.Array]
 
 
-def scrub_attributes(attributes: pa.Array, scrub_names: Callable[[pa.Array, Array], pa.Array] | None) -> pa.Array:
-    """Returns the attributes without security codes and PINs, or the same array if nothing changes.
+def scrub_attributes(attributes: pa.Array, scrub_names: Scrub | None) -> tuple[pa.Array, list[str]]:
+    """Returns the attributes without security codes and PINs, or the same array if nothing changes, and their names.
 
     With `scrub_names`, which takes the names and their rows, card numbers go too. A value as long as one is rounded to
     float32, whose seven digits are all that a model sees of it.
@@ -24,7 +31,7 @@ def scrub_attributes(attributes: pa.Array, scrub_names: Callable[[pa.Array, Arra
     suspects = list(filter(may_be_card_secret, distinct))
     may_hold_numbers = scrub_names and (largest >= _SMALLEST_NUMBER or LONG_DIGIT_RUN.search("x".join(distinct)))
     if not (suspects or may_hold_numbers):
-        return attributes
+        return attributes, distinct
     rows, names, values = attribute_entries(attributes)
     sizes, kept, safe_names, safe_values = np.abs(values), np.ones(len(names), bool), names, values.copy()
     for name in suspects:
@@ -34,9 +41,34 @@ def scrub_attributes(attributes: pa.Array, scrub_names: Callable[[pa.Array, Arra
         safe_values[long] = values[long].astype(np.float32)
         safe_names = scrub_names(names, rows)
     if safe_names is names and kept.all() and np.array_equal(values, safe_values, equal_nan=True):
-        return attributes
+        return attributes, distinct
     entries = rows[kept], safe_names.filter(kept), pa.array(safe_values[kept], from_pandas=True)
-    return to_attributes(*entries, len(attributes), is_null=attributes.is_null())
+    return to_attributes(*entries, len(attributes), is_null=attributes.is_null()), distinct
+
+
+def scrub_texts(texts: pa.Array, scrub_names: Scrub | None, scrub_values: Scrub | None) -> tuple[pa.Array, list[str]]:
+    """Does for text attributes what `scrub_attributes` does for numeric ones, and drops those that hold a track.
+
+    `scrub_names` and `scrub_values` hide card numbers. Each takes the texts and their rows.
+    """
+    rows, names, values = map_entries(texts)
+    distinct, dropped, safe_names, safe_values = names.unique().to_pylist(), np.zeros(len(rows), bool), names, values
+    for name in filter(may_be_card_secret, distinct):
+        dropped |= to_numpy(pc.equal(names, name)) & (is_card_secret(name) or matches(values, _LIKE_A_CODE))
+    if (suspects := matches(values, f"{_TRACK}|{_NAMED_CODE}")).any():
+        some = values.filter(suspects)
+        dropped[suspects] |= matches(some, _TRACK)
+        if not (hidden := pa.array(map(without_codes, some.to_pylist()), pa.string())).equals(some):
+            safe_values = pc.replace_with_mask(values, pa.array(suspects), hidden)
+    if scrub_values:
+        safe_values = scrub_values(safe_values, rows)
+    if scrub_names and LONG_DIGIT_RUN.search("x".join(distinct)):
+        safe_names = scrub_names(names, rows)
+    if safe_names is names and safe_values is values and not dropped.any():
+        return texts, distinct
+    return to_attributes(
+        rows[~dropped], safe_names.filter(~dropped), safe_values.filter(~dropped), len(texts)
+    ), distinct
 
 
 def _names_and_largest_value(attributes: pa.Array) -> tuple[list[str], float]:

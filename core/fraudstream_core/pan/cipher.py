@@ -21,7 +21,7 @@ import pyarrow as pa
 from fraudstream_core.pan.card_key import derive_key
 from fraudstream_core.pan.card_numbers import MAX_DIGITS, MIN_DIGITS, CardNumbers
 
-HASHED_PREFIX, ENCRYPTED_PREFIX = "ref_", "enc_"
+TOKEN_PREFIX, HASHED_PREFIX, ENCRYPTED_PREFIX = "tok_", "ref_", "enc_"
 
 _HEX, _LETTERS = "0123456789abcdef", "bcdfghjkmnpqrstv"
 _TO_LETTERS, _TO_HEX = str.maketrans(_HEX, _LETTERS), str.maketrans(_LETTERS, _HEX)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Callable
 
 from fraudstream_core.pan.card_schemes import passes_luhn
 from fraudstream_core.pan.card_secrets import may_be_card_secret
@@ -45,12 +46,8 @@ def masked(text: str) -> str:
     def mask_if_valid(match: re.Match[str]) -> str:
         return starred(match[0]) if passes_luhn(re.sub(r"\D", "", match[0])) else match[0]
 
-    def mask_if_secret(match: re.Match[str]) -> str:
-        name = match.string[max(0, match.start() - 40) : match.start()]
-        return f"{match[1]}***" if may_be_card_secret(name) else match[0]
-
     text = _IN_ODD_GROUPS.sub(mask_if_valid, _IN_PROSE.sub(mask_run, text))
-    return _NAMED_DIGITS.sub(mask_if_secret, _AFTER_EXPIRY.sub(r"\1***", text))
+    return _NAMED_DIGITS.sub(_mask_if_secret, _AFTER_EXPIRY.sub(r"\1***", text))
 
 
 def masked_record(record: bytes) -> bytes | None:
@@ -68,14 +65,24 @@ def masked_record(record: bytes) -> bytes | None:
     return _BASE64.sub(_mask_base64, without_secrets(text)).encode()
 
 
-def without_secrets(text: str) -> str:
+def without_secrets(text: str, hide: Callable[[str], str] = lambda _: STARS) -> str:
     """Hides the value of each field that is named like a PIN, a security code or a track."""
     kept, at = list[str](), 0
     for name in _NAME.finditer(text):
         if name.start() >= at and may_be_card_secret(name[1]) and (value := _VALUE.match(text, name.end())):
-            kept += text[at : name.end()], STARS
+            kept += text[at : name.end()], hide(value[0])
             at = value.end()
     return "".join(kept) + text[at:]
+
+
+def without_codes(text: str) -> str:
+    """Hides each secret that the text names, in prose as in `CVV 737`, or as a field. The text does not grow."""
+    return _NAMED_DIGITS.sub(_mask_if_secret, without_secrets(text, hide=lambda value: "*" * min(len(value), 3)))
+
+
+def _mask_if_secret(match: re.Match[str]) -> str:
+    name = match.string[max(0, match.start() - 40) : match.start()]
+    return f"{match[1]}***" if may_be_card_secret(name) else match[0]
 
 
 def starred(run: str) -> str:

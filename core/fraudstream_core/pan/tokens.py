@@ -9,12 +9,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_core.hashing import text_buffers
-from fraudstream_core.pan.attributes import scrub_attributes
+from fraudstream_core.pan import prefixes
+from fraudstream_core.pan.attributes import Scrub, scrub_attributes, scrub_texts
 from fraudstream_core.pan.card_key import CardKey, CardPolicy, derive_key, fingerprint_of
 from fraudstream_core.pan.card_numbers import LONG_DIGIT_RUN, CardNumbers, EmbeddedNumbers
-from fraudstream_core.pan.cipher import ENCRYPTED_PREFIX, HASHED_PREFIX, TOKEN, CardCipher
+from fraudstream_core.pan.cipher import ENCRYPTED_PREFIX, HASHED_PREFIX, TOKEN, TOKEN_PREFIX, CardCipher
 from fraudstream_core.pan.masking import masked, starred
-from fraudstream_schemas.columns import TEXT_FIELDS, Array, matches, to_numpy, with_column
+from fraudstream_schemas.columns import (
+    ATTRIBUTE_PREFIX,
+    TEXT_FIELDS,
+    Array,
+    matches,
+    text_attribute,
+    to_numpy,
+    with_column,
+)
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 
 # Stands for the key's fingerprint where `cards.tokenise` is false.
@@ -24,6 +33,7 @@ NOT_TOKENISING = "none"
 _TRACK_START, _TRACK_REST = r"^\s*(;|%?B)?$", r"(?s)^\s*([=^].*|[Dd][0-9]{4}.*|[Ff]*\??\s*)$"
 _SAFE_PREFIX, _SAFE_SUFFIX = r"^(\D{0,40}[0-9]){0,2}\D{0,40}$", r"^\D{0,40}(0?[0-9]{1,2})?$"
 _OTHER_TEXT_FIELDS = ("transaction_id", "original_id", *(name for name in TEXT_FIELDS if name != "card_id"))
+_SCRUBBED_FIELDS = ("card_id", *_OTHER_TEXT_FIELDS, "attributes", "texts", "bin")
 
 
 class CardTokens:
@@ -49,27 +59,39 @@ class CardTokens:
         return derive_key(self._load_key(), "entities")
 
     def tokenise(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Returns the transactions without card numbers, security codes and PINs, or the same batch if it has none."""
+        """Returns the transactions without card numbers, security codes and PINs, and with their issuer prefixes.
+
+        If that changes nothing, it is the same batch.
+        """
         if not len(batch):
             return batch
-        cards: CardNumbers | None = None
+        given = {name: batch[name] for name in _SCRUBBED_FIELDS}
+        safe, names, cards, numbers = dict(given), list[str](), None, None
 
-        def scrub_names(names: pa.Array, rows: Array) -> pa.Array:
-            return self._scrub("attributes", names, cards and cards.take(rows))
+        def scrubber(field: str, own: CardNumbers | None) -> Scrub | None:
+            return (lambda texts, rows: self._scrub(field, texts, own and own.take(rows))) if self.enabled else None
 
         if self.enabled:
-            safe, cards = self._tokenise_card_ids(column := batch["card_id"])
-            batch = batch if safe is column else with_column(batch, "card_id", safe)
-            for name in _OTHER_TEXT_FIELDS:
-                if (safe := self._scrub(name, column := batch[name], cards)) is not column:
-                    batch = with_column(batch, name, safe)
-        if (column := batch["attributes"]).null_count < len(batch):
-            safe = scrub_attributes(column, scrub_names if self.enabled else None)
-            batch = batch if safe is column else with_column(batch, "attributes", safe)
+            safe["card_id"], cards, numbers = self._tokenise_card_ids(given["card_id"])
+            safe |= {name: self._scrub(name, given[name], cards) for name in _OTHER_TEXT_FIELDS}
+        if given["attributes"].null_count < len(batch):
+            safe["attributes"], names = scrub_attributes(given["attributes"], scrubber("attributes", cards))
+        if given["texts"].null_count < len(batch):
+            scrubbers = scrubber("attributes", numbers), scrubber(ATTRIBUTE_PREFIX, numbers)
+            safe["texts"], text_names = scrub_texts(given["texts"], *scrubbers)
+            names += text_names
+        own = given["bin"]
+        if own.null_count and "bin" in map(str.lower, names):
+            own = pc.coalesce(own, text_attribute(batch, "bin"))
+        found = self._prefixes(own, given["card_id"], numbers)
+        if found is not given["bin"] and not found.equals(given["bin"]):
+            safe["bin"] = found
+        for name, column in safe.items():
+            batch = batch if column is given[name] else with_column(batch, name, column)
         return batch
 
     def tokenise_column(self, field: str, values: pa.Array) -> pa.Array:
-        """Returns a text field's values tokenised as payments are, or the same array if nothing changes."""
+        """Returns the values of a field or of `attributes.NAME` as payments store them, or else the same array."""
         if not self.enabled:
             return values
         return self._tokenise_card_ids(values)[0] if field == "card_id" else self._scrub(field, values, None)
@@ -143,18 +165,40 @@ class CardTokens:
             self.key.make()
         return self.key.read() or ""
 
-    def _tokenise_card_ids(self, ids: pa.Array) -> tuple[pa.Array, CardNumbers | None]:
-        """Returns the ids with tokens, and the numbers of those ids that are nothing but a number, if any is."""
+    def _prefixes(self, own: pa.Array, card_ids: pa.Array, cards: CardNumbers | None) -> pa.Array:
+        """Returns each row's issuer prefix: the bank's `own`, or else that of its number, masked number or token."""
+        found, lengths = [], np.zeros(len(own), np.int64)
+        if cards:
+            found, lengths = [prefixes.of_numbers(cards)], cards.lengths.astype(np.int64)
+        if not lengths.all() and (masked_ids := prefixes.of_masked(card_ids)):
+            found, lengths = [*found, masked_ids[0]], np.where(lengths > 0, lengths, masked_ids[1])
+        if own.null_count < len(own):
+            own = prefixes.truncated(own, lengths)
+        result = pc.coalesce(own, *found) if found else own
+        # A caller may send the token that it knows a card by, and payments from before there were prefixes have one.
+        if self.enabled and result.null_count and (ours := pc.starts_with(card_ids, TOKEN_PREFIX)).true_count:
+            ids = card_ids.filter(pc.and_(ours, result.is_null())).unique()
+            if len(ids := ids.filter(matches(ids, TOKEN.pattern))):
+                numbers = pa.array(self.partition_keys(ids.to_pylist()), pa.string())
+                first = pc.extract_regex(numbers, f"^(?P<first>[0-9]{{{prefixes.DIGITS}}})").flatten()[0]
+                result = pc.coalesce(result, first.take(pc.index_in(card_ids, ids)))
+        return result
+
+    def _tokenise_card_ids(self, ids: pa.Array) -> tuple[pa.Array, CardNumbers | None, CardNumbers | None]:
+        """Returns the ids with tokens, the numbers that are a whole id, and those with the ones within an id."""
         numbers = CardNumbers.of(ids)
         if has_numbers := (is_number := numbers.lengths > 0).any():
             tokens = self._cipher.tokenise(numbers.take(is_number))
             if len(tokens) == len(ids):
-                return tokens, numbers
+                return tokens, numbers, numbers
             ids = pc.replace_with_mask(ids, pa.array(is_number), tokens)
+        whole = every = numbers if has_numbers else None
         if found := EmbeddedNumbers.find(ids):
             tokenised = self._tokenise_embedded(ids.take(found.rows), found)
             ids = pc.replace_with_mask(ids, pa.array(found.row_mask(len(ids))), tokenised)
-        return ids, numbers if has_numbers else None
+            every = CardNumbers(numbers.values.copy(), numbers.lengths.copy())
+            every.values[found.rows], every.lengths[found.rows] = found.numbers
+        return ids, whole, every
 
     def _tokenise_embedded(self, ids: pa.Array, found: EmbeddedNumbers) -> pa.Array:
         """Replaces the number within each id by its token. The rest of the id is hashed if it may hold a secret."""
@@ -174,12 +218,14 @@ class CardTokens:
         """Hides the number of each row's own card, and any that a scheme could issue. Without any, returns `texts`."""
         if texts.null_count == len(texts):
             return texts
+        # A text attribute is hashed whole, since an expiry and a security code may follow the number.
+        hash_text = self._cipher.keyed_hash if field.startswith(ATTRIBUTE_PREFIX) else self._hash_digit_runs
         if cards and (repeating := cards.repeated_in(texts)).any():
-            texts = _rewrite(texts, repeating, self._hash_digit_runs)
+            texts = _rewrite(texts, repeating, hash_text)
         if found := EmbeddedNumbers.find(texts):
             # Ids must stay distinct. A keyword or a name need not, so it is masked, which takes no key.
-            is_id = field in ("transaction_id", "original_id")
-            hide = self._hide_id if is_id else self._hash_digit_runs if "_id" in field else _mask
+            is_key = "_id" in field or field.startswith(ATTRIBUTE_PREFIX)
+            hide = self._hide_id if field in ("transaction_id", "original_id") else hash_text if is_key else _mask
             texts = _rewrite(texts, found.row_mask(len(texts)), hide)
         return texts
 

@@ -15,10 +15,10 @@ from fraudstream_core.mapping.records import MappedRecords
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_core.serde.flattening import is_wrapped
 from fraudstream_core.serde.framing import MAGIC_BYTES, Framing
+from fraudstream_core.serde.own_records import own_transactions
 from fraudstream_schemas.codecs.json import (
     decode_labels,
     decode_objects,
-    decode_transactions,
     encode,
     record_keys,
     to_structs,
@@ -56,11 +56,11 @@ class IngestSerde:
             return self._mapped.transactions(_at(plain, positions), received_ms[positions])
 
         if topic != self._mapped_topic:
-            rows = _with_change_events(decode_transactions(plain, received_ms), plain, mapped)
+            rows = _with_change_events(own_transactions(plain, received_ms), plain, mapped)
         else:
             is_ours = np.array([(value or b"").startswith(_OURS) for value in plain], bool)
             ours, theirs = np.flatnonzero(is_ours), np.flatnonzero(~is_ours)
-            parts = [(ours, decode_transactions(_at(plain, ours), received_ms[ours]))] if len(ours) else []
+            parts = [(ours, own_transactions(_at(plain, ours), received_ms[ours]))] if len(ours) else []
             rows = ValidatedBatch.merged(parts + ([(theirs, mapped(theirs))] if len(theirs) else []))
         return _with_framing_errors(rows.with_batch(self.tokens.tokenise(rows.batch)), plain, errors)
 

@@ -65,9 +65,14 @@ class AmbiguityChecks:
         self._purchase_signs = 0
         self._negative_purchase: BadFile | None = None
 
-    def check_credits(self, amounts: Array, fields: Collection[str], others: Sequence[Cells]) -> None:
-        """Raises if a row that another column calls a credit would count as spending."""
+    def check_credits(
+        self, amounts: Array, fields: Collection[str], others: Sequence[Cells], kinds: pa.Array | None
+    ) -> None:
+        """Raises if a row that another column calls a credit would count as spending, even given the `kinds`."""
         refunds = np.zeros(len(amounts), bool)
+        if kinds is not None:
+            refunds = to_numpy(pc.is_in(kinds, pa.array(["reversal", "refund"])))
+        spent = (amounts > 0) & ~refunds
         for cells in () if "debit_credit" in (*self._config.columns, *fields) else others:
             name, flags = name_key(cells.header), f"--column debit_credit={_column_name(cells)}"
             if name in ("isrefund", "isreversal", "iscredit"):
@@ -85,8 +90,10 @@ class AmbiguityChecks:
                 credits = _marked_credits(cells, is_kind=False)
             else:
                 continue
-            if (ambiguous := credits & (amounts > 0)).any():
+            if (ambiguous := credits & spent).any():
                 flags += " (it marks credits) or --column debit_credit= (it does not)"
+                if _matches_by_value(cells, _REFUND).any():
+                    flags = f"--column kind={_column_name(cells)} (it tells reversals and refunds), {flags}"
                 if not self._config.spending and (amounts < 0).any():
                     flags = f"--spending negative (purchases have a minus), {flags}"
                 raise cells.ambiguity(ambiguous, "may mark a credit, but the amount counts as spending", flags)

@@ -13,6 +13,9 @@ class FileFormat(FieldMapping):
     def over(self, mapping: FieldMapping) -> "FileFormat":
         """Returns these settings, with the shared mapping's values for whatever they leave unset."""
         given = self.model_dump(exclude_unset=True) | {"columns": mapping.columns | self.columns}
+        given["values"] = mapping.values | {
+            field: mapping.values.get(field, {}) | meanings for field, meanings in self.values.items()
+        }
         return FileFormat.model_validate(mapping.model_dump() | given)
 
     @field_validator("encoding")

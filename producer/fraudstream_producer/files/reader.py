@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import SecretStr
 
-from fraudstream_core.mapping.layouts import LABEL_LEAKAGE, declared_absent
+from fraudstream_core.mapping.layouts import declared_absent
 from fraudstream_core.mapping.source import Source
 from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.masking import masked
@@ -23,7 +23,7 @@ from fraudstream_producer.files.formats import open_source, table_source
 from fraudstream_producer.files.rows import RowReader
 from fraudstream_producer.files.spool import Spool, in_time_order
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import times_ms
+from fraudstream_schemas.columns import times_ms, with_column
 from fraudstream_schemas.errors import BadFile
 
 
@@ -92,13 +92,34 @@ def _read(source: Source, now_ms: int, use_labels: bool, config: FileFormat, tok
     ordered, times = in_time_order(in_file_order, times, spool.size)
     # Arrow keeps what it has freed, and what comes next mostly allocates through NumPy.
     pa.default_memory_pool().release_unused()
-    leaking = {name: LABEL_LEAKAGE for name, column in reader.attributes.items() if column.leakage.leaks()}
+    leaking = {
+        "attributes": [column.name for column in reader.attributes if column.number_leakage.leaks()],
+        "texts": [column.name for column in reader.attributes if column.text_leakage.leaks()],
+    }
+    leaking["texts"] += leaking["attributes"]
+    unused = [field for field, column in reader.choices.items() if not column.is_used]
 
     def batches() -> Iterator[pa.RecordBatch]:
-        return (drop_attributes(rows, list(leaking)) for rows in ordered())
+        for rows in ordered():
+            for name, unwanted in leaking.items():
+                rows = drop_attributes(rows, name, unwanted)
+            for field in unused:
+                rows = with_column(rows, field, pa.nulls(len(rows), pa.string()))
+            yield rows
 
-    empty = {name: why for name, column in reader.attributes.items() if (why := column.why_empty())}
-    left_out = {masked(name): why for name, why in (reader.layout.left_out | empty | leaking).items()}
-    notes, no_labels = list(map(masked, reader.notes())), masked(reader.why_unlabelled())
-    absent, fields = declared_absent(config.columns, config.ignore), frozenset(reader.layout.fields)
-    return Stream(source.name, times, batches, labelled, left_out, reader.skipped, notes, no_labels, absent, fields)
+    reasons = [(column, column.why_left_out()) for column in reader.attributes]
+    used = {column.index for column, why in reasons if not why}
+    left_out = reader.layout.left_out | {each.name: why for each, why in reasons if why and each.index not in used}
+    return Stream(
+        source.name,
+        times,
+        batches,
+        labelled,
+        {masked(name): why for name, why in left_out.items()},
+        reader.skipped,
+        list(map(masked, reader.notes())),
+        masked(reader.why_unlabelled()),
+        declared_absent(config.columns, config.ignore),
+        frozenset(reader.layout.fields).difference(unused),
+        reader.layout.sources(source.headers),
+    )

@@ -10,14 +10,18 @@ import pyarrow.compute as pc
 from fraudstream_core.mapping.amounts import AmountParser
 from fraudstream_core.mapping.cells import LOST_DIGITS, Cells, RowErrors, as_text, present, read_labels, read_texts
 from fraudstream_core.mapping.composite import combine_cells, date_columns, join_date_time
+from fraudstream_core.mapping.config import CHOICES
+from fraudstream_core.mapping.kinds import read_reference
 from fraudstream_core.mapping.layouts import describe_columns, match_columns, name_key
 from fraudstream_core.mapping.numerals import LIMITS, NumberParser, read_number
 from fraudstream_core.mapping.source import Block, Source
+from fraudstream_core.mapping.texts import describe_cut, limit_texts
 from fraudstream_core.mapping.times import TimeParser
 from fraudstream_core.pan.card_numbers import CardNumbers
 from fraudstream_producer.files.ambiguities import AmbiguityChecks
 from fraudstream_producer.files.attributes import AttributeColumn
 from fraudstream_producer.files.config import FileFormat
+from fraudstream_producer.files.recognised import ChoiceColumn, chargeback_column
 from fraudstream_producer.stream import SkippedRows
 from fraudstream_schemas.columns import (
     ROWS,
@@ -27,6 +31,7 @@ from fraudstream_schemas.columns import (
     batch_with_nulls,
     matches,
     pack_attributes,
+    pack_texts,
     to_numpy,
 )
 from fraudstream_schemas.errors import BadFile
@@ -69,7 +74,9 @@ class _FileErrors(RowErrors):
 class RowReader:
     def __init__(self, source: Source, config: FileFormat, now_ms: int, use_labels: bool) -> None:
         self._source, self._config, self._now_ms = source, config, now_ms
-        columns = date_columns(source, config) | config.columns
+        columns = (
+            date_columns(source, config) | (chargeback_column(source, config) if use_labels else {}) | config.columns
+        )
         self.layout = match_columns(source.name, source.headers, columns, config.ignore)
         self._fields = {name: at for name, at in self.layout.fields.items() if use_labels or name not in _LABEL_FIELDS}
         ignored = set(map(name_key, config.ignore))
@@ -79,7 +86,13 @@ class RowReader:
         self._parser = NumberParser(source, config.decimal, [*numeric, *self.layout.attributes.values()])
         self._times, self._amounts = TimeParser(source, config, self._time_texts), AmountParser(config, self._parser)
         self._checks = AmbiguityChecks(config)
-        self.attributes = {name: AttributeColumn(name, self._parser) for name in self.layout.attributes}
+        self.attributes = [AttributeColumn(*each, self._parser) for each in self.layout.others]
+        self.choices = {
+            field: ChoiceColumn(field, source.headers[self._fields[field]], self.layout, config)
+            for field in CHOICES
+            if field in self._fields
+        }
+        self._cut_texts: dict[str, None] = {}
         self.skipped = SkippedRows()
         self._has_clock = False
 
@@ -93,8 +106,10 @@ class RowReader:
         self._checks.require_positive_purchases()
 
     def notes(self) -> list[str]:
-        warnings = filter(None, (column.warning() for column in self.attributes.values()))
+        warnings = filter(None, (column.warning() for column in (*self.attributes, *self.choices.values())))
         notes = [*self._source.notes, *(f"{self._source.name}, {warning}" for warning in warnings)]
+        if self._cut_texts:
+            notes.append(f"{self._source.name}: {describe_cut(self._cut_texts)} --ignore NAME leaves a column out.")
         if "card_id" not in self._fields and "card_id" not in self._config.columns:
             notes.append(
                 f"{self._source.name} has no card column, so its rows have no history. "
@@ -144,13 +159,17 @@ class RowReader:
         others = {index: self._cells_at(index, block, errors) for index in self._others}
         columns = self._read_times(cells, list(others.values()))
         amounts = self._amounts.read(cells, block)
-        self._checks.check_credits(amounts, cells, list(others.values()))
+        columns |= {field: column.read(cells[field]) for field, column in self.choices.items()}
+        kinds = columns["kind"] if "kind" in self.choices and self.choices["kind"].is_certain else None
+        self._checks.check_credits(amounts, cells, list(others.values()), kinds)
         columns["amount"] = pa.array(amounts)
         for field, each in cells.items():
             if field in ("lat", "lon"):
                 columns[field] = pa.array(read_number(field, each, block, self._parser, self._config), from_pandas=True)
             elif field in ("transaction_id", *TEXT_FIELDS):
                 columns[field] = read_texts(each, is_id=field.endswith("_id"))
+            elif field in ("original_id", "bin"):
+                columns[field] = read_reference(field, each, self._config)
             elif field == "is_fraud":
                 columns[field] = read_labels(each)
         if "card_id" in cells:
@@ -158,16 +177,26 @@ class RowReader:
             self._checks.check_card(cells["card_id"], list(others.values()))
         if "transaction_id" in cells:
             cells["transaction_id"].reject(~present(columns["transaction_id"]), "is no id", "--column transaction_id=")
-        raw = {name: others.get(at) or self._cells_at(at, block, errors) for name, at in self.layout.attributes.items()}
-        attributes = {name: self.attributes[name].read(each, block) for name, each in raw.items()}
+        is_fraud = to_numpy(columns["is_fraud"].fill_null(False)) if "is_fraud" in columns else None
+        raw = {at: others.get(at) or self._cells_at(at, block, errors) for at, *_ in self.layout.others}
+        numbers, texts = self._read_attributes(raw, block, is_fraud)
         if "credit" not in cells and "debit_credit" not in cells:
-            self._checks.check_credit_column(amounts, list(zip(raw.values(), attributes.values(), strict=True)))
-        if "is_fraud" in columns:
-            is_fraud = to_numpy(columns["is_fraud"].fill_null(False))
-            for name, values in attributes.items():
-                self.attributes[name].leakage.add(values, is_fraud)
-        rows = batch_with_nulls(ROWS, columns | {"attributes": pack_attributes(attributes, len(block.rows))})
+            pairs = [(raw[at], numbers[name]) for name, at in self.layout.attributes.items()]
+            self._checks.check_credit_column(amounts, pairs)
+        rows = batch_with_nulls(ROWS, columns | {"attributes": pack_attributes(numbers, len(amounts)), "texts": texts})
         return rows.filter(~errors.bad) if errors.bad.any() else rows
+
+    def _read_attributes(
+        self, raw: dict[int, Cells], block: Block, is_fraud: Array | None
+    ) -> tuple[dict[str, Array], pa.Array]:
+        numbers, texts = {}, {}
+        for column in self.attributes:
+            values, words = column.read(raw[column.index], block, is_fraud)
+            numbers |= {column.name: values} if column.as_number else {}
+            texts |= {column.name: words} if column.as_text else {}
+        packed, _, cut = limit_texts(pack_texts(texts, len(block.rows)))
+        self._cut_texts |= dict.fromkeys(cut)
+        return numbers, packed
 
     def _read_times(self, cells: dict[str, Cells], others: list[Cells]) -> dict[str, pa.Array]:
         event = cells["event_time"]

@@ -1,7 +1,7 @@
 """Decodes JSON records into columns, rejecting each bad record alone, and encodes columns as JSON events."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any
 
@@ -33,7 +33,7 @@ def decode_labels(values: Sequence[bytes | None]) -> ValidatedBatch:
 
 def decode_objects(values: Sequence[bytes | None]) -> tuple[list[dict[str, Any]], Array, list[Rejection]]:
     """Decodes JSON objects of any layout. Returns them, their positions, and the rejections of the other values."""
-    return _decode_each(values, _OBJECT_DECODER)
+    return decode_each(values, _OBJECT_DECODER.decode)
 
 
 def to_structs(kind: type[Any], batch: pa.RecordBatch, **given: Iterable[Any]) -> Iterator[Any]:
@@ -64,18 +64,19 @@ def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: p
             return ValidatedBatch.whole(_to_columns(map(decoder.decode, values), schema))
     except (ValueError, TypeError, msgspec.DecodeError):
         pass
-    events, positions, rejections = _decode_each(values, decoder)
+    events, positions, rejections = decode_each(values, decoder.decode)
     return ValidatedBatch(_to_columns(events, schema), positions, rejections)
 
 
-def _decode_each(values: Sequence[Any], decoder: msgspec.json.Decoder[Any]) -> tuple[list[Any], Array, list[Rejection]]:
+def decode_each(values: Sequence[Any], decode: Callable[[bytes], Any]) -> tuple[list[Any], Array, list[Rejection]]:
+    """Returns what `decode` makes of each value within the limits, their positions, and the others' rejections."""
     events, positions, rejections = [], [], []
     for position, value in enumerate(values):
         if limit := _exceeded_limit(value or b""):
             rejections.append(Rejection(position, "too_large", limit))
             continue
         try:
-            events.append(decoder.decode(value or b""))
+            events.append(decode(value or b""))
             positions.append(position)
         except (ValueError, msgspec.DecodeError) as error:
             rejections.append(Rejection(position, "malformed", str(error)))

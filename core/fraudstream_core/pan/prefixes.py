@@ -1,0 +1,49 @@
+"""Finds the issuer prefix of each payment: the first digits of its card's number, which a token does not show.
+
+A token shows the last four digits. Beside those, PCI DSS allows the first six, or eight of a number of 16 or more.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fraudstream_core.hashing import text_buffers
+from fraudstream_core.pan.card_numbers import MIN_DIGITS, CardNumbers
+from fraudstream_schemas.columns import Array, to_numpy
+
+DIGITS, MAX_DIGITS = 6, 8
+_GAP = r"[\s'-]"
+_MASKED = r"^\d{6,8}[*xX#•·._]{2,9}\d{2,4}(?:\D|$)"
+# Whether a byte begins one of the characters that hide digits.
+_HIDES = np.isin(np.arange(256), list(b"*xX#._" + "•·".encode()))
+
+
+def of_numbers(numbers: CardNumbers) -> pa.Array:
+    known = numbers.lengths > 0
+    first = numbers.values // np.uint64(10) ** (np.maximum(numbers.lengths, DIGITS) - np.uint64(DIGITS))
+    return pc.ascii_lpad(pa.array(first, mask=~known).cast(pa.string()), DIGITS, "0")
+
+
+def of_masked(card_ids: pa.Array) -> tuple[pa.Array, Array] | None:
+    """Returns the prefix and the length of each id such as `536518******2108`, or None if there is no such id."""
+    ends, data = text_buffers(card_ids.fill_null("") if card_ids.null_count else card_ids)
+    starts = ends[:-1][np.diff(ends) >= MIN_DIGITS]
+    starts = starts[data[starts] - np.uint8(ord("0")) < 10]
+    # However it is grouped, a masked number hides its eighth, ninth or eleventh character.
+    if not any(_HIDES[data[starts + at]].any() for at in (7, 8, 10)):
+        return None
+    compact = pc.replace_substring_regex(card_ids, _GAP, "")
+    masked = pc.if_else(pc.match_substring_regex(compact, _MASKED), compact, None)
+    return pc.utf8_slice_codeunits(masked, 0, DIGITS), to_numpy(pc.utf8_length(masked).fill_null(0))
+
+
+def truncated(given: pa.Array, lengths: Array) -> pa.Array:
+    """Returns the bank's own prefixes, cut to what cards of these lengths allow. What is no prefix becomes null."""
+    if pc.all(pc.and_(pc.ascii_is_decimal(given), pc.equal(pc.binary_length(given), DIGITS)), min_count=0).as_py():
+        return given
+    compact = pc.replace_substring_regex(given, _GAP, "")
+    whole = pc.match_substring_regex(compact, r"^\d{6,11}$")
+    valid = pc.or_(whole, pc.match_substring_regex(compact, rf"^\d{{12,19}}$|{_MASKED}"))
+    long = pc.and_(whole, pa.array((lengths == 0) | (lengths >= 16)))
+    cut = pc.if_else(long, *(pc.utf8_slice_codeunits(compact, 0, size) for size in (MAX_DIGITS, DIGITS)))
+    return pc.if_else(valid, cut, None)
