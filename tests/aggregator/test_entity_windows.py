@@ -152,6 +152,11 @@ def test_history_is_partial_until_the_windows_fill_but_not_for_a_row_without_the
     assert partial.tolist() == [True, False, True, False]
 
 
+def test_a_window_longer_than_the_log_is_refused():
+    with pytest.raises(ValueError, match="the limit is 30d"):
+        FeatureSet.of(["device_count_31d"])
+
+
 def test_a_reversal_counts_under_the_keys_of_the_original():
     log = [
         payment("a", 0, 500, device_id="x"),

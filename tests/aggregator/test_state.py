@@ -17,6 +17,7 @@ from fraudstream_aggregator.state.partition_map import CardPartitionMap
 from fraudstream_aggregator.state.redis_store import STATE_FORMAT, PartitionStore, delete_state, read_card_history
 from fraudstream_core.hashing import fingerprints
 from fraudstream_schemas.validation import ValidatedBatch
+from tests.support.naive_windows import messy_log
 from tests.support.rows import NOON_MS, NOW_MS, batch_of, features_by_id, payment
 
 HOUR, DAY = 3_600, 86_400
@@ -200,3 +201,52 @@ def test_a_card_that_merges_the_other_partitions_states_has_the_features_of_one_
                 here.cards.merge(slots, key, table)
         found, expected = ([row[name] for row in each.handle([last[card]]) for name in names] for each in (here, whole))
         assert found == pytest.approx(expected, nan_ok=True)
+
+
+def _card_features(rows):
+    return [row[each.name] for row in rows for each in FeaturePolicy().card_features]
+
+
+def test_reversals_and_preauthorisations_hold_across_restarts(detector):
+    log, found = messy_log(0, 120, [1, 60], [0, 0, 90], merchant_id=["m", "n"]), []
+    for start in range(0, len(log), 3):
+        partition = Partition(_store(detector))
+        found += partition.handle(log[start : start + 3])
+        partition.store()
+    assert _card_features(found) == pytest.approx(_card_features(Partition().handle(log)), nan_ok=True)
+
+
+def test_the_figures_and_the_history_in_redis_hold_only_what_was_spent(detector):
+    partition, namespace = Partition(_store(detector)), detector.settings.bus.namespace
+    partition.handle(
+        [
+            payment("a", 0, 500),
+            payment("undo", 1, 500, kind="reversal", original_id="a"),
+            payment("b", 2, 900, outcome="declined"),
+            payment("hold", 3, 150, kind="preauthorisation"),
+            payment("fuel", 4, 62, original_id="hold"),
+            payment("back", 5, 20, kind="refund"),
+        ]
+    )
+    partition.store()
+    figures = json.loads(detector.redis.get(f"{namespace}:card:c-1"))
+    assert (figures["count_24h"], figures["amount_sum_24h"]) == (1, 62)
+    assert read_card_history(detector.redis, namespace, 1, "c-1").amounts.tolist() == [62, -20]
+
+
+def _merge(here, other):
+    key, slots = np.zeros(1, np.int64), here.cards.slots(pa.array(["c-1"]))
+    if len(table := here.cards.lacking(slots, key, histories.of_states(key, other.checkpoint().states(0, 1)))):
+        here.cards.merge(slots, key, table)
+
+
+@pytest.mark.parametrize("moved_first", [True, False])
+def test_a_reversal_on_another_partition_counts_once_however_often_the_card_moves(moved_first):
+    left, right = Partition(), Partition()
+    left.handle([payment("a", 0, 500)])
+    if moved_first:
+        _merge(right, left)
+    right.handle([payment("undo", 1, 200, kind="reversal", original_id="a")])
+    for number, (here, other) in enumerate([(left, right), (left, right), (right, left), (left, right)]):
+        _merge(here, other)
+        assert here.handle([payment(number, 2 + number, 0)])[0]["card_amount_sum_1h"] == 300

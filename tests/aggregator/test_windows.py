@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fraudstream_aggregator.features.definitions import CardMeasure
+from tests.support.naive_windows import earlier_attempts, kind_of, messy_log, seconds_of
 from tests.support.rows import features_by_id, payment
 
 HOUR, DAY = 3_600, 86_400
@@ -15,6 +16,7 @@ WINDOWS = {"1h": HOUR, "24h": DAY, "30d": 30 * DAY}
 EVERY_FEATURE = [f"card_{measure.name.lower()}_{window}" for measure in CardMeasure for window in WINDOWS]
 TEXTS = {"merchant": "merchant_id", "category": "category", "channel": "channel", "country": "country"}
 TEXTS["device"] = "device_id"
+SPENDING, REVERSES_A = ("count", "amount_sum", "declined_count"), {"kind": "reversal", "original_id": "a"}
 
 
 def distance_km(one, other):
@@ -30,9 +32,14 @@ def ratio(top, bottom):
     return top / bottom if top is not None and bottom else None
 
 
-def naive(seconds, row, earlier, length):
-    def within(span):
-        inside = [(at, each) for at, each in earlier if seconds - span < at <= seconds and each["amount"] >= 0]
+def naive(row, payments, declined, length):
+    seconds = seconds_of(row)
+    if kind_of(row) in ("refund", "reversal"):
+        row = row | {"amount": -abs(row["amount"])}
+
+    def within(span, attempts=payments):
+        of_card = [(each["seconds"], each) for each in attempts if each["card_id"] == row["card_id"]]
+        inside = [(at, each) for at, each in of_card if seconds - span < at <= seconds]
         return sorted(inside, key=lambda pair: pair[0])
 
     window, month = within(length), [each["amount"] for _, each in within(30 * DAY)]
@@ -58,6 +65,7 @@ def naive(seconds, row, earlier, length):
         "tiny_count": sum(amount * 10 < usual for amount in amounts) if usual else None,
         "peak_ratio": ratio(max(amounts, default=None), usual),
         "mean_ratio": ratio(mean, usual),
+        "declined_count": len(within(length, declined)),
     }
     if located and row.get("lat") is not None:
         expected["travel_speed"] = distance_km(row, located[-1][1]) / (max(seconds - located[-1][0], 60) / HOUR)
@@ -68,39 +76,49 @@ def naive(seconds, row, earlier, length):
     return expected
 
 
-# Times cluster on the windows' edges, and run backwards by less than the lateness limit.
-steps = st.sampled_from([0, 0, 0.125, 1, 1_800, HOUR - 0.125, HOUR, DAY - HOUR, DAY, 29 * DAY, 30 * DAY])
-lateness = st.sampled_from([0, 0, 0, 0.125, HOUR, DAY])
-details = st.fixed_dictionaries(
-    {
-        "amount": st.sampled_from([0, 0.25, 1, 10, 10, 30, 30.25, 999.5, -10]),
-        "card": st.sampled_from(["a", "a", "b"]),
-        "location": st.sampled_from([(None, None), (48.8, 2.3), (40.4, -3.7), (-33.9, 151.2)]),
-        **dict.fromkeys(TEXTS.values(), st.sampled_from([None, "x", "y"])),
-    }
-)
+@given(st.integers(0, 10**6), st.integers(1, 40), st.integers(1, 50), st.booleans())
+def test_windows_equal_a_naive_computation_at_any_batch_size(seed, length, batch_rows, with_kinds):
+    # Times cluster on the windows' edges, and run backwards by less than the lateness limit.
+    steps = [0, 0, 0.125, 1, 1_800, HOUR - 0.125, HOUR, DAY - HOUR, DAY, *([] if with_kinds else [29 * DAY, 30 * DAY])]
+    fields = {"lat": [None, 48.8, 40.4, -33.9], "lon": [2.3, -3.7, 151.2]} | dict.fromkeys(
+        TEXTS.values(), (None, "x", "y")
+    )
+    log = messy_log(seed, length, steps, [0, 0, 0, 0.125, HOUR, DAY], 2, with_kinds, **fields)
 
+    actual, attempts = features_by_id(log, batch_rows, base=EVERY_FEATURE), list(earlier_attempts(log))
 
-@given(st.lists(st.tuples(steps, lateness, details, st.booleans()), min_size=1, max_size=40), st.integers(1, 50))
-def test_windows_equal_a_naive_computation_at_any_batch_size(script, batch_rows):
-    log, distinct, clock = [], [], 0
-    for number, (step, late, detail, repeated) in enumerate(script):
-        clock += step
-        fields = {name: value for name, value in detail.items() if name != "location"}
-        row = payment(number, clock - late, lat=detail["location"][0], lon=detail["location"][1], **fields)
-        distinct.append((clock - late, row))
-        log += [row, row] if repeated else [row]
-
-    actual = features_by_id(log, batch_rows, base=EVERY_FEATURE)
-
-    assert list(actual) == [row["transaction_id"] for _, row in distinct]
-    for number, (seconds, row) in enumerate(distinct):
-        earlier = [(at, each) for at, each in distinct[:number] if each["card_id"] == row["card_id"]]
+    assert list(actual) == [log[index]["transaction_id"] for index, _, _ in attempts]
+    for index, payments, declined in attempts:
         for window, length in WINDOWS.items():
-            for measure, value in naive(seconds, row, earlier, length).items():
-                found = actual[row["transaction_id"]][f"card_{measure}_{window}"]
+            for measure, value in naive(log[index], payments, declined, length).items():
+                found = actual[log[index]["transaction_id"]][f"card_{measure}_{window}"]
                 expected = pytest.approx(math.nan if value is None else value, abs=1e-6, nan_ok=True)
-                assert found == expected, (measure, window, number)
+                assert found == expected, (measure, window, index)
+
+
+@pytest.mark.parametrize(
+    ("log", "count", "total", "declined"),
+    [
+        ([("a", 500, {}), ("undo", 500, REVERSES_A), ("b", 900, {"outcome": "declined"})], 0, 0, 1),
+        ([("a", 500, {}), ("undo", -200, REVERSES_A), ("undo", -200, REVERSES_A)], 1, 300, 0),
+        ([("undo", 200, REVERSES_A), ("again", 100, REVERSES_A), ("a", 500, {})], 1, 200, 0),
+        ([("a", 500, {}), ("undo", 0, REVERSES_A)], 0, 0, 0),
+        ([("a", 500, {}), ("undo", 500, REVERSES_A | {"outcome": "declined"})], 1, 500, 0),
+        ([("b", 500, {}), ("undo", 500, REVERSES_A)], 1, 500, 0),
+        ([("a", 150, {"kind": "preauthorisation"})], 1, 150, 0),
+        ([("a", 150, {"kind": "preauthorisation"}), ("b", 62, {"original_id": "a"})], 1, 62, 0),
+        ([("b", 62, {"original_id": "a"}), ("a", 150, {"kind": "preauthorisation"})], 1, 62, 0),
+        ([("a", 10, {}), ("recurring", 10, {"original_id": "a"})], 2, 20, 0),
+        ([("a", 500, {}), ("back", 500, {"kind": "refund", "original_id": "a"})], 1, 500, 0),
+    ],
+)
+def test_what_each_kind_and_outcome_counts_for_in_both_kernels(log, count, total, declined):
+    names = [f"{entity}_{measure}_1h" for entity in ("card", "merchant") for measure in SPENDING]
+    rows = [
+        payment(name, 1, amount, merchant_id=None if fields.get("kind") == "reversal" else "m", **fields)
+        for name, amount, fields in [*log, ("next", 1, {})]
+    ]
+    assert [features_by_id(rows, base=names)["next"][name] for name in names] == [count, total, declined] * 2
 
 
 @given(st.lists(st.integers(0, 10**9), min_size=1, max_size=200))

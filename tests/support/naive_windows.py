@@ -3,7 +3,10 @@
 import random
 from datetime import datetime
 
+from fraudstream_schemas.events import KINDS, OUTCOMES
 from tests.support.rows import payment
+
+AMOUNTS, DAY = [0, 0.25, 1, 10, 10, 30, 30.25, 999.5, -10], 86_400
 
 
 def kind_of(row):
@@ -44,25 +47,24 @@ def earlier_attempts(log):
             attempts.append(row | {"seconds": seconds_of(row)})
 
 
-def messy_log(seed, length, steps, delays, cards=3, **fields):
+def messy_log(seed, length, steps, delays, cards=3, with_kinds=True, **fields):
     """Returns records of every kind, with ties, late records and repeats. `fields` lists the values of other fields."""
     rng, log, clock = random.Random(seed), [], 0
     owners = [f"c-{rng.randrange(cards)}" for _ in range(length + 5)]
     for number in range(length):
         clock += rng.choice(steps)
-        row = payment(
-            number, clock - rng.choice(delays), rng.choice([0, 0.25, 1, 10, 10, 30, 999.5, -10]), owners[number]
-        )
+        row = payment(number, clock - rng.choice(delays), rng.choice(AMOUNTS), owners[number])
         row |= {name: rng.choice(values) for name, values in fields.items()}
-        row["kind"] = rng.choice([None, None, "purchase", "preauthorisation", "preauthorisation", "reversal", "refund"])
-        row["outcome"] = rng.choice([None, None, None, "approved", "declined"])
-        if rng.random() < (0.9 if row["kind"] == "reversal" else 0.3):
+        if with_kinds:
+            row["kind"] = rng.choice([None, "preauthorisation", *KINDS])
+            row["outcome"] = rng.choice([None, None, None, *OUTCOMES])
+        if with_kinds and rng.random() < (0.9 if row["kind"] == "reversal" else 0.3):
             # It may name itself, a record that is still to come, one that never comes, or one of another card.
             named = rng.choice([rng.randrange(number + 1), max(0, number + rng.randint(-4, 4))])
             row["original_id"] = str(named)
             if rng.random() < 0.9:
                 row["card_id"] = owners[number] = owners[named]
         log.append(row)
-        if rng.random() < 0.1:
-            log.append(rng.choice(log[-20:]))
+        if rng.random() < 0.15:
+            log.append(rng.choice([each for each in log[-20:] if seconds_of(each) > seconds_of(row) - 5 * DAY]))
     return log

@@ -78,7 +78,7 @@ def _cancel(pool: Array, original: int, events: Array, row: int, changes: Array)
     count_before, amount_before = _contribution(pool, original)
     if events[row, ROLE] == REVERSAL:
         pool[original, _FLAGS] |= _REVERSED
-        pool[original, AMOUNT] = max(pool[original, AMOUNT] - events[row, AMOUNT], -WHOLE_AMOUNT)
+        pool[original, AMOUNT] = max(pool[original, AMOUNT] - (events[row, AMOUNT] or WHOLE_AMOUNT), -WHOLE_AMOUNT)
     else:
         pool[original, _FLAGS] |= _REPLACED
     count, amount = _contribution(pool, original)

@@ -43,6 +43,7 @@ class CardMeasure(IntEnum):
     TINY_COUNT = auto()
     PEAK_RATIO = auto()
     MEAN_RATIO = auto()
+    DECLINED_COUNT = auto()
 
 
 # The measures that are sums of money. They travel as float64, so that rules compare them exactly.
@@ -89,6 +90,8 @@ del _SHARED_MEASURES["distinct"]
 _NAME = re.compile(f"([a-z][a-z0-9_]*?)_(?:distinct_([a-z][a-z0-9_]*)|({'|'.join(_SHARED_MEASURES)}))")
 
 MAX_ENTITIES, MAX_ENTITY_FIELDS = 64, 4
+# Entity windows are rebuilt from the transactions topic, which must reach back this far.
+MAX_ENTITY_WINDOW = Duration("30d")
 
 USUAL_WINDOW = Duration("30d")
 # A payment is outsized above the usual amount times the first, and tiny below it divided by the second.
@@ -165,6 +168,8 @@ class WindowedFeature:
             )
         if feature.window.ms == 0:
             raise ValueError(f"{name!r} has an empty window")
+        if isinstance(feature.measure, EntityMeasure) and feature.window.ms > MAX_ENTITY_WINDOW.ms:
+            raise ValueError(f"{name!r} has too long a window; over several cards the limit is {MAX_ENTITY_WINDOW}")
         if isinstance(feature.measure, LabelMeasure) and (
             feature.window.ms % DAY_MS or feature.window.ms > MAX_MERCHANT_WINDOW.ms
         ):

@@ -11,12 +11,12 @@ import numpy as np
 
 from fraudstream_aggregator.features import definitions
 from fraudstream_aggregator.features.definitions import OUTSIZED_TIMES, TINY_DIVISOR, CardMeasure, FeaturePolicy
-from fraudstream_aggregator.state import layout
+from fraudstream_aggregator.state import layout, links
 from fraudstream_aggregator.state.layout import AMOUNT, AMOUNT_SCALE, COMPLETE_FROM, END, ID, MERCHANT, START, TIME
 from fraudstream_aggregator.state.watermark import NOW, STARTED_AT, advance
 from fraudstream_core.hashing import ABSENT, index_in
 from fraudstream_core.kernels import inlined, kernel
-from fraudstream_schemas.columns import Array
+from fraudstream_schemas.columns import PREAUTHORISATION, PURCHASE, REFUND, REVERSAL, Array
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
 # A row's outcome: its history is complete or partial; its id was seen before, with the same or with other content; or
@@ -69,6 +69,8 @@ def apply(
     offsets: Array,
     new_wide: Array,
     new_narrow: Array,
+    roles: Array,
+    named_ids: Array,
     used: int,
     first_row: int,
     end_row: int,
@@ -105,24 +107,37 @@ def apply(
             outcomes[row] = REPEAT if narrow[layout.CONTENT, start] == new_narrow[layout.CONTENT, row] else CONFLICT
             continue
 
+        role, identity, named = roles[row], new_wide[ID, row], named_ids[row]
+        names_another = named != ABSENT and named != identity and role in (PURCHASE, REVERSAL)
+        with_link = role == PREAUTHORISATION or (names_another and role == PURCHASE)
+        # A segment without space for the record's events first moves to a larger one.
+        if end + with_link >= cards[slot, layout.LIMIT]:
+            layout.copy_events(wide, narrow, start, end - start, wide, narrow, used)
+            start, end = used, used + end - start
+            used += layout.inlined_capacity(end - start)
+            cards[slot, layout.LIMIT] = used
+
+        # The link comes first, so that a purchase's windows do not hold the pre-authorisation that it replaces.
         position = _first_after(wide, start, end, time)
+        if with_link or role == REVERSAL:
+            _insert(wide, narrow, position, end, new_wide, new_narrow, row)
+            links.write(wide, narrow, position, role, named if names_another else identity)
+            position, end, cards[slot, layout.LINKED] = position + 1, end + 1, 1
+            if names_another:
+                links.apply(wide, narrow, start, end, named >> 32)
+
         _measure(plan, wide, narrow, start, position, new_wide, new_narrow, row, features)
         outcomes[row] = PARTIAL if cards[slot, COMPLETE_FROM] > time - plan.horizon_ms else COMPLETE
 
-        # Insert the event in time order. A full segment first moves to a larger one.
-        if end == cards[slot, layout.LIMIT]:
-            layout.copy_events(wide, narrow, start, end - start, wide, narrow, used)
-            start, position, end = used, used + position - start, used + end - start
-            used += layout.inlined_capacity(end - start)
-            cards[slot, layout.LIMIT] = used
-        layout.copy_events(wide, narrow, position, end - position, wide, narrow, position + 1)
-        layout.copy_events(new_wide, new_narrow, row, 1, wide, narrow, position)
-        if new_wide[AMOUNT, row] < 0:
-            # The events hold a refund as a negative amount, only to recognise its repeats. Every measure must skip it.
-            for field in range(MERCHANT, layout.LAT):
-                narrow[field, position] = ABSENT
-            narrow[layout.LAT, position] = layout.NO_COORDINATE
-        end += 1
+        if role != REVERSAL:
+            _insert(wide, narrow, position, end, new_wide, new_narrow, row)
+            end += 1
+            if role == layout.DECLINED:
+                links.exclude(wide, narrow, position, layout.DECLINED_ATTEMPT)
+            elif role == REFUND:
+                links.exclude(wide, narrow, position, min(new_wide[AMOUNT, row], -1))
+            elif cards[slot, layout.LINKED]:
+                links.apply(wide, narrow, start, end, identity >> 32)
 
         while end - start > plan.max_events or wide[TIME, start] <= time - plan.retention_ms:
             cards[slot, COMPLETE_FROM] = max(cards[slot, COMPLETE_FROM], wide[TIME, start])
@@ -130,6 +145,12 @@ def apply(
         cards[slot, START], cards[slot, END] = start, end
         cards[slot, layout.SEEN_AT] = max(clock[NOW], wide[TIME, end - 1])
     return end_row, used
+
+
+@inlined
+def _insert(wide: Array, narrow: Array, position: int, end: int, new_wide: Array, new_narrow: Array, row: int) -> None:
+    layout.copy_events(wide, narrow, position, end - position, wide, narrow, position + 1)
+    layout.copy_events(new_wide, new_narrow, row, 1, wide, narrow, position)
 
 
 @inlined
@@ -176,6 +197,8 @@ def _measure(
         elif measure == CardMeasure.TINY_COUNT:
             if usual > 0:
                 value = _count_between(wide, first, end, 0, math.ceil(usual / TINY_DIVISOR) - 1)
+        elif measure == CardMeasure.DECLINED_COUNT:
+            value = _count_equal(wide, AMOUNT, first, end, layout.DECLINED_ATTEMPT)
         elif count == 0:
             pass  # Every measure below is missing for an empty window.
         elif measure == CardMeasure.AMOUNT_MEAN:
@@ -238,7 +261,7 @@ def _first_after(wide: Array, start: int, end: int, time: int) -> int:
 
 @inlined
 def _count_and_sum(wide: Array, start: int, end: int) -> tuple[int, int]:
-    """Returns the number and the total of the payments. Refunds, which are negative, are left out."""
+    """Returns the number and the total of the payments. Other events, which are negative, are left out."""
     count = total = 0
     for event in range(_unsigned(start), _unsigned(end)):
         count += wide[AMOUNT, event] >= 0

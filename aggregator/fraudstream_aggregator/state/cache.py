@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_aggregator.features import windows
-from fraudstream_aggregator.state import histories, layout, watermark
+from fraudstream_aggregator.state import histories, layout, links, watermark
 from fraudstream_aggregator.state.index import CardIndex
 from fraudstream_aggregator.state.layout import END, LIMIT, OFFSET, SEEN_AT, START
 from fraudstream_core.hashing import read_only
@@ -81,7 +81,11 @@ class CardCache:
         outcomes: Array,
     ) -> None:
         """Runs the window kernel over these rows, and enlarges the event arrays whenever it runs out of space."""
-        row, batch, out = rows.start, (slots, offsets, events.wide, events.narrow), (features, outcomes)
+        row, batch, out = (
+            rows.start,
+            (slots, offsets, events.wide, events.narrow, events.roles, events.named_ids),
+            (features, outcomes),
+        )
         while True:
             state = self.event_clock, self._cards, self._wide, self._narrow
             row, self._used = windows.apply(plan, *state, *batch, self._used, row, rows.stop, *out)
@@ -111,6 +115,7 @@ class CardCache:
         table, _ = self._merged(slots, keys, others)
         words, counts = histories.to_words(table, self.last_offsets(slots))
         self._unpack(read_only(words), counts, slots)
+        links.apply_all(self._cards, slots, self._wide, self._narrow)
 
     def evict(self, stored_until: int, keep_bytes: int) -> None:
         """Drops the least recently used cards, but none that changed from offset `stored_until` on."""
@@ -156,7 +161,7 @@ class CardCache:
         states = self._load(self._index.ids(np.arange(first, last)).to_pylist()) if self._load else ()
         if last > len(self._cards):
             self._cards = np.resize(self._cards, (2 * last, layout.CARD_FIELDS))
-        self._cards[first:last] = (layout.NEVER, layout.NEVER, layout.NEVER, 0, 0, 0)
+        self._cards[first:last] = (layout.NEVER, layout.NEVER, layout.NEVER, 0, 0, 0, 0)
         if any(states):
             found, words, counts = layout.decode_words(states)
             self._unpack(words, counts, first + found)

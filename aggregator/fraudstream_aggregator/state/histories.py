@@ -12,7 +12,7 @@ from fraudstream_schemas.columns import Array
 KEY, _FIELDS, _EVENT = 0, 1, 1 + layout.STORED_FIELDS
 WIDTH = _EVENT + layout.EVENT_WORDS
 _SEEN_AT, _COMPLETE_FROM = _FIELDS + layout.SEEN_AT, _FIELDS + layout.COMPLETE_FROM
-_TIME, _ID = _EVENT + layout.TIME, _EVENT + layout.ID
+_TIME, _AMOUNT, _ID = _EVENT + layout.TIME, _EVENT + layout.AMOUNT, _EVENT + layout.ID
 
 
 def of_states(keys: Array, states: Sequence[bytes | None]) -> Array:
@@ -42,7 +42,8 @@ def merged(own: Array, others: Array, plan: Plan) -> tuple[Array, Array]:
     """Returns each card's distinct events in time order, within the plan's limits, and which of them `own` lacked."""
     table = np.concatenate([own, others])
     _, cards = np.unique(table[:, KEY], return_inverse=True)
-    by_id = np.lexsort((table[:, _ID], cards))
+    # Of two copies of an event, the one with the lower amount has seen more reversals.
+    by_id = np.lexsort((table[:, _AMOUNT], table[:, _ID], cards))
     repeated = np.zeros(len(table), bool)
     repeated[by_id[1:]] = (np.diff(cards[by_id]) == 0) & (np.diff(table[by_id, _ID]) == 0)
     # Of two events at one time, the one from another partition came first.

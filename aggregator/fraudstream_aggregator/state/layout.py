@@ -36,10 +36,20 @@ NARROW_FIELDS = 8
 DEGREE_SCALE = 10_000_000
 NO_COORDINATE = -(2**31)
 
+# An event with a negative amount is not spending, and has no texts or coordinates. Down to CANCELLED it is a refund.
+# CANCELLED is a payment that was reversed or replaced, and DECLINED_ATTEMPT one that the issuer declined.
+CANCELLED, DECLINED_ATTEMPT = -(1 << 52), -(2 << 52)
+# The others are links, which name a payment by the high half of its id, in TARGET. A pre-authorisation comes with a
+# REPLACEABLE link, and a purchase that names another payment with a REPLACING one. A reversal is only a link: PENDING
+# less its amount, until it has been APPLIED. So an event's amount can only fall, and of two copies the lower is newer.
+REPLACEABLE, REPLACING, PENDING, APPLIED = (-(tag << 52) for tag in range(3, 7))
+TARGET = LON
+
 # Columns of `cards`. Stored: when the card was last active, the offset of its last record, and the time after which
-# none of its events is missing. Not stored: its segment holds events from START to END, and has space up to LIMIT.
-SEEN_AT, OFFSET, COMPLETE_FROM, START, END, LIMIT = range(6)
-CARD_FIELDS = 6
+# none of its events is missing. Not stored: its segment holds events from START to END, and has space up to LIMIT;
+# LINKED is 0 unless it may hold a link.
+SEEN_AT, OFFSET, COMPLETE_FROM, START, END, LIMIT, LINKED = range(7)
+CARD_FIELDS = 7
 STORED_FIELDS = 3
 NEVER = -(2**62)
 
@@ -116,10 +126,11 @@ def unpack(words: Array, counts: Array, slots: Array, cards: Array, wide: Array,
         for field in range(STORED_FIELDS):
             cards[slot, field] = words[position + field]
         position += STORED_FIELDS
-        cards[slot, START], cards[slot, END] = used, used + counts[index]
+        cards[slot, START], cards[slot, END], cards[slot, LINKED] = used, used + counts[index], 0
         for event in range(used, used + counts[index]):
             for field in range(WIDE_FIELDS):
                 wide[field, event] = words[position + field]
+            cards[slot, LINKED] |= words[position + AMOUNT] <= REPLACEABLE
             for field in range(NARROW_FIELDS):
                 narrow[field, event] = halves[2 * (position + WIDE_FIELDS) + field]
             position += EVENT_WORDS
@@ -139,7 +150,6 @@ def roles(batch: pa.RecordBatch) -> tuple[Array, Array]:
     codes, amounts = kind_codes(batch), np.rint(to_numpy(batch["amount"]) * AMOUNT_SCALE).astype(np.int64)
     if batch["kind"].null_count < len(batch):
         codes = np.where((codes <= PREAUTHORISATION) & (amounts < 0), REFUND, codes)
-        amounts[(codes == REVERSAL) & (amounts == 0)] = WHOLE_AMOUNT
     if batch["outcome"].null_count < len(batch):
         # A declined reversal cancels nothing, so like a refund it changes no window.
         codes = np.where(is_declined(batch), np.where(codes <= PREAUTHORISATION, DECLINED, REFUND), codes)
@@ -151,10 +161,15 @@ _TEXT_FIELDS = ("merchant_id", "category", "channel", "country", "device_id", "c
 
 
 class Events(NamedTuple):
-    """A batch's `wide` and `narrow` arrays, and its merchants' 64-bit fingerprints."""
+    """A batch's `wide` and `narrow` arrays, its roles, and the fingerprints of the ids that it names and its merchants.
+
+    The amount of a refund or a reversal is negative here, whichever sign it was sent with.
+    """
 
     wide: Array
     narrow: Array
+    roles: Array
+    named_ids: Array
     merchants: Array
 
     @classmethod
@@ -165,7 +180,10 @@ class Events(NamedTuple):
         wide[ID] = fingerprints(batch["transaction_id"])
         texts = np.stack([field_fingerprints(batch, name) for name in _TEXT_FIELDS])
         coordinates = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
-        return cls(wide, _narrow(wide, texts, coordinates, _attribute_fingerprints(batch)), texts[0])
+        narrow = _narrow(wide, texts, coordinates, _attribute_fingerprints(batch))
+        codes, amounts = roles(batch)
+        wide[AMOUNT] = np.where((codes == REFUND) | (codes == REVERSAL), -amounts, amounts)
+        return cls(wide, narrow, codes.astype(np.int8), fingerprints(batch["original_id"]), texts[0])
 
 
 def _attribute_fingerprints(batch: pa.RecordBatch) -> Array:

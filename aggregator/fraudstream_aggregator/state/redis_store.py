@@ -284,13 +284,15 @@ class CardHistory(NamedTuple):
 
 
 def read_card_history(client: Client, namespace: str, partitions: int, card_id: str) -> CardHistory:
-    """Reads a card's events from every partition, since the bank's producer decides which one has the card."""
+    """Reads a card's payments and refunds from every partition, since the bank's producer chooses the card's."""
     pipeline: Any = client.pipeline(transaction=False)
     for partition in range(partitions):
         pipeline.hget(Keys(namespace).cards(partition), card_id)
     events = layout.decode_events(pipeline.execute())
-    # A card that has moved has copies of its events on two partitions.
-    events = events[np.sort(np.unique(events["wide"][:, layout.ID], return_index=True)[1])]
+    # A card that has moved has copies of its events on two partitions, of which the lower amount is the newer.
+    by_amount = np.argsort(events["wide"][:, layout.AMOUNT], kind="stable")
+    events = events[np.sort(by_amount[np.unique(events["wide"][by_amount, layout.ID], return_index=True)[1]])]
+    events = events[events["wide"][:, layout.AMOUNT] > layout.CANCELLED]
     events = events[np.argsort(events["wide"][:, layout.TIME], kind="stable")]
     wide, texts = events["wide"].T, events["narrow"].T[[layout.MERCHANT, layout.COUNTRY, layout.DEVICE]]
     return CardHistory(wide[layout.TIME], wide[layout.AMOUNT] / AMOUNT_SCALE, wide[layout.ID], *texts)
