@@ -21,7 +21,8 @@ class AggregatorSettings(CoreSettings):
     @property
     def feature_set(self) -> FeatureSet:
         """The features and entities that the settings name. Models and rules may request more."""
-        return FeatureSet.of(self.features.names, self.entities)
+        mapped = None if self.mapping.time_zone == "UTC" else self.mapping.time_zone
+        return FeatureSet.of(self.features.names, self.entities, self.features.time_zone or mapped)
 
     @property
     def state_retention_ms(self) -> int:

@@ -9,14 +9,11 @@ from fraudstream_aggregator.features import windows
 from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet, WindowedFeature
 from fraudstream_aggregator.features.entities import BUILT_IN
 from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_aggregator.features.transaction import transaction_features
 from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.cache import CardCache
-from fraudstream_schemas.columns import Array, to_numpy, with_columns
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, MINUTE_MS
+from fraudstream_schemas.columns import Array, with_columns
 from fraudstream_schemas.validation import ValidatedBatch
-
-_ANGLES = np.arange(DAY_MS // MINUTE_MS) * (2 * np.pi * MINUTE_MS / DAY_MS)
-_SINES, _COSINES = np.sin(_ANGLES), np.cos(_ANGLES)
 
 
 class EntityValues(NamedTuple):
@@ -71,8 +68,7 @@ class Aggregator:
 
         times = events.wide[layout.TIME]
         if of_transaction:
-            computed = _transaction_features(times, to_numpy(batch["amount"]))
-            transaction_values[:] = [computed[name] for name in of_transaction]
+            transaction_values[:] = transaction_features(batch, of_transaction, self.features.time_zone or "UTC")
         versions = self._merchants.look_up(events.merchants, times, merchant_values)
         partial = outcomes == windows.PARTIAL
         if split := split_cards():
@@ -89,15 +85,3 @@ class Aggregator:
         conflicts = outcomes == windows.CONFLICT
         rows = rows.rejecting(conflicts, "id_reused", "this card has an earlier, different transaction of this id")
         return rows.dropping(outcomes[~conflicts] > windows.PARTIAL)
-
-
-def _transaction_features(times: Array, amounts: Array) -> dict[str, Array]:
-    days, time_of_day = np.divmod(times, DAY_MS)
-    minutes = time_of_day // MINUTE_MS
-    return {
-        "amount_log": np.log1p(np.maximum(amounts, 0)),
-        "hour_sin": _SINES[minutes],
-        "hour_cos": _COSINES[minutes],
-        "is_night": (time_of_day >= 22 * HOUR_MS) | (time_of_day < 6 * HOUR_MS),
-        "is_weekend": (days + 3) % 7 >= 5,  # Day 0 was a Thursday.
-    }

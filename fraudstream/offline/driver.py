@@ -41,7 +41,10 @@ _LOGGED_ROWS_PER_CAUSE = 5
 
 
 def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
-    """Returns the settings, with no label delay or merchant features if the file is too short for the default delay."""
+    """Returns the settings in the file's time zone if they name none, and without a delay that is too long for it."""
+    if stream.time_zone != "UTC" and not settings.feature_set.time_zone:
+        features = settings.features.model_copy(update={"time_zone": stream.time_zone})
+        settings = settings.model_copy(update={"features": features})
     too_short = stream.labelled and stream.span_ms < 3 * settings.label_delay.ms
     if not too_short or "label_delay" in settings.model_fields_set:
         return settings

@@ -51,6 +51,8 @@ class Stream:
     fields: frozenset[str] = frozenset()
     # The field, or the attribute as `attributes.NAME`, that each of the file's columns is read as.
     sources: dict[str, str] = field(default_factory=dict)
+    # The zone in which times without an offset were read.
+    time_zone: str = "UTC"
 
     @classmethod
     def of(cls, name: str, rows: pa.RecordBatch) -> "Stream":

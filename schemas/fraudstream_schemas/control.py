@@ -54,6 +54,7 @@ class FeatureRequest(Struct, frozen=True):
 
     names: tuple[str, ...]
     entities: dict[str, tuple[str, ...]] = {}
+    time_zone: str | None = None
 
 
 class Release(Record, tag="release", frozen=True):

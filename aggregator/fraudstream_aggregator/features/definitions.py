@@ -13,6 +13,7 @@ from functools import cached_property
 from pydantic import Field, field_validator
 
 from fraudstream_aggregator.features.entities import BUILT_IN, Entity
+from fraudstream_core.mapping.config import TimeZone
 from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, FeatureRequest
 from fraudstream_schemas.time import DAY_MS, Duration
@@ -227,22 +228,28 @@ class FeatureSet:
 
     names: tuple[str, ...]
     entities: dict[str, Entity]
+    # The zone of the hours and days. None leaves it to another set, and otherwise means UTC.
+    time_zone: str | None = None
 
     @classmethod
-    def of(cls, names: Iterable[str], declarations: Mapping[str, Sequence[str]] | None = None) -> "FeatureSet":
+    def of(
+        cls, names: Iterable[str], declarations: Mapping[str, Sequence[str]] | None = None, time_zone: str | None = None
+    ) -> "FeatureSet":
         """Raises `ValueError` for a name that is no feature, or whose entity is unknown."""
-        features = cls(tuple(dict.fromkeys(names)), declared_entities(declarations or {}))
+        features = cls(tuple(dict.fromkeys(names)), declared_entities(declarations or {}), time_zone)
         for feature in features.windowed:
             features.entities_of(feature)
         return features
 
     def __or__(self, other: "FeatureSet") -> "FeatureSet":
-        """Returns the union. An entity that both declare keeps this set's fields."""
-        return FeatureSet(tuple(dict.fromkeys(self.names + other.names)), other.entities | self.entities)
+        """Returns the union. Where both name an entity or a time zone, this set's holds."""
+        names = tuple(dict.fromkeys(self.names + other.names))
+        return FeatureSet(names, other.entities | self.entities, self.time_zone or other.time_zone)
 
     def with_names(self, names: Iterable[str]) -> "FeatureSet":
         """Returns a set of other features over the same entities. It raises as `of` does."""
-        return FeatureSet.of(names, {name: each.fields for name, each in self.entities.items() if name not in BUILT_IN})
+        declarations = {name: each.fields for name, each in self.entities.items() if name not in BUILT_IN}
+        return FeatureSet.of(names, declarations, self.time_zone)
 
     def entities_of(self, feature: WindowedFeature) -> list[str]:
         """Returns the feature's entity, and then the one whose distinct values it counts, if it does."""
@@ -259,7 +266,8 @@ class FeatureSet:
     def request(self) -> FeatureRequest:
         """Returns the features and the declarations that they need, as a release or a rule carries them."""
         used = {name for feature in self.windowed for name in self.entities_of(feature)}
-        return FeatureRequest(self.names, {name: self.entities[name].fields for name in sorted(used - BUILT_IN.keys())})
+        declarations = {name: self.entities[name].fields for name in sorted(used - BUILT_IN.keys())}
+        return FeatureRequest(self.names, declarations, self.time_zone)
 
     @cached_property
     def transaction_features(self) -> list[str]:
@@ -294,6 +302,8 @@ class FeaturePolicy(SettingsGroup):
     extra: tuple[str, ...] = ()
     lateness: Duration = Duration("2d")
     max_card_events: int = Field(default=5_000, ge=1, le=CARD_EVENTS_LIMIT)
+    # Without it, the zone in which the mapping or a file's options read times, or else the live model's.
+    time_zone: TimeZone | None = None
 
     @field_validator("base", "extra")
     @classmethod

@@ -1,6 +1,7 @@
 """Works out which features the settings, the models and the rules name between them."""
 
 import logging
+from dataclasses import replace
 
 from fraudstream_aggregator.features.definitions import FeatureSet, respelt
 from fraudstream_core.control.handler import ControlHandler
@@ -46,10 +47,10 @@ class FeatureRequests(ControlHandler):
         of_models = [release.features or unstated for release in (history.live, history.predecessor) if release]
         for request in filter(None, [*of_models[:1], *self._of_rules, *of_models[1:]]):
             try:
-                wanted |= (requested := FeatureSet.of(request.names, request.entities))
+                wanted |= (requested := FeatureSet.of(request.names, request.entities, request.time_zone))
                 # The settings may have redefined an entity since the live model was trained with it.
                 if of_models and request is of_models[0]:
-                    wanted = FeatureSet(wanted.names, wanted.entities | requested.entities)
+                    wanted = replace(wanted, entities=wanted.entities | requested.entities)
             except ValueError as error:
                 log.error("A model or a rule names features that cannot be computed: %s", error)
         if wanted != self.current:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, field_validator
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import AfterValidator, Field, field_validator
 
 from fraudstream_core.mapping.layouts import ALIASES, with_parts
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
@@ -16,6 +18,19 @@ from fraudstream_schemas.events import KINDS, OUTCOMES
 
 LABEL_FIELDS = ("transaction_id", "is_fraud", "reported_at", "source")
 CHOICES: dict[str, tuple[str, ...]] = {"kind": KINDS, "outcome": OUTCOMES}
+
+
+def _known_zone(zone: str) -> str:
+    try:
+        ZoneInfo(zone)
+        # Arrow does the conversions, and its database may lack a name.
+        pc.local_timestamp(pa.array([0], pa.timestamp("ms", zone)))
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"{zone!r} is not a time zone; write one like Europe/Berlin") from None
+    return zone
+
+
+TimeZone = Annotated[str, AfterValidator(_known_zone)]
 
 
 class FieldMapping(SettingsGroup):
@@ -30,7 +45,7 @@ class FieldMapping(SettingsGroup):
     time_format: str | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     time_unit: Literal["s", "ms", "us", "ns", "elapsed", "minutes", "hours", "days", "excel"] | None = None
-    time_zone: str = "UTC"
+    time_zone: TimeZone = "UTC"
     repeated_hour: Literal["first", "second"] | None = None
     decimal: Literal["point", "comma"] | None = None
     minor_units: int = Field(default=0, ge=0, le=8)
@@ -72,15 +87,6 @@ class FieldMapping(SettingsGroup):
             if pattern is None or datetime.strptime(sample.strftime(pattern), pattern).date() == sample.date():
                 return pattern
         raise ValueError(f"{pattern!r} is not a format with a year, a month and a day; write one like %d.%m.%Y %H:%M")
-
-    @field_validator("time_zone")
-    @classmethod
-    def _known_zone(cls, zone: str) -> str:
-        try:
-            ZoneInfo(zone)
-        except (KeyError, ValueError, OSError):
-            raise ValueError(f"{zone!r} is not a time zone; write one like Europe/Berlin") from None
-        return zone
 
 
 def _require_known(fields: Collection[str], given: Iterable[str]) -> None:

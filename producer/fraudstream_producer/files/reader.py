@@ -122,4 +122,5 @@ def _read(source: Source, now_ms: int, use_labels: bool, config: FileFormat, tok
         declared_absent(config.columns, config.ignore),
         frozenset(reader.layout.fields).difference(unused),
         reader.layout.sources(source.headers),
+        config.time_zone,
     )

@@ -105,7 +105,8 @@ def apply_scenario(scenario: Scenario, stream: Stream) -> Stream:
     rows = pa.concat_batches(parts)
     for fault in scenario.broken + scenario.labels:
         rows = fault.apply(rows, first_ms)
-    return replace(Stream.of(stream.name, rows), left_out=stream.left_out, skipped=stream.skipped)
+    laid = Stream.of(stream.name, rows)
+    return replace(stream, times=laid.times, batches=laid.batches, labelled=laid.labelled)
 
 
 def _rows(scenario: Scenario, world: World, payments: Payments, is_fraud: Array) -> pa.RecordBatch:

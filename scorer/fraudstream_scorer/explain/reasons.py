@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from fraudstream_schemas.columns import Array, times_ms
+from fraudstream_aggregator.features.transaction import MINUTES_A_DAY, minutes_of_week
+from fraudstream_schemas.columns import Array
 from fraudstream_schemas.events import Reason
-from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 from fraudstream_scorer.explain.wording import describer
 from fraudstream_scorer.model.inputs import PERCENTILE, SHARES
 from fraudstream_scorer.model.model import Model
@@ -30,7 +30,7 @@ def top_reasons(model: Model, batch: pa.RecordBatch, matrix: Array) -> list[list
     if "amount" in names:
         values[names.index("amount")] = batch["amount"]
     if "minute_of_day" in names:
-        values[names.index("minute_of_day")] = times_ms(batch) % DAY_MS // MINUTE_MS
+        values[names.index("minute_of_day")] = minutes_of_week(batch, model.inputs.time_zone) % MINUTES_A_DAY
     texts = {name: batch[field].to_pylist() for name, field in SHARES.items() if name in names}
 
     top = np.argsort(-contributions.T, axis=1, kind="stable")[:, :TOP_REASONS]
@@ -43,5 +43,7 @@ def top_reasons(model: Model, batch: pa.RecordBatch, matrix: Array) -> list[list
             if contribution > 0 or not reasons[-1]:
                 name = names[position]
                 text = f"{SHARES[name]} {texts[name][row] or 'not given'}" if name in texts else describer(name)(value)
+                if name == "minute_of_day":
+                    text += f" {model.inputs.time_zone}"
                 reasons[-1].append(Reason(name, None if math.isnan(value) else value, contribution, text + caveat))
     return reasons

@@ -86,7 +86,7 @@ _TRANSACTION_WORDS: dict[str, Wording] = {
     "amount": Wording("an amount of {v:,.2f}"),
     "is_night": Wording("paid at night", zero="paid by day"),
     "is_weekend": Wording("paid at the weekend", zero="paid on a weekday"),
-    "minute_of_day": Wording("paid at {clock} UTC"),
+    "minute_of_day": Wording("paid at {clock}"),
 }
 
 

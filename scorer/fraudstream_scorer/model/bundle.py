@@ -105,16 +105,16 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     def feature_set(self) -> FeatureSet:
         """What the workers must compute for this model."""
         columns = self.columns
-        return FeatureSet.of((columns.get(name, name) for name in self.inputs.features), self.inputs.entities)
+        return self.inputs.feature_set.with_names(columns.get(name, name) for name in self.inputs.features)
 
 
 def lowest_format(inputs: Inputs) -> int:
-    """Returns 1 if the inputs are only the card's windows and the merchant's daily statistics, and otherwise 2."""
+    """Returns 1 if the inputs are only the card's windows and the merchant's daily statistics in UTC, and else 2."""
     features = inputs.feature_set
     daily = all(
         each.entity == "merchant" and each.window.ms <= MAX_MERCHANT_WINDOW.ms for each in features.label_features
     )
-    return 1 if daily and not features.entity_features else BUNDLE_FORMAT
+    return 1 if daily and not features.entity_features and inputs.time_zone == "UTC" else BUNDLE_FORMAT
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from fraudstream_aggregator.features.definitions import CardMeasure, FeatureSet
+from fraudstream_aggregator.features.transaction import CALENDAR, minutes_of_week, signed_amounts
 from fraudstream_schemas.columns import (
     ATTRIBUTE_PREFIX,
     KEYWORD_FIELDS,
@@ -42,6 +43,8 @@ class Inputs(Struct, frozen=True, omit_defaults=True, dict=True):
     shares: dict[str, dict[str, float]]
     # The fields of each entity that the inputs need and that is not built in.
     entities: dict[str, tuple[str, ...]] = {}
+    # The zone of the hours and days that it was trained on.
+    time_zone: str = "UTC"
 
     @property
     def features(self) -> list[str]:
@@ -51,7 +54,7 @@ class Inputs(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def feature_set(self) -> FeatureSet:
-        return FeatureSet.of(self.features, self.entities)
+        return FeatureSet.of(self.features, self.entities, self.time_zone)
 
     @property
     def needs_card(self) -> bool:
@@ -79,7 +82,7 @@ class InputReader:
     def __init__(self, inputs: Inputs, columns: Mapping[str, str] | None = None) -> None:
         """`columns` names the column of each input that is not read from the column of its own name."""
         self._names = [(columns or {}).get(name, name) for name in inputs.names]
-        self._quantiles = np.array(inputs.amount_quantiles)
+        self._quantiles, self._time_zone = np.array(inputs.amount_quantiles), inputs.time_zone
         attributes = (name for name in inputs.names if name.startswith(ATTRIBUTE_PREFIX))
         self._attributes = {name.removeprefix(ATTRIBUTE_PREFIX): inputs.names.index(name) for name in attributes}
         self._texts = {name: pc.ascii_lower(pa.array(list(each), pa.string())) for name, each in inputs.shares.items()}
@@ -88,11 +91,16 @@ class InputReader:
     def matrix(self, batch: pa.RecordBatch) -> Array:
         """Returns a float32 matrix with a row for each input and a column for each transaction. NaN is missing."""
         matrix = np.empty((len(self._names), len(batch)), np.float32)
-        present = set(batch.schema.names)
+        present, amounts = set(batch.schema.names), signed_amounts(batch)
+        # The batch's own hours are in the workers' zone, which need not be the model's.
+        minutes = minutes_of_week(batch, self._time_zone) if CALENDAR.keys() & self._names else None
         for row, name in enumerate(self._names):
             if name == PERCENTILE:
-                ranks = np.searchsorted(self._quantiles, to_numpy(batch["amount"]), side="right")
-                matrix[row] = ranks * (100 / len(self._quantiles))
+                matrix[row] = np.searchsorted(self._quantiles, amounts, side="right") * (100 / len(self._quantiles))
+            elif name == "amount":
+                matrix[row] = amounts
+            elif name in CALENDAR:
+                matrix[row] = CALENDAR[name][minutes]
             elif name in SHARES:
                 matrix[row] = self._share(name, batch[SHARES[name]])
             else:
