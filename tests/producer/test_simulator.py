@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from fraudstream_producer.simulator.scenario_schema import BrokenField, Fraud, LabelFault, Scenario
+from fraudstream_producer.simulator.scenario_schema import LOOKALIKES, BrokenField, Fraud, LabelFault, Scenario
 from fraudstream_producer.simulator.scenarios import SCENARIOS, apply_scenario, scenario_named, simulate
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import labels_of
@@ -54,6 +54,29 @@ def test_planted_fraud_uses_the_streams_cards_and_leaves_its_rows_alone():
     assert days(new).min() == 30
     assert new["is_fraud"].false_count == 0
     assert np.median(times_ms(new) % DAY_MS) < 4 * HOUR_MS
+
+
+def cards_by(rows, field):
+    return to_numpy(pa.table(rows).group_by(field).aggregate([("card_id", "count_distinct")])["card_id_count_distinct"])
+
+
+def test_card_testing_shares_a_merchant_and_a_device_farm_shares_devices():
+    testing, farm = (
+        planted(simulate(small(fraud=[Fraud(pattern=name, incidents=10)]))) for name in ("card-testing", "device-farm")
+    )
+    assert np.median(cards_by(testing, "merchant_id")) > 10 and cards_by(testing, "device_id").max() == 1
+    assert np.median(cards_by(farm, "device_id")) > 8 and np.median(cards_by(farm, "merchant_id")) < 3
+
+
+def test_lookalikes_give_genuine_traffic_shared_devices_and_crowds_and_leave_the_rest_alone():
+    lookalikes = [{"pattern": name, "incidents": 10} for name in LOOKALIKES]
+    plain, rows = (simulate(small(lookalikes=each)).whole() for each in ([], lookalikes))
+    added = pc.starts_with(rows["transaction_id"], "lookalike-")
+    assert rows.filter(pc.invert(added)) == plain
+    assert rows.filter(added)["is_fraud"].true_count == 0
+    online = rows.filter(pc.and_(added, rows["device_id"].is_valid()))
+    hourly = online.append_column("hour", pa.array(times_ms(online) // HOUR_MS))
+    assert cards_by(online, "device_id").max() > 10 < cards_by(hourly, ["merchant_id", "hour"]).max()
 
 
 def test_fraud_can_grow_slowly_or_come_in_waves():

@@ -1,6 +1,7 @@
 """The schema of a scenario, which a TOML file follows too. Days count from the stream's first."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +20,11 @@ _Hour = Annotated[float, Field(ge=0, le=24)]
 
 
 class Pattern(SettingsGroup):
-    """Describes an incident of fraud: about so many `payments` on one card, about `gap` apart."""
+    """Describes an incident: about so many `payments` on each of its cards, about `gap` apart."""
 
+    # The mean number of cards, and the mean time from one to the next. Some incidents are faster than others.
+    cards: float = Field(default=1, ge=1, le=1_000)
+    card_gap: Duration = Duration("1h")
     payments: float = Field(default=3, ge=1, le=100)
     gap: Duration = Duration("1h")
     # When it begins. Without `hours`, when people usually pay.
@@ -34,6 +38,8 @@ class Pattern(SettingsGroup):
     channel: str | None = None
     merchants: Literal["any", "one", "familiar"] = "any"
     own_device: bool = True
+    # Without their own, the cards share one device, unless it is changed after so many of them.
+    cards_per_device: int | None = Field(default=None, ge=1)
 
 
 # New kinds of fraud, which can be planted in any stream.
@@ -49,6 +55,58 @@ PATTERNS = {
     # Stolen shop accounts are used in the small hours, from a strange device, where the holder already shops.
     "account-takeover": Pattern(
         payments=2, hours=(3, 6), amount=2.0, amount_of="card", merchants="familiar", own_device=False
+    ),
+    # A script tries a list of stolen cards on one web shop's cheap goods, and poses as a new device for each.
+    "card-testing": Pattern(
+        cards=25,
+        card_gap=Duration("90s"),
+        payments=1.3,
+        gap=Duration("30s"),
+        hours=(0, 24),
+        amount=0.3,
+        amount_spread=0.7,
+        channel="online",
+        merchants="one",
+        own_device=False,
+        cards_per_device=1,
+    ),
+    # Each phone of a farm works through stolen cards for some days, with an ordinary purchase or two on each.
+    "device-farm": Pattern(
+        cards=15,
+        card_gap=Duration("4h"),
+        payments=1.5,
+        gap=Duration("40m"),
+        amount=1.3,
+        amount_spread=0.7,
+        channel="online",
+        own_device=False,
+    ),
+}
+# Genuine behaviour that looks like fraud on a merchant or a device.
+LOOKALIKES = {
+    # A sale or a release of tickets draws a crowd to one web shop.
+    "flash-sale": Pattern(
+        cards=25,
+        card_gap=Duration("3m"),
+        payments=1.1,
+        gap=Duration("2m"),
+        merchants="one",
+        amount_spread=0.7,
+        channel="online",
+    ),
+    # A household's cards take turns on one tablet for some weeks.
+    "household": Pattern(
+        cards=3,
+        card_gap=Duration("1d"),
+        payments=8,
+        gap=Duration("4d"),
+        own_device=False,
+        amount_spread=0.7,
+        channel="online",
+    ),
+    # Strangers pay at the computer of a hotel, a library or a travel agent.
+    "public-computer": Pattern(
+        cards=25, card_gap=Duration("16h"), payments=1.2, own_device=False, amount_spread=0.7, channel="online"
     ),
 }
 
@@ -67,9 +125,10 @@ class Span(SettingsGroup):
         return with_column(rows, field, pc.if_else(self.covers(times_ms(rows), first_ms), values, rows[field]))
 
 
-class Fraud(Span):
-    """A pattern of fraud, of which `incidents` begin each day for every 10,000 cards once `ramp_days` have passed."""
+class Incidents(Span):
+    """A pattern of which `incidents` begin each day for every 10,000 cards, once `ramp_days` have passed."""
 
+    NAMED: ClassVar[Mapping[str, Any]] = LOOKALIKES
     pattern: str | Pattern
     incidents: float = Field(ge=0, le=1_000)
     ramp_days: float = Field(default=0, ge=0)
@@ -79,14 +138,9 @@ class Fraud(Span):
     @field_validator("pattern", mode="before")
     @classmethod
     def _known(cls, pattern: Any) -> Any:
-        if isinstance(pattern, str) and pattern not in PATTERNS | USUAL_PATTERNS:
-            raise ValueError(f"there is no pattern {pattern!r}; choose from {', '.join(PATTERNS | USUAL_PATTERNS)}")
+        if isinstance(pattern, str) and pattern not in cls.NAMED:
+            raise ValueError(f"there is no pattern {pattern!r}; choose from {', '.join(cls.NAMED)}")
         return Pattern.model_validate(pattern) if isinstance(pattern, dict) else pattern
-
-    @property
-    def usual(self) -> bool:
-        """Whether it is the simulator's background fraud, which cannot be planted in another stream."""
-        return self.pattern in USUAL_PATTERNS
 
     def incident_days(self, rng: Generator, cards: int, stream_days: int) -> Array:
         days = np.arange(int(self.from_day), stream_days)
@@ -94,6 +148,15 @@ class Fraud(Span):
         active = (elapsed % self.every_days if self.every_days else elapsed) < (self.days or np.inf)
         strength = active * np.minimum(1, (elapsed + 1) / (self.ramp_days or 1))
         return np.repeat(days, rng.poisson(self.incidents * cards / 10_000 * strength))
+
+
+class Fraud(Incidents):
+    NAMED: ClassVar[Mapping[str, Any]] = PATTERNS | USUAL_PATTERNS
+
+    @property
+    def usual(self) -> bool:
+        """Whether it is the simulator's background fraud, which cannot be planted in another stream."""
+        return self.pattern in USUAL_PATTERNS
 
 
 class Holiday(Span):
@@ -140,6 +203,11 @@ USUAL_FRAUD = (
     Fraud(pattern="tiny-charges", incidents=4),
     Fraud(pattern="compromised-merchants", incidents=0.3),
 )
+USUAL_LOOKALIKES = (
+    Incidents(pattern="flash-sale", incidents=3),
+    Incidents(pattern="household", incidents=10),
+    Incidents(pattern="public-computer", incidents=2),
+)
 
 
 class Scenario(SettingsGroup):
@@ -150,6 +218,8 @@ class Scenario(SettingsGroup):
     # When a rehearsal trains its first model.
     live_from_day: int = Field(default=60, ge=1)
     fraud: tuple[Fraud, ...] = USUAL_FRAUD
+    # Only the simulator adds these, since a real stream has its own.
+    lookalikes: tuple[Incidents, ...] = ()
     holidays: tuple[Holiday, ...] = ()
     broken: tuple[BrokenField, ...] = ()
     labels: tuple[LabelFault, ...] = ()

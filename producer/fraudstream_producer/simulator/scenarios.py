@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from fraudstream_producer.simulator.fraud import USUAL_PATTERNS
 from fraudstream_producer.simulator.planting import Planter, serial_ids
 from fraudstream_producer.simulator.scenario_schema import (
     USUAL_FRAUD,
+    USUAL_LOOKALIKES,
     BrokenField,
     Fraud,
     Holiday,
+    Incidents,
     LabelFault,
     Scenario,
 )
@@ -28,8 +31,8 @@ from fraudstream_schemas.time import DAY_MS, Duration, day_start
 __all__ = ["SCENARIOS", "Fraud", "Scenario", "apply_scenario", "scenario_named", "simulate"]
 
 
-def _new_fraud(name: str, fraud: Fraud, days: int = 130) -> Scenario:
-    return Scenario(name=name, days=days, live_from_day=60, fraud=(*USUAL_FRAUD, fraud))
+def _new_fraud(name: str, fraud: Fraud, days: int = 130, lookalikes: tuple[Incidents, ...] = ()) -> Scenario:
+    return Scenario(name=name, days=days, live_from_day=60, fraud=(*USUAL_FRAUD, fraud), lookalikes=lookalikes)
 
 
 SCENARIOS = {
@@ -42,6 +45,10 @@ SCENARIOS = {
             "recurring-fraud", Fraud(pattern="night-shift", incidents=25, from_day=80, days=14, every_days=45), days=200
         ),
         _new_fraud("under-threshold", Fraud(pattern="just-under", incidents=25, from_day=80)),
+        *(
+            _new_fraud(name, Fraud(pattern=name, incidents=incidents, from_day=80), 180, USUAL_LOOKALIKES)
+            for name, incidents in (("card-testing", 2.5), ("device-farm", 3.5))
+        ),
         Scenario(name="holiday", days=150, live_from_day=60, holidays=(Holiday(from_day=80, days=14),)),
         *(
             Scenario(name=name, days=150, live_from_day=60, broken=(broken,))
@@ -89,6 +96,9 @@ def simulate(scenario: Scenario) -> Stream:
     order = np.argsort(payments.time_ms, kind="stable")
     order = order[payments.time_ms[order] < START_MS + scenario.days * DAY_MS]
     rows = _rows(scenario, world, payments[order], is_fraud=order >= len(genuine))
+    if scenario.lookalikes:
+        planter, rngs = Planter(rows), np.random.default_rng([scenario.seed, 3]).spawn(len(scenario.lookalikes))
+        rows = pa.concat_batches([rows, *map(planter.incidents, rngs, scenario.lookalikes, count())])
     return apply_scenario(scenario, Stream.of(scenario.name, rows))
 
 
@@ -99,7 +109,7 @@ def apply_scenario(scenario: Scenario, stream: Stream) -> Stream:
     parts, first_ms = [stream.whole()], day_start(stream.times[0])
     planter = Planter(parts[0])
     for number, fraud in enumerate(each for each in scenario.fraud if not each.usual):
-        parts.append(planter.fraud(np.random.default_rng([scenario.seed, 1, number]), fraud, number))
+        parts.append(planter.incidents(np.random.default_rng([scenario.seed, 1, number]), fraud, number))
     for number, holiday in enumerate(scenario.holidays):
         parts.append(planter.holiday(np.random.default_rng([scenario.seed, 2, number]), holiday, number))
     rows = pa.concat_batches(parts)
