@@ -21,7 +21,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 programs: install
-	scripts/install-programs $(SERVERS) initdb chromium kcat kustomize promtool kafka
+	scripts/install-programs $(SERVERS) initdb chromium nginx kcat kustomize promtool kafka
 
 # Without the servers, the demo runs in process.
 demo: install

@@ -64,13 +64,6 @@ def checked_condition(condition: str, tokens: CardTokens, not_card_numbers: bool
     return tokenised_condition(condition, stored)
 
 
-def redacted_lines(lines: list[str], field: str, tokens: CardTokens) -> str:
-    """Returns rejected lines without card numbers, to refill the form. Sent again unchanged, they fail again."""
-    given = pa.array(lines, pa.string())
-    stored = tokens.lookup_values(field, given)
-    return redacted("\n".join(pc.if_else(_has_extra_text(field, stored), given, stored).to_pylist()), tokens, field)
-
-
 def safe_search_text(text: str, tokens: CardTokens, is_stored: Callable[[str], bool]) -> str:
     """Returns a search with card numbers tokenised or masked, so that it is safe in a page and in a URL."""
     if (as_card := tokens.search_text(text)) == text and not (tokens.enabled and looks_like_a_card(text, "card_id")):

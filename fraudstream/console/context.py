@@ -1,6 +1,7 @@
 """The objects that a running console's routes share. A route reaches them as `ctx.console`."""
 
 from fraudstream.console.auth.accounts import Accounts
+from fraudstream.console.auth.single_sign_on import SingleSignOn
 from fraudstream.console.auth.throttle import SignInThrottle
 from fraudstream.console.cases.card_history import CardHistoryReader
 from fraudstream.console.cases.context import CaseContextLoader
@@ -8,6 +9,9 @@ from fraudstream.console.db.card_migration import migrate
 from fraudstream.console.db.database import Database
 from fraudstream.console.db.submissions import Submissions
 from fraudstream.console.gateway import DecisionGateway
+from fraudstream.console.health.checks import HealthChecks
+from fraudstream.console.rules.lists import ListStore
+from fraudstream.console.rules.publisher import Publisher
 from fraudstream.console.rules.store import RuleStore
 from fraudstream.console.uploads.scoring import Uploads
 from fraudstream.settings import Settings
@@ -22,8 +26,11 @@ class Console:
         self.tokens = checked_tokens(kafka)
         self.accounts, self.throttle = Accounts(database), SignInThrottle()
         self.card_history, self.gateway = CardHistoryReader(kafka), DecisionGateway(kafka, database)
-        self.rules, self.uploads = RuleStore(kafka, database), Uploads(kafka.settings, database, self.tokens)
+        self.sso = SingleSignOn(kafka.settings.sso, database) if kafka.settings.sso.issuer else None
+        self.rules, self.lists = RuleStore(publisher := Publisher(kafka, database)), ListStore(publisher)
+        self.uploads = Uploads(kafka.settings, database, self.tokens)
         self.submissions = Submissions(database)
         self.registry = DataDir(kafka.settings.home).registry
+        self.health = HealthChecks(kafka, database, self.registry)
         self.case_context = CaseContextLoader(kafka.settings)
         migrate(database, self.uploads.folder, self.tokens)

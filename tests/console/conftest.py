@@ -66,7 +66,7 @@ def new_page(site, chromium):
         page.on("request", lambda request: VISA in request.url and errors.append(request.url))
         page.on("request", lambda request: request.url.startswith(site.url) or errors.append(request.url))
         if name:
-            page.goto(site.accounts.link(name, site.detector.settings.listen, "test"))
+            page.goto(site.accounts.link(name, site.url, "test"))
         return page
 
     yield open_page

@@ -20,6 +20,8 @@ ANALYSTS, SERVICES, ADMINS = {Role.analyst, Role.admin}, {Role.service, Role.adm
 ROUTES = {
     "GET /healthz": EVERYONE,
     "GET /sign-in": EVERYONE,
+    "GET /sign-in/sso": EVERYONE,
+    "GET /sign-in/callback": EVERYONE,
     "GET /openapi.json": USERS,
     "POST /v1/decisions": SERVICES,
     "GET /v1/alerts": ANALYSTS,
@@ -44,6 +46,9 @@ ROUTES = {
     "POST /rules": ADMINS,
     "POST /rules/{name}/mode": ADMINS,
     "POST /rules/{name}/remove": ADMINS,
+    "POST /rules/{name}/approve": ADMINS,
+    "POST /rules/{name}/reject": ADMINS,
+    "POST /rules/approval": ADMINS,
     "GET /lists": ANALYSTS,
     "POST /lists/search": ANALYSTS,
     "POST /lists": ADMINS,
@@ -53,9 +58,12 @@ ROUTES = {
     "POST /models/promote": ADMINS,
     "GET /uploads": ANALYSTS,
     "POST /uploads": ANALYSTS,
+    "GET /uploads/drafts/{draft_id}": ANALYSTS,
+    "POST /uploads/drafts/{draft_id}": ANALYSTS,
     "GET /uploads/{upload_id}": ANALYSTS,
     "GET /uploads/{upload_id}/result.csv": ANALYSTS,
     "GET /audit": ADMINS,
+    "GET /audit/{entry_id}": ADMINS,
     "POST /audit": ADMINS,
 }
 
@@ -123,7 +131,7 @@ def test_signing_in_leads_on_only_within_the_console(site):
 
 def test_a_link_works_once_and_no_secret_is_stored_as_it_is(site):
     user, browser = site.accounts.add("linked", Role.analyst, "test"), site.client()
-    link = site.accounts.link("linked", site.detector.settings.listen, "test")
+    link = site.accounts.link("linked", site.url, "test")
     assert browser.get(link, follow_redirects=True).url.path == "/"
     assert site.client().get(link).status_code == 401
 
@@ -137,6 +145,7 @@ def test_new_secrets_end_the_old_ones(site):
     user = site.accounts.add("leaver", Role.analyst, "test")
     (browser, _), (other, _) = (site.sign_in(user.name, user.password) for _ in range(2))
     form = {"csrf": csrf_of(browser.get("/account")), "current": user.password, "new": "a much longer password"}
+    form["submission"] = "1"
     assert "is changed" in browser.post("/account", data=form, follow_redirects=True).text
     assert other.get("/").status_code == 303
     assert site.accounts.has_password(user.name, form["new"])

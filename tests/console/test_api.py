@@ -14,6 +14,8 @@ from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.cases import verdicts
 from fraudstream.console.errors import Conflict
+from fraudstream.console.rules.lists import ListStore
+from fraudstream.console.rules.publisher import Publisher
 from fraudstream.console.rules.store import RuleStore
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.drift import DriftReport
@@ -132,16 +134,19 @@ def test_commands_add_a_user_a_rule_and_a_long_list_that_all_take_effect(site, b
 
     refused = site.detector.cli("rules", "add", "bad", "amout > 1")
     assert (refused.returncode, refused.stderr.splitlines()[1:]) == (1, ["amout > 1", "^"])
-    store = RuleStore(site.detector.kafka, site.database)
+    store = ListStore(publisher := Publisher(site.detector.kafka, site.database))
     store.remove_entries("card_id", ["listed-0"], "test")
     store.add_entries("allow", "card_id", ["listed-1"], "", "", "test", not_card_numbers=False)
-    assert len(store.read().entries) == 99_999
+    assert len(publisher.read().entries) == 99_999
 
 
 def test_of_two_editors_at_once_neither_undoes_the_other(site, monkeypatch):
-    slow, quick = (RuleStore(site.detector.kafka, site.database) for _ in range(2))
+    publishers = [Publisher(site.detector.kafka, site.database) for _ in range(2)]
+    slow, quick = map(RuleStore, publishers)
     read = slow.read
-    monkeypatch.setattr(slow, "read", lambda: (read(), quick.put_rule(Rule("quick", "amount == 1.23", "review")))[0])
+    monkeypatch.setattr(
+        publishers[0], "read", lambda: (read(), quick.put_rule(Rule("quick", "amount == 1.23", "review")))[0]
+    )
     with pytest.raises(Conflict, match="at the same moment"):
         slow.put_rule(Rule("slow", "amount == 3.21", "review"))
     assert read().rules.keys() & {"quick", "slow"} == {"quick"}

@@ -1,7 +1,6 @@
 """An analyst's day in real Chromium, on real Kafka and Redis."""
 
 import csv
-import gzip
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ from fraudstream_retrainer.deployment.registry import ModelRecord
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.time import DAY_MS
+from tests.console.forms import form_of
 from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
 from tests.support.rows import NOT_EXPORTED, between, payment
@@ -104,7 +104,9 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     offsets = detector.kafka.offsets(detector.topics.transactions)
     page.get_by_role("link", name="Score a file").click()
     page.get_by_label("File").set_input_files("week.parquet")
-    page.get_by_role("button", name="Score").click()
+    page.get_by_role("button", name="Show its first rows").click()
+    page.get_by_label("from the archive").uncheck()
+    page.get_by_role("button", name="Score").first.click()
     expect(page.locator("svg.chart")).to_have_count(2)
     with page.expect_download() as download:
         page.get_by_role("link", name="Download CSV").click()
@@ -143,23 +145,7 @@ def test_an_admin_promotes_a_model_and_rolls_back_once(site, first_model, retrai
         assert admin.post("/models/promote", data={"version": version}).status_code == 303
     assert f"Roll back to {first}" in admin.get("/health").text
 
-    form = {"release": registry.live().id}
+    form = {"seen": form_of(admin.get("/health"), "/models/roll-back")["seen"]}
     assert [admin.post("/models/roll-back", data=form).status_code for _ in range(2)] == [303, 409]
     releases = [each for each in site.detector.read(site.detector.topics.control) if each["type"] == "release"]
     assert [each["model"] for each in releases[-2:]] == [second, first]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "status", "message"),
-    [
-        ("packed.csv", gzip.compress(b"event_time,amount\n" + b"2026-01-01,1\n" * 600_000), 413, "500,000 rows"),
-        ("no-amount.csv", b"event_time\n2026-01-01\n", 422, "no-amount.csv"),
-        ("broken.parquet", b"PAR1", 422, "broken.parquet"),
-        ("huge.csv", None, 413, "limit of 50 MB"),
-    ],
-    ids=["many rows", "no amount", "broken", "many bytes"],
-)
-def test_a_bad_upload_gets_one_message(site, name, content, status, message):
-    response = site.client(Role.analyst).post("/uploads", files={"file": (name, content or b"0" * (51 << 20))})
-    assert (response.status_code, message in response.text) == (status, True)
-    assert str(site.detector.settings.home) not in response.text

@@ -106,7 +106,7 @@ def test_no_box_address_or_request_leaves_a_number_anywhere(site):
 
     block = {"list": "block", "field": "card_id"}
     assert "Line 3 holds" in post("/lists", 422, **block, values=f"\n{AMEX}\n{VISA}\tA Holder", note=VISA)
-    assert "Not card numbers</label>" in post("/lists", 422, **block, values=MISTYPED)
+    assert "tick Not card numbers" in post("/lists", 422, **block, values=MISTYPED)
     post("/lists", 422, **block, values="c-1", lasting=VISA)
     post("/lists", **block, values=VISA, note=f"{grouped(VISA, '.')} cvv 737")
     post("/lists", **block | {"field": "merchant_id"}, values=MASTERCARD)
@@ -168,7 +168,6 @@ def test_an_id_that_only_looks_like_a_number_can_be_found_and_blocked_from_its_c
     file(site.database, alert("own-id", card))
     assert card in admin.post("/", data={"q": card}, follow_redirects=True).text.split("<tbody>")[1]
     assert len(admin.get("/v1/alerts", params={"card_id": card}).json()["alerts"]) == 1
-    assert re.search(f'(?s)>{card}</textarea>.*"not_card_numbers" checked', admin.get(f"/lists?card={card}").text)
     form = {"list": "block", "field": "card_id", "values": card, "not_card_numbers": "on"}
     assert card in admin.post("/lists", data=form, follow_redirects=True).text
 

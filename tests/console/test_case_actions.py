@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import msgspec
-import pyarrow as pa
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -15,20 +14,15 @@ from fraudstream.console.auth import audit
 from fraudstream.console.auth.accounts import User
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.cases import actions, queue, verdicts
-from fraudstream.console.cases.builder import store_labels
 from fraudstream.console.db import tables
 from fraudstream.console.errors import Conflict
-from fraudstream.console.sync import counters
 from fraudstream.console.sync.label_sender import send_labels
-from fraudstream.console.web import health_stats
 from fraudstream.settings import Settings
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_schemas.codecs.json import decode_labels
-from fraudstream_schemas.columns import TIME
 from fraudstream_schemas.errors import Unreachable
-from fraudstream_schemas.events import Label
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start
 from tests.console.support import alert, file
 from tests.support.rows import NOON_MS, batch_of, payment
 
@@ -135,18 +129,3 @@ def test_a_verdict_is_kept_while_kafka_is_away(database):
         dead.bind(("127.0.0.1", 0))
         send_labels(Kafka(Settings(kafka=f"127.0.0.1:{dead.getsockname()[1]}")), database, Event())
     assert [msgspec.json.decode(body)["transaction_id"] for body in unsent(database)] == ["a"]
-
-
-@pytest.mark.parametrize(("days_later", "matured"), [(7, False), (8, True)])
-def test_precision_follows_the_latest_labels_and_leaves_out_unlabelled_declines(database, days_later, matured):
-    file(database, alert("a"), alert("b"), alert("declined", decision="decline"))
-    for name, is_fraud, time_ms in (("a", True, NOON_MS + 2), ("a", False, NOON_MS + 1)):
-        do(database, store_labels, [Label(name, is_fraud, to_datetime(time_ms))])
-    for time_ms in (NOON_MS, NOON_MS + days_later * DAY_MS):
-        columns = [pa.array([time_ms] * 4, TIME), ["review", "review", "decline", "allow"], ["rule:r"] * 4, ["s t"] * 4]
-        do(database, counters.count, [(0, pa.record_batch(columns, names=counters.COLUMNS))])
-
-    assert do(database, health_stats.days, Settings())[0] == health_stats.Day(
-        day_start(NOON_MS), 4, 3, 0.01, 0.5, matured
-    )
-    assert do(database, counters.totals) == {"decisions": 8, "alerts": 6, "rule:r": 8, "shadow:s": 8, "shadow:t": 8}

@@ -11,6 +11,7 @@ from fraudstream.console.db import tables
 from fraudstream.sandbox.processes import free_ports
 from fraudstream_schemas.drift import DriftReport
 from fraudstream_schemas.time import to_datetime
+from tests.console.forms import score, upload
 from tests.console.support import Site, alert, csrf_of, installation
 from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
@@ -18,7 +19,6 @@ from tests.support.rows import NOON_MS, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 FILE = f"id,time,amount,card,merchant\nfile-1,2026-03-02 12:00:05,7,{VISA},m-1\nfile-2,2026-03-02 12:00:06,9,c-2,m-2\n"
-ABSENT_COLUMNS = "category=, channel=, country=, currency=, device_id=, lat=, lon="
 EMPTY_TABLES = {"unsent_labels", "held_verdicts", "viewers", "submissions", "hashed_values"}
 
 
@@ -39,10 +39,10 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
         workers, site, moment = detector.start("aggregator", "scorer"), Site(detector), to_datetime(NOON_MS)
         admin, bank = site.users[Role.admin], site.client(Role.service)
         browser, _ = site.sign_in(admin.name, admin.password)
-        link = site.accounts.link(admin.name, detector.settings.listen, "test")
+        link = site.accounts.link(admin.name, site.url, "test")
 
-        def post(address, files=None, **form):
-            response = browser.post(address, data=form | {"csrf": csrf_of(browser.get("/"))}, files=files)
+        def post(address, **form):
+            response = browser.post(address, data=form | {"csrf": csrf_of(browser.get("/"))})
             assert response.status_code == 303, response.text
             return response.headers["location"]
 
@@ -62,7 +62,7 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
         post(f"{ruled}/claim")
         post(f"{ruled}/notes", note="Called the holder")
         assert site.client(Role.analyst).post("/v1/alerts/blocked/verdict", json={"is_fraud": True}).is_success
-        result = post("/uploads", {"file": ("march.csv", FILE)}, columns=ABSENT_COLUMNS)
+        result = score(browser, upload(browser, "march.csv", FILE)).url.path
         download = browser.get(f"{result}/result.csv").text
         detector.wait_for(detector.topics.labels, 1)
         eventually(lambda: {name for name, size in sizes(site).items() if not size} == EMPTY_TABLES)

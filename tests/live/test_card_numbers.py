@@ -19,6 +19,7 @@ from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.history import FRAUD
 from fraudstream_schemas.time import DAY_MS, day_start
+from tests.console.forms import score, upload
 from tests.console.support import Site
 from tests.support.card_numbers import (
     AMEX,
@@ -214,9 +215,9 @@ def test_no_number_or_code_is_in_anything_that_we_wrote(detector, stream, tmp_pa
     checked(admin.post("/rules/preview", data=rule))
     checked(admin.post("/rules", data=rule | {"condition": f"card_id == {VISA}"}), 422)
     checked(admin.post("/rules", data=rule | {"name": "bin", "condition": 'card_id starts with "401288"'}), 422)
-    checked(admin.post("/uploads", files={"file": (f"{VISA}.csv", small.read_bytes())}), 422)
-    upload = {"files": {"file": (f"{VISA}.csv", forms.read_bytes())}, "data": {"columns": ", ".join(no_location[1::2])}}
-    result = checked(admin.post("/uploads", **upload), 303).headers["location"]
+    checked(upload(admin, f"{VISA}.csv", small.read_bytes()))
+    draft = checked(upload(admin, f"{VISA}.csv", forms.read_bytes()))
+    result = checked(score(admin, draft)).url.path
     for page in (case, result, f"{result}/result.csv", "/uploads", "/rules", "/audit", "/health"):
         checked(admin.get(page))
 

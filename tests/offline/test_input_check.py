@@ -1,7 +1,5 @@
 """A file that lacks one of the model's inputs."""
 
-import io
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -10,15 +8,9 @@ import pytest
 from msgspec import structs
 
 import fraudstream
-from fraudstream.console.auth.accounts import User
-from fraudstream.console.auth.roles import Role
-from fraudstream.console.db.database import Database
-from fraudstream.console.uploads.reading import file_format_with
-from fraudstream.console.uploads.scoring import Uploads
 from fraudstream.offline.frames import FrameInput
 from fraudstream.offline.input_check import require_inputs
 from fraudstream.settings import Settings
-from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_schemas.errors import BadFile
 from tests.support.rows import NOT_EXPORTED, NOW_MS
 
@@ -93,25 +85,6 @@ def test_a_bundle_without_references_is_judged_by_its_check_rows(first_model, la
     bundle = replace(first_model.bundle, manifest=structs.replace(first_model.bundle.manifest, reference={}))
     with pytest.raises(BadFile, match="no values for category, which"):
         require_inputs(FrameInput("f", later.drop(columns="category"), Settings(), NOW_MS, False).stream, bundle)
-
-
-def test_an_upload_is_refused_until_the_form_names_the_column(model, later, settings):
-    model.save()
-    chosen, user = Settings(**settings), User("ann", Role.analyst)
-    content = later.rename(columns={"category": "Branche"}).to_csv(index=False).encode()
-    with closing(Database(chosen)) as database:
-        uploads = Uploads(chosen, database, CardTokens(chosen.cards, chosen.home))
-
-        def upload(columns):
-            return uploads.score(
-                "new.csv", io.BytesIO(content), file_format_with(chosen.files, {"columns": columns}), user
-            )
-
-        with pytest.raises(BadFile, match=r"^new\.csv has no values for category.*'branche' \(not a number\)"):
-            upload("")
-        assert uploads.recent(user) == []
-        assert upload("category=Branche").alerts == (fraudstream.score(later, model).decision != "allow").sum()
-        assert upload("category=").rows == len(later)
 
 
 def test_nothing_is_sent_to_kafka_from_a_file_that_lacks_an_input_of_the_live_model(detector, first_model, later):

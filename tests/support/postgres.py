@@ -59,7 +59,7 @@ def postgres_server():
         layout = ["--encoding=UTF8", "--locale=C", "--no-sync", server.data]
         subprocess.run([*as_user, programs / "initdb", *account, *layout], check=True)
         options = [f"--port={port}", "--listen_addresses=127.0.0.1", "--unix_socket_directories=", "--fsync=off"]
-        child = Child([*as_user, programs / "postgres", "-D", server.data, *options], folder / "log")
+        server.child = child = Child([*as_user, programs / "postgres", "-D", server.data, *options], folder / "log")
         try:
             eventually(lambda: not child.running or server.answers())
             assert child.running, child.log_tail()

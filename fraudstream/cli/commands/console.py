@@ -1,6 +1,5 @@
 """Commands for users, rules and lists."""
 
-import getpass
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from fraudstream.cli.audit import operator
 from fraudstream.cli.context import connect, load_settings
 from fraudstream.cli.terminal import AsJson, show, stderr
 from fraudstream.console.auth.roles import Role
@@ -16,7 +16,10 @@ from fraudstream_schemas.errors import BadFile, importing_extra
 
 if TYPE_CHECKING:
     from fraudstream.console.auth.accounts import Accounts, Credentials
+    from fraudstream.console.rules.lists import ListStore
+    from fraudstream.console.rules.publisher import Published
     from fraudstream.console.rules.store import RuleStore
+    from fraudstream_schemas.control import Rule
 
 app = typer.Typer()
 users, rules, lists = (typer.Typer(no_args_is_help=True) for _ in range(3))
@@ -37,21 +40,21 @@ NotCardNumbers = Annotated[
 def add_user(name: str, role: Annotated[Role, typer.Option()], as_json: AsJson = False) -> None:
     """Add a user, and print their token and password once."""
     with _accounts() as accounts:
-        _show_once(accounts.add(name, role, _operator()), as_json)
+        _show_once(accounts.add(name, role, operator()), as_json)
 
 
 @users.command("reset")
 def reset_user(name: str, as_json: AsJson = False) -> None:
     """Replace a user's token and password, and end their sessions."""
     with _accounts() as accounts:
-        _show_once(accounts.reset(name, _operator()), as_json)
+        _show_once(accounts.reset(name, operator()), as_json)
 
 
 @users.command("link")
 def sign_in_link(name: str, as_json: AsJson = False) -> None:
     """Print a link that signs the user in once, within an hour."""
     with _accounts() as accounts:
-        link = accounts.link(name, load_settings().listen, _operator())
+        link = accounts.link(name, load_settings().console_url, operator())
     show({"link": link}, as_json, link)
 
 
@@ -59,7 +62,7 @@ def sign_in_link(name: str, as_json: AsJson = False) -> None:
 def remove_user(name: str, as_json: AsJson = False) -> None:
     """Remove a user and release their claims. The audit trail keeps what they did."""
     with _accounts() as accounts:
-        accounts.remove(name, _operator())
+        accounts.remove(name, operator())
     show({"removed": name}, as_json)
 
 
@@ -67,7 +70,7 @@ def remove_user(name: str, as_json: AsJson = False) -> None:
 def list_users(as_json: AsJson = False) -> None:
     """List the users and their roles."""
     with _accounts() as accounts:
-        found = accounts.all()
+        found = [{"name": user.name, "role": user.role} for user in accounts.all()]
     show({"count": len(found), "users": found}, as_json)
 
 
@@ -97,24 +100,34 @@ def add_rule(
     """Publish a rule."""
     from fraudstream_schemas.control import Rule
 
-    with _store() as store:
-        version = store.put_rule(Rule(name, condition, action, shadow, _operator()), replace, not_card_numbers)
-    show({"version": version}, as_json)
+    rule = Rule(name, condition, action, shadow, operator())
+    with _stores() as (store, _):
+        _show_published(store.put_rule(rule, name if replace else "", not_card_numbers), as_json)
 
 
 @rules.command("remove")
 def remove_rule(name: str, as_json: AsJson = False) -> None:
     """Remove a rule."""
-    with _store() as store:
-        show({"version": store.remove_rule(name, _operator())}, as_json)
+    with _stores() as (store, _):
+        _show_published(store.remove_rule(name, operator()), as_json)
+
+
+@rules.command("require-approval")
+def require_approval(as_json: AsJson = False) -> None:
+    """Require two admins for a rule that declines. Only two admins in the console can end this."""
+    with _stores() as (store, _):
+        _show_published(store.require_approval(True, operator()), as_json)
 
 
 @rules.command("list")
 def list_rules(as_json: AsJson = False) -> None:
     """List the rules."""
-    with _store() as store:
+    with _stores() as (store, _):
         published = store.read()
-    show({"version": published.version, "rules": list(published.rules.values())}, as_json)
+    listed = {"version": published.version, "rules": list(map(_listed, published.rules.values()))}
+    if published.approvals.required:
+        listed["proposed"] = [_listed(each.rule) for each in published.approvals.proposals]
+    show(listed, as_json)
 
 
 @lists.command("add")
@@ -125,14 +138,15 @@ def add_entries(
     file: ValuesFile = None,
     duration: Annotated[str, typer.Option("--for", help="Such as 24h or 30d. Without it, for good.")] = "",
     note: str = "",
+    replace: Annotated[bool, typer.Option("--replace", help="Also replace entries that last longer.")] = False,
     not_card_numbers: NotCardNumbers = False,
     as_json: AsJson = False,
 ) -> None:
     """Put values on a list."""
-    with _store() as store:
+    with _stores() as (_, store):
         listed = _all_values(values, file)
-        version = store.add_entries(name, field, listed, duration, note, _operator(), not_card_numbers)
-    show({"version": version}, as_json)
+        published = store.add_entries(name, field, listed, duration, note, operator(), not_card_numbers, replace)
+    _show_published(published, as_json)
 
 
 @lists.command("remove")
@@ -140,8 +154,8 @@ def remove_entries(
     values: Values = None, field: Field = "card_id", file: ValuesFile = None, as_json: AsJson = False
 ) -> None:
     """Take values off whichever list holds them."""
-    with _store() as store:
-        show({"version": store.remove_entries(field, _all_values(values, file), _operator())}, as_json)
+    with _stores() as (_, store):
+        _show_published(store.remove_entries(field, _all_values(values, file), operator()), as_json)
 
 
 @lists.command("show")
@@ -151,9 +165,9 @@ def show_entries(
     as_json: AsJson = False,
 ) -> None:
     """Show the newest entries."""
-    with _store() as store:
-        published = store.read()
-    _, found = store.search(published.entries, search)
+    with _stores() as (rule_store, store):
+        published = rule_store.read()
+        _, found = store.search(published.entries, search)
     show({"version": published.version, "count": len(found), "entries": found[:limit].to_pylist()}, as_json)
 
 
@@ -167,22 +181,25 @@ def _accounts() -> Iterator["Accounts"]:
 
 
 @contextmanager
-def _store() -> Iterator["RuleStore"]:
+def _stores() -> Iterator[tuple["RuleStore", "ListStore"]]:
     with importing_extra("console"):
         from fraudstream.console.db.database import Database
+        from fraudstream.console.rules.lists import ListStore
+        from fraudstream.console.rules.publisher import Publisher
         from fraudstream.console.rules.store import RuleStore
 
         kafka = connect(make_topics=True)
     with closing(Database(kafka.settings)) as database:
-        yield RuleStore(kafka, database)
+        yield RuleStore(publisher := Publisher(kafka, database)), ListStore(publisher)
 
 
-def _operator() -> str:
-    """Returns the name for the audit trail. Its colon keeps it apart from every console user's name."""
-    try:
-        return f"shell:{getpass.getuser()}"
-    except (KeyError, OSError):  # A container's user often has no name.
-        return "shell:unknown"
+def _listed(rule: "Rule") -> dict[str, object]:
+    return {name: getattr(rule, name) for name in ("name", "condition", "action", "shadow", "author")}
+
+
+def _show_published(published: "Published", as_json: bool) -> None:
+    show({"version": published.version}, as_json)
+    stderr.print(published.summary, soft_wrap=True)
 
 
 def _show_once(credentials: "Credentials", as_json: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fraudstream.cli.audit import audit_trail
 from fraudstream.cli.context import card_tokens, connect, data_dir, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
 from fraudstream.cli.model_options import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
@@ -34,6 +35,7 @@ def train(
     from fraudstream.evaluation.inspection import training_notes
     from fraudstream.offline.files import train_file
     from fraudstream_core.pan.key_check import checked_tokens
+    from fraudstream_core.pan.masking import masked
     from fraudstream_retrainer.deployment.manual import promote as make_live
     from fraudstream_retrainer.deployment.registry import ModelRecord
 
@@ -50,7 +52,9 @@ def train(
         origin = version, manifest.training.as_of, f"train {file.name}{kind}"
         home.registry.register(ModelRecord(*origin, promoted=False, why="trained without --promote"))
         if promote:
-            make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(wall_clock_ms())}")
+            with audit_trail(settings) as record:
+                make_live(kafka, home.registry, version, f"promoted by hand at {to_datetime(wall_clock_ms())}")
+                record("promoted a model", f"{version}, trained on {masked(file.name)}")
             home.registry.register(ModelRecord(*origin, promoted=True, why="promoted by hand"))
             home.submit_import(folder)
     result = {

@@ -1,17 +1,21 @@
 """The models command."""
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fraudstream.cli.audit import audit_trail
 from fraudstream.cli.context import connect, data_dir, load_settings
 from fraudstream.cli.terminal import AsJson, show
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
 if TYPE_CHECKING:
+    from fraudstream.settings import Settings
     from fraudstream_core.control.release_history import ReleaseHistory
+    from fraudstream_core.kafka.cluster import Kafka
     from fraudstream_retrainer.deployment.registry import ModelRegistry
 
 log = logging.getLogger(__name__)
@@ -50,7 +54,11 @@ def promote(version: Annotated[str, typer.Argument(help=_VERSION_HELP)], as_json
     """Make a model live."""
     from fraudstream_retrainer.deployment import manual
 
-    show(_state(manual.promote(connect(), _registry(), version, f"promoted {_by_hand()}")), as_json)
+    _change(
+        "promoted a model",
+        lambda kafka, registry: manual.promote(kafka, registry, version, f"promoted {_by_hand()}"),
+        as_json,
+    )
 
 
 @models.command()
@@ -58,7 +66,7 @@ def rollback(as_json: AsJson = False) -> None:
     """Bring back the model that the live one replaced."""
     from fraudstream_retrainer.deployment import manual
 
-    show(_state(manual.roll_back(connect(), _registry(), _by_hand())), as_json)
+    _change("rolled back the model", lambda kafka, registry: manual.roll_back(kafka, registry, _by_hand()), as_json)
 
 
 @models.command()
@@ -66,7 +74,9 @@ def pin(version: Annotated[str | None, typer.Argument(help=_VERSION_HELP)] = Non
     """Keep the retrainer from replacing the live model, or from replacing VERSION, which is made live."""
     from fraudstream_retrainer.deployment import manual
 
-    show(_state(manual.pin(connect(), _registry(), version, f"pinned {_by_hand()}")), as_json)
+    _change(
+        "pinned a model", lambda kafka, registry: manual.pin(kafka, registry, version, f"pinned {_by_hand()}"), as_json
+    )
 
 
 @models.command()
@@ -74,7 +84,16 @@ def unpin(as_json: AsJson = False) -> None:
     """Let the retrainer replace the live model again."""
     from fraudstream_retrainer.deployment import manual
 
-    show(_state(manual.unpin(connect(), _registry())), as_json)
+    _change("unpinned a model", manual.unpin, as_json)
+
+
+def _change(action: str, change: "Callable[[Kafka[Settings], ModelRegistry], ReleaseHistory]", as_json: bool) -> None:
+    """Makes the change, and audits it with the model that is live afterwards."""
+    kafka = connect()
+    with audit_trail(kafka.settings) as record:
+        history = change(kafka, _registry())
+        record(action, history.live.model if history.live else "")
+    show(_state(history), as_json)
 
 
 def _registry() -> "ModelRegistry":

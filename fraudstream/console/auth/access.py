@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Path, Request
+from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 from starlette.types import Message
 
@@ -24,7 +25,7 @@ _FORM_OVERHEAD_BYTES = 4096
 PathId = Annotated[int, Path(ge=1, lt=2**63)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RequestContext:
     """What a route is given: the request, the shared objects, the authenticated user and the posted form."""
 
@@ -32,6 +33,8 @@ class RequestContext:
     console: Console
     user: User
     form: FormData
+    # The session's secret or the bearer token.
+    secret: str
 
     def field(self, name: str) -> str:
         return text_field(self.form, name)
@@ -67,6 +70,9 @@ class RequireRole:
             user = await asyncio.to_thread(console.accounts.by_token, token.strip())
         else:
             user = await asyncio.to_thread(console.accounts.by_session, session) if session else None
+        if user and not user.is_local:
+            # The provider may be slow, and must not hold up the threads that decisions need.
+            user = await run_in_threadpool(console.sso.confirmed_user, session) if console.sso and session else None
         if user is None:
             raise Unauthorized("Sign in, or send a valid token as `Authorization: Bearer TOKEN`")
         request.state.user = user
@@ -78,7 +84,7 @@ class RequireRole:
         try:
             if is_write and session:
                 require_csrf(form, session)
-            yield RequestContext(request, console, user, form)
+            yield RequestContext(request, console, user, form, session or token.strip())
         finally:
             await form.close()
 

@@ -3,31 +3,35 @@
 import hashlib
 import re
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from threading import Semaphore
+from typing import Any
 
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, insert, select, update
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.db.database import Database, upsert
-from fraudstream.console.db.tables import cases, sessions, users
+from fraudstream.console.db.tables import cases, sessions, uploads, users
 from fraudstream.console.errors import Conflict, NotFound, RequestError
 from fraudstream_core.pan.masking import masked
 from fraudstream_schemas.time import HOUR_MS, wall_clock_ms
 
 MIN_PASSWORD_LENGTH = 12
 SESSION_MS, TICKET_MS = 12 * HOUR_MS, HOUR_MS
-_SESSION, _TICKET = "session", "ticket"
-_BY_TOKEN = select(users.c.name, users.c.role).where(users.c.token_hash == bindparam("hash"))
+SESSION, _TICKET = "session", "ticket"
+_BY_TOKEN = select(users).where(users.c.token_hash == bindparam("hash"))
 
 
 @dataclass(frozen=True)
 class User:
     name: str
     role: Role
+    # Otherwise the identity provider signs them in and gives their role.
+    is_local: bool = True
 
     @property
     def is_admin(self) -> bool:
@@ -57,15 +61,13 @@ class Accounts:
             raise RequestError("A user's name stays in the audit trail, so it cannot look like a card's number")
         credentials, hashes = self._new_secrets(name, role)
         with self._database.writing() as connection:
-            new = upsert(connection, users).values(name=name, role=role, **hashes).on_conflict_do_nothing()
-            if not connection.scalar(new.returning(users.c.name)):
+            if not insert_user(connection, name, role, by, hashes):
                 raise Conflict(f"The user {name} exists. `fraudstream users reset {name}` gives it new secrets.")
-            audit.record(connection, by, "added a user", f"{name}, as {role}")
         return credentials
 
     def reset(self, name: str, by: str) -> Credentials:
         """Replaces the user's token and password, and ends their sessions."""
-        credentials, hashes = self._new_secrets(name, self._get(name).role)
+        credentials, hashes = self._new_secrets(name, self._get_local(name).role)
         with self._database.writing() as connection:
             connection.execute(update(users).where(users.c.name == name).values(hashes))
             connection.execute(delete(sessions).where(sessions.c.name == name))
@@ -81,7 +83,7 @@ class Accounts:
 
     def all(self) -> list[User]:
         with self._database.reading() as connection:
-            return [User(row.name, Role(row.role)) for row in connection.execute(select(users).order_by("name"))]
+            return list(map(_user, connection.execute(select(users).order_by("name"))))
 
     def set_password(self, name: str, password: str) -> str:
         """Sets the password, ends the user's sessions, and returns the secret of a new session."""
@@ -92,7 +94,7 @@ class Accounts:
             connection.execute(update(users).where(users.c.name == name).values(password_hash=password_hash))
             connection.execute(delete(sessions).where(sessions.c.name == name))
             audit.record(connection, name, "changed their password")
-            return _issue_secret(connection, _SESSION, name, SESSION_MS)
+            return issue_secret(connection, SESSION, name, SESSION_MS)
 
     def has_password(self, name: str, password: str) -> bool:
         with self._database.reading() as connection:
@@ -113,19 +115,19 @@ class Accounts:
         with self._database.writing() as connection:
             if is_correct:
                 audit.record(connection, name, "signed in")
-                return _issue_secret(connection, _SESSION, name, SESSION_MS)
+                return issue_secret(connection, SESSION, name, SESSION_MS)
             # An unknown name may be a password typed in the wrong box.
             if connection.scalar(select(users.c.name).where(users.c.name == name)):
                 audit.record(connection, name, "failed to sign in")
         return None
 
-    def link(self, name: str, address: str, by: str) -> str:
+    def link(self, name: str, console_url: str, by: str) -> str:
         """Returns a URL with a ticket that signs the user in once."""
-        if self._get(name).role == Role.service:
+        if self._get_local(name).role == Role.service:
             raise RequestError(f"{name} is a service, which uses the HTTP API and not the pages")
         with self._database.writing() as connection:
             audit.record(connection, by, "made a sign-in link", name)
-            return f"http://{address}/sign-in?ticket={_issue_secret(connection, _TICKET, name, TICKET_MS)}"
+            return f"{console_url}/sign-in?ticket={issue_secret(connection, _TICKET, name, TICKET_MS)}"
 
     def redeem(self, ticket: str) -> str | None:
         """Exchanges a sign-in link's ticket for a session's secret. Returns None if it is used or expired."""
@@ -134,47 +136,67 @@ class Accounts:
             if not (name := connection.scalar(use_ticket)):
                 return None
             audit.record(connection, name, "signed in", "by a link")
-            return _issue_secret(connection, _SESSION, name, SESSION_MS)
+            return issue_secret(connection, SESSION, name, SESSION_MS)
 
     def sign_out(self, session: str) -> None:
         with self._database.writing() as connection:
-            connection.execute(delete(sessions).where(sessions.c.secret_hash == _hashed(session)))
+            connection.execute(delete(sessions).where(sessions.c.secret_hash == hashed(session)))
 
     def by_session(self, secret: str) -> User | None:
         with self._database.reading() as connection:
-            row = connection.execute(select(users).join(sessions).where(_is_valid(_SESSION, secret))).first()
-        return User(row.name, Role(row.role)) if row else None
+            row = connection.execute(select(users).join(sessions).where(_is_valid(SESSION, secret))).first()
+        return _user(row) if row else None
 
     def by_token(self, token: str) -> User | None:
         with self._database.reading() as connection:
-            row = connection.execute(_BY_TOKEN, {"hash": _hashed(token)}).first()
-        return User(row.name, Role(row.role)) if row else None
+            row = connection.execute(_BY_TOKEN, {"hash": hashed(token)}).first()
+        return _user(row) if row else None
 
     def _get(self, name: str) -> User:
         if user := next((user for user in self.all() if user.name == name), None):
             return user
         raise NotFound(f"There is no user {name}; `fraudstream users list` shows them")
 
+    def _get_local(self, name: str) -> User:
+        if not (user := self._get(name)).is_local:
+            raise RequestError(f"{name} signs in only through the identity provider")
+        return user
+
     def _new_secrets(self, name: str, role: Role) -> tuple[Credentials, dict[str, str | None]]:
         token = f"fs_{secrets.token_urlsafe(32)}"
         password = None if role == Role.service else secrets.token_hex(12)
-        hashes = {"token_hash": _hashed(token), "password_hash": password and self._hasher.hash(password)}
+        hashes = {"token_hash": hashed(token), "password_hash": password and self._hasher.hash(password)}
         return Credentials(name, role, token, password), hashes
 
 
-def _issue_secret(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
+def insert_user(connection: Connection, name: str, role: Role, by: str, columns: Mapping[str, str | None]) -> bool:
+    """Adds a user, unless the name is taken."""
+    new = upsert(connection, users).values(name=name, role=role, **columns).on_conflict_do_nothing()
+    if not connection.scalar(new.returning(users.c.name)):
+        return False
+    # A removed user may have had this name, and their uploads are not this one's to see.
+    connection.execute(update(uploads).where(uploads.c.who == name).values(who=""))
+    audit.record(connection, by, "added a user", f"{name}, as {role}")
+    return True
+
+
+def issue_secret(connection: Connection, kind: str, name: str, lifetime_ms: int) -> str:
     secret = secrets.token_urlsafe(32)
     connection.execute(delete(sessions).where(sessions.c.expires_ms < wall_clock_ms()))
-    row = {"secret_hash": _hashed(secret), "kind": kind, "name": name, "expires_ms": wall_clock_ms() + lifetime_ms}
+    row = {"secret_hash": hashed(secret), "kind": kind, "name": name, "expires_ms": wall_clock_ms() + lifetime_ms}
     connection.execute(insert(sessions).values(row))
     return secret
 
 
+def _user(row: Row[Any]) -> User:
+    return User(row.name, Role(row.role), is_local=row.subject is None)
+
+
 def _is_valid(kind: str, secret: str) -> ColumnElement[bool]:
     is_unexpired = sessions.c.expires_ms > wall_clock_ms()
-    return (sessions.c.secret_hash == _hashed(secret)) & (sessions.c.kind == kind) & is_unexpired
+    return (sessions.c.secret_hash == hashed(secret)) & (sessions.c.kind == kind) & is_unexpired
 
 
-def _hashed(secret: str) -> str:
+def hashed(secret: str) -> str:
     """Hashes a random secret. With 256 bits it cannot be guessed, so a fast hash will do."""
     return hashlib.sha256(secret.encode()).hexdigest()

@@ -2,6 +2,9 @@
 
 from enum import StrEnum
 
+# The name of whoever runs a command begins with this. No console user's name can.
+SHELL = "shell:"
+
 
 class Role(StrEnum):
     analyst = "analyst"

@@ -1,163 +1,179 @@
-"""Validates, publishes and audits changes to the rules and lists, which are stored only on the control topic."""
+"""Validates changes to the rules. Where a second admin must approve a rule that declines, every way leads past here."""
 
 import re
-from collections.abc import Callable, Collection
-from threading import Lock
+from collections.abc import Mapping
 
-import msgspec
-import pyarrow as pa
-import pyarrow.compute as pc
+from msgspec.structs import replace
 
-from fraudstream.console.auth import audit
-from fraudstream.console.card_values import checked_condition, safe_search_text, stored_values
-from fraudstream.console.db.database import Database
-from fraudstream.console.errors import Conflict, NotFound, RequestError, TooLarge
-from fraudstream.console.redaction import redacted
-from fraudstream.settings import Settings
-from fraudstream_core.control.records import control_records
-from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.transport import Fenced
-from fraudstream_core.pan.key_check import checked_tokens
-from fraudstream_schemas.columns import TEXT_FIELDS, TIME
-from fraudstream_schemas.control import ControlRecord, Rule, Rules
+from fraudstream.console.auth.roles import SHELL
+from fraudstream.console.card_values import checked_condition
+from fraudstream.console.errors import Conflict, Forbidden, NotFound, RequestError, TooLarge, require_unchanged
+from fraudstream.console.rules.publisher import Change, Published, Publisher, require_one_of
+from fraudstream_schemas.control import Approvals, Proposal, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
-from fraudstream_schemas.limits import MAX_TEXT_LENGTH
-from fraudstream_schemas.time import Duration, wall_clock_ms
 from fraudstream_scorer.rules.conditions import Conditions
 from fraudstream_scorer.rules.hashing import TextHasher
-from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
-from fraudstream_scorer.rules.store import RuleSet, list_records, rules_transaction
+from fraudstream_scorer.rules.store import RuleSet
 
-MAX_RULES, MAX_ENTRIES = 200, 1_000_000
-
-
-def get_rule(rule_set: RuleSet, name: str) -> Rule:
-    if name not in rule_set.rules:
-        raise NotFound(f"There is no rule {name}")
-    return rule_set.rules[name]
+MAX_RULES = 200
 
 
 class RuleStore:
-    """Each method that changes the rules or lists returns the new version."""
+    """Each method takes what a page showed as `seen`, and refuses the change if that is out of date."""
 
-    def __init__(self, kafka: Kafka[Settings], database: Database) -> None:
-        self._kafka, self._database, self._lock = kafka, database, Lock()
-        self._tokens = checked_tokens(kafka)
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher, self._tokens, self.read = publisher, publisher.tokens, publisher.read
 
-    def read(self) -> RuleSet:
-        return RuleSet.read(self._kafka)
+    def state(self, rule: Rule | None) -> dict[str, str]:
+        """Returns what a page shows of a rule, for `require_unchanged`."""
+        if rule is None:
+            return {"The condition": "gone"}
+        return {"The condition": rule.condition, "The action": rule.action, "The mode": _mode(rule)}
 
-    def search(self, entries: pa.Table, typed: str) -> tuple[str, pa.Table]:
-        """Returns the search with its card numbers tokenised, and the list entries that contain it."""
-        text = safe_search_text(typed, self._tokens, lambda text: len(_containing(entries, text)) > 0)
-        return text, _containing(entries, text)
+    def proposal_state(self, proposal: Proposal) -> dict[str, str]:
+        replaced = proposal.replaces.name if proposal.replaces else "none"
+        return self.state(proposal.rule) | {"The rule that it replaces": replaced}
 
-    def put_rule(self, rule: Rule, replace: bool = False, not_card_numbers: bool = False) -> int:
+    def put_rule(
+        self, rule: Rule, replacing: str = "", not_card_numbers: bool = False, seen: Mapping[str, str] = {}
+    ) -> Published:
+        """Publishes the rule, in place of the one named `replacing` if there is one. It may have another name."""
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", rule.name):
             raise RequestError("A rule's name has from 1 to 64 letters, digits, dashes and underscores")
         if self._tokens.masked(rule.name) != rule.name:
             raise RequestError("A rule's name is on every decision that it makes, so it cannot hold a card number")
-        condition = checked_condition(rule.condition, self._tokens, not_card_numbers)
-        rule = msgspec.structs.replace(rule, condition=condition)
-        _require_one_of("action", rule.action, ACTIONS)
-        Conditions(TextHasher(bytes)).add(rule.condition, self._kafka.settings.feature_set)
+        require_one_of("action", rule.action, ACTIONS)
 
-        def change(before: RuleSet) -> list[ControlRecord]:
-            if rule.name in before.rules and not replace:
-                raise Conflict(f"There is a rule {rule.name} already. Replace that one, or choose another name.")
-            if len(rules := before.rules | {rule.name: rule}) > MAX_RULES:
-                raise TooLarge(f"There are {MAX_RULES} rules, which is the limit")
-            return [Rules(before.version + 1, tuple(rules.values()))]
+        def build(before: RuleSet) -> Change:
+            require_unchanged(seen, self.state(old := before.rules.get(replacing)))
+            return _put_or_propose(before, self._checked(rule, not_card_numbers), old)
 
-        action = "published a shadow rule" if rule.shadow else "published a rule"
-        return self._publish(change, rule.author, action, f"{rule.name}: {rule.action} if {rule.condition}")
+        return self._publisher.publish(rule.author, build)
 
-    def remove_rule(self, name: str, by: str) -> int:
-        def change(before: RuleSet) -> list[ControlRecord]:
-            removed = get_rule(before, name)
-            return [Rules(before.version + 1, tuple(rule for rule in before.rules.values() if rule != removed))]
+    def set_mode(self, name: str, shadow: bool, by: str, seen: Mapping[str, str] = {}) -> Published:
+        def build(before: RuleSet) -> Change:
+            old = self._unchanged_rule(before, name, seen)
+            rule = replace(old, shadow=shadow, author=by)
+            # Even a rule that would be refused today can be taken out of force.
+            return _put_or_propose(before, rule if shadow else self._checked(rule, not_card_numbers=True), old)
 
-        return self._publish(change, by, "removed a rule", name)
+        return self._publisher.publish(by, build)
 
-    def add_entries(
-        self, name: str, field: str, values: Collection[str], ttl: str, note: str, by: str, not_card_numbers: bool
-    ) -> int:
-        """Puts the values on the list `name`, replacing their entries on any list, and drops expired entries."""
-        _require_one_of("list", name, LIST_NAMES)
-        listed = _distinct(stored_values(field, _lines(field, values), self._tokens, not_card_numbers, "Line {}"))
-        if len(note) > MAX_TEXT_LENGTH:
-            raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
-        expiry = pa.scalar(wall_clock_ms() + _ttl_ms(ttl) if ttl else None, TIME)
-        same = {"list": name, "field": field, "expires_at": expiry, "note": self._tokens.masked(note), "author": by}
-        new = pa.table({key: pa.repeat(each, len(listed)) for key, each in same.items()} | {"value": listed}, ENTRIES)
+    def remove_rule(self, name: str, by: str, seen: Mapping[str, str] = {}) -> Published:
+        def build(before: RuleSet) -> Change:
+            removed = self._unchanged_rule(before, name, seen)
+            rules = Rules(before.version + 1, tuple(rule for rule in before.rules.values() if rule != removed))
+            return Change([rules], "removed a rule", _described(removed), f"The rule {name} is removed.")
 
-        def change(before: RuleSet) -> list[ControlRecord]:
-            kept = _without(before.entries, field, listed)
-            kept = kept.filter(pc.greater(kept["expires_at"], pa.scalar(wall_clock_ms(), TIME)).fill_null(True))
-            if len(new) + len(kept) > MAX_ENTRIES:
-                raise TooLarge(f"The lists would hold {len(new) + len(kept):,} entries; the limit is {MAX_ENTRIES:,}")
-            return list_records(before.version + 1, pa.concat_tables([new, kept]))
+        return self._publisher.publish(by, build)
 
-        detail = f"{_describe(field, listed)}, {f'for {ttl}' if ttl else 'for good'}"
-        return self._publish(change, by, f"added to the {name} list", detail)
+    def approve(self, name: str, by: str, seen: Mapping[str, str] = {}) -> Published:
+        def build(before: RuleSet) -> Change:
+            proposal = self._unchanged_proposal(before, name, seen)
+            _require_second_admin(proposal.rule.author, by)
+            if (old := proposal.replaces) and self.state(old) != self.state(before.rules.get(old.name)):
+                raise Conflict(f"The rule {old.name} has changed since this was proposed. Reject it, and propose anew.")
+            put = _put(before, self._checked(proposal.rule, not_card_numbers=True), old and before.rules[old.name])
+            detail = f"{put.detail}; proposed by {proposal.rule.author}"
+            return Change([*put.records, _without(before.approvals, name)], "approved a rule", detail, put.summary)
 
-    def remove_entries(self, field: str, values: Collection[str], by: str) -> int:
-        listed = _distinct(self._tokens.tokenise_column(field, _lines(field, values)))
+        return self._publisher.publish(by, build)
 
-        def change(before: RuleSet) -> list[ControlRecord]:
-            if len(kept := _without(before.entries, field, listed)) == len(before.entries):
-                raise NotFound(f"No list holds {_describe(field, listed)}")
-            return list_records(before.version + 1, kept)
+    def reject(self, name: str, by: str, seen: Mapping[str, str] = {}) -> Published:
+        def build(before: RuleSet) -> Change:
+            rule = self._unchanged_proposal(before, name, seen).rule
+            verb = "withdrew" if rule.author == by else "rejected"
+            records = [_without(before.approvals, name)]
+            return Change(records, f"{verb} a proposed rule", _described(rule), f"You {verb} the proposal {name}.")
 
-        return self._publish(change, by, "removed from the lists", _describe(field, listed))
+        return self._publisher.publish(by, build)
 
-    def _publish(self, change: Callable[[RuleSet], list[ControlRecord]], by: str, action: str, detail: str) -> int:
-        try:
-            with self._lock, rules_transaction(self._kafka) as output:
-                output.add(control_records(self._kafka, change(before := self.read())))
-        except Fenced as error:
-            raise Conflict(f"Someone else changed the rules or lists at the same moment. Try again. {error}") from error
-        with self._database.writing() as connection:
-            audit.record(connection, by, action, f"{redacted(detail, self._tokens)} (version {before.version + 1})")
-        return before.version + 1
+    def require_approval(self, required: bool, by: str) -> Published:
+        """One admin can begin the requirement, or cancel a request to end it. Ending it takes two."""
 
+        def build(before: RuleSet) -> Change:
+            approvals = replace(before.approvals, required=True, ending_by=None)
+            if required:
+                return Change([approvals], "required approval", "", "A rule that declines needs a second admin.")
+            if before.approvals.required and not before.approvals.ending_by:
+                summary = "Approval stays required until a second admin agrees."
+                return Change([replace(approvals, ending_by=by)], "asked to end approval", "", summary)
+            if asked_by := before.approvals.ending_by:
+                _require_second_admin(asked_by, by)
+            detail = f"as {asked_by} asked" if asked_by else ""
+            return Change([Approvals()], "ended approval", detail, "A rule that declines needs no second admin.")
 
-def _lines(field: str, values: Collection[str]) -> pa.Array:
-    """Checks the field and each value's length. Blank values stay, so that an error gives the right line number."""
-    _require_one_of("field", field, TEXT_FIELDS)
-    lines = pa.array(values, pa.string())
-    if (too_long := pc.greater(pc.utf8_length(lines), MAX_TEXT_LENGTH)).true_count:
-        raise TooLarge(f"Line {pc.index(too_long, True).as_py() + 1} is longer than {MAX_TEXT_LENGTH} characters")
-    return lines
+        return self._publisher.publish(by, build)
 
+    def _checked(self, rule: Rule, not_card_numbers: bool) -> Rule:
+        rule = replace(rule, condition=checked_condition(rule.condition, self._tokens, not_card_numbers))
+        Conditions(TextHasher(bytes)).add(rule.condition, self._publisher.kafka.settings.feature_set)
+        return rule
 
-def _distinct(values: pa.Array) -> pa.Array:
-    distinct = values.filter(pc.not_equal(values, "")).unique()
-    if not 0 < len(distinct) <= MAX_ENTRIES:
-        raise RequestError(f"Give from 1 to {MAX_ENTRIES:,} values")
-    return distinct
+    def _unchanged_rule(self, before: RuleSet, name: str, seen: Mapping[str, str]) -> Rule:
+        require_unchanged(seen, self.state(before.rules.get(name)))
+        if name not in before.rules:
+            raise NotFound(f"There is no rule {name}")
+        return before.rules[name]
 
-
-def _ttl_ms(ttl: str) -> int:
-    try:
-        return Duration(ttl).ms
-    except ValueError as error:
-        raise RequestError(str(error)) from error
+    def _unchanged_proposal(self, before: RuleSet, name: str, seen: Mapping[str, str]) -> Proposal:
+        if not (proposal := _proposal(before.approvals, name)):
+            raise NotFound(f"No rule {name} waits for approval. Someone may have approved or rejected it.")
+        require_unchanged(seen, self.proposal_state(proposal))
+        return proposal
 
 
-def _containing(entries: pa.Table, text: str) -> pa.Table:
-    return entries.filter(pc.match_substring(entries["value"], text, ignore_case=True))
+def _put_or_propose(before: RuleSet, rule: Rule, old: Rule | None) -> Change:
+    """Puts the rule in place, or if it would decline payments in a way that nobody has approved, proposes it."""
+    put, is_in_force = _put(before, rule, old), bool(old and not old.shadow and _is_same(rule, old))
+    if not before.approvals.required or rule.action != "decline" or rule.shadow or is_in_force:
+        return put
+    if rule.author.startswith(SHELL):
+        raise Forbidden(
+            "A rule that declines needs two admins, and a command does not tell who runs it. "
+            "Add the rule with --shadow, and make it live in the console."
+        )
+    if (other := _proposal(before.approvals, rule.name)) and other.rule.author != rule.author:
+        raise Conflict(f"{other.rule.author} has proposed a rule {rule.name} already. Approve or reject that first.")
+    if len(proposals := (*_without(before.approvals, rule.name).proposals, Proposal(rule, old))) > MAX_RULES:
+        raise TooLarge(f"{MAX_RULES} rules wait for approval, which is the limit")
+    summary = f"The rule {rule.name} waits for a second admin. Until then nothing changes."
+    return Change([replace(before.approvals, proposals=proposals)], "proposed a rule", put.detail, summary)
 
 
-def _without(entries: pa.Table, field: str, values: pa.Array) -> pa.Table:
-    return entries.filter(pc.invert(pc.and_(pc.equal(entries["field"], field), pc.is_in(entries["value"], values))))
+def _put(before: RuleSet, rule: Rule, old: Rule | None) -> Change:
+    if before.rules.get(rule.name, old) != old:
+        raise Conflict(f"There is a rule {rule.name} already. Replace that one, or choose another name.")
+    rule = replace(rule, since=old.since if old and _is_same(rule, old) else before.version + 1)
+    rules = [rule if each == old else each for each in before.rules.values()] if old else [*before.rules.values(), rule]
+    if len(rules) > MAX_RULES:
+        raise TooLarge(f"There are {MAX_RULES} rules, which is the limit")
+    action = "published a shadow rule" if rule.shadow else "published a rule"
+    detail = _described(rule) + (f"; in place of the {_mode(old)} rule {_described(old)}" if old else "")
+    summary = f"The rule {rule.name} {'runs in shadow' if rule.shadow else 'is live'}."
+    return Change([Rules(before.version + 1, tuple(rules))], action, detail, summary)
 
 
-def _describe(field: str, values: pa.Array) -> str:
-    rest = f" and {len(values) - 20:,} more" if len(values) > 20 else ""
-    return f"{field} {', '.join(values[:20].to_pylist())}{rest}"
+def _require_second_admin(first: str, second: str) -> None:
+    if second == first:
+        raise Forbidden("You asked for this, so another admin must approve it")
 
 
-def _require_one_of(what: str, choice: str, choices: Collection[str]) -> None:
-    if choice not in choices:
-        raise RequestError(f"The {what} must be one of {', '.join(choices)}")
+def _proposal(approvals: Approvals, name: str) -> Proposal | None:
+    return next((each for each in approvals.proposals if each.rule.name == name), None)
+
+
+def _without(approvals: Approvals, name: str) -> Approvals:
+    return replace(approvals, proposals=tuple(each for each in approvals.proposals if each.rule.name != name))
+
+
+def _is_same(rule: Rule, other: Rule) -> bool:
+    return (rule.name, rule.condition, rule.action) == (other.name, other.condition, other.action)
+
+
+def _mode(rule: Rule) -> str:
+    return "shadow" if rule.shadow else "live"
+
+
+def _described(rule: Rule) -> str:
+    return f"{rule.name}: {rule.action} if {rule.condition}"

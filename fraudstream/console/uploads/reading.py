@@ -1,19 +1,21 @@
-"""Checks an uploaded file against the size limits, and reads it."""
+"""Checks an uploaded file against the size limits, reads it, and collects every question that it raises."""
 
+import codecs
 import csv
-import shutil
 import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
 
 import pyarrow as pa
-from pydantic import ValidationError
 
-from fraudstream.console.errors import RequestError, TooLarge
+from fraudstream.console.errors import TooLarge
+from fraudstream.console.uploads.choices import Choices, Piece, file_format, merged, pieces
+from fraudstream.console.uploads.columns import Column, applicable, describe, first_values, guessed_columns
+from fraudstream.offline.input_check import require_inputs
+from fraudstream_core.mapping.layouts import ALIASES
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.formats import open_source
@@ -21,54 +23,107 @@ from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.stream import Stream
 from fraudstream_schemas.errors import BadFile
 from fraudstream_schemas.time import wall_clock_ms
+from fraudstream_scorer.model.bundle import Bundle
 
 MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS = 50 * 2**20, 500_000
 _MAX_UNPACKED_BYTES = 10 * MAX_UPLOAD_BYTES
+_MAX_QUESTIONS = 8
+# `read_file` reports these with a better message.
+_UNREADABLE = (UnicodeError, OSError, EOFError, pa.ArrowException, csv.Error, zipfile.BadZipFile)
 
 
-def file_format_with(defaults: FileFormat, chosen: Mapping[str, str]) -> FileFormat:
-    """Returns the configured file format, overridden by the options chosen in the upload form."""
-    given: dict[str, object] = {name: value for name, value in chosen.items() if value}
-    if "columns" in given:
-        pairs = (pair.partition("=") for pair in chosen["columns"].split(","))
-        given["columns"] = defaults.columns | {field.strip(): name.strip() for field, _, name in pairs}
-    if "credit_marks" in given:
-        given["credit_marks"] = [mark.strip() for mark in chosen["credit_marks"].split(",")]
-    try:
-        return FileFormat.model_validate(defaults.model_dump() | given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestError(f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}") from error
+@dataclass
+class Reading:
+    """How a file was understood. While there are `questions`, the rest supposes the first answer to each."""
+
+    # The configured format with the user's choices.
+    format: FileFormat
+    questions: list[list[Piece]] = field(default_factory=list)
+    columns: list[Column] = field(default_factory=list)
+    stream: Stream | None = None
+
+    @property
+    def roles(self) -> list[str]:
+        """What a column can be read as: a field, or an attribute that is mapped or that a question asks for."""
+        asked = (role for question in self.questions for piece in question for role in piece.choices.get("columns", ()))
+        return list(dict.fromkeys((*ALIASES, *self.format.columns, *asked)))
 
 
-def read_upload(name: str, content: BinaryIO, file_format: FileFormat, tokens: CardTokens) -> Stream:
-    """Reads the upload from a temporary copy. Its `name` is used in messages, and never in a path."""
-    with TemporaryDirectory() as folder:
-        with (path := Path(folder, "uploaded-file")).open("wb") as copy:
-            shutil.copyfileobj(content, copy)
-        try:
-            _require_small(path, file_format)
-            stream = read_file(path, wall_clock_ms(), config=file_format, tokens=tokens)
-        except BadFile as error:
-            raise BadFile(tokens.masked(str(error).replace(str(path), path.name).replace(path.name, name))) from None
-    stream.notes[:] = [note.replace(path.name, name) for note in stream.notes]
+def read_upload(
+    name: str, content: bytes, configured: FileFormat, choices: Choices, bundle: Bundle, tokens: CardTokens
+) -> Reading:
+    """Reads the upload for this model. The reader stops at a question, so this supposes an answer and reads again."""
+    with _temporary_copy(content) as path:
+        configured = _with_likely_encoding(path, configured)
+        reading, supposed = Reading(file_format(configured, choices)), choices
+        while len(reading.questions) < _MAX_QUESTIONS:
+            try:
+                _read(path, name, configured, supposed, tokens, reading)
+                assert reading.stream
+                require_inputs(reading.stream, bundle)
+                break
+            except BadFile as error:
+                question = pieces(tokens.masked(str(error).replace(str(path), path.name).replace(path.name, name)))
+            if question in reading.questions:
+                break
+            reading.questions.append(question)
+            if not (answer := next((piece.choices for piece in question if piece.choices), None)):
+                break
+            supposed = merged(supposed, answer)
+    return reading
+
+
+def _read(
+    path: Path, name: str, configured: FileFormat, choices: Choices, tokens: CardTokens, reading: Reading
+) -> None:
+    """Fills in the `reading` as far as it gets."""
+    config, reading.stream = file_format(configured, choices), None
+    with suppress(*_UNREADABLE):
+        _require_small(path, config)
+        source = open_source(path, config)
+        config, values = file_format(applicable(configured, source), choices), first_values(source)
+        guessed = guessed_columns(source, values, config)
+        config = file_format(config, {"columns": guessed})
+        reading.columns = describe(source, values, config, list(guessed), tokens)
+    stream = read_file(path, wall_clock_ms(), config=config, tokens=tokens)
     if not len(stream):
         raise BadFile(f"{name} has no usable rows. {' '.join(stream.skipped.reasons[:1])}")
-    return replace(stream, name=name)
+    reading.stream = replace(stream, name=name, notes=[note.replace(path.name, name) for note in stream.notes])
 
 
-def _require_small(path: Path, file_format: FileFormat) -> None:
+@contextmanager
+def _temporary_copy(content: bytes) -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "uploaded-file")).write_bytes(content)
+        yield path
+
+
+def _with_likely_encoding(path: Path, configured: FileFormat) -> FileFormat:
+    """Returns the format with UTF-16 or Windows' Western encoding, if the file is text in none that is configured."""
+    with path.open("rb") as file:
+        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    for encoding in (configured.encoding, "utf-16" if is_utf16 else "cp1252"):
+        config = configured.model_copy(update={"encoding": encoding})
+        try:
+            _require_small(path, config)
+        except UnicodeError:
+            continue
+        except (BadFile, *_UNREADABLE):
+            pass
+        return config
+    return configured
+
+
+def _require_small(path: Path, config: FileFormat) -> None:
     """Raises `TooLarge` at the first block past a limit, since a small file can unpack to more than the disk holds."""
     rows = size = 0
-    # `read_file` reports an unreadable file with a better message.
-    with suppress(UnicodeError, OSError, EOFError, pa.ArrowException, csv.Error, zipfile.BadZipFile):
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as workbook:
-                _require_within(0, sum(part.file_size for part in workbook.infolist()))
-        for block in open_source(path, file_format).blocks():
-            rows += len(block.rows) + len(block.malformed)
-            size += sum(each.nbytes for each in block.columns)
-            _require_within(rows, size)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as workbook:
+            _require_within(0, sum(part.file_size for part in workbook.infolist()))
+    for block in open_source(path, config).blocks():
+        rows += len(block.rows) + len(block.malformed)
+        size += sum(each.nbytes for each in block.columns)
+        _require_within(rows, size)
 
 
 def _require_within(rows: int, size: int) -> None:

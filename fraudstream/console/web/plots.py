@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from fraudstream.console.cases.card_history import Payment
 from fraudstream.console.cases.queries import StoredAlert
-from fraudstream.console.web.health_stats import Day
+from fraudstream.console.health.figures import Day
 from fraudstream.evaluation.reports.charts import Series, bar_chart, date, line_chart, number, percent
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.drift import DriftReport

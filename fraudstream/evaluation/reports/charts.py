@@ -19,6 +19,8 @@ Formatter = Callable[[float], str]
 COLOURS = ("#2f7ed8", "#e66100", "#1b9e77", "#b05fbf", "#c9a400", "#7f8c9a")
 _INK = "#7a8491"
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 22, 30, 42
+# The room that a character and a line of text take.
+_CHARACTER, _ROW = 7.2, 15
 
 # `Markup.format` escapes what it is given, so a user's text stays text.
 _TEXT = Markup('<text x="{:.1f}" y="{:.1f}" text-anchor="{}" fill="{}">{}</text>')
@@ -63,37 +65,37 @@ def line_chart(
     size: tuple[int, int] = (560, 280),
 ) -> Markup:
     """Draws the series, and `markers` as captioned vertical lines. With `x_label=date`, x is in milliseconds."""
-    width, height = size
+    legend, extra_height = _legend(series, y_title, size[0])
+    width, height, top = size[0], size[1] + extra_height, _TOP + extra_height
     xs = [x for each in series for x in each.x] or [0]
     ys = [0.0, *(y for each in series for y in each.y if y is not None and _is_finite(y))]
     y_ticks = _ticks(min(ys), max(ys), outward=True)
     to_x = _scale(min(xs), max(xs), _LEFT, width - _RIGHT)
-    to_y = _scale(y_ticks[0], y_ticks[-1], height - _BOTTOM, _TOP)
+    to_y = _scale(y_ticks[0], y_ticks[-1], height - _BOTTOM, top)
     unit = DAY_MS if x_label is date else 1
     x_ticks = [tick for tick in _ticks(min(xs) / unit, max(xs) / unit) if unit == 1 or tick == int(tick)]
 
-    elements = [_text((_LEFT + width) / 2, height - 6, x_title), _text(4, 14, y_title, "start")]
+    elements = [_text((_LEFT + width) / 2, height - 6, x_title), _text(4, 14, y_title, "start"), *legend]
     for tick in y_ticks:
         elements.append(_line(_LEFT, to_y(tick), width - _RIGHT, to_y(tick)))
         elements.append(_text(_LEFT - 8, to_y(tick) + 4, y_label(tick), "end"))
     elements += [_text(to_x(tick * unit), height - _BOTTOM + 17, x_label(tick * unit)) for tick in x_ticks]
     for level, (x, caption) in zip(cycle(range(4)), markers):
-        elements.append(_line(to_x(x), _TOP, to_x(x), height - _BOTTOM, 0.8))
-        elements.append(_text(to_x(x) + 4, _TOP + 12 + 13 * level, caption, "start"))
-    legend_end = width - _RIGHT
+        elements.append(_line(to_x(x), top, to_x(x), height - _BOTTOM, 0.8))
+        offset, anchor = (4, "start") if to_x(x) + 4 + _CHARACTER * len(caption) < width else (-4, "end")
+        elements.append(_text(to_x(x) + offset, top + 12 + 13 * level, caption, anchor))
     for each, colour in reversed(list(zip(series, cycle(COLOURS)))):
         for known, run in groupby(zip(each.x, each.y, strict=True), lambda point: _is_finite(point[1])):
             points = [(to_x(x), to_y(y or 0)) for x, y in run] if known else []
             elements += _draw(points, colour, each.style)
-        if len(series) > 1:
-            elements.append(_text(legend_end, 14, f"● {each.name}", "end", colour))
-            legend_end -= 7 * len(each.name) + 24
     return _svg(width, height, y_title or ", ".join(each.name for each in series), elements)
 
 
 def bar_chart(values: Mapping[str, float], title: str = "", label: Formatter = number, width: int = 560) -> Markup:
     """Draws horizontal bars in the order given. Negative ones run left, in another colour."""
-    names_width = min(width * 0.6, 7.2 * max(map(len, values), default=0) + 14)
+    names_width = _CHARACTER * max(map(len, values), default=0) + 14
+    # Long names widen the chart, which its page then scales down.
+    width = max(width, round(names_width) + 200)
     to_x = _scale(min([0, *values.values()]), max([0, *values.values()]), names_width, width - 70)
     top = 26 if title else 4
     elements = [_text(4, 14, title, "start")]
@@ -117,6 +119,17 @@ def correlation_chart(names: Sequence[str], correlations: Sequence[Sequence[floa
             colour, caption = COLOURS[int(value < 0)], f"{name} and {names[column]}: {value:+.2f}"
             elements.append(_CELL.format(left + column * cell, y, cell - 1, cell - 1, colour, abs(value), caption))
     return _svg(left + len(names) * cell, top + len(names) * cell, "Correlation", elements)
+
+
+def _legend(series: Sequence[Series], title: str, width: int) -> tuple[list[Markup], int]:
+    """Returns the names of several series, beside the title and then below it, and the height that this adds."""
+    elements, start, down = [], _CHARACTER * len(title) + 24, 0
+    for each, colour in zip(series if len(series) > 1 else (), cycle(COLOURS)):
+        if start + (length := _CHARACTER * len(each.name) + 24) > width:
+            start, down = 4, down + _ROW
+        elements.append(_text(start, 14 + down, f"● {each.name}", "start", colour))
+        start += length
+    return elements, down
 
 
 def _is_finite(value: float | None) -> bool:

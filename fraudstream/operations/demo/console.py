@@ -31,7 +31,7 @@ def open_console(detector: LocalDetector, address: tuple[str, int]) -> str:
     with closing(Database(settings)) as database:
         accounts = Accounts(database)
         admin = accounts.add(_USER, Role.admin, _USER)
-        link = accounts.link(_USER, settings.listen, _USER)
+        link = accounts.link(_USER, f"http://{settings.listen}", _USER)
     detector.start_roles("console")
     while True:
         detector.require_running()

@@ -9,7 +9,18 @@ from typing import NamedTuple
 
 from fastapi import APIRouter
 
-from fraudstream.console.web.pages import audit, case_actions, cases, health, lists, queue, rules, sign_in, uploads
+from fraudstream.console.web.pages import (
+    audit,
+    case_actions,
+    cases,
+    health,
+    lists,
+    queue,
+    rules,
+    sign_in,
+    single_sign_on,
+    uploads,
+)
 
 
 class Page(NamedTuple):
@@ -29,4 +40,5 @@ PAGES = (
     Page(uploads.router, "/uploads", "Score a file"),
     Page(audit.router, "/audit", "Audit", in_analyst_menu=False),
     Page(sign_in.router, "/sign-in", menu_label=None),
+    Page(single_sign_on.router, "/sign-in", menu_label=None),
 )

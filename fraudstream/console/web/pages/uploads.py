@@ -1,7 +1,9 @@
-"""The pages that score an uploaded file and show its result."""
+"""The pages that take a file, show how it was understood, and score it."""
 
 from typing import Annotated
+from zoneinfo import available_timezones
 
+import msgspec
 import pyarrow.compute as pc
 from fastapi import APIRouter, Depends, Query, Response
 from starlette.datastructures import UploadFile
@@ -9,47 +11,80 @@ from starlette.datastructures import UploadFile
 from fraudstream.console.auth.access import Analyst, RequestContext, RequireRole
 from fraudstream.console.auth.roles import Role
 from fraudstream.console.errors import RequestError
-from fraudstream.console.uploads.reading import MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS, file_format_with
+from fraudstream.console.uploads import choices
+from fraudstream.console.uploads.choices import OPTIONS, Choices
+from fraudstream.console.uploads.columns import FIRST_ROWS
+from fraudstream.console.uploads.drafts import Draft, Drafts
+from fraudstream.console.uploads.reading import MAX_UPLOAD_BYTES, MAX_UPLOAD_ROWS, Reading
 from fraudstream.console.uploads.scoring import KEPT_DAYS
 from fraudstream.console.web import plots
-from fraudstream.console.web.rendering import redirect, render
-from fraudstream_schemas.errors import FraudstreamError
+from fraudstream.console.web.forms import Done, once
+from fraudstream.console.web.rendering import render
 
 router = APIRouter()
 
 Uploader = Annotated[RequestContext, Depends(RequireRole(Role.analyst, max_form_bytes=MAX_UPLOAD_BYTES))]
 _PAGE_ROWS = 50
-_FORMAT_OPTIONS = (
-    "columns",
-    "date_order",
-    "time_unit",
-    "time_zone",
-    "repeated_hour",
-    "decimal",
-    "spending",
-    "credit_marks",
-    "encoding",
-    "sheet",
-    "skip_bad_rows",
-)
+
+
+class _Shown(msgspec.Struct):
+    """What the page of a draft showed, from which its form's changes are told."""
+
+    choices: Choices
+    options: dict[str, str]
+    headers: list[str]
+    roles: list[str]
 
 
 @router.get("/uploads")
 def uploads_page(ctx: Analyst) -> Response:
-    return _page(ctx)
+    limits = {"megabytes": MAX_UPLOAD_BYTES >> 20, "rows": MAX_UPLOAD_ROWS, "days": KEPT_DAYS}
+    return render(ctx.request, "uploads", uploads=ctx.console.uploads.recent(ctx.user), limits=limits)
 
 
 @router.post("/uploads")
-def score_file(ctx: Uploader) -> Response:
-    file = ctx.form.get("file")
-    try:
-        if not isinstance(file, UploadFile) or not file.filename:
-            raise RequestError("Choose a file")
-        file_format = file_format_with(ctx.console.settings.files, _chosen_options(ctx))
-        upload = ctx.console.uploads.score(file.filename[-200:], file.file, file_format, ctx.user)
-    except FraudstreamError as error:
-        return _page(ctx, error)
-    return redirect(f"/uploads/{upload.id}")
+@once
+def upload_file(ctx: Uploader) -> Response:
+    if not isinstance(file := ctx.form.get("file"), UploadFile) or not file.filename:
+        raise RequestError("Choose a file")
+    name, content = ctx.console.tokens.masked(file.filename[-200:]), file.file.read()
+    ctx.console.uploads.require_readable(name, content)
+    return Done(f"/uploads/drafts/{_drafts(ctx).add(name, content).id}")
+
+
+@router.get("/uploads/drafts/{draft_id}")
+def draft_page(ctx: Analyst, draft_id: str) -> Response:
+    reading = _read(ctx, draft := _drafts(ctx).get(draft_id))
+    options = {name: choices.option_text(reading.format, name) for name in OPTIONS}
+    shown = _Shown(
+        draft.choices, options, [each.header for each in reading.columns], [each.role for each in reading.columns]
+    )
+    return render(
+        ctx.request,
+        "upload_draft",
+        draft=draft,
+        reading=reading,
+        rows=next(reading.stream.batches())[:FIRST_ROWS].to_pylist() if reading.stream else [],
+        notes=map(choices.in_words, reading.stream.notes if reading.stream else ()),
+        shown=msgspec.to_builtins(shown),
+        options=OPTIONS,
+        roles={role: choices.role_label(role) for role in reading.roles},
+        zones=sorted(available_timezones()),
+    )
+
+
+@router.post("/uploads/drafts/{draft_id}")
+@once
+def correct_or_score(ctx: Analyst, draft_id: str) -> Response:
+    drafts, uploads = _drafts(ctx), ctx.console.uploads
+    draft = Draft(draft_id, drafts.get(draft_id).name, _corrected(ctx), "use_archive" in ctx.form)
+    drafts.save(draft)
+    if "score" not in ctx.form:
+        return Done(f"/uploads/drafts/{draft.id}")
+    reading = _read(ctx, draft)
+    if reading.questions or not reading.stream:
+        return Done(f"/uploads/drafts/{draft.id}", "Nothing is scored yet, since a question is open.")
+    return Done(f"/uploads/{uploads.score(reading.stream, ctx.user, draft.use_archive).id}")
 
 
 @router.get("/uploads/{upload_id}")
@@ -60,6 +95,7 @@ def result_page(ctx: Analyst, upload_id: str, page: Annotated[int, Query(ge=1, l
         ctx.request,
         "upload",
         upload=upload,
+        notes=map(choices.in_words, upload.notes),
         rows=rows.take(ranked[(page - 1) * _PAGE_ROWS :][:_PAGE_ROWS]).to_pylist(),
         page=page,
         more=page * _PAGE_ROWS < len(rows),
@@ -73,12 +109,27 @@ def download(ctx: Analyst, upload_id: str) -> Response:
     return Response(ctx.console.uploads.as_csv(upload_id, ctx.user), media_type="text/csv", headers=headers)
 
 
-def _chosen_options(ctx: RequestContext) -> dict[str, str]:
-    return {name: ctx.field(name).strip() for name in _FORMAT_OPTIONS}
+def _drafts(ctx: RequestContext) -> Drafts:
+    return Drafts(ctx.console.uploads.drafts_folder, ctx.user.name, ctx.secret)
 
 
-def _page(ctx: RequestContext, error: FraudstreamError | None = None) -> Response:
-    uploads = ctx.console.uploads.recent(ctx.user)
-    limits = {"megabytes": MAX_UPLOAD_BYTES >> 20, "rows": MAX_UPLOAD_ROWS, "days": KEPT_DAYS}
-    chosen = {name: ctx.console.tokens.masked(value) for name, value in _chosen_options(ctx).items()}
-    return render(ctx.request, "uploads", error, uploads=uploads, limits=limits, chosen=chosen)
+def _read(ctx: RequestContext, draft: Draft) -> Reading:
+    return ctx.console.uploads.read(draft.name, _drafts(ctx).content(draft), draft.choices)
+
+
+def _corrected(ctx: RequestContext) -> Choices:
+    """Returns the choices that the page showed, with the answers that were ticked and then the lists that changed."""
+    try:
+        shown = msgspec.json.decode(ctx.field("shown"), type=_Shown)
+        chosen = shown.choices
+        for name in (name for name in ctx.form if name.startswith("answer-")):
+            chosen = choices.merged(chosen, msgspec.json.decode(ctx.field(name), type=Choices))
+        for name, before in shown.options.items():
+            if (text := ctx.field(name).strip()) != before:
+                chosen[name] = choices.option_value(name, text)
+        wanted = [ctx.field(f"column-{index}") for index in range(len(shown.roles))]
+        chosen = choices.with_roles(chosen, shown.headers, shown.roles, wanted)
+        choices.file_format(ctx.console.settings.files, chosen)
+    except (msgspec.DecodeError, LookupError, TypeError) as error:
+        raise RequestError("This form is damaged. Open the page again.") from error
+    return chosen

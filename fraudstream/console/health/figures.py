@@ -8,9 +8,8 @@ from sqlalchemy import Connection, func, select
 from fraudstream.console.db.tables import alerts, drift_reports, labels, stream_clock, unsent_labels
 from fraudstream.console.sync import counters
 from fraudstream.settings import Settings
-from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_retrainer.training.budget import is_burst
 from fraudstream_schemas.drift import DriftReport
-from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS, day_start
 
 _DAYS = 30
@@ -28,12 +27,10 @@ class Day:
     precision: float | None
     matured: bool
 
-
-@dataclass(frozen=True)
-class Workers:
-    running: int
-    lag: int
-    retrainers: int
+    @property
+    def is_over_budget(self) -> bool:
+        """Whether the alerts exceed the budget by a quarter, and by more than chance explains."""
+        return bool(self.budget and is_burst(self.alerts, self.budget * self.decisions, times=1.25))
 
 
 def rates(connection: Connection, now_ms: int) -> dict[int, float]:
@@ -72,12 +69,3 @@ def latest_drift_report(connection: Connection) -> DriftReport | None:
 
 def unsent_verdicts(connection: Connection) -> int:
     return connection.scalar(select(func.count()).select_from(unsent_labels)) or 0
-
-
-def workers(kafka: Kafka) -> Workers | None:
-    """Returns the workers' count and consumer lag, or None if Kafka does not answer, so that the page still opens."""
-    try:
-        lag = kafka.lag("aggregator", kafka.topics.transactions)
-        return Workers(kafka.members("aggregator"), lag, kafka.members("retrainer"))
-    except Unreachable:
-        return None
