@@ -35,17 +35,17 @@ def stream_and_model(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]
 
 
 @contextmanager
-def running_console() -> Iterator[tuple[Kafka, str, Stream]]:
+def running_console(home: Path | None = None) -> Iterator[tuple[Kafka, str, Stream]]:
     """Runs a console and a warmed worker. Yields Kafka, an admin's token, and the payments not yet sent."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-")))
         stream, cut_ms, model = stream_and_model(folder / "training", cards=600)
         addresses = stack.enter_context(sandbox()).addresses
-        kafka = Kafka(Settings(**addresses, home=folder, listen=f"127.0.0.1:{free_ports(1)[0]}"))
+        kafka = Kafka(Settings(**addresses, home=home or folder, listen=f"127.0.0.1:{free_ports(1)[0]}"))
         create_topics(kafka)
         publish_control(kafka, model.records("first"))
         with closing(Database(kafka.settings)) as database:
-            token = Accounts(database).add("admin", Role.admin, "benchmark").token
+            token = Accounts(database).add(f"admin-{folder.name}", Role.admin, "benchmark").token
         rows, cut = stream.whole(), stream.rows_before(cut_ms)
         Replay(kafka, Backfill, Pace(), 0, cut_ms).run(Stream.of("history", rows[:cut]), kafka.settings.label_delay.ms)
         children = []

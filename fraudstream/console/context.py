@@ -8,6 +8,7 @@ from fraudstream.console.cases.context import CaseContextLoader
 from fraudstream.console.db.card_migration import migrate
 from fraudstream.console.db.database import Database
 from fraudstream.console.db.submissions import Submissions
+from fraudstream.console.entities.lookup import PaymentLookup
 from fraudstream.console.gateway import DecisionGateway
 from fraudstream.console.health.checks import HealthChecks
 from fraudstream.console.rules.lists import ListStore
@@ -33,4 +34,5 @@ class Console:
         self.registry = DataDir(kafka.settings.home).registry
         self.health = HealthChecks(kafka, database, self.registry)
         self.case_context = CaseContextLoader(kafka.settings)
+        self.lookup = PaymentLookup(kafka.settings, lambda: kafka.settings.feature_set.entities)
         migrate(database, self.uploads.folder, self.tokens)

@@ -47,7 +47,7 @@ def serve(settings: Settings, stop: Event) -> None:
         server = uvicorn.Server(config)
         gateway, web_stopped = console.gateway, Event()
         tasks: list[Callable[[Event], None]] = [gateway.listen, gateway.store_answers, gateway.resolve_duplicates]
-        tasks += [partial(ingest, kafka, database), partial(send_labels, kafka, database)]
+        tasks += [partial(ingest, kafka, database), partial(send_labels, kafka, database), console.lookup.keep_sorted]
         log.info("The console is at http://%s", settings.listen)
         if not console.accounts.all():
             log.info("It has no users yet. Add one with `fraudstream users add NAME --role admin`.")

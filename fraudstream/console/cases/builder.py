@@ -138,7 +138,7 @@ def _summary(group: Sequence[Alert], before: Any) -> dict[str, Any]:
     """Returns the case's summary with these alerts added. Its merchant and reason are the top-scoring alert's."""
     case = {name: before[name] for name in _NEW_CASE}
     for alert in group:
-        merchant = alert.transaction.merchant_id
+        merchant, device = alert.transaction.merchant_id, alert.transaction.device_id
         if alert.score >= case["score"]:
             case.update(score=alert.score, merchant=merchant, reason=alert.reasons[0].text if alert.reasons else "")
         case["expected_loss"] += _expected_loss(alert)
@@ -147,7 +147,7 @@ def _summary(group: Sequence[Alert], before: Any) -> dict[str, Any]:
         case["last_ms"] = max(case["last_ms"], to_ms(alert.event_time))
         case["declined"] |= alert.decision == "decline"
         case["ruled"] |= alert.decided_by is not None
-        for term in map(str.casefold, filter(None, (alert.card_id, merchant, alert.decided_by))):
+        for term in map(str.casefold, filter(None, (alert.card_id, merchant, alert.decided_by, device))):
             if term not in case["search"]:
                 case["search"] = f"{case['search']}{term}\n"[:_SEARCH_LENGTH]
     return case

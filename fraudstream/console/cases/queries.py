@@ -77,6 +77,14 @@ def other_cases(connection: Connection, case: Row[Any]) -> Sequence[Row[Any]]:
     return connection.execute(query.order_by(cases.c.id.desc()).limit(10)).all()
 
 
+def cases_of(connection: Connection, transaction_ids: Iterable[str], card_id: str | None) -> Sequence[Row[Any]]:
+    """Returns the cases of these payments and of the card: the open ones first, then the newest."""
+    ids = {*connection.scalars(select(alerts.c.case_id).where(alerts.c.transaction_id.in_(transaction_ids)))}
+    ids.update(connection.scalars(select(cases.c.id).where(cases.c.subject == card_id)) if card_id else ())
+    query = select(cases).where(cases.c.id.in_(ids)).order_by(cases.c.is_open.desc(), cases.c.id.desc())
+    return connection.execute(query).all()
+
+
 def latest_case_by_card(connection: Connection, card_ids: Iterable[str]) -> dict[str, Row[Any]]:
     query = select(cases).where(cases.c.subject.in_(card_ids)).order_by(cases.c.id)
     return {case.subject: case for case in connection.execute(query)}

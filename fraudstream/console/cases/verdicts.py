@@ -23,6 +23,7 @@ from fraudstream_schemas.events import ANALYST_SOURCE, Label
 from fraudstream_schemas.time import SECOND_MS, to_datetime, wall_clock_ms
 
 UNDO_MS = 10 * SECOND_MS
+UNDONE = "The verdict is undone, and the model never saw it."
 
 
 def word(is_fraud: bool) -> str:
@@ -67,13 +68,15 @@ def label_alerts(
     return batch
 
 
-def label_payment(connection: Connection, transaction_id: str, event_ms: int, is_fraud: bool, user: User) -> str:
-    """Gives a verdict on any payment, with an alert or without, and returns the batch to `undo`. It needs no claim."""
-    batch, alert = secrets.token_hex(8), _alert(connection, transaction_id)
-    _hold(connection, batch, transaction_id, event_ms, is_fraud, user, alert)
-    if alert:
-        case = get_case(connection, alert.case_id, lock=True)
-        _update_case(connection, case, case.assignee)
+def label_payments(connection: Connection, times_ms: Mapping[str, int], is_fraud: bool, user: User) -> str:
+    """Gives a verdict on payments with or without an alert, by id and event time. Returns the batch to `undo`."""
+    batch = secrets.token_hex(8)
+    for transaction_id, event_ms in times_ms.items():
+        alert = _alert(connection, transaction_id)
+        _hold(connection, batch, transaction_id, event_ms, is_fraud, user, alert)
+        if alert:
+            case = get_case(connection, alert.case_id, lock=True)
+            _update_case(connection, case, case.assignee)
     return batch
 
 
@@ -84,7 +87,7 @@ def label_transaction(connection: Connection, transaction_id: str, is_fraud: boo
     its_verdict = held_verdicts.c.transaction_id == transaction_id
     release(connection, its_verdict)
     if not ((last := _label(connection, transaction_id)) and last.is_fraud == alert.verdict == is_fraud):
-        label_payment(connection, transaction_id, alert.event_ms, is_fraud, user)
+        label_payments(connection, {transaction_id: alert.event_ms}, is_fraud, user)
         return release(connection, its_verdict)[0]
     return Label(_sent_id(connection, transaction_id), is_fraud, to_datetime(last.reported_ms), last.source)
 
@@ -94,14 +97,15 @@ def undo(connection: Connection, batch: str, user: User) -> None:
     its_verdicts = held_verdicts.c.batch == batch, held_verdicts.c.who == user.name
     if not (held := connection.execute(delete(held_verdicts).where(*its_verdicts).returning(held_verdicts)).all()):
         raise Conflict("It is too late to undo: the verdict has gone to the model. Give the right one to correct it.")
-    case_id = None
+    case_ids = set()
     for each in held:
         before = {"verdict": each.old_verdict, "verdict_by": each.old_verdict_by, "verdict_ms": each.old_verdict_ms}
         its_alert = update(alerts).where(alerts.c.transaction_id == each.transaction_id)
         case_id = connection.scalar(its_alert.values(before).returning(alerts.c.case_id))
         detail = f"{each.transaction_id} was {word(each.is_fraud)}"
         audit.record(connection, user.name, "undid a verdict", detail, case_id)
-    if case_id:
+        case_ids.add(case_id)
+    for case_id in filter(None, case_ids):
         case = get_case(connection, case_id, lock=True)
         _update_case(connection, case, case.assignee or user.name)
 

@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fraudstream.console.auth.access import SESSION_COOKIE, csrf_token
+from fraudstream.console.entities.search import entity_address
 from fraudstream.console.errors import RequestError
 from fraudstream.console.web.addresses import NOTICE, page_of
 from fraudstream_core.pan.tokens import abbreviate_token
@@ -79,7 +80,7 @@ def _templates() -> Environment:
         auto_reload=False,
         finalize=lambda value: _MISSING if value is None else value,
     )
-    environment.globals["asset"] = _asset
+    environment.globals |= {"asset": _asset, "entity_address": entity_address}
     environment.filters |= {
         "money": lambda amount: _formatted(amount, ",.2f"),
         "integer": lambda count: _formatted(count, ",.0f"),

@@ -13,12 +13,14 @@ from fraudstream.console.web.pages import (
     audit,
     case_actions,
     cases,
+    entities,
     health,
     lists,
     queue,
     rules,
     sign_in,
     single_sign_on,
+    team,
     uploads,
 )
 
@@ -34,6 +36,8 @@ PAGES = (
     Page(queue.router, "/", "Queue"),
     Page(cases.router, "/cases", menu_label=None),
     Page(case_actions.router, "/cases", menu_label=None),
+    Page(entities.router, "/entities", menu_label=None),
+    Page(team.router, "/team", "Team"),
     Page(rules.router, "/rules", "Rules"),
     Page(lists.router, "/lists", "Lists"),
     Page(health.router, "/health", "Health"),

@@ -101,7 +101,7 @@ def undo_verdict(ctx: Analyst, case_id: PathId, batch: str, place: Place) -> Res
         except Conflict as error:
             error.address = place.address(path)
             raise
-    return Done(place.address(path, unticked=left_out), "The verdict is undone, and the model never saw it.")
+    return Done(place.address(path, unticked=left_out), verdicts.UNDONE)
 
 
 def _same_page(ctx: RequestContext, case_id: int) -> str:

@@ -1,6 +1,5 @@
 """The page of one case."""
 
-from bisect import bisect_right
 from typing import Annotated, Any
 
 import pyarrow as pa
@@ -11,16 +10,18 @@ from fraudstream.console.auth.access import Analyst, PathId, RequestContext
 from fraudstream.console.cases import actions, queries, queue, verdicts
 from fraudstream.console.cases.card_history import recent_amounts
 from fraudstream.console.db.tables import storable
+from fraudstream.console.entities.payments import find_payments
 from fraudstream.console.web import plots
 from fraudstream.console.web.group_plot import MAX_DRAWN_CARDS, group_plot
 from fraudstream.console.web.rendering import redirect, render
+from fraudstream_aggregator.features.entities import CARD
 from fraudstream_core.hashing import fingerprints
 from fraudstream_schemas.events import Alert
 from fraudstream_schemas.time import to_ms
 
 router = APIRouter()
 
-_LISTED_PAYMENTS = 12
+_LISTED_PAYMENTS = 25
 PageNumber = Annotated[int, Field(ge=1, le=100_000)]
 
 
@@ -49,11 +50,15 @@ def case_page(ctx: Analyst, case_id: PathId, view: Annotated[CaseView, Query()],
     seen: dict[str, str] = {}
     for each in alerts:
         seen |= verdicts.verdict_state(storable(each.alert.transaction_id), each.verdict, each.verdict_by)
-    history = ctx.console.card_history.read(shown.alert.card_id) if shown.alert.card_id else None
-    alerted = set(fingerprints(pa.array([each.alert.transaction_id for each in alerts])).tolist())
-    payments, shown_ms = history or [], to_ms(shown.alert.event_time)
-    # The table ends a few payments after the alert, however many have followed since.
-    end = bisect_right(payments, shown_ms, key=lambda payment: payment.time_ms) + _LISTED_PAYMENTS // 3
+    card_id, shown_ms = shown.alert.card_id, to_ms(shown.alert.event_time)
+    history = ctx.console.card_history.read(card_id) if card_id else None
+    payments, recent = history or [], []
+    if card_id:
+        with ctx.console.database.reading() as connection:
+            found = find_payments(ctx.console, connection, CARD, card_id, _LISTED_PAYMENTS)
+            found.history = payments
+            recent = found.page(connection, ctx.console.tokens, 0, _LISTED_PAYMENTS)
+    alerted = set(fingerprints(pa.array([each.alert.transaction_id for each in alerts], pa.string())).tolist())
     moments = {"Up to this payment": shown_ms, "Up to its latest": payments[-1].time_ms} if payments else {}
     spending = {title: recent_amounts(payments, ms) for title, ms in moments.items() if ms >= payments[0].time_ms}
     return render(
@@ -73,8 +78,7 @@ def case_page(ctx: Analyst, case_id: PathId, view: Annotated[CaseView, Query()],
         other_cases=other_cases,
         activity=activity,
         history=history,
-        alerted=alerted,
-        payments=payments[:end][::-1][:_LISTED_PAYMENTS],
+        payments=recent,
         spending=spending,
         reasons=plots.reasons(shown.alert.reasons),
         timeline=plots.timeline([each for each in payments if each.fingerprint not in alerted], alerts or [shown]),

@@ -90,12 +90,17 @@ addEventListener("keydown", (event) => {
 
 const NO_ANSWER = "The console does not answer.";
 
+async function load(source) {
+  const response = await fetch(source);
+  if (response.redirected) location.reload();
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  return { page, problem: response.ok ? null : (page.querySelector("[role=alert]")?.textContent ?? NO_ANSWER) };
+}
+
 // Replaces the parts with `data-live`. It returns why it could not, if so.
 async function refresh() {
-  const response = await fetch(location.href);
-  if (response.redirected) return location.reload();
-  const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!response.ok) return fresh.querySelector("[role=alert]")?.textContent ?? NO_ANSWER;
+  const { page: fresh, problem } = await load(location.href);
+  if (problem) return problem;
   for (const old of all("[data-live]")) {
     const current = fresh.getElementById(old.id);
     if (current.innerHTML.replaceAll(fresh.body.dataset.submission, "") === old.innerHTML.replaceAll(old.dataset.submission ?? submission, "")) continue;
@@ -118,3 +123,9 @@ async function keepLive(seconds) {
 
 const live = document.querySelector("[data-live]");
 if (live) keepLive(live.dataset.live);
+
+// A part with `data-load` comes from a page of its own.
+all("[data-load]").forEach(async (part) => {
+  const fresh = await load(part.dataset.load).catch(() => null);
+  part.replaceChildren(...(fresh?.page.getElementById(part.id)?.childNodes ?? [fresh?.problem ?? NO_ANSWER]));
+});

@@ -1,0 +1,1 @@
+"""Cards, merchants, devices and other entities, and their payments."""

@@ -1,0 +1,66 @@
+"""Reads the columns that pages show of a payment from the archive's files."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fraudstream_aggregator.features.entities import BUILT_IN, Entity
+from fraudstream_schemas.columns import TRANSACTIONS, batch_with_nulls
+
+# A payment is looked up by its id as an entity is by its value.
+PAYMENT = Entity(("transaction_id",))
+_IDS = (PAYMENT, *BUILT_IN.values())
+_DECISION = pa.schema({"score": pa.float64(), "decision": pa.string(), "decided_by": pa.string()})
+_ROW = pa.unify_schemas([TRANSACTIONS, _DECISION])
+_SHOWN = ("event_time", "amount", "currency", "country", "kind", "outcome", *_DECISION.names)
+
+
+def column_of(entity: Entity) -> str:
+    """Returns the name of the column that holds the entity's values."""
+    return entity.fields[0] if entity in _IDS else f"entity:{'+'.join(entity.fields)}"
+
+
+def shown_schema(entities: Collection[Entity]) -> pa.Schema:
+    return pa.schema([*map(_ROW.field, _SHOWN), *((column_of(entity), pa.string()) for entity in entities)])
+
+
+def shown_columns(columns: Mapping[str, pa.Array], entities: Collection[Entity]) -> pa.Table:
+    """Returns what pages show of payments, with each entity's values. A column that is not given is missing."""
+    rows = batch_with_nulls(_ROW, columns)
+    values = [rows["transaction_id"] if entity == PAYMENT else entity.values(rows) for entity in entities]
+    return pa.table([*(rows[name] for name in _SHOWN), *values], shown_schema(entities))
+
+
+def from_records(records: list[dict[str, object]], entities: Collection[Entity]) -> pa.Table:
+    """Does what `shown_columns` does for payments that are dictionaries."""
+    return shown_columns(
+        {each.name: pa.array([r.get(each.name) for r in records], each.type) for each in _ROW}, entities
+    )
+
+
+def read_file(path: Path, entities: Collection[Entity]) -> Iterator[pa.Table]:
+    wanted = {*_SHOWN, *(field for entity in entities for field in entity.fields)}
+    if set(entities).difference(_IDS):
+        wanted |= {"attributes", "texts"}
+    with pq.ParquetFile(path) as file:
+        names = [name for name in _ROW.names if name in wanted and name in file.schema_arrow.names]
+        for rows in file.iter_batches(columns=names, use_threads=False):
+            yield shown_columns({name: rows[name] for name in names}, entities)
+
+
+def may_hold(path: Path, entity: Entity, value: str) -> bool:
+    """Whether the file may have the value. For an id, one column tells."""
+    if entity not in _IDS:
+        return True
+    with pq.ParquetFile(path) as file:
+        return any(pc.index(each, value).as_py() >= 0 for each in file.read([column_of(entity)]).columns)
+
+
+def newest_first(payments: pa.Table) -> pa.Table:
+    """Sorts payments, and keeps the first row of a payment that is there twice."""
+    rows = payments.sort_by([("event_time", "descending"), ("transaction_id", "descending")])
+    ids = rows["transaction_id"].combine_chunks()
+    return rows.take(pc.index_in(ids.unique(), ids))
