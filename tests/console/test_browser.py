@@ -87,14 +87,15 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     eventually(lambda: bank.post("/v1/decisions", json=next(tiny)).json().get("decided_by") == "rule:testing")
     page.goto("/?kind=ruled")
     expect(page.locator("#cases")).to_contain_text(MARKUP)
-    page.get_by_label("Search").fill(VISA)
+    page.get_by_label("Find anything").fill(VISA)
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("No case matches")).to_be_visible()
+    page.get_by_label("Find anything").fill("teste")
     with page.expect_navigation():
         page.keyboard.press("Enter")
-    expect(page.get_by_text("No case matches")).to_be_visible()
-    assert "kind=ruled" in page.url and VISA not in page.url
-    page.get_by_label("Search").fill("tested")
     with page.expect_navigation():
         page.get_by_label("Order").select_option("newest")
+    assert "q=teste" in page.url
     page.get_by_role("link", name="tested").click()
     expect(page.locator("main")).to_contain_text("rule testing: card_count_1h > 1 and amount < 2")
 

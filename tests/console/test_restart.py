@@ -107,4 +107,12 @@ def test_all_that_was_stored_is_there_after_a_restart_and_for_a_second_console(
 
         with ThreadPoolExecutor(2) as pool:
             assert sorted(pool.map(claim, (site, second), (Role.analyst, Role.admin))) == [303, 409]
+
+        def note(console):
+            form = {"csrf": csrf_of(browser.get("/")), "submission": "one page", "note": "Sent twice"}
+            return browser.post(f"{console.url}{ruled}/notes", data=form).headers["location"]
+
+        with ThreadPoolExecutor(4) as pool:
+            assert len(set(pool.map(note, (site, second) * 2))) == 1
+        assert browser.get(ruled).text.count("Sent twice") == 1
         assert (site.child.stop(), second.child.stop()) == (0, 0)

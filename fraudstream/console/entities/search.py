@@ -14,6 +14,7 @@ from fraudstream.console.entities.archived_rows import PAYMENT
 from fraudstream.console.entities.payments import find_payments
 from fraudstream_aggregator.features.entities import CARD, SEPARATOR, Entity, normalised
 from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS
 
 
 class Match(NamedTuple):
@@ -33,10 +34,10 @@ def stored_forms(entity: Entity, typed: str, tokens: CardTokens) -> list[str]:
         return tokens.stored_ids(typed)
     if len(parts := typed.split(SEPARATOR, len(entity.fields) - 1)) < len(entity.fields):
         return []
-    stored = [
-        normalised(field, tokens.lookup_values(field, pa.array([part])))[0].as_py() or ""
-        for field, part in zip(entity.fields, parts, strict=True)
-    ]
+    stored = []
+    for field, part in zip(entity.fields, parts, strict=True):
+        name = field if field in TEXT_FIELDS else ATTRIBUTE_PREFIX + field
+        stored.append(normalised(field, tokens.lookup_values(name, pa.array([part])))[0].as_py() or "")
     return [SEPARATOR.join(stored)]
 
 
