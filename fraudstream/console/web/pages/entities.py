@@ -3,6 +3,7 @@
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal
 
+import pyarrow.compute as pc
 from fastapi import APIRouter, Query, Response
 
 from fraudstream.console.auth.access import Analyst, RequestContext
@@ -104,8 +105,8 @@ def choose_day(ctx: Analyst, kind: str, value: Value) -> Response:
 @router.get("/entities/{kind}/lists")
 def list_entries(ctx: Analyst, kind: str, value: Value) -> Response:
     """The entity's page loads this part afterwards, so that it opens while Kafka is slow or away."""
-    _entity(ctx, kind)
-    entries = ctx.console.rules.language.listed(kind, value, ctx.console.rules.read())
+    is_its = (pc.field("field") == "+".join(_entity(ctx, kind).fields)) & (pc.field("value") == value)
+    entries = ctx.console.rules.read().entries.filter(is_its).to_pylist()
     return render(ctx.request, "entity_lists", entries=entries)
 
 
@@ -117,8 +118,8 @@ def block(ctx: Analyst, kind: str, value: Value) -> Response:
     with ctx.console.database.reading() as connection:
         if not (stored := search.stored_value(ctx.console, connection, entity, value)):
             raise NotFound(f"No payment is known with this {kind}")
-    lasting, note = ctx.field("lasting"), ctx.field("note")
-    published = ctx.console.lists.add_entries("block", kind, [stored], lasting, note, ctx.user.name, True)
+    field, lasting, note = "+".join(entity.fields), ctx.field("lasting"), ctx.field("note")
+    published = ctx.console.lists.add_entries("block", field, [stored], lasting, note, ctx.user.name, True)
     return Done(page_of(ctx.request) or search.entity_address(kind, stored), published.summary)
 
 
