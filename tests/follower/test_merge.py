@@ -64,12 +64,12 @@ def test_a_late_payment_holds_up_no_live_one():
     assert taken(merge) + taken(merge) == [-DAY_MS, 2]
 
 
-@pytest.mark.parametrize("wrong_ms", [DAY_MS, -DAY_MS])
-def test_one_wrong_date_moves_no_other_row(wrong_ms):
+@pytest.mark.parametrize("wrong", [[DAY_MS], [-DAY_MS], [-DAY_MS] * 5])
+def test_wrong_dates_move_no_other_row(wrong):
     merge = EventTimeMerge(range(2), 100)
-    merge.add(0, rows(0, [1, 3, wrong_ms, 5, 7], NOON_MS))
-    merge.add(1, rows(1, [2, 4, 6, 8]))
-    assert [each for each in taken(merge) if each != wrong_ms] == [1, 2, 3, 4, 5, 6, 7, 8]
+    merge.add(0, rows(0, [1, 3, *wrong, *range(5, 30, 2)], NOON_MS))
+    merge.add(1, rows(1, range(2, 30, 2)))
+    assert [each for each in taken(merge) if each not in wrong] == list(range(1, 30))
 
 
 def test_a_partition_keeps_its_order_where_timestamps_fall():

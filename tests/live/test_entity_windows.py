@@ -56,7 +56,10 @@ def test_two_workers_give_a_replay_the_offline_values_from_warmed_windows(detect
     assert not found["partial_history"].combine_chunks().true_count
 
 
-@pytest.mark.parametrize("processes", [[("aggregator", "scorer")], [("aggregator",), ("scorer",)]], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "processes", [[("aggregator", "scorer")], [("aggregator",), ("scorer",)]], ids=["fused", "apart"]
+)
 def test_a_new_rule_sees_the_payments_before_it_and_so_does_a_restarted_worker(detector, first_model, processes):
     detector.publish(first_model.records("first"))
     first, *_ = [detector.start(*roles) for roles in processes]
@@ -83,6 +86,7 @@ def test_a_new_rule_sees_the_payments_before_it_and_so_does_a_restarted_worker(d
     ]
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_have_a_key_goes_on_deciding_when_a_rule_needs_one(detector, first_model, monkeypatch):
     (detector.folder / "file").touch()
     monkeypatch.setenv("XDG_CONFIG_HOME", str(detector.folder / "file"))

@@ -71,9 +71,11 @@ class EventTimeMerge:
 
 
 def _ordering_times(times: Array) -> Array:
-    """Returns times that never fall, in which a date that is later than both of the next two holds up nothing."""
-    following = np.append(times[1:], [_ALWAYS, _ALWAYS])
-    return np.maximum.accumulate(np.where(times > np.maximum(following[:-1], following[1:]), NEVER, times))
+    """Returns times that never fall. A date that is later than all of the next few is wrong, and holds up nothing."""
+    following = np.append(times[1:], [_ALWAYS] * 8)
+    for step in (1, 2, 4):
+        following = np.maximum(following[:-step], following[step:])
+    return np.maximum.accumulate(np.where(times > following, NEVER, times))
 
 
 def _tie_breakers(times: Array, timestamps: Array) -> Array:
