@@ -120,21 +120,20 @@ class AggregatorProcessor(Processor):
 
     def process(self, batch: InputBatch) -> Processed:
         self._busy = len(batch) >= self._kafka.settings.worker.batch_records // 4
-        output, paused = OutputBatch(), {} if self.ready else self._first_uncommitted(batch)
+        output = OutputBatch()
+        paused = {} if self.ready else {each: offsets.start for each, offsets in self._undecided(batch).items()}
         if not (batch := batch.before(paused).by_partition()):
             return Processed(output, paused)
         self._listener.wait_for_offset(control := headers.highest(batch, headers.CONTROL))
         self._follow_requests()
         # 1. Decode. A record may have to wait for its entity windows or, after partitions were added, for its card.
-        (rows, spans), moves = self._decode(batch, output), self._partitions.moves
-        undecided = {each.partition: found for each in spans if (found := _undecided_offsets(batch, each))}
-        retry = self._windows.wait_for(undecided, replay=bool(control))
-        if retry and (batch := batch.before(retry)):
-            rows, spans = self._decode(batch, output)
-        if moves and batch and (waiting := moves.prepare(spans, rows, batch, output)):
-            retry |= waiting
-            if batch := batch.before(waiting):
-                rows, spans = self._decode(batch, output)
+        retry = self._windows.wait_for(self._undecided(batch), bool(control)) if self._windows.in_use else {}
+        if batch := batch.before(retry):
+            (rows, spans), moves = self._decode(batch, output), self._partitions.moves
+            if moves and (waiting := moves.prepare(spans, rows, batch, output)):
+                retry |= waiting
+                if batch := batch.before(waiting):
+                    rows, spans = self._decode(batch, output)
         if not batch:
             time.sleep(_RETRY_SECONDS)
             return Processed(output, paused, retry)
@@ -178,7 +177,8 @@ class AggregatorProcessor(Processor):
             self._windows.use(features)
 
     def _decode(self, batch: InputBatch, output: OutputBatch) -> tuple[ValidatedBatch, list[PartitionSlice]]:
-        rows = self._partitions.clock_check.reject_future(self._serde.transactions(batch), batch, output)
+        rows = self._windows.decoded(batch) or self._serde.transactions(batch)
+        rows = self._partitions.clock_check.reject_future(rows, batch, output)
         bounds, spans = [0, *(np.flatnonzero(np.diff(batch.partitions)) + 1).tolist(), len(batch)], []
         row_bounds = np.searchsorted(rows.positions, bounds).tolist()
         for records, kept in zip(pairwise(bounds), pairwise(row_bounds), strict=True):
@@ -206,16 +206,11 @@ class AggregatorProcessor(Processor):
         self._health.count(repeats=self._aggregator.repeats - repeats)
         return rows
 
-    def _first_uncommitted(self, batch: InputBatch) -> dict[int, int]:
-        """For each partition that has any here, the first offset that needs an output."""
-        committed = np.array([self._partitions.owned[each].committed for each in batch.partitions.tolist()])
-        ranges = batch.take(np.flatnonzero(batch.offsets >= committed)).offset_ranges()
-        return {partition: offsets.start for partition, offsets in ranges.items()}
-
-
-def _undecided_offsets(batch: InputBatch, span: PartitionSlice) -> range:
-    offsets = batch.offsets[span.records]
-    return range(max(int(offsets[0]), span.committed), int(offsets[-1]) + 1)
+    def _undecided(self, batch: InputBatch) -> dict[int, range]:
+        """Returns the offsets that need an output, for each partition that has any here."""
+        owned, ranges = self._partitions.owned, batch.offset_ranges().items()
+        undecided = {each: range(max(found.start, owned[each].committed), found.stop) for each, found in ranges}
+        return {partition: offsets for partition, offsets in undecided.items() if offsets}
 
 
 def _computable(kafka: Transport, features: FeatureSet) -> FeatureSet:

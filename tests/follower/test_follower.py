@@ -151,3 +151,14 @@ def test_live_payments_go_on_flagged_while_new_windows_are_rebuilt(kafka, monkey
         assert (values, partial.tolist()) == ({"merchant_amount_sum_1h": [20], "merchant_count_1h": [2]}, [False])
         windows.use(FeatureSet.of(["card_count_1h"]))
         assert (windows.values([], np.arange(0)), windows.bytes_used) == (None, 0)
+
+
+def test_a_batch_is_decoded_again_only_if_a_record_gave_no_row(kafka):
+    with LiveWindows(kafka) as windows:
+        started(windows, {0: 0, 1: 0})
+        send(kafka, [1, 2, 3], [1, 0, 1])
+        kafka.open_producer().send(Records(kafka.topics.transactions, [b"no payment"], None, [1]))
+        (batch,) = (each.by_partition() for each in kafka.read_batches(kafka.topics.transactions))
+        eventually(lambda: not windows.wait_for(batch.offset_ranges()))
+        assert windows.decoded(batch) is None
+        assert windows.decoded(batch.before({1: 2})).batch["transaction_id"].to_pylist() == ["2", "1", "3"]

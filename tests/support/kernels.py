@@ -4,6 +4,7 @@ import numpy as np
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
+from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_core.pan.card_key import CardPolicy
@@ -27,3 +28,4 @@ def compile_kernels(model, folder):
     aggregator.aggregate(ValidatedBatch.whole(one), np.array([0]), [(cards, range(1))])
     stored = cards.checkpoint(0, 1).states(0, 1)
     CardCache(aggregator.plan, lambda _: stored).slots(one["card_id"])
+    FastPath(Settings.model_construct(features=FeaturePolicy(extra=("merchant_distinct_cards_1h",)))).features(one)

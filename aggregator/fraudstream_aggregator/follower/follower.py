@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from fraudstream_aggregator.entity_windows.windows import EntityWindows
 from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_aggregator.follower.merge import OFFSET, PARTITION, RESUME_BELOW, EventTimeMerge
-from fraudstream_aggregator.follower.results import PartitionResults
+from fraudstream_aggregator.follower.results import DecodedRows, PartitionResults
 from fraudstream_aggregator.follower.starts import find_starts
 from fraudstream_aggregator.recovery.backfill import history_before
 from fraudstream_aggregator.recovery.clock_check import ClockCheck
@@ -55,7 +56,8 @@ class Follower:
         self._positions: dict[int, int] = {}
         self.partition_count = len(self._firsts)
         # For each of the worker's own partitions, the offset up to which it has used the results.
-        self.consumed: dict[int, int] = {}
+        self._consumed: Mapping[int, int] = {}
+        self._decoded: dict[int, DecodedRows] = {}
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._thread: threading.Thread | None = None
         self.failure: Exception | None = None
@@ -69,6 +71,11 @@ class Follower:
         self._stopping.set()
         if self._thread:
             self._thread.join()
+
+    def assign(self, consumed: Mapping[int, int]) -> None:
+        """Takes the worker's partitions, with offsets that the worker goes on raising."""
+        with self._changed:
+            self._consumed, self._decoded = consumed, {each: DecodedRows() for each in consumed}
 
     def holds(self, starts: Mapping[int, int]) -> bool:
         """Whether it has, or will have, each partition's results from these offsets on."""
@@ -94,8 +101,13 @@ class Follower:
         with self._changed:
             self._results[partition].read(offsets, values, partial)
 
+    def decoded(self, ranges: Mapping[int, range]) -> list[pa.RecordBatch]:
+        """Returns those of the records at these offsets that it has decoded as transactions."""
+        with self._changed:
+            return [rows for partition, offsets in ranges.items() for rows in self._decoded[partition].take(offsets)]
+
     def _far_ahead(self) -> bool:
-        consumed = self.consumed or dict.fromkeys(self._results, 0)
+        consumed = self._consumed or dict.fromkeys(self._results, 0)
         return sum(self._results[each].rows_from(offset) for each, offset in consumed.items()) > _MAX_AHEAD
 
     def _run(self) -> None:
@@ -142,7 +154,7 @@ class Follower:
             self._pause_and_resume(reader)
             batch = reader.poll(0.02, limit).get(self._topic)
             if batch:
-                self._queue(batch, clock_check)
+                self._queue(batch.by_partition(), clock_check)
             now_ms, backlog = _now_ms(), bool(batch and len(batch) >= limit // 2)
             for partition, tp in tps.items():
                 position = reader.positions.get(tp)
@@ -172,8 +184,12 @@ class Follower:
         decoded = clock_check.reject_future(ingest_serde(self._kafka).transactions(batch), batch, OutputBatch())
         origins = (column[decoded.positions] for column in (batch.partitions, batch.offsets, batch.timestamps_ms))
         rows = self._rows(decoded.batch, *origins)
-        for partition in np.unique(rows[:, PARTITION]).tolist():
-            self._merge.add(partition, rows[rows[:, PARTITION] == partition])
+        partitions, starts = np.unique(rows[:, PARTITION], return_index=True)
+        for partition, (start, stop) in zip(partitions.tolist(), pairwise([*starts, len(rows)]), strict=True):
+            self._merge.add(partition, rows[start:stop])
+            with self._changed:
+                if rows[stop - 1, OFFSET] >= self._consumed.get(partition, -NEVER):
+                    self._decoded[partition].add(rows[start:stop, OFFSET].copy(), decoded.batch[start:stop])
 
     def _rows(self, batch: pa.RecordBatch, *origin: Array | int) -> Array:
         """Returns the batch's events, each followed by its partition, offset and timestamp, and the present."""
@@ -197,7 +213,9 @@ class Follower:
         with self._changed:
             for partition, results in self._results.items():
                 results.drop_before(committed.get(partition, 0))
-                if self.consumed and partition not in self.consumed:
+                if partition in self._decoded:
+                    self._decoded[partition].take(range(self._consumed[partition], 0))
+                if self._consumed and partition not in self._consumed:
                     results.drop_before(results.stop - _MAX_AHEAD // len(self._results))
 
 

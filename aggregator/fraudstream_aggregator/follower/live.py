@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_aggregator.features.entities import EntityKeys
@@ -13,9 +14,11 @@ from fraudstream_aggregator.follower.follower import Follower
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.stage import EntityValues
+from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_schemas.columns import Array
+from fraudstream_schemas.validation import ValidatedBatch
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +80,11 @@ class LiveWindows:
             self._follow(self._wanted, keep_serving=False)
             self._wait_until = np.inf
         for follower in self._followers:
-            follower.consumed = self._consumed
+            follower.assign(self._consumed)
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._followers)
 
     def wait_for(self, ranges: Mapping[int, range], replay: bool = False) -> dict[int, int]:
         """Waits a while for these offsets' windows, and returns the first of each partition that must be read again.
@@ -95,6 +102,11 @@ class LiveWindows:
         missing = self._serving.wait_for(ranges, _WAIT_SECONDS) if self._serving else {}
         self.check()
         return missing
+
+    def decoded(self, batch: InputBatch) -> ValidatedBatch | None:
+        """Returns the batch as the follower has decoded it, if that gave a row for every record."""
+        pieces = self._serving.decoded(batch.offset_ranges()) if self._serving else []
+        return ValidatedBatch.whole(pa.concat_batches(pieces)) if sum(map(len, pieces)) == len(batch) else None
 
     def values(self, spans: list[PartitionSlice], offsets: Array) -> EntityValues | None:
         """Returns the windows of rows that `wait_for` has passed. Without some that are wanted, rows are flagged."""
@@ -136,7 +148,7 @@ class LiveWindows:
         self._wanted, self._next = wanted, following
         if following:
             log.info("Computing %s over all partitions", ", ".join(wanted.names))
-            following.consumed = self._consumed
+            following.assign(self._consumed)
             following.start()
 
     def _serve(self, follower: Follower | None) -> None:

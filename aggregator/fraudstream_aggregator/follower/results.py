@@ -1,9 +1,11 @@
-"""Keeps the entity features of one partition's records, by offset, until their decisions are committed."""
+"""Keeps what the follower has made of one partition's records, by offset, for the worker to read."""
 
 from collections import deque
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fraudstream_schemas.columns import Array
 
@@ -43,3 +45,20 @@ class PartitionResults:
                 indices = chunk.offsets.searchsorted(offsets).clip(max=len(chunk.offsets) - 1)
                 found = np.flatnonzero(chunk.offsets[indices] == offsets)
                 values[:, found], partial[found] = chunk.values[:, indices[found]], chunk.partial[indices[found]]
+
+
+class DecodedRows:
+    """Holds decoded transactions until the worker has passed them, which spares it a second decoding."""
+
+    def __init__(self) -> None:
+        self._chunks = deque[tuple[Array, pa.RecordBatch]]()
+
+    def add(self, offsets: Array, rows: pa.RecordBatch) -> None:
+        self._chunks.append((offsets, rows))
+
+    def take(self, offsets: range) -> list[pa.RecordBatch]:
+        """Returns the rows that it has among these offsets, and forgets those before them."""
+        while self._chunks and self._chunks[0][0][-1] < offsets.start:
+            self._chunks.popleft()
+        reached = takewhile(lambda chunk: chunk[0][0] < offsets.stop, self._chunks)
+        return [rows[slice(*held.searchsorted([offsets.start, offsets.stop]))] for held, rows in reached]
