@@ -20,10 +20,11 @@ from fraudstream.cli.terminal import show
 from fraudstream.evaluation.comparison.splits import FeatureTable, Split
 from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
+from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import simulate
-from fraudstream_retrainer.stage import merchant_snapshot
+from fraudstream_retrainer.fraud_history.snapshot import history_snapshot
 from fraudstream_retrainer.training.baselines.cascade import recall_at
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE
 from fraudstream_retrainer.training.dataset import Dataset
@@ -67,7 +68,9 @@ def main(file: str | None = None) -> None:
             bundle = replace(table.trainer, policy=policy).train(split.train, split.as_of_ms).bundle
             results[policy.model] = recalls(Model(bundle), split)
             if not file:
-                risk = merchant_snapshot(table.trainer, split.as_of_ms)
+                risk = history_snapshot(
+                    table.trainer.history, Settings().feature_set, EntityKeys(bytes), split.as_of_ms
+                )
                 with open_harness(Models(bundle, bundle, risk)) as harness:
                     rate = measure_rate(harness, DEFAULT, LOAD, None, _SECONDS)
                 results[policy.model] |= {"a second": rate.per_second, "CPU s a million": rate.cpu_seconds}

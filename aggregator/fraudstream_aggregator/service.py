@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_aggregator.features.entities import UNKEYED
-from fraudstream_aggregator.features.merchants import MerchantControls
 from fraudstream_aggregator.features.requests import FeatureRequests
 from fraudstream_aggregator.follower.live import LiveWindows
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.recovery.partitions import Partitions
 from fraudstream_aggregator.settings import AggregatorSettings
@@ -74,9 +74,9 @@ class Downstream:
 def open_aggregator(
     kafka: Transport[AggregatorSettings], health: RoleHealth, downstream: Downstream, windows: LiveWindows
 ) -> Iterator[Processor]:
-    requests, controls = FeatureRequests(kafka.settings.feature_set), MerchantControls(kafka.settings.features)
+    requests, controls = FeatureRequests(kafka.settings.feature_set), FraudHistory(windows.keys)
     with ControlListener(kafka, requests, controls, *downstream.control_handlers) as listener, windows:
-        aggregator = Aggregator(kafka.settings.features, controls.merchants)
+        aggregator = Aggregator(kafka.settings.features, controls)
         yield AggregatorProcessor(kafka, health, listener, requests, windows, aggregator, downstream)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from fraudstream_aggregator.features import windows
 from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet, WindowedFeature
-from fraudstream_aggregator.features.entities import BUILT_IN
-from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_aggregator.features.entities import MERCHANT
 from fraudstream_aggregator.features.transaction import transaction_features
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
 from fraudstream_aggregator.state import layout
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_schemas.columns import Array, with_columns
@@ -27,15 +27,16 @@ class EntityValues(NamedTuple):
 class Aggregator:
     """Adds features to transactions. They are float32, as models take them, except money or if `precise` is set."""
 
-    def __init__(self, policy: FeaturePolicy, merchants: MerchantRisk, precise: bool = False) -> None:
+    def __init__(self, policy: FeaturePolicy, history: FraudHistory, precise: bool = False) -> None:
         self.policy, self.repeats = policy, 0
-        self._merchants = merchants
+        self._history = history
         self._dtype = np.float64 if precise else np.float32
-        self.use(FeatureSet(tuple(policy.names), BUILT_IN))
+        self.use(policy.built_in)
 
     def use(self, features: FeatureSet) -> None:
         """Computes these features from now on, except for card windows that are longer than what a card keeps."""
         self.features = features
+        self._history.use(features)
         self._card_features = [each for each in features.card_features if each.reach_ms <= self.policy.horizon_ms]
         self.plan = windows.Plan.of(self.policy, self._card_features)
 
@@ -55,10 +56,10 @@ class Aggregator:
         """
         batch, of_transaction = rows.batch, self.features.transaction_features
         events, card_ids = layout.Events.of(batch), batch["card_id"]
-        windowed = self._card_features + self.policy.label_features + (entities.features if entities else [])
+        windowed = self._card_features + self.features.label_features + (entities.features if entities else [])
         features = np.full((len(of_transaction) + len(windowed), len(batch)), np.nan)
-        bounds = np.cumsum([len(of_transaction), len(self._card_features), len(self.policy.label_features)])
-        transaction_values, card_values, merchant_values, entity_values = np.split(features, bounds)
+        bounds = np.cumsum([len(of_transaction), len(self._card_features), len(self.features.label_features)])
+        transaction_values, card_values, label_values, entity_values = np.split(features, bounds)
         slots, outcomes = np.empty(len(batch), np.int64), np.empty(len(batch), np.int8)
         for cards, span in partitions:
             slots[span.start : span.stop] = cards.slots(card_ids[span.start : span.stop])
@@ -69,8 +70,8 @@ class Aggregator:
         times = events.wide[layout.TIME]
         if of_transaction:
             transaction_values[:] = transaction_features(batch, of_transaction, self.features.time_zone or "UTC")
-        versions = self._merchants.look_up(events.merchants, times, merchant_values)
-        partial = outcomes == windows.PARTIAL
+        partial, versions = self._history.look_up(batch, times, {MERCHANT: events.merchants}, label_values)
+        partial |= outcomes == windows.PARTIAL
         if split := split_cards():
             partial |= np.fromiter(map(split.__contains__, card_ids.to_pylist()), bool, len(batch))
         if entities:

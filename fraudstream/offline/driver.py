@@ -12,14 +12,15 @@ import pyarrow as pa
 from fraudstream.settings import Settings
 from fraudstream_aggregator.entity_windows.windows import EntityWindows
 from fraudstream_aggregator.features.entities import EntityKeys
-from fraudstream_aggregator.features.merchants import MerchantControls
 from fraudstream_aggregator.features.requests import FeatureRequests
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
 from fraudstream_aggregator.stage import Aggregator, EntityValues
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Step
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
+from fraudstream_retrainer.fraud_history.reports import FraudReporter
 from fraudstream_retrainer.stage import Retrainer
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import History
@@ -46,11 +47,13 @@ def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
         features = settings.features.model_copy(update={"time_zone": stream.time_zone})
         settings = settings.model_copy(update={"features": features})
     too_short = stream.labelled and stream.span_ms < 3 * settings.label_delay.ms
-    if not too_short or "label_delay" in settings.model_fields_set:
+    # With no delay, the reports that a user has asked for would come sooner than any does in life.
+    if not too_short or "label_delay" in settings.model_fields_set or settings.feature_set.report_features:
         return settings
     message = "%s is too short for a label delay of %s, so it uses none, and no features built from labels."
     log.info(message, stream.name, settings.label_delay)
-    names = [name for name in settings.features.names if not name.startswith("merchant_")]
+    of_labels = {feature.name for feature in settings.feature_set.label_features}
+    names = [name for name in settings.features.names if name not in of_labels]
     features = settings.features.with_features(names)
     return settings.model_copy(update={"label_delay": Duration("0s"), "features": features})
 
@@ -63,12 +66,12 @@ class FastPath:
             return CardTokens(settings.cards, settings.home).entity_secret()
 
         self.controls = ScorerControls(settings.features, load_secret)
-        self.merchant_controls = MerchantControls(settings.features)
+        self.keys = EntityKeys(load_secret)
+        self.fraud_history = FraudHistory(self.keys)
         self.set_aside: Counter[str] = Counter()
-        self._aggregator = Aggregator(settings.features, self.merchant_controls.merchants, precise)
+        self._aggregator = Aggregator(settings.features, self.fraud_history, precise)
         self._cards, self._offset = CardCache(self._aggregator.plan), 0
         self.requests = FeatureRequests(settings.feature_set)
-        self.keys = EntityKeys(load_secret)
         self._entity_windows: EntityWindows | None = None
 
     def publish(self, records: Iterable[ControlRecord]) -> None:
@@ -76,7 +79,8 @@ class FastPath:
         for record in records:
             self.requests.apply(record)
             self.controls.apply(record)
-            self.merchant_controls.apply(record)
+            self.fraud_history.apply(record)
+        self.fraud_history.prepare()
 
     def features(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         offsets = np.arange(self._offset, self._offset + len(batch))
@@ -120,7 +124,11 @@ class Driver:
         self.trainer = Trainer(self.history, settings.features.names, settings.training, settings.budget)
         self.registry: ModelRegistry = parent.registry if parent else ModelRegistry(folder / "models")
         state = deepcopy(parent.retrainer.state) if parent else RetrainerState()
-        self.retrainer: Retrainer = Retrainer(self.trainer, self.registry, settings.retrain, settings.drift, state)
+        requests, keys = self.fast_path.requests, self.fast_path.keys
+        self.retrainer: Retrainer = Retrainer(
+            self.trainer, self.registry, settings.retrain, settings.drift, state, requests, keys
+        )
+        self._reporter = FraudReporter((), keys)
         self.drift_reports: list[DriftReport] = list(parent.drift_reports) if parent else []
         self.models: list[ModelRecord] = list(parent.models) if parent else []
         # None archives every column.
@@ -142,12 +150,25 @@ class Driver:
                 self.models += close.models
             elif isinstance(step, Labels):
                 self.history.labels.add(step.batch)
+                self._reporter.add_labels(step.batch)
             else:
-                if len(features := self.fast_path.features(step.batch)):
-                    scored = self.fast_path.decide(features, explain)
-                    self._archive(scored.rows.batch)
-                    yield scored
+                for batch in step.pieces() if self.fast_path.requests.current.report_windows else [step.batch]:
+                    self._publish_history()
+                    if len(features := self.fast_path.features(batch)):
+                        scored = self.fast_path.decide(features, explain)
+                        self._archive(scored.rows.batch)
+                        self._reporter.add_payments(scored.rows.batch)
+                        yield scored
                 on_rows(len(step.batch))
+
+    def _publish_history(self) -> None:
+        """Publishes the new fraud reports, and all the history of an entity that has just been requested."""
+        windows, now_ms = self.fast_path.requests.current.report_windows, self.retrainer.state.closed_until_ms
+        if windows != self._reporter.windows:
+            self._reporter = FraudReporter(windows, self.fast_path.keys)
+            self._reporter.add_history(self.history, now_ms)
+        if records := self.retrainer.report_new_entities().control + self._reporter.report(now_ms):
+            self.fast_path.publish(records)
 
     def flush(self) -> None:
         self._flushes += 1

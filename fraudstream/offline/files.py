@@ -16,8 +16,9 @@ from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Step, Transactions, timeline
 from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_retrainer.merchant_stats import STATS_COLUMNS, MerchantReporter
-from fraudstream_retrainer.stage import merchant_snapshot, release_records
+from fraudstream_retrainer.fraud_history.outcomes import needed_columns
+from fraudstream_retrainer.fraud_history.snapshot import has_same_key
+from fraudstream_retrainer.stage import release_records
 from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TRANSACTIONS, times_ms, to_numpy
 from fraudstream_schemas.control import ControlRecord
@@ -29,7 +30,7 @@ from fraudstream_scorer.stage import Scored
 
 @dataclass(frozen=True)
 class FirstModel:
-    """A model trained from a file, with the merchant statistics that it needs and why inputs were left out."""
+    """A model trained from a file, with the fraud history that it needs and why inputs were left out."""
 
     bundle: Bundle
     merchant_risk: list[ControlRecord]
@@ -57,7 +58,10 @@ def compute_features(stream: Stream, settings: Settings, on_rows: OnRows) -> Ite
     schema = feature_schema(settings)
     with TemporaryDirectory() as folder:
         driver = Driver(settings, Path(folder), precise=True)
-        reporter, driver.archived_columns = MerchantReporter(driver.history), STATS_COLUMNS
+        reporter, driver.archived_columns = (
+            driver.retrainer.outcomes,
+            needed_columns(settings.feature_set.daily_entities),
+        )
         for scored in driver.run(timeline(stream, settings.label_delay.ms), on_rows):
             batch = scored.rows.batch
             driver.history.drop_before(reporter.start_ms(times_ms(batch)[0]))
@@ -79,7 +83,7 @@ def train_on(
     trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms, search)
     closed_until_ms = driver.retrainer.state.closed_until_ms
     left_out = stream.left_out | {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}
-    return FirstModel(trained.bundle, merchant_snapshot(driver.trainer, closed_until_ms), left_out)
+    return FirstModel(trained.bundle, driver.retrainer.snapshot(closed_until_ms), left_out)
 
 
 def train_file(
@@ -120,6 +124,11 @@ def load_model(registry: ModelRegistry, version: str | None = None) -> tuple[Mod
 def scoring_path(settings: Settings, model: Model, records: list[ControlRecord]) -> FastPath:
     """Returns a fast path that scores with this model, and computes only the features that it takes."""
     path = FastPath(settings.model_copy(update={"features": settings.features.with_features(model.inputs.features)}))
+    if not has_same_key(records, path.keys):
+        raise BadBundle(
+            f"The fraud history of {model.version} was hashed under another card key, so none of it would be found. "
+            "Give the key with which it was trained in FRAUDSTREAM_CARDS__KEY, or train again."
+        )
     path.publish(records)
     return path
 

@@ -25,7 +25,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms
-from fraudstream_schemas.control import ControlRecord, Lists, MerchantChanges, Release, Rules, to_chunks
+from fraudstream_schemas.control import ControlRecord, Lists, OutcomeChanges, Release, Rules, to_chunks
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Decision, Reason, Transaction
 from fraudstream_schemas.time import DAY_MS
@@ -149,7 +149,7 @@ def _controls_as_of(kafka: Transport[Settings], decision: dict[str, Any]) -> Ite
     """Yields the control records up to the versions of the model, rules and merchant risk that the decision names."""
     merchants_complete = decision["merchant_risk"] is None
     for record in filter(None, map(try_decode_control, kafka.read_all(kafka.topics.control))):
-        if isinstance(record, MerchantChanges):
+        if isinstance(record, OutcomeChanges):
             if not merchants_complete:
                 yield record
             merchants_complete |= record.version == decision["merchant_risk"]

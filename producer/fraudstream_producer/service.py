@@ -20,7 +20,7 @@ from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Transport
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_producer.pacing import Pace
 from fraudstream_producer.stream import Stream
-from fraudstream_producer.timeline import Boundary, Labels, timeline
+from fraudstream_producer.timeline import Boundary, Labels, Transactions, timeline
 from fraudstream_schemas.codecs.json import encode, to_structs
 from fraudstream_schemas.columns import slices, times_ms
 from fraudstream_schemas.control import Barrier
@@ -69,6 +69,8 @@ class Replay:
         self._listener: ControlListener | None = None
         self._history: HistorySink | None = None
         self._control_offset, self._started, self._deciding = 0, 0.0, False
+        # Whether a label may have yet to reach the workers, and whether any was sent since the last batch.
+        self._unconfirmed = self._labelled_batch = False
         self._cancelled, self.sent = Event(), Replayed()
         # The event time and the Kafka timestamp of the last transaction.
         self._last_sent = 0, 0
@@ -86,6 +88,8 @@ class Replay:
                     self._end_day(step.time_ms)
                 elif isinstance(step, Labels):
                     self._send_labels(step.batch)
+                elif self._listener and self._listener.index.report_versions():
+                    self._send_after_reports(step)
                 else:
                     self._send_transactions(step.batch)
             self._finish_warming()
@@ -105,6 +109,16 @@ class Replay:
             self._listener, self._first_offsets = listener, self._end_offsets()
         else:
             log.info("No worker or no model is live, so the replay does not wait at each day's end.")
+
+    def _send_after_reports(self, step: Transactions) -> None:
+        """Sends each piece once the workers have every fraud that was reported by its time."""
+        for number, piece in enumerate(step.pieces()):
+            if (number or self._unconfirmed) and times_ms(piece)[0] >= self._decide_from_ms:
+                self._await_retrainer(0)
+            self._send_transactions(piece)
+        # A label that was sent ahead of its payment counts only once the retrainer has both.
+        self._unconfirmed = self._labelled_batch
+        self._labelled_batch = False
 
     def _send_transactions(self, batch: pa.RecordBatch) -> None:
         first_ms = times_ms(batch)[0]
@@ -153,10 +167,15 @@ class Replay:
         values = self._serde.frame_labels(encode(to_structs(Label, batch)))
         self._producer.send(Records(self._kafka.topics.labels, values, batch["transaction_id"].to_pylist()))
         self.sent.labels += len(batch)
+        self._unconfirmed = self._labelled_batch = True
 
     def _end_day(self, time_ms: int) -> None:
-        listener = self._listener
-        if not listener or not self._decide_from_ms < time_ms <= wall_clock_ms():
+        if self._decide_from_ms < time_ms <= wall_clock_ms():
+            self._await_retrainer(time_ms)
+
+    def _await_retrainer(self, time_ms: int) -> None:
+        """Waits until the retrainer has read all that was sent, and has closed the days up to this time."""
+        if not (listener := self._listener):
             return
         self._flush()
         transactions, labels = (
@@ -177,8 +196,10 @@ class Replay:
                 log.warning("The retrainer has gone, so the replay no longer waits at each day's end.")
                 self._listener = None
                 return
-            log.info("Waiting for the workers and the retrainer to reach %s", barrier.time.date())
-        self._control_offset = listener.acknowledged_offset
+            log.info(
+                "Waiting for the workers and the retrainer to reach %s", barrier.time.date() if time_ms else "a label"
+            )
+        self._control_offset, self._unconfirmed = listener.acknowledged_offset, False
         self._started += time.monotonic() - paused_at
 
     def _end_offsets(self) -> list[dict[int, int]]:

@@ -8,6 +8,8 @@ from threading import Event
 import numpy as np
 from filelock import FileLock, Timeout
 
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.features.requests import FeatureRequests
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import control_records, tombstones
 from fraudstream_core.control.release_history import ReleaseHistory
@@ -21,6 +23,8 @@ from fraudstream_core.worker.dead_letters import dead_letter, dead_letters
 from fraudstream_core.worker.outputs import dead_letter_records
 from fraudstream_core.worker.restarts import keep_running
 from fraudstream_retrainer.deployment.manual import copy_to_home, release_lock, tidy_releases
+from fraudstream_retrainer.fraud_history.publisher import ReportPublisher
+from fraudstream_retrainer.fraud_history.reports import FraudReporter
 from fraudstream_retrainer.settings import RetrainerSettings
 from fraudstream_retrainer.stage import DayClose, Retrainer
 from fraudstream_retrainer.store import future_dates
@@ -77,7 +81,9 @@ class _Session:
         self._watermark, self._leading, self._serde = WatermarkTracker(), False, ingest_serde(kafka)
         self._letters: list[DeadLetter] = []
         self._flushed_at, self._unflushed = time.monotonic(), False
-        self._copied = ReleaseHistory()
+        self._copied, self._keys = ReleaseHistory(), EntityKeys(self._serde.tokens.entity_secret)
+        self._requests = FeatureRequests(kafka.settings.feature_set)
+        self._reports: ReportPublisher | None = None
 
     def run(self, stop: Event) -> None:
         with ExitStack() as stack:
@@ -93,10 +99,11 @@ class _Session:
             self._committer = stack.enter_context(closing(Committer(self._kafka, self._kafka.group("retrainer"))))
             tidy_releases(self._kafka, self._home.registry)
             self._controls = ScorerControls(self._kafka.settings.features)
-            self._listener = stack.enter_context(ControlListener(self._kafka, self._controls))
+            self._listener = stack.enter_context(ControlListener(self._kafka, self._controls, self._requests))
             self._open()
             self._repair_future_dates()
             self._reader = stack.enter_context(closing(self._open_reader()))
+            stack.callback(self._stop_reports)
             log.info("The retrainer is at work in %s", self._home.folder)
             while self._leading and not stop.is_set():
                 with self._health.suspend_watchdog():
@@ -131,7 +138,9 @@ class _Session:
         trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
         registry, state = self._home.registry, self._journal.state
         attempts_file = self._home.folder / "training-attempts"
-        self._retrainer = Retrainer(trainer, registry, settings.retrain, settings.drift, state, attempts_file)
+        self._retrainer = Retrainer(
+            trainer, registry, settings.retrain, settings.drift, state, self._requests, self._keys, attempts_file
+        )
         if state.closed_until_ms > wall_clock_ms() + CLOCK_SKEW_MS:
             self._journal.close = DayClose()
         self._publish(unsent)
@@ -148,7 +157,7 @@ class _Session:
         """Goes back from a day that was closed in the future, to the newest one that has payments."""
         index, state = self._listener.index, self._journal.state
         times = [each.effective_from for each in index.history().releases]
-        times += [each.effective_from for each in index.merchant_versions()]
+        times += [each.effective_from for each in index.outcome_versions()]
         published_ms = max(map(to_ms, filter(None, times)), default=0)
         if published_ms > now_ms + CLOCK_SKEW_MS:
             return False  # Those records were not in the future when they were sent, so our own clock is behind.
@@ -159,7 +168,7 @@ class _Session:
         if midnight_ms > published_ms:
             self._close_day(midnight_ms)
         else:
-            self._retrainer.report_merchants(published_ms, close := DayClose())
+            self._retrainer.report_outcomes(published_ms, close := DayClose())
             self._commit(close)
         return True
 
@@ -183,8 +192,10 @@ class _Session:
         if self._listener.has_card_key and not self._tokenised:
             # The first card number has come, so the labels that are already archived may hold some.
             self._commit(DayClose())
+            self._stop_reports()
             self._open()
         self._merge_imports()
+        self._follow_requests()
         if (history := self._listener.index.history()) != self._copied:
             copy_to_home(self._kafka, self._home.registry, history)
             self._copied = history
@@ -210,6 +221,35 @@ class _Session:
                 self._history.add_archive(folder)
             self._commit(DayClose())
             self._home.discard_imports(imports)
+            self._stop_reports()
+
+    def _follow_requests(self) -> None:
+        """Publishes the fraud history that the settings, the models and the rules name, as soon as that changes."""
+        if (close := self._retrainer.report_new_entities()).control:
+            self._commit(close)
+        windows = self._requests.current.report_windows
+        if self._reports and self._reports.windows == windows:
+            self._reports.check()
+        elif windows:
+            reporter, now_ms = FraudReporter(windows, self._keys, self._home.folder), self._reports_time_ms()
+            reporter.add_history(self._history, now_ms)
+            self._stop_reports()
+            self._reports = ReportPublisher(self._kafka, self._listener, reporter, self._reader.positions, now_ms)
+        elif self._reports:
+            self._reports.withdraw()
+            self._reports = None
+
+    def _reports_time_ms(self) -> int:
+        """The time that is closed, or that of a promoted model's later reports once their payments are archived."""
+        archived_until_ms = max(self._history.transactions.days(), default=0) + DAY_MS
+        published = (to_ms(each.effective_from) for each in self._listener.index.report_versions())
+        times = (self._journal.state.closed_until_ms, *(each for each in published if each <= archived_until_ms))
+        return min(max(times), wall_clock_ms())
+
+    def _stop_reports(self) -> None:
+        if self._reports:
+            self._reports.close()
+        self._reports = None
 
     def _watermark_ms(self, present_ms: int) -> int:
         """The start of the six hours that event time has reached, or 0 while labels wait to be read."""
@@ -259,10 +299,22 @@ class _Session:
 
     def _close_day(self, now_ms: int, *acks: BarrierAck) -> None:
         self._listener.catch_up()
-        self._retrainer.merchants.resync_with(self._listener.index.merchant_versions(), now_ms)
+        self._advance_reports(now_ms)
+        if now_ms > self._journal.state.closed_until_ms:
+            self._retrainer.outcomes.resync_with(self._listener.index.outcome_versions(), now_ms)
         close = self._retrainer.close_day(now_ms, self._controls.releases.latest())
+        if acks and close.release and close.release.features:
+            # A replay must not go on until the history that the new model takes has been published.
+            self._commit(close)
+            self._advance_reports(now_ms)
+            close = DayClose()
         close.control += acks
         self._commit(close)
+
+    def _advance_reports(self, now_ms: int) -> None:
+        self._follow_requests()
+        if self._reports:
+            self._reports.advance(now_ms, self._reader.positions)
 
     def _commit(self, close: DayClose) -> None:
         """Flushes the archive, writes the journal with what the close has to publish, and then publishes that."""

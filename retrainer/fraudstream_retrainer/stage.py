@@ -1,4 +1,4 @@
-"""The retrainer's work at the end of each day: merchant statistics, drift checks, retraining and thresholds."""
+"""The retrainer's work at the end of each day: fraud history, drift checks, retraining and thresholds."""
 
 import logging
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.features.requests import FeatureRequests
 from fraudstream_retrainer.deployment.challenger import (
     EVALUATION_MS,
     ChampionComparison,
@@ -16,7 +18,8 @@ from fraudstream_retrainer.deployment.challenger import (
 from fraudstream_retrainer.deployment.registry import ModelRecord, ModelRegistry
 from fraudstream_retrainer.deployment.thresholds import adjust_thresholds, budget_overrun
 from fraudstream_retrainer.drift.monitor import CHECKS, DriftMonitor, DriftPolicy
-from fraudstream_retrainer.merchant_stats import MerchantReporter
+from fraudstream_retrainer.fraud_history.outcomes import OutcomeReporter
+from fraudstream_retrainer.fraud_history.snapshot import history_snapshot
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.state import Probation, RetrainerState, crash_loop_guard
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout
@@ -87,9 +90,12 @@ class Retrainer:
         policy: RetrainPolicy,
         drift: DriftPolicy,
         state: RetrainerState,
+        requests: FeatureRequests,
+        keys: EntityKeys,
         attempts_file: Path | None = None,
     ) -> None:
-        self.state, self.merchants = state, MerchantReporter(trainer.history)
+        self.state, self.outcomes = state, OutcomeReporter(trainer.history, keys)
+        self._requests, self._keys = requests, keys
         self._trainer, self._registry, self._policy, self._attempts_file = trainer, registry, policy, attempts_file
         self._drift_monitor = DriftMonitor(drift, trainer.history, state)
         self._learner: OnlineLearner | None = None
@@ -99,22 +105,33 @@ class Retrainer:
     def close_day(self, now_ms: int, champion: LoadedRelease | None) -> DayClose:
         """Does the work that is due at `now_ms`, using only what was known before it. Results take effect from then.
 
-        It is called every six hours of event time. Between midnights it only updates the merchant statistics.
+        It is called every six hours of event time. Between midnights it only updates the daily outcomes.
         """
         close, since_ms = DayClose(), self.state.closed_until_ms
         self.state.closed_until_ms = max(now_ms, since_ms)
         if (midnight_ms := day_start(now_ms)) > since_ms:
-            self.report_merchants(midnight_ms, close)
+            self.report_outcomes(midnight_ms, close)
             if champion:
                 self._at_midnight(day_start(since_ms), midnight_ms, champion, close)
         if now_ms > max(since_ms, midnight_ms):
-            self.report_merchants(now_ms, close, if_new_labels=True)
+            self.report_outcomes(now_ms, close, if_new_labels=True)
         return close
 
-    def report_merchants(self, now_ms: int, close: DayClose, if_new_labels: bool = False) -> None:
-        with _reporting_errors("merchant risk", now_ms, close):
-            if self._trainer.uses_merchants and (not if_new_labels or self.merchants.has_new_labels(now_ms)):
-                close.control += self.merchants.report(now_ms)
+    def report_outcomes(self, now_ms: int, close: DayClose, if_new_labels: bool = False) -> None:
+        with _reporting_errors("fraud history", now_ms, close):
+            if not if_new_labels or self.outcomes.has_new_labels(now_ms):
+                close.control += self.outcomes.report(self._requests.current.daily_entities, now_ms)
+
+    def report_new_entities(self) -> DayClose:
+        """Returns the daily outcomes if a model or a rule has just asked for those of another entity."""
+        close, now_ms = DayClose(), self.state.closed_until_ms
+        with _reporting_errors("fraud history", now_ms, close):
+            close.control += self.outcomes.report_new_entities(self._requests.current.daily_entities, now_ms)
+        return close
+
+    def snapshot(self, now_ms: int) -> list[ControlRecord]:
+        """Returns the whole fraud history of all that is requested, to be saved beside a bundle."""
+        return history_snapshot(self._trainer.history, self._requests.current, self._keys, now_ms)
 
     def _at_midnight(self, since_ms: int, now_ms: int, champion: LoadedRelease, close: DayClose) -> None:
         if champion.release.effective_from is None:
@@ -173,7 +190,7 @@ class Retrainer:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)
             close.errors.append(f"training failed: {error}")
             return []
-        self._registry.save(bundle, merchant_snapshot(self._trainer, now_ms))
+        self._registry.save(bundle, self.snapshot(now_ms))
         records = self._promote(now_ms, champion, bundle, trigger.why) if result.passed else []
         close.models.append(ModelRecord(bundle.version, to_datetime(now_ms), trigger.why, result.passed, result.why))
         if records:
@@ -228,7 +245,7 @@ class Retrainer:
         if not result.passed or now_ms < self.state.repaired_at_ms + WEEK_MS:
             return []
         thresholds = adjust_thresholds(self._trainer, self.state, now_ms, challenger, champion.release.thresholds)[0]
-        self._registry.save(challenger.bundle, merchant_snapshot(self._trainer, now_ms))
+        self._registry.save(challenger.bundle, self.snapshot(now_ms))
         models.append(ModelRecord(challenger.version, to_datetime(now_ms), ONLINE, True, result.why))
         return self._promote(now_ms, champion, challenger.bundle, ONLINE, thresholds)
 
@@ -240,8 +257,3 @@ class Retrainer:
         current = champion.release.thresholds
         thresholds, why = adjust_thresholds(self._trainer, self.state, now_ms, champion.model, current)
         return [] if thresholds == current else release_records(champion.model.bundle, now_ms, why, thresholds)
-
-
-def merchant_snapshot(trainer: Trainer, now_ms: int) -> list[ControlRecord]:
-    """Returns the complete merchant statistics as control records, to be saved beside a bundle."""
-    return MerchantReporter(trainer.history).report(now_ms) if trainer.uses_merchants else []

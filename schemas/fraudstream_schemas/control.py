@@ -17,9 +17,11 @@ CONTROL_FORMAT = 1
 CHUNK_BYTES = 16 * 1024
 # A payment that scores this much is more likely fraud than not, so no budget may allow it.
 MAX_REVIEW_THRESHOLD = 0.5
-# A row from before the merchant statistics of these last days is scored as if nothing were known of its merchant.
-MERCHANT_DAYS_IN_FORCE = 3
-MAX_MERCHANT_WINDOW = Duration("30d")
+# Workers hold the fraud history of this many days, and give an older row none.
+HISTORY_DAYS_IN_FORCE = 3
+MAX_DAILY_WINDOW = Duration("30d")
+# The fields of the entities whose daily outcomes a record holds if it names none, and a worker if it has no record.
+DEFAULT_ENTITIES: tuple[tuple[str, ...], ...] = (("merchant_id",),)
 
 
 class Record(Struct, tag_field="type", kw_only=True, frozen=True):
@@ -96,23 +98,54 @@ class Pin(Record, tag="pin", frozen=True):
     pinned: bool
 
 
-class MerchantChanges(Record, tag="merchant_changes", frozen=True):
-    """Daily counts of merchants that changed since the last such record, or all of them if `whole`."""
+class OutcomeChanges(Record, tag="merchant_changes", frozen=True):
+    """The daily counts of known outcomes that changed since the last such record, or all of them if `whole`."""
 
     KEY = "merchants/{0.version}"
     version: str
     effective_from: datetime
     matured_until: datetime
     whole: bool = False
+    entities: tuple[tuple[str, ...], ...] = DEFAULT_ENTITIES
+    # Beside a bundle, this tells apart the card keys under which values may have been hashed.
+    key_check: str = ""
 
     @property
     def blob(self) -> str:
         return f"tallies/{self.version}"
 
-    def expired(self, latest: "MerchantChanges") -> bool:
+    def expired(self, latest: "OutcomeChanges") -> bool:
         """Whether all its statistics lie before the windows of every version still in force."""
-        reach_ms = MAX_MERCHANT_WINDOW.ms + MERCHANT_DAYS_IN_FORCE * DAY_MS
+        reach_ms = MAX_DAILY_WINDOW.ms + HISTORY_DAYS_IN_FORCE * DAY_MS
         return to_ms(self.effective_from) <= to_ms(latest.matured_until) - reach_ms
+
+
+class ReportWindow(Struct, frozen=True):
+    """An entity's fields, and the length of a window over its reported frauds."""
+
+    fields: tuple[str, ...]
+    ms: int
+
+
+class FraudReports(Record, tag="fraud_reports", frozen=True):
+    """Reported frauds, for the rows from a midnight on. Number 0 has all, and each later one what has changed."""
+
+    KEY = "frauds/{0.effective_from:%Y-%m-%d}/{0.number}"
+    effective_from: datetime
+    number: int
+    windows: tuple[ReportWindow, ...]
+    key_check: str = ""
+
+    @property
+    def blob(self) -> str:
+        return f"reports/{self.effective_from:%Y-%m-%d}/{self.number}"
+
+    @property
+    def first_key(self) -> str:
+        return msgspec.structs.replace(self, number=0).key
+
+
+HistoryRecord = OutcomeChanges | FraudReports
 
 
 class Rule(Struct, frozen=True):
@@ -216,7 +249,8 @@ ControlRecord = (
     Chunk
     | Release
     | Pin
-    | MerchantChanges
+    | OutcomeChanges
+    | FraudReports
     | Rules
     | Approvals
     | Lists
@@ -237,7 +271,7 @@ def decode_control(value: bytes) -> ControlRecord:
 
 
 def to_chunks(blob: str, data: bytes) -> list[Chunk]:
-    starts = range(0, len(data), CHUNK_BYTES)
+    starts = range(0, max(1, len(data)), CHUNK_BYTES)
     return [Chunk(blob, i, len(starts), data[start : start + CHUNK_BYTES]) for i, start in enumerate(starts)]
 
 

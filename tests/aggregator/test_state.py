@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy
-from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state import histories, watermark
 from fraudstream_aggregator.state.cache import CardCache
@@ -27,7 +28,10 @@ class Partition:
     """Goes on from what a store holds, as a worker does."""
 
     def __init__(self, store=None, **settings):
-        self._aggregator, self._store = Aggregator(FeaturePolicy(**settings), MerchantRisk([]), precise=True), store
+        self._aggregator, self._store = (
+            Aggregator(FeaturePolicy(**settings), FraudHistory(EntityKeys(bytes)), precise=True),
+            store,
+        )
         plan, clock, self._offset = self._aggregator.plan, None, 0
         if store and (marker := store.claim()).offset:
             clock = watermark.resumed(marker.event_clock, marker.retention_ms, plan.retention_ms, NOW_MS)

@@ -7,7 +7,7 @@ import pyarrow as pa
 from fraudstream_core.kafka import headers
 from fraudstream_schemas.codecs.arrow import to_arrow
 from fraudstream_schemas.codecs.json import encode
-from fraudstream_schemas.control import MerchantChanges, to_chunks
+from fraudstream_schemas.control import OutcomeChanges, to_chunks
 from fraudstream_schemas.time import to_datetime
 from tests.support.detector import eventually
 from tests.support.rows import NOON_MS, NOW_MS, batch_of, payment
@@ -20,7 +20,7 @@ def test_no_bytes_on_any_topic_stop_a_role(detector):
     junk += [batch[:cut] for cut in range(0, len(batch) - 8, 97)] + [to_arrow(pa.record_batch({"other": [1]}))]
     label = b'{"transaction_id": "a", "is_fraud": true, "reported_at": "%s"}'
     junk += [label % time for time in (b"0001-01-01T00:00:00+14:00", b"9999-12-31T23:59:59-14:00")]
-    changes = MerchantChanges("junk", to_datetime(NOW_MS), to_datetime(NOON_MS))
+    changes = OutcomeChanges("junk", to_datetime(NOW_MS), to_datetime(NOON_MS))
     damaged = [record for data in (batch[:900], batch, b"?") for record in (*to_chunks(changes.blob, data), changes)]
 
     topics, producer = detector.topics, detector.kafka.producer()

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy
-from fraudstream_aggregator.features.merchants import MerchantRisk
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
 from fraudstream_aggregator.stage import Aggregator
 from fraudstream_aggregator.state.cache import CardCache
 from fraudstream_retrainer.stage import DayClose
@@ -23,14 +24,14 @@ DAY = 86_400
 
 def _apply(cards, payments, first_offset):
     policy, rows = FeaturePolicy(), range(len(payments))
-    aggregator = Aggregator(policy, MerchantRisk(policy.label_features))
+    aggregator = Aggregator(policy, FraudHistory(EntityKeys(bytes)))
     return aggregator.aggregate(
         ValidatedBatch.whole(batch_of(payments)), first_offset + np.array(rows), [(cards, rows)]
     ).batch
 
 
 def _cards():
-    return CardCache(Aggregator(FeaturePolicy(), MerchantRisk([])).plan)
+    return CardCache(Aggregator(FeaturePolicy(), FraudHistory(EntityKeys(bytes))).plan)
 
 
 def test_a_card_skips_what_it_already_reflects_even_where_ids_cannot_tell():

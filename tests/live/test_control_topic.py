@@ -6,14 +6,14 @@ from collections import Counter
 import numpy as np
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from fraudstream_aggregator.features.merchants import STATS_FIELDS, stats_to_batch
+from fraudstream_aggregator.fraud_history.outcomes import STATS_FIELDS, stats_to_batch
 from fraudstream_core.control.index import KEPT_RULE_VERSIONS, key_of
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.release_history import KEPT_RELEASES
 from fraudstream_core.hashing import fingerprints
 from fraudstream_retrainer.deployment import manual
 from fraudstream_schemas.codecs.arrow import to_arrow
-from fraudstream_schemas.control import BarrierAck, MerchantChanges, Rule, Rules, Thresholds, to_chunks
+from fraudstream_schemas.control import BarrierAck, OutcomeChanges, Rule, Rules, Thresholds, to_chunks
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime
 from fraudstream_scorer.controls import ScorerControls
 from tests.support.detector import eventually
@@ -52,7 +52,7 @@ def merchant_records(day, frauds, whole=False):
     (merchant,) = fingerprints(batch_of([payment("t", merchant_id="m")])["merchant_id"])
     rows = np.zeros((len(frauds), len(STATS_FIELDS)), np.int64)
     rows[:, :4] = [(merchant, TODAY_MS + each * DAY_MS, 0, count) for each, count in frauds.items()]
-    record = MerchantChanges(f"{time:%Y-%m-%dT%H}", time, time, whole)
+    record = OutcomeChanges(f"{time:%Y-%m-%dT%H}", time, time, whole)
     return [*to_chunks(record.blob, to_arrow(stats_to_batch(rows))), record]
 
 

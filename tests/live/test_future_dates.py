@@ -7,7 +7,8 @@ from msgspec import structs
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.operations.doctor.clocks import closed_days
-from fraudstream_aggregator.features.merchants import MerchantControls
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import read_index
 from fraudstream_retrainer.deployment.manual import promote
@@ -91,17 +92,17 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
     detector.publish(stored_release(future, today_ms + YEAR_MS, "monthly"))
     assert {type(each).__name__ for each in read_index(detector.kafka).in_future(wall_clock_ms())} == {
         "Release",
-        "MerchantChanges",
+        "OutcomeChanges",
     }
     assert [each.level for each in closed_days(detector.kafka)] == ["fault"]
     if home == "replaced":
         shutil.rmtree(detector.settings.home)
 
-    controls, merchant_controls = (
+    controls, history = (
         ScorerControls(detector.settings.features),
-        MerchantControls(detector.settings.features),
+        FraudHistory(EntityKeys(bytes)),
     )
-    with ControlListener(detector.kafka, controls, merchant_controls) as listener, running_retrainer(detector) as until:
+    with ControlListener(detector.kafka, controls, history) as listener, running_retrainer(detector) as until:
         until(lambda: 0 < closed_until_seconds(until.health) * 1000 <= wall_clock_ms())
         send_at(detector, today_ms, "today")
         until(
@@ -109,9 +110,9 @@ def test_days_that_the_release_closed_in_the_future_are_opened_again(detector, f
         )
         listener.catch_up()
         assert controls.releases.latest().model.version == first.version
-        assert merchant_controls.merchants._versions[-1][0].from_ms == today_ms
+        assert history._outcomes._versions[-1][0].from_ms == today_ms
     index, history = read_index(detector.kafka), history_in(detector)
-    assert not index.in_future(wall_clock_ms()) and index.merchant_versions()[0].whole
+    assert not index.in_future(wall_clock_ms()) and index.outcome_versions()[0].whole
     assert index.watermark_ms() == closed_until_ms(detector) == today_ms
     assert history.transactions.days() == [today_ms - 3 * DAY_MS, today_ms - DAY_MS, today_ms]
     assert not list(closed_days(detector.kafka)) and history.labels.days()[-1] <= wall_clock_ms()

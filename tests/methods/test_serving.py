@@ -12,9 +12,11 @@ import pytest
 from fraudstream.offline.driver import Driver
 from fraudstream.offline.files import score_stream, scoring_path
 from fraudstream.settings import Settings
+from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_producer.timeline import timeline
 from fraudstream_retrainer.deployment.challenger import train_challenger
-from fraudstream_retrainer.stage import merchant_snapshot, release_records
+from fraudstream_retrainer.fraud_history.snapshot import history_snapshot
+from fraudstream_retrainer.stage import release_records
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.training.choices import CASE_BASED, MODELS
 from fraudstream_retrainer.training.online import OnlineLearner, uncorrected
@@ -61,7 +63,13 @@ def scored_as_by_the_command(bundle, risk, stream, start_ms, end_ms):
 @pytest.mark.parametrize("kind", KINDS)
 def test_alerts_catch_fraud_and_their_reasons_say_whether_they_are_exact(kind, bundle_of, trainer, stream, cut_ms):
     bundle, end_ms = Bundle.unzipped(kind, bundle_of(kind).zipped()), stream.time_at_share(0.85)
-    (scored,) = scored_as_by_the_command(bundle, merchant_snapshot(trainer, cut_ms), stream, cut_ms, end_ms)
+    (scored,) = scored_as_by_the_command(
+        bundle,
+        history_snapshot(trainer.history, Settings().feature_set, EntityKeys(bytes), cut_ms),
+        stream,
+        cut_ms,
+        end_ms,
+    )
     is_fraud = np.array(between(stream, cut_ms, end_ms).whole()["is_fraud"])
 
     assert is_fraud[list(scored.reasons)].mean() > 5 * is_fraud.mean()
@@ -115,7 +123,11 @@ print({"sklearn", "imblearn", "xgboost"} & set(sys.modules))
 
 def test_each_model_gives_the_same_scores_and_reasons_over_kafka(detector, bundle_of, trainer, stream, cut_ms):
     """One worker serves them in turn, each for its own stretch of the stream."""
-    risk, expected, reasons = merchant_snapshot(trainer, cut_ms), {}, {}
+    risk, expected, reasons = (
+        history_snapshot(trainer.history, Settings().feature_set, EntityKeys(bytes), cut_ms),
+        {},
+        {},
+    )
     ends = [stream.time_at_share(share) for share in np.linspace(0.75, 1, len(KINDS) + 1)]
     detector.publish(risk)
     for kind, start_ms, end_ms in zip(KINDS, ends, ends[1:], strict=False):

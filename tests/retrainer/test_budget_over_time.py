@@ -9,7 +9,9 @@ from scipy.special import expit, logit
 
 from fraudstream.evaluation.backtest import Period, backtest
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import FeaturePolicy
+from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.features.requests import FeatureRequests
 from fraudstream_retrainer.deployment.registry import ModelRegistry
 from fraudstream_retrainer.drift.monitor import DriftPolicy
 from fraudstream_retrainer.schedule import RetrainPolicy
@@ -55,7 +57,13 @@ class Bank:
         self.history, self.controls = empty_history(folder), ScorerControls(FeaturePolicy())
         trainer, policy = Trainer(self.history, [], TrainingPolicy(), budget), RetrainPolicy(policy="never")
         self.retrainer = Retrainer(
-            trainer, ModelRegistry(folder), policy, DriftPolicy(), RetrainerState(closed_until_ms=at(0))
+            trainer,
+            ModelRegistry(folder),
+            policy,
+            DriftPolicy(),
+            RetrainerState(closed_until_ms=at(0)),
+            FeatureRequests(FeatureSet.of([])),
+            EntityKeys(bytes),
         )
         self.rng, self.rows_a_day, self.day = np.random.default_rng(seed), rows_a_day, 0
         review = review or budget.review_threshold(self.ordinary(100_000), np.ones(100_000), rows_a_day)

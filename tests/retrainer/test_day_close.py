@@ -8,19 +8,20 @@ import pytest
 
 from fraudstream.offline.driver import Driver
 from fraudstream.settings import Settings
-from fraudstream_retrainer import merchant_stats, stage
+from fraudstream_retrainer import stage
 from fraudstream_retrainer.drift.monitor import DriftMonitor, DriftPolicy
+from fraudstream_retrainer.fraud_history.outcomes import OutcomeReporter
 from fraudstream_retrainer.schedule import RetrainPolicy
 from fraudstream_retrainer.state import MAX_ATTEMPTS
 from fraudstream_retrainer.store.archive import Archive
-from fraudstream_schemas.control import MerchantChanges
+from fraudstream_schemas.control import OutcomeChanges
 from tests.support.histories import LIGHT, at, small_scenario, started
 from tests.support.rows import batch_of, payment
 
 pytestmark = pytest.mark.usefixtures("without_search")
 
 STEPS = {
-    "merchant risk": (merchant_stats.MerchantReporter, "report"),
+    "fraud history": (OutcomeReporter, "report"),
     "drift": (DriftMonitor, "report"),
     "training": (stage, "train_challenger"),
     "setting thresholds": (stage, "adjust_thresholds"),
@@ -62,7 +63,7 @@ def test_a_failed_step_is_reported_and_the_others_go_on(settled, tmp_path, monke
     (report,) = close.drift
     assert report.errors == [f"{step} failed: ValueError: odd data"] and report.errors[0] in caplog.text
     assert driver.retrainer.state.closed_until_ms == at(51)
-    assert any(isinstance(record, MerchantChanges) for record in close.control) == (step != "merchant risk")
+    assert any(isinstance(record, OutcomeChanges) for record in close.control) == (step != "fraud history")
     assert bool(report.feature_psi) == (step != "drift")
     assert bool(budgets) == (step != "setting thresholds")
 
@@ -81,7 +82,14 @@ def test_a_training_that_keeps_killing_the_process_is_given_up(settled, tmp_path
     def close_after_a_start():
         progress, policy = deepcopy(settled.retrainer.state), RetrainPolicy(policy="daily")
         driver.retrainer = stage.Retrainer(
-            driver.trainer, driver.registry, policy, DriftPolicy(), progress, attempts_file
+            driver.trainer,
+            driver.registry,
+            policy,
+            DriftPolicy(),
+            progress,
+            driver.fast_path.requests,
+            driver.fast_path.keys,
+            attempts_file,
         )
         return close_next_day(driver)
 

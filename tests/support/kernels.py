@@ -23,7 +23,7 @@ def compile_kernels(model, folder):
     for batch in (one, batch_of([payment(number, number, amount=1 + number) for number in range(500)])):
         path.decide(path.features(batch)).alerts()
 
-    aggregator = Aggregator(settings.features, path.merchant_controls.merchants)
+    aggregator = Aggregator(settings.features, path.fraud_history)
     cards = CardCache(aggregator.plan)
     aggregator.aggregate(ValidatedBatch.whole(one), np.array([0]), [(cards, range(1))])
     stored = cards.checkpoint(0, 1).states(0, 1)

@@ -1,7 +1,7 @@
 """Names every feature, and holds the `[features]` settings. A windowed feature is named `ENTITY_MEASURE_WINDOW`.
 
 To add a measure, add it to `CardMeasure` here, compute it in `windows._measure`, and give it words in the scorer's
-`explain/wording.py`. A `LabelMeasure` is computed in `merchants._build_table` instead.
+`explain/wording.py`. A `LabelMeasure` is computed in the package `fraud_history` instead.
 """
 
 import re
@@ -15,7 +15,7 @@ from pydantic import Field, field_validator
 from fraudstream_aggregator.features.entities import BUILT_IN, Entity
 from fraudstream_core.mapping.config import TimeZone
 from fraudstream_schemas.config import SettingsGroup
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, FeatureRequest
+from fraudstream_schemas.control import MAX_DAILY_WINDOW, FeatureRequest, ReportWindow
 from fraudstream_schemas.time import DAY_MS, Duration
 
 
@@ -82,6 +82,10 @@ class LabelMeasure(IntEnum):
     DAYS_SINCE_FRAUD = auto()
     DAYS_SINCE_GENUINE = auto()
 
+
+# These need only the frauds that have been reported. The others need genuine payments too, which are counted by day.
+_OF_REPORTS = (LabelMeasure.FRAUD_COUNT, LabelMeasure.FRAUD_RATE, LabelMeasure.DAYS_SINCE_FRAUD)
+MAX_REPORT_WINDOW = Duration("365d")
 
 Measure = CardMeasure | EntityMeasure | LabelMeasure
 _CARD_MEASURES = {each.name.lower(): each for each in CardMeasure}
@@ -171,11 +175,18 @@ class WindowedFeature:
             raise ValueError(f"{name!r} has an empty window")
         if isinstance(feature.measure, EntityMeasure) and feature.window.ms > MAX_ENTITY_WINDOW.ms:
             raise ValueError(f"{name!r} has too long a window; over several cards the limit is {MAX_ENTITY_WINDOW}")
-        if isinstance(feature.measure, LabelMeasure) and (
-            feature.window.ms % DAY_MS or feature.window.ms > MAX_MERCHANT_WINDOW.ms
-        ):
-            raise ValueError(f"{name!r} needs a window of whole days, up to {MAX_MERCHANT_WINDOW}")
+        if feature.is_daily and (feature.window.ms % DAY_MS or feature.window.ms > MAX_DAILY_WINDOW.ms):
+            raise ValueError(f"{name!r} needs a window of whole days, up to {MAX_DAILY_WINDOW}")
+        if isinstance(feature.measure, LabelMeasure) and feature.window.ms > MAX_REPORT_WINDOW.ms:
+            raise ValueError(f"{name!r} needs a window of up to {MAX_REPORT_WINDOW}")
         return feature
+
+    @property
+    def is_daily(self) -> bool:
+        """Whether it comes from the daily counts of known outcomes, and not from each fraud as it is reported."""
+        # Stored models and rules have these names, and would score differently on the reports.
+        stored = self.entity == "merchant" and not self.window.ms % DAY_MS and self.window.ms <= MAX_DAILY_WINDOW.ms
+        return isinstance(self.measure, LabelMeasure) and (stored or self.measure not in _OF_REPORTS)
 
     @property
     def needs_usual(self) -> bool:
@@ -290,6 +301,23 @@ class FeatureSet:
         return [each for each in self.windowed if isinstance(each.measure, LabelMeasure)]
 
     @cached_property
+    def daily_entities(self) -> tuple[Entity, ...]:
+        entities = {self.entities[each.entity] for each in self.label_features if each.is_daily}
+        return tuple(sorted(entities, key=lambda entity: entity.fields))
+
+    @cached_property
+    def report_features(self) -> list[WindowedFeature]:
+        return [each for each in self.label_features if not each.is_daily]
+
+    @cached_property
+    def report_windows(self) -> tuple[ReportWindow, ...]:
+        windows = set(map(self.report_window, self.report_features))
+        return tuple(sorted(windows, key=lambda window: (window.fields, window.ms)))
+
+    def report_window(self, feature: WindowedFeature) -> ReportWindow:
+        return ReportWindow(self.entities[feature.entity].fields, feature.window.ms)
+
+    @cached_property
     def horizon_ms(self) -> int:
         """Returns the longest card window, and at least the day that the card figures in Redis cover."""
         return max([DAY_MS, *(feature.reach_ms for feature in self.card_features)])
@@ -317,9 +345,11 @@ class FeaturePolicy(SettingsGroup):
     def card_features(self) -> list[WindowedFeature]:
         return self._named.card_features
 
-    @cached_property
-    def label_features(self) -> list[WindowedFeature]:
-        return self._named.label_features
+    @property
+    def built_in(self) -> FeatureSet:
+        """The features whose entities need no declaration."""
+        declared = {each.name for each in self._named.windowed if each.entity not in BUILT_IN}
+        return FeatureSet(tuple(name for name in self.names if name not in declared), BUILT_IN)
 
     @cached_property
     def names(self) -> list[str]:

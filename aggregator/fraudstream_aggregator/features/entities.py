@@ -13,6 +13,7 @@ from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, TEXT_F
 
 # Stands between the fields' values in the value of an entity that has several.
 SEPARATOR = "|"
+_OWN_FIELDS = (*TEXT_FIELDS, "bin", "kind", "outcome")
 _ALIASES = {"card": "card_id", "merchant": "merchant_id", "device": "device_id"}
 
 
@@ -26,6 +27,12 @@ class Entity:
     def of(cls, *fields: str) -> "Entity":
         """Returns the entity of these fields, which may be written as in `card` or `attributes.email`."""
         return cls(tuple(_ALIASES.get(field) or field.removeprefix(ATTRIBUTE_PREFIX) for field in fields))
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns of a batch from which `values` reads."""
+        maps = [] if set(self.fields).issubset(TEXT_FIELDS) else ["attributes", "texts"]
+        return list(dict.fromkeys([*(field for field in self.fields if field in _OWN_FIELDS), *maps]))
 
     def values(self, rows: pa.RecordBatch) -> pa.Array:
         """Returns each row's value as text, which is null if any of its fields is missing."""
@@ -44,7 +51,7 @@ def field_values(rows: pa.RecordBatch, field: str) -> pa.Array:
     if field in TEXT_FIELDS:
         return normalised(field, rows[field])
     texts = text_attribute(rows, field)
-    return normalised(field, pc.coalesce(rows[field], texts) if field in ("bin", "kind", "outcome") else texts)
+    return normalised(field, pc.coalesce(rows[field], texts) if field in _OWN_FIELDS else texts)
 
 
 def normalised(field: str, texts: pa.Array) -> pa.Array:

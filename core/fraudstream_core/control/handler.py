@@ -37,7 +37,7 @@ class ControlHandler(ABC):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Does any slow loading once the topic has been read to its end, so that no transaction waits for it."""
+        """Does any slow loading, so that no transaction waits for it. Once the topic is read, it follows each poll."""
 
     @abstractmethod
     def _apply(self, record: ControlRecord) -> None: ...

@@ -6,7 +6,16 @@ from typing import NamedTuple, TypeVar
 
 from fraudstream_core.control.release_history import ReleaseHistory
 from fraudstream_core.kafka.records import Record
-from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Watermark
+from fraudstream_schemas.control import (
+    HISTORY_DAYS_IN_FORCE,
+    ControlRecord,
+    FraudReports,
+    HistoryRecord,
+    OutcomeChanges,
+    Pin,
+    Release,
+    Watermark,
+)
 from fraudstream_schemas.limits import CLOCK_SKEW_MS
 from fraudstream_schemas.time import to_ms
 
@@ -19,7 +28,7 @@ def key_of(record: Record) -> str:
 
 
 class _Entry(NamedTuple):
-    record: Release | MerchantChanges | Pin | Watermark
+    record: Release | HistoryRecord | Pin | Watermark
     timestamp_ms: int
 
 
@@ -27,7 +36,7 @@ class ControlIndex:
     """The last record of each key, in the topic's order. One thread may add to it while another reads."""
 
     # The prefixes of the keys whose records it keeps. Of other records it keeps only the key.
-    DECODED = ("release/", "merchants/", "pin", "watermark")
+    DECODED = ("release/", "merchants/", "frauds/", "pin", "watermark")
 
     def __init__(self) -> None:
         self._keys: set[str] = set()
@@ -39,7 +48,7 @@ class ControlIndex:
         with self._lock:
             (self._keys.add if record.value else self._keys.discard)(key)
             self._decoded.pop(key, None)
-            if isinstance(control, Release | MerchantChanges | Pin | Watermark):
+            if isinstance(control, Release | HistoryRecord | Pin | Watermark):
                 self._decoded[key] = _Entry(control, record.timestamp_ms)
 
     def __contains__(self, key: str) -> bool:
@@ -51,27 +60,44 @@ class ControlIndex:
     def watermark_ms(self) -> int:
         return max((to_ms(each.time) for each in self._all(Watermark)), default=0)
 
-    def merchant_versions(self) -> list[MerchantChanges]:
-        """The versions of the merchant statistics, oldest first."""
-        return sorted(self._all(MerchantChanges), key=lambda record: to_ms(record.effective_from))
+    def outcome_versions(self) -> list[OutcomeChanges]:
+        """The versions of the daily outcomes, oldest first."""
+        return sorted(self._all(OutcomeChanges), key=lambda record: to_ms(record.effective_from))
 
-    def in_future(self, now_ms: int) -> list[Release | MerchantChanges]:
+    def report_versions(self) -> list[FraudReports]:
+        """The first record of each day's fraud reports, oldest first."""
+        firsts = (record for record in self._all(FraudReports) if record.number == 0)
+        return sorted(firsts, key=lambda record: to_ms(record.effective_from))
+
+    def report_keys(self, versions: Collection[FraudReports]) -> list[str]:
+        """The keys of all records and chunks of these days' fraud reports."""
+        prefixes = tuple(name.rpartition("/")[0] + "/" for each in versions for name in (each.key, each.blob))
+        return [key for key in self._keys.copy() if key.startswith(prefixes)] if prefixes else []
+
+    def in_future(self, now_ms: int) -> list[Release | HistoryRecord]:
         """Records dated after the present. Their own timestamps count too, in case it is our clock that is wrong."""
         return [
             record
             for record, timestamp_ms in self._entries()
-            if isinstance(record, Release | MerchantChanges)
+            if isinstance(record, Release | HistoryRecord)
             and record.effective_from
             and to_ms(record.effective_from) > max(now_ms, timestamp_ms) + CLOCK_SKEW_MS
         ]
 
     def expired_keys(self, now_ms: int) -> list[str]:
-        """The keys of merchant statistics that no window reaches or that are in the future, and of old rules."""
-        versions, future = self.merchant_versions(), self.in_future(now_ms)
+        """The keys of fraud history that no window reaches or that are in the future, and of old rules."""
+        versions, future = self.outcome_versions(), self.in_future(now_ms)
         old = [each for each in versions if each.expired(versions[-1]) or each in future]
         rules = [key for key in self._keys.copy() if key.startswith("rules/") and key[6:].isdecimal()]
         rules.sort(key=lambda key: int(key[6:]))
-        return [*(each.key for each in old), *self._chunks({each.blob for each in old}), *rules[:-KEPT_RULE_VERSIONS]]
+        reports = self.report_versions()
+        in_force = [each for each in reports if each not in future][-HISTORY_DAYS_IN_FORCE:]
+        return [
+            *(each.key for each in old),
+            *self._chunks({each.blob for each in old}),
+            *self.report_keys([each for each in reports if each not in in_force]),
+            *rules[:-KEPT_RULE_VERSIONS],
+        ]
 
     def retired_keys(self, now_ms: int) -> list[str]:
         """The keys of releases that are too old or in the future, and of the bundles that only they name."""

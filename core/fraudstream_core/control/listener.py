@@ -27,6 +27,7 @@ class ControlListener:
         self._thread = threading.Thread(target=self._listen, name="control", daemon=True)
 
     def __enter__(self) -> Self:
+        self._first_end = self._kafka.offsets(self._kafka.topics.control)[0]
         tps, self._reader = self._kafka.topic_partitions(self._kafka.topics.control), self._kafka.open_reader()
         self._reader.assign(dict.fromkeys(tps, BEGINNING))
         self._thread.start()
@@ -64,13 +65,14 @@ class ControlListener:
             raise self._failure
 
     def _listen(self) -> None:
-        tp = TopicPartition(self._kafka.topics.control, 0)
+        tp, started = TopicPartition(self._kafka.topics.control, 0), False
         try:
             while not self._closing.is_set():
                 for batch in self._reader.poll(0.1).values():
                     for record in batch:
                         self._apply(record)
-                    for handler in self._handlers if tp in self._reader.at_end else ():
+                    started |= tp in self._reader.at_end or self._reader.positions[tp] >= self._first_end
+                    for handler in self._handlers if started else ():
                         handler.prepare()
                     with self._changed:
                         self._position = max(0, self._reader.positions[tp])

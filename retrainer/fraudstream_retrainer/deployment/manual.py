@@ -1,5 +1,6 @@
 """Promotions, rollbacks and pins made by hand. Such a release applies to every record scored after it arrives."""
 
+import logging
 import secrets
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
+from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_core.control.index import ControlIndex
 from fraudstream_core.control.records import control_records, read_index, tombstones
@@ -17,7 +19,8 @@ from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Fenced, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_schemas.control import ControlRecord, MerchantChanges, Pin, Release, Thresholds, to_chunks
+from fraudstream_retrainer.fraud_history.snapshot import has_same_key, newer_than_topic
+from fraudstream_schemas.control import ControlRecord, Pin, Release, Thresholds, to_chunks
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.limits import CLOCK_SKEW_MS, MAX_AHEAD_MS
 from fraudstream_schemas.time import to_ms, wall_clock_ms
@@ -25,6 +28,8 @@ from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.model.releases import require_features
 from fraudstream_scorer.service import read_bundle
+
+log = logging.getLogger(__name__)
 
 _ATTEMPTS = 10
 
@@ -101,12 +106,12 @@ def _promotion(
     records = _release(kafka, bundle, bundle.manifest.thresholds, why)
     # A model's seed has tokens, which must be the ones that the workers make.
     checked_tokens(kafka).check_key()
+    if not has_same_key(snapshot, EntityKeys(checked_tokens(kafka).entity_secret)):
+        log.warning("%s was trained under another card key, so its fraud history comes from the archive.", version)
+        snapshot = []
 
     def change(index: ControlIndex) -> list[ControlRecord]:
-        # The bundle's merchant risk is only for a topic that has none as new.
-        newest_ms = max((to_ms(each.effective_from) for each in index.merchant_versions()), default=0)
-        times = (to_ms(each.effective_from) for each in snapshot if isinstance(each, MerchantChanges))
-        return [*(snapshot if newest_ms < max(times, default=0) <= wall_clock_ms() + CLOCK_SKEW_MS else []), *records]
+        return [*newer_than_topic(snapshot, index, wall_clock_ms() + CLOCK_SKEW_MS), *records]
 
     return change
 

@@ -17,7 +17,7 @@ from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.config import SettingsGroup
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW
+from fraudstream_schemas.control import MAX_DAILY_WINDOW
 from fraudstream_schemas.drift import DriftReport, Kind
 from fraudstream_schemas.time import DAY_MS, WEEK_MS
 from fraudstream_scorer.model.model import Model
@@ -99,7 +99,7 @@ def _fraud_changed(monitor: DriftMonitor, day: CheckedDay) -> str | None:
 def _customers_changed(monitor: DriftMonitor, day: CheckedDay) -> str | None:
     """Describes lasting PSI drift, apart from any that a broken field or a label outage has left in the windows."""
     state, policy, drifted = monitor.state, monitor.policy, day.report.drifted
-    if day.now_ms < state.labels_stopped_at_ms + MAX_MERCHANT_WINDOW.ms + WEEK_MS:
+    if day.now_ms < state.labels_stopped_at_ms + MAX_DAILY_WINDOW.ms + WEEK_MS:
         drifted = [name for name in drifted if not name.startswith(("merchant_", SCORE))]
     if day.now_ms < state.excluded_until_ms + WEEK_MS:
         drifted = []

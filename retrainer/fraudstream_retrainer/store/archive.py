@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -78,6 +78,19 @@ class Archive:
     def read(self, day: int) -> pa.Table:
         stored = [self._stored(day)] if day in self._parts else []
         return concatenated(stored + self._buffered.get(day, []))
+
+    def scan(self, from_ms: int, columns: Collection[str]) -> Iterator[pa.Table]:
+        """Yields each day's rows from this time's day on, with those of these columns that it has, and caches none."""
+        for day in (day for day in self.days() if day + DAY_MS > from_ms):
+            try:
+                tables = [_read(part, list(columns)) for part in self._parts.get(day, ())]
+            except BadFile as error:
+                log.error("The rows of %s are left out: %s", to_date(day), error)
+                continue
+            tables += self._buffered.get(day, ())
+            yield concatenated(
+                [each.select([name for name in each.column_names if name in columns]) for each in tables]
+            )
 
     def where(self, column: str, value: str, days: Iterable[int]) -> Iterator[pa.Table]:
         """Yields the stored rows whose column has this value. Files without a match have only that column read."""

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from fraudstream_aggregator.features.definitions import FeatureSet, respelt
 from fraudstream_schemas.columns import Array
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, Thresholds
+from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle, require_format
 from fraudstream_scorer.inference.trees import probabilities
 from fraudstream_scorer.model.inputs import Inputs
@@ -111,9 +111,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
 def lowest_format(inputs: Inputs) -> int:
     """Returns 1 if the inputs are only the card's windows and the merchant's daily statistics in UTC, and else 2."""
     features = inputs.feature_set
-    daily = all(
-        each.entity == "merchant" and each.window.ms <= MAX_MERCHANT_WINDOW.ms for each in features.label_features
-    )
+    daily = all(each.entity == "merchant" and each.is_daily for each in features.label_features)
     return 1 if daily and not features.entity_features and inputs.time_zone == "UTC" else BUNDLE_FORMAT
 
 
