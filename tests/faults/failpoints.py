@@ -49,16 +49,21 @@ def install_failpoints(failpoint):
 
     def sent(kafka_producer, records, *_):
         kafka_producer.has_release = getattr(kafka_producer, "has_release", False) or is_a_release(records)
+        kafka_producer.has_reports = getattr(kafka_producer, "has_reports", False) or has_key(records, "frauds/")
 
     def committing(kafka_producer):
         reach("outputs-sent", lambda: kafka_producer.flush(5))
         if vars(kafka_producer).pop("has_release", False):
             reach("release-sent", lambda: kafka_producer.flush(5))
+        if vars(kafka_producer).pop("has_reports", False):
+            reach("reports-sent", lambda: kafka_producer.flush(5))
 
     def committed(committer, output, *_):
         reach("committed", committer.wait)
         if any(map(is_a_release, output.records)):
             reach("release-committed", committer.wait)
+        if any(has_key(records, "frauds/") for records in output.records):
+            reach("reports-committed", committer.wait)
 
     wrap(producer, "_retrying", lambda call, *_: "offsets" in call.__name__ and reach("sending-offsets"))
     wrap(producer.KafkaProducer, "send_offsets", after=lambda *_: reach("offsets-sent"))
@@ -76,7 +81,11 @@ def install_failpoints(failpoint):
 
 
 def is_a_release(records):
-    return records.topic.endswith("control") and any(key.startswith("release/") for key in records.keys)
+    return has_key(records, "release/")
+
+
+def has_key(records, prefix):
+    return records.topic.endswith("control") and any(key.startswith(prefix) for key in records.keys)
 
 
 if __name__ == "__main__":
