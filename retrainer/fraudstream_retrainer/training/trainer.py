@@ -14,7 +14,7 @@ from fraudstream_retrainer.training.dataset import CannotTrain, Dataset, Example
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
-from fraudstream_schemas.control import MAX_DAILY_WINDOW, MAX_REVIEW_THRESHOLD, Thresholds
+from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration, to_datetime
 from fraudstream_scorer.model.bundle import Bundle, CheckRow, Histogram, Manifest, Training, lowest_format
 from fraudstream_scorer.model.inputs import InputReader
@@ -64,6 +64,10 @@ class Trainer:
     features: list[str]
     policy: TrainingPolicy
     budget: Budget
+
+    @property
+    def uses_merchants(self) -> bool:
+        return any(name.startswith("merchant_") for name in self.features)
 
     def examples(self, as_of_ms: int, start_ms: int | None = None) -> Examples:
         """Samples the training span, extended if frauds are few. Drops partial-history rows if enough frauds stay."""
@@ -135,7 +139,7 @@ class Trainer:
         """Returns each input's histogram, except for those whose windows were still filling, which drift anyway."""
         # A merchant's windows end a label delay back, so they fill that much later.
         known_ms = times_ms(traffic)[0] - self.history.label_delay_ms - self.history.transactions.days()[0]
-        skipped: tuple[str, ...] = ("merchant_" if known_ms < MAX_DAILY_WINDOW.ms else _FOLLOWS_LABEL_FEED,)
+        skipped: tuple[str, ...] = ("merchant_" if known_ms < MAX_MERCHANT_WINDOW.ms else _FOLLOWS_LABEL_FEED,)
         if to_numpy(traffic["partial_history"]).mean() > 0.1:
             skipped = "card_", "merchant_", SCORE
         return {name: reference_histogram(column) for name, column in values.items() if not name.startswith(skipped)}
