@@ -164,8 +164,8 @@ class AggregatorProcessor(Processor):
         self._windows.wait_for({})
         self._partitions.checkpoint(await_commit, self._busy and not idle)
         split_cards = len(self._partitions.partition_map.split)
-        sizes = {"cache_bytes": self._partitions.bytes_used, "entity_window_bytes": self._windows.bytes_used}
-        self._health.set_gauges(**sizes, split_cards=split_cards)
+        cache_bytes = self._partitions.bytes_used
+        self._health.set_gauges(cache_bytes=cache_bytes, split_cards=split_cards, **self._windows.gauges())
 
     def on_revoke(self, cleanly: bool) -> None:
         self._partitions.release(cleanly)

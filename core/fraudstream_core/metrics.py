@@ -33,6 +33,7 @@ _GAUGES = {
     "waiting_partitions": "Partitions that wait for a first model.",
     "cache_bytes": "Card history held in memory.",
     "entity_window_bytes": "Memory that the entity windows take.",
+    "entity_windows_short": "1 while the entity windows do not fit in their memory.",
     "split_cards": "Cards that arrive on more than one partition.",
     "leading": "1 for the retrainer at work, 0 for one that stands by.",
     "closed_until_seconds": "The end of the last closed day, in event time since 1970.",

@@ -55,7 +55,7 @@ class BusPolicy(SettingsGroup):
 class WorkerPolicy(SettingsGroup):
     batch_records: int = Field(default=20_000, ge=1)
     cache_megabytes: int = Field(default=320, ge=1)
-    entity_megabytes: int = Field(default=320, ge=1)
+    entity_megabytes: int = Field(default=1_024, ge=1)
 
 
 class CoreSettings(BaseSettings):

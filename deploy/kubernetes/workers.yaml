@@ -34,7 +34,7 @@ spec:
             - {name: scratch, mountPath: /tmp}
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 2Gi}
+            limits: {memory: 3Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -59,6 +59,13 @@ groups:
         annotations:
           summary: Some cards arrive on two partitions, so their history is split.
           description: Key the topic by card with one partitioner, or set rekey_from.
+      - alert: FraudstreamEntityWindowsShort
+        expr: max(fraudstream_entity_windows_short) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The entity windows do not fit in memory, so their values are too low.
+          description: Raise worker.entity_megabytes, or use shorter windows.
       - alert: FraudstreamNoRetrainer
         expr: absent(fraudstream_leading == 1)
         for: 15m

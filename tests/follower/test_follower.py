@@ -58,6 +58,7 @@ def test_a_rebuild_reads_little_more_than_the_windows_need(kafka, monkeypatch):
         values, partial = read(windows, 1, range(14_990, 15_000))
     assert values == {"merchant_count_1h": [59] * 10}
     assert not partial.any()
+    assert not windows.gauges()["entity_windows_short"]
     assert sum(queued) < 10_000
 
 
@@ -70,6 +71,7 @@ def test_a_rebuild_that_memory_cuts_short_flags_its_rows(tmp_path):
         values, partial = read(windows, 0, range(39_999, 40_000))
     assert 0 < values["merchant_count_1h"][0] < 39_999
     assert partial.all()
+    assert windows.gauges()["entity_windows_short"]
 
 
 def test_the_state_outlasts_a_session_and_serves_uncommitted_rows_again(kafka):
@@ -150,7 +152,7 @@ def test_live_payments_go_on_flagged_while_new_windows_are_rebuilt(kafka, monkey
         values, partial = read(windows, 0, range(2, 3))
         assert (values, partial.tolist()) == ({"merchant_amount_sum_1h": [20], "merchant_count_1h": [2]}, [False])
         windows.use(FeatureSet.of(["card_count_1h"]))
-        assert (windows.values([], np.arange(0)), windows.bytes_used) == (None, 0)
+        assert (windows.values([], np.arange(0)), windows.in_use) == (None, False)
 
 
 def test_a_batch_is_decoded_again_only_if_a_record_gave_no_row(kafka):

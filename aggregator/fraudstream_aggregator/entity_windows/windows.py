@@ -14,6 +14,7 @@ from fraudstream_aggregator.state import layout, watermark
 from fraudstream_aggregator.state.layout import NEVER
 from fraudstream_core.hashing import ABSENT, fingerprints
 from fraudstream_schemas.columns import Array, times_ms
+from fraudstream_schemas.limits import MAX_AHEAD_MS
 
 __all__ = ["TIME", "EntityWindows"]
 
@@ -76,6 +77,12 @@ class EntityWindows:
     @property
     def bytes_used(self) -> int:
         return sum(series.bytes_used for series, _ in self._all_series())
+
+    @property
+    def out_of_memory(self) -> bool:
+        """Whether `max_bytes` has dropped payments that even one which comes on time would need."""
+        horizon_ms = max((each.horizon_ms for each in self._entities), default=0)
+        return self._dropped_until > max(NEVER, int(self._clock[watermark.NOW]) + MAX_AHEAD_MS - horizon_ms)
 
     def events(self, batch: pa.RecordBatch, keys: EntityKeys) -> Array:
         """Returns an int64 matrix with a row for each payment. It reads no state."""

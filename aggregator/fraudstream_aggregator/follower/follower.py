@@ -37,7 +37,7 @@ _MAX_QUEUED, _MAX_AHEAD = 600_000, 400_000
 _STALLED_MS = 3_000
 _TRIM_MS = 1_000
 # Less than a payment takes in the windows, so that a rebuild reads no fewer than they can hold.
-_LEAST_EVENT_BYTES = 48
+_LEAST_EVENT_BYTES = 96
 # A partition is known to be at its end only when a fetch finds it empty.
 _OPTIONS = {"fetch.wait.max.ms": 10}
 

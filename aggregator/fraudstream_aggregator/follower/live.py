@@ -40,6 +40,7 @@ class LiveWindows:
         # Payments wait for the next follower until then.
         self._wait_until = 0.0
         self._log_identity: object = None
+        self._was_short = False
 
     def __enter__(self) -> Self:
         kafka = self._kafka
@@ -56,8 +57,17 @@ class LiveWindows:
             follower.stop()
 
     @property
-    def bytes_used(self) -> int:
-        return sum(follower.windows.bytes_used for follower in self._followers)
+    def in_use(self) -> bool:
+        return bool(self._followers)
+
+    def gauges(self) -> dict[str, int]:
+        windows = [follower.windows for follower in self._followers]
+        if (short := any(each.out_of_memory for each in windows)) and not self._was_short:
+            log.warning(
+                "The entity windows need more than worker.entity_megabytes, so decisions are flagged as partial"
+            )
+        self._was_short = short
+        return {"entity_window_bytes": sum(each.bytes_used for each in windows), "entity_windows_short": short}
 
     def use(self, features: FeatureSet) -> None:
         """Begins to compute the entity windows among these features, if they differ from those so far."""
@@ -81,10 +91,6 @@ class LiveWindows:
             self._wait_until = np.inf
         for follower in self._followers:
             follower.assign(self._consumed)
-
-    @property
-    def in_use(self) -> bool:
-        return bool(self._followers)
 
     def wait_for(self, ranges: Mapping[int, range], replay: bool = False) -> dict[int, int]:
         """Waits a while for these offsets' windows, and returns the first of each partition that must be read again.
