@@ -68,6 +68,7 @@ def test_a_german_export_in_cents_is_scored_as_the_plain_file_after_one_round(si
     expect(page.locator("[data-question]").last).to_contain_text("has no values for category")
     assert "--" not in page.locator("main").inner_text()
 
+    page.get_by_role("radio", name="Encoding: Western European").check()
     page.get_by_label("Read Branche as").select_option("category")
     page.get_by_label("Amounts are in").select_option("Cents")
     page.get_by_label("Time zone").fill("Berlin")

@@ -30,16 +30,15 @@ def earlier_payments(history: History, stream: Stream, reach_ms: int) -> Stream 
     return replace(Stream.of("The archive", one_batch(pa.Table.from_batches(found))), absent=frozenset(ROWS.names))
 
 
-def short_history_note(stream: Stream, earlier: Stream | None, reach_ms: int, decisions: pa.Table) -> str:
+def short_history_note(stream: Stream, archived_days: int, reach_ms: int, decisions: pa.Table) -> str:
     """Says how many alerts came before the cards had the history that the model expects. Empty if none did."""
-    # A day's grace, since the archive's first payment seldom falls on the very start of the reach.
-    full_ms = int((earlier or stream).times[0]) + reach_ms - DAY_MS
+    full_ms = int(stream.times[0]) + reach_ms - archived_days * DAY_MS
     alert_times = times_ms(decisions.filter(pc.field("decision") != "allow"))
     if not (early := int((alert_times < full_ms).sum())):
         return ""
-    known = "the file and the archive hold" if earlier else "the file holds"
+    before = f"The archive has only {archived_days} of those days" if archived_days else "Nothing is known of the time"
     return (
         f"{early:,} of the {len(alert_times):,} alerts may be false for lack of history. The model compares a payment "
-        f"with its card's last {reach_ms // DAY_MS} days, and for those payments {known} less than that. An ordinary "
-        "amount, merchant or device then looks new. Begin the file earlier."
+        f"with its card's last {reach_ms // DAY_MS} days. {before} before the file, so at its start an ordinary "
+        "amount, merchant or device looks new. Begin the file earlier."
     )

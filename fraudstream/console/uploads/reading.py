@@ -1,6 +1,5 @@
 """Checks an uploaded file against the size limits, reads it, and collects every question that it raises."""
 
-import codecs
 import csv
 import zipfile
 from collections.abc import Iterator
@@ -54,7 +53,6 @@ def read_upload(
 ) -> Reading:
     """Reads the upload for this model. The reader stops at a question, so this supposes an answer and reads again."""
     with _temporary_copy(content) as path:
-        configured = _with_likely_encoding(path, configured)
         reading, supposed = Reading(file_format(configured, choices)), choices
         while len(reading.questions) < _MAX_QUESTIONS:
             try:
@@ -96,22 +94,6 @@ def _temporary_copy(content: bytes) -> Iterator[Path]:
     with TemporaryDirectory() as folder:
         (path := Path(folder, "uploaded-file")).write_bytes(content)
         yield path
-
-
-def _with_likely_encoding(path: Path, configured: FileFormat) -> FileFormat:
-    """Returns the format with UTF-16 or Windows' Western encoding, if the file is text in none that is configured."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    for encoding in (configured.encoding, "utf-16" if is_utf16 else "cp1252"):
-        config = configured.model_copy(update={"encoding": encoding})
-        try:
-            _require_small(path, config)
-        except UnicodeError:
-            continue
-        except (BadFile, *_UNREADABLE):
-            pass
-        return config
-    return configured
 
 
 def _require_small(path: Path, config: FileFormat) -> None:

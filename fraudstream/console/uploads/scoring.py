@@ -130,6 +130,7 @@ class Uploads:
         reach_ms = _reach_ms(model)
         archive = DataDir(self._settings.home).history(self._settings.label_delay.ms)
         earlier = earlier_payments(archive, stream, reach_ms) if use_archive else None
+        archived_days = len(archive.days(stream.times[0] - reach_ms, stream.times[0])) if earlier else 0
         upload_id, pipeline = secrets.token_hex(12), scoring_path(self._settings, model, records)
         with open_writer(self._path(upload_id), _RESULT_SCHEMA) as writer:
             for scored in score_stream(stream, pipeline, lambda rows: None, earlier):
@@ -150,7 +151,7 @@ class Uploads:
             notes=stream.notes,
             detection=detection(Outcomes.of(stream, rows)) if stream.labelled and len(rows) else None,
             archived=len(earlier or ()),
-            short_history=short_history_note(stream, earlier, reach_ms, rows),
+            short_history=short_history_note(stream, archived_days, reach_ms, rows),
         )
 
     def _delete_expired(self) -> None:
