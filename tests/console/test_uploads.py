@@ -92,7 +92,7 @@ def test_every_question_is_asked_at_once_and_its_answer_settles_it(read):
     assert read(content, chosen).questions == []
 
 
-def test_a_workbooks_sheets_and_a_missing_header_are_questions_too(read):
+def test_a_workbooks_sheets_a_missing_header_and_a_times_unit_are_questions_too(read):
     workbook, saved = openpyxl.Workbook(), io.BytesIO()
     for name in ("March", "Ada's April"):
         sheet = workbook.create_sheet(name)
@@ -100,6 +100,7 @@ def test_a_workbooks_sheets_and_a_missing_header_are_questions_too(read):
             sheet.append(line.split(","))
     workbook.save(saved)
     assert answers(read(saved.getvalue()))[0] == [{"sheet": "March"}, {"sheet": "Ada's April"}]
+    assert {"time_unit": "excel"} in answers(read("time,amount,card\n45707.93,7,c-1\n"))[0]
     headerless = read(SMALL.partition("\n")[2])
     assert answers(headerless)[0] == [{"columns": {"event_time": "#1", "amount": "#2"}}]
     assert [column.role for column in headerless.columns] == ["event_time", "amount", "", "", ""]

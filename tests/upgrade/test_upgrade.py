@@ -44,6 +44,10 @@ def _write_files(stream, start_ms):
     return {name: table["transaction_id"].to_pylist() for name, table in tables.items()}
 
 
+def _audit_rows(browser):
+    return re.findall(r'<tr><td class="soft">.*</tr>', browser.get("/audit").text)
+
+
 def _wait_for_console(client, child):
     def answers():
         assert child.running, child.log_tail()
@@ -88,6 +92,7 @@ def _use_the_release(run):
         run.upload = admin.post("/uploads", files={"file": file}).headers["location"]
     run.uploaded = admin.get(f"{run.upload}/result.csv").raise_for_status().text
     _sign_in(run.browser, run.user["password"])
+    run.audited = _audit_rows(run.browser)
     run.listings = {
         command: old.cli_json(*command) for command in (("rules", "list"), ("lists", "show"), ("users", "list"))
     }
@@ -191,4 +196,5 @@ def test_the_console_keeps_its_users_sessions_cases_answers_and_uploads(run):
     assert [each["is_fraud"] for each in alerts if each["transaction_id"] == "by-http"] == [True]
     assert run.admin.post(DECISIONS_URL, json=run.request).json() == run.answer
     assert run.admin.get(f"{run.upload}/result.csv").text == run.uploaded
-    assert "watched" in run.browser.get("/audit").text
+    assert "waiting.parquet" in run.browser.get("/uploads").text and run.browser.get(run.upload).is_success
+    assert len(run.audited) >= 7 and _audit_rows(run.browser)[-len(run.audited) :] == run.audited

@@ -4,7 +4,7 @@ The reader's messages name command-line options. Here each becomes an answer tha
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,6 +75,8 @@ _OPTION_OF_FLAG = {name.replace("_", "-").removesuffix("s" * (name in _LISTS)): 
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _VALUE = rf"(?:, such as)? (?!or |and |--)(?P<value>{_QUOTED}|[^\s(]+?(?=[.,]?(?:\s|$)))"
 _FLAG = re.compile(rf"--(?P<flag>skip-bad-rows|column|ignore|{'|'.join(_OPTION_OF_FLAG)})\b(?:(?<!-rows){_VALUE})?")
+# Two messages list several values after one flag.
+_ALL_UNITS = re.compile(r"--time-unit elapsed .*\(since 1970\)")
 _SHEETS = re.compile(rf"--sheet one of ((?:(?:{_QUOTED})(?:, )?)+)")
 
 
@@ -88,9 +90,8 @@ class Piece:
 
 def pieces(message: str) -> list[Piece]:
     """Splits the message at its options, and puts each in the form's words. Options side by side are one answer."""
-    message = _SHEETS.sub(
-        lambda names: " or ".join(f"--sheet {each}" for each in re.findall(_QUOTED, names[1])), message
-    )
+    message = _SHEETS.sub(lambda names: _either("--sheet", re.findall(_QUOTED, names[1])), message)
+    message = _ALL_UNITS.sub(_either("--time-unit", _UNITS), message)
     found, end = list[Piece](), 0
     for match in _FLAG.finditer(message):
         between, piece = message[end : match.start()], _piece(match["flag"], (match["value"] or "").strip("'\""))
@@ -159,6 +160,10 @@ def with_roles(choices: Choices, headers: Sequence[str], shown: Sequence[str], w
     ignore = [name for name in choices.get("ignore", ()) if name not in taken_back]
     ignore += [headers[index] for index in changed if wanted[index] == IGNORED and headers[index]]
     return merged(choices | {"ignore": ignore}, {"columns": columns})
+
+
+def _either(flag: str, values: Iterable[str]) -> str:
+    return " or ".join(f"{flag} {value}" for value in values)
 
 
 def _piece(flag: str, value: str) -> Piece:
