@@ -12,6 +12,7 @@ from threading import Event
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 from sqlalchemy import bindparam, delete, select
 
 from fraudstream.console.db.database import Database, upsert
@@ -22,7 +23,8 @@ from fraudstream_core.kafka.records import Record, Records
 from fraudstream_core.kafka.transport import END, TIMEOUT_SECONDS, KafkaFailure
 from fraudstream_core.pan.card_numbers import compile_searches
 from fraudstream_core.serde.ingest import ingest_serde
-from fraudstream_schemas.codecs.json import decode_transactions, to_structs
+from fraudstream_core.serde.own_records import own_transactions
+from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.events import DeadLetter, Transaction
 from fraudstream_schemas.time import DAY_MS, wall_clock_ms
 
@@ -177,7 +179,7 @@ class DecisionGateway:
 
     def _parse_and_look_up(self, body: bytes) -> tuple[_Request, _Pending | None]:
         """Validates the transaction as the aggregator would, and finds an earlier request with its id."""
-        rows, tokens = decode_transactions([body], wall_clock_ms()), self._serde.tokens
+        rows, tokens = own_transactions([body], np.array([wall_clock_ms()])), self._serde.tokens
         if rows.rejections:
             raise RequestError(rows.rejections[0].detail)
         batch = tokens.tokenise(rows.batch)
@@ -246,7 +248,9 @@ class DecisionGateway:
 
 
 def _digest(transaction: Transaction) -> bytes:
-    return hashlib.sha256(msgspec.json.encode(transaction, order="sorted")).digest()[:16]
+    """Hashes the fields by which the aggregator tells a repeat from a reused id, so that the two agree."""
+    compared = msgspec.structs.replace(transaction, kind=None, outcome=None, original_id=None, bin=None, texts=None)
+    return hashlib.sha256(msgspec.json.encode(compared, order="sorted")).digest()[:16]
 
 
 def _unredacted_digests(request: _Request) -> set[bytes]:

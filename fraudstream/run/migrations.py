@@ -16,8 +16,8 @@ from fraudstream_aggregator.state.redis_store import Keys, delete_state
 from fraudstream_aggregator.state.tokenise import tokenise_state
 from fraudstream_core.control.records import control_records, tombstones, try_decode_control
 from fraudstream_core.kafka.transport import Transport
-from fraudstream_core.pan.card_key import LostKey
-from fraudstream_core.pan.key_check import checked_tokens, key_fingerprints
+from fraudstream_core.pan.card_key import LostKey, fingerprint_of
+from fraudstream_core.pan.key_check import FOR_ENTITIES, checked_tokens, entity_key_fingerprint, key_fingerprints
 from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import NOT_TOKENISING, CardTokens
 from fraudstream_core.redis_client import connect_redis
@@ -124,22 +124,27 @@ def adopt_key(kafka: Transport) -> dict[str, Any]:
         raise BadSetting("Stop every role first: one that goes on with the old key would split its cards' histories")
     tokens, namespace = CardTokens(kafka.settings.cards, kafka.settings.home), kafka.settings.bus.namespace
     try:
-        tokens.fingerprint()
+        tokens.key.read()
     except LostKey:
         tokens.key.forget()
     if not tokens.fingerprint():
         tokens.key.make()
-    own, published = tokens.fingerprint() or "", key_fingerprints(kafka)
-    if published[:1] != [own]:
+    own, published = [tokens.fingerprint() or ""], key_fingerprints(kafka)
+    if not tokens.enabled and entity_key_fingerprint(published) and (key := tokens.key.read()):
+        own.append(FOR_ENTITIES + fingerprint_of(key))
+    if published[:1] != own[:1]:
         with closing(connect_redis(kafka.settings)) as redis:
             redis.unlink(Keys(namespace).tokenised)
             # Numbers are renamed at the next start, but another key's tokens cannot be.
             if published[:1] not in ([], [NOT_TOKENISING]):
                 delete_state(redis, namespace)
+    was, now = ((*each[:1], entity_key_fingerprint(each)) for each in (published, own))
+    if was != now:
         with rules_transaction(kafka) as output:
             output.add(tombstones(kafka, [KeyFingerprint(each).key for each in published]))
-            output.add(control_records(kafka, [KeyFingerprint(own)]))
-    return {"fingerprint": own, "replaced": next((each for each in published[:1] if each != own), None)}
+            output.add(control_records(kafka, [KeyFingerprint(each) for each in own]))
+    replaced = next((old for old, new in zip(was, now, strict=False) if old != new), None)
+    return {"fingerprint": now[1] or own[0], "replaced": replaced}
 
 
 def migrate_redis(kafka: Transport[AggregatorSettings]) -> None:

@@ -1,4 +1,4 @@
-"""The card key: the secret under which card numbers become tokens."""
+"""The card key: the secret under which card numbers become tokens, and the values of entities become hashes."""
 
 import errno
 import hmac
@@ -24,7 +24,7 @@ _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 class CardPolicy(SettingsGroup):
     # False says that the bank's card ids are tokens already, however much they look like numbers.
     tokenise: bool = True
-    # Without either, a key is made when the first card number comes.
+    # Without either, a key is made when the first card number or entity needs one.
     key: Secret | None = None
     key_file: Path | None = None
 
@@ -125,7 +125,7 @@ class CardKey:
             self._write(key)
         except OSError as error:
             raise BadSetting(
-                f"Card numbers need a key, and none can be made in {error.filename or self._folder}: "
+                f"Card numbers and entities need a key, and none can be made in {error.filename or self._folder}: "
                 f"{error.strerror}. Give one in FRAUDSTREAM_CARDS__KEY, such as the output of "
                 "`openssl rand -base64 32`."
             ) from error

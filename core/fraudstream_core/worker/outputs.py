@@ -44,7 +44,7 @@ def alert_values(kafka: Transport, alerts: list[Alert], framed: Callable[[list[b
     log.warning("An alert is too large for %s, so it goes there without its attributes", kafka.topics.alerts)
     return framed(
         encode(
-            replace(alert, transaction=replace(alert.transaction, attributes=None)) if len(value) > limit else alert
+            replace(alert, transaction=replace(alert.transaction, attributes=None, texts=None)) if len(value) > limit else alert
             for alert, value in zip(alerts, values, strict=True)
         )
     )
@@ -62,7 +62,7 @@ def dead_letter_records(kafka: Transport, letters: list[DeadLetter]) -> Records:
 
 
 def _without_attributes(rows: pa.RecordBatch) -> pa.RecordBatch:
-    for name, value in (("attributes", None), ("partial_history", True)):
+    for name, value in (("attributes", None), ("texts", None), ("partial_history", True)):
         if (index := rows.schema.get_field_index(name)) >= 0:
             field = rows.schema.field(index)
             rows = rows.set_column(index, field, pa.array([value] * len(rows), field.type))

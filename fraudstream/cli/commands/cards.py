@@ -49,7 +49,8 @@ def token(
 def adopt_key(as_json: AsJson = False) -> None:
     """Make the card key in these settings the detector's, in place of another. Stop every role first.
 
-    Every card gets a new token: its windows are rebuilt from the log, and rules and lists must name it again.
+    Every card gets a new token: its windows are rebuilt from the log, and rules and lists must name it again. They
+    must also name other entities' values again, such as e-mail addresses.
     """
     from fraudstream.run.migrations import adopt_key
 
