@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fraudstream_core.mapping.cells import Cells, RowErrors, present
 from fraudstream_core.mapping.numerals import NumberParser, read_attribute
-from fraudstream_core.mapping.source import NO_BLOCK
+from fraudstream_core.mapping.source import NO_BLOCK, format_value
 from fraudstream_core.mapping.texts import LONG_NUMBER, read_text
 from fraudstream_core.pan.masking import masked
 from fraudstream_schemas.columns import Array, to_attributes
@@ -27,7 +26,8 @@ class Entries(NamedTuple):
     chosen: Array
 
     def packed(self, length: int) -> pa.Array:
-        kept = np.flatnonzero(self.chosen)
+        if not len(kept := np.flatnonzero(self.chosen)):
+            return pa.nulls(length, pa.map_(pa.string(), self.values.type))
         kept = kept[np.argsort(self.rows[kept], kind="stable")]
         return to_attributes(self.rows[kept], self.names.take(kept), self.values.take(kept), length)
 
@@ -36,20 +36,31 @@ def read_entries(
     rows: Array, names: pa.Array, cells: list[Any], parser: NumberParser, only_text: Array | None = None
 ) -> tuple[Entries, Entries]:
     """Returns the cells as numbers and as texts. Those that are `only_text` give no number, and keep any text."""
-    numbers = np.array([cell if type(cell) in (float, bool) else np.nan for cell in cells], np.float64)
+    exact = [
+        each if type(each) in (float, bool) or (type(each) is int and abs(each) < 2**53) else np.nan for each in cells
+    ]
+    numbers = np.array(exact, np.float64)
     only_text = np.zeros(len(cells), bool) if only_text is None else only_text
-    written = [str(cell) if type(cell) is int else cell if type(cell) is str else None for cell in cells]
-    strings = Cells("", 0, pa.array(written, pa.string()), RowErrors(len(cells)))
-    floats = Cells("", 0, pa.array(numbers, mask=~(only_text | (np.abs(numbers) >= LONG_NUMBER))), strings.errors)
-    if (is_written := present(strings.values) & ~only_text).any():
-        some = Cells("", 0, strings.values.filter(is_written), strings.errors)
-        numbers[is_written] = read_attribute(some, NO_BLOCK, parser)[0]
-    numbers[only_text] = np.nan
-    texts = read_text(strings, numbers, names)
-    if floats.values.null_count < len(cells):
-        texts = pc.coalesce(texts, read_text(floats, numbers, names))
-    known = np.isfinite(numbers)
+    # A number that is an id, or is long, is also read as its digits.
+    spelt = np.flatnonzero(~(np.abs(numbers) < LONG_NUMBER) | only_text)
+    written = pa.array([_written(cells[at]) for at in spelt.tolist()], pa.string())
+    texts = pa.nulls(len(cells), pa.string())
+    if written.null_count < len(written):
+        strings = Cells("", 0, written, RowErrors(len(written)))
+        parsed = np.where(np.isnan(numbers[spelt]), read_attribute(strings, NO_BLOCK, parser)[0], numbers[spelt])
+        numbers[spelt] = parsed = np.where(only_text[spelt], np.nan, parsed)
+        if (found := read_text(strings, parsed, names.take(spelt))).null_count < len(found):
+            positions = np.full(len(cells), -1)
+            positions[spelt] = np.arange(len(spelt))
+            texts = found.take(pa.array(positions, mask=positions < 0))
+    known = np.isfinite(numbers) & ~only_text
     return Entries(rows, names, pa.array(numbers, mask=~known), known), Entries(rows, names, texts, present(texts))
+
+
+def _written(cell: Any) -> str | None:
+    if type(cell) is float:
+        return format_value(cell) if abs(cell) <= 2**53 else None
+    return None if cell is None else str(cell)
 
 
 @lru_cache(maxsize=256)

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from fraudstream_core.hashing import text_buffers
 from fraudstream_core.pan.card_numbers import LONG_DIGIT_RUN, MAX_DIGITS, MIN_DIGITS
 from fraudstream_core.pan.card_secrets import is_card_secret, may_be_card_secret
-from fraudstream_core.pan.masking import without_codes
+from fraudstream_core.pan.masking import without_secrets
 from fraudstream_schemas.columns import Array, attribute_entries, map_entries, matches, to_attributes, to_numpy
+from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 
 _SMALLEST_NUMBER, _LARGEST_NUMBER = 10.0 ** (MIN_DIGITS - 1), 10.0**MAX_DIGITS
 _TRACK = r"\d{12}(=\d{4}|\^[^^]*\^\d{4})|^;?\d{12,19}[Dd]\d{7,}[Ff?]*$"
@@ -58,7 +59,8 @@ def scrub_texts(texts: pa.Array, scrub_names: Scrub | None, scrub_values: Scrub 
     if (suspects := matches(values, f"{_TRACK}|{_NAMED_CODE}")).any():
         some = values.filter(suspects)
         dropped[suspects] |= matches(some, _TRACK)
-        if not (hidden := pa.array(map(without_codes, some.to_pylist()), pa.string())).equals(some):
+        hidden = pa.array([without_secrets(text)[:MAX_TEXT_LENGTH] for text in some.to_pylist()], pa.string())
+        if not hidden.equals(some):
             safe_values = pc.replace_with_mask(values, pa.array(suspects), hidden)
     if scrub_values:
         safe_values = scrub_values(safe_values, rows)

@@ -2,7 +2,6 @@
 
 import base64
 import re
-from collections.abc import Callable
 
 from fraudstream_core.pan.card_schemes import passes_luhn
 from fraudstream_core.pan.card_secrets import may_be_card_secret
@@ -62,22 +61,17 @@ def masked_record(record: bytes) -> bytes | None:
     if _NOT_TEXT.search(text):
         return None
     text = _IN_A_RECORD.sub(_mask_unless_fraction, _ESCAPED_DIGIT.sub(r"\1", text))
-    return _BASE64.sub(_mask_base64, without_secrets(text)).encode()
+    return _BASE64.sub(_mask_base64, _AFTER_EXPIRY.sub(r"\1***", without_secrets(text))).encode()
 
 
-def without_secrets(text: str, hide: Callable[[str], str] = lambda _: STARS) -> str:
-    """Hides the value of each field that is named like a PIN, a security code or a track."""
+def without_secrets(text: str) -> str:
+    """Hides the value of each field that is named like a PIN, a security code or a track, and prose like `CVV 737`."""
     kept, at = list[str](), 0
     for name in _NAME.finditer(text):
         if name.start() >= at and may_be_card_secret(name[1]) and (value := _VALUE.match(text, name.end())):
-            kept += text[at : name.end()], hide(value[0])
+            kept += text[at : name.end()], STARS
             at = value.end()
-    return "".join(kept) + text[at:]
-
-
-def without_codes(text: str) -> str:
-    """Hides each secret that the text names, in prose as in `CVV 737`, or as a field. The text does not grow."""
-    return _NAMED_DIGITS.sub(_mask_if_secret, without_secrets(text, hide=lambda value: "*" * min(len(value), 3)))
+    return _NAMED_DIGITS.sub(_mask_if_secret, "".join(kept) + text[at:])
 
 
 def _mask_if_secret(match: re.Match[str]) -> str:

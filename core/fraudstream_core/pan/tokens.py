@@ -167,20 +167,23 @@ class CardTokens:
 
     def _prefixes(self, own: pa.Array, card_ids: pa.Array, cards: CardNumbers | None) -> pa.Array:
         """Returns each row's issuer prefix: the bank's `own`, or else that of its number, masked number or token."""
-        found, lengths = [], np.zeros(len(own), np.int64)
-        if cards:
-            found, lengths = [prefixes.of_numbers(cards)], cards.lengths.astype(np.int64)
-        if not lengths.all() and (masked_ids := prefixes.of_masked(card_ids)):
+        is_settled = own.null_count == len(own) or prefixes.are_short(own)
+        if is_settled and not own.null_count:
+            return own
+        found, lengths = ([prefixes.of_numbers(cards)], cards.lengths) if cards else ([], np.zeros(len(own)))
+        ends, data = text_buffers(card_ids)
+        raw = data[ends[0] : ends[-1]].tobytes()
+        if masked_ids := prefixes.of_masked(card_ids, raw):
             found, lengths = [*found, masked_ids[0]], np.where(lengths > 0, lengths, masked_ids[1])
         if own.null_count < len(own):
-            own = prefixes.truncated(own, lengths)
-        result = pc.coalesce(own, *found) if found else own
-        # A caller may send the token that it knows a card by, and payments from before there were prefixes have one.
-        if self.enabled and result.null_count and (ours := pc.starts_with(card_ids, TOKEN_PREFIX)).true_count:
-            ids = card_ids.filter(pc.and_(ours, result.is_null())).unique()
+            found.insert(0, own if is_settled else prefixes.truncated(own, lengths))
+        result = pc.coalesce(*found) if len(found) > 1 else found[0] if found else own
+        # A caller may send the token that it knows a card by, and so did the replays of earlier releases.
+        if self.enabled and result.null_count and b"_" in raw and TOKEN_PREFIX.encode() in raw:
+            ids = card_ids.filter(result.is_null()).unique()
             if len(ids := ids.filter(matches(ids, TOKEN.pattern))):
                 numbers = pa.array(self.partition_keys(ids.to_pylist()), pa.string())
-                first = pc.extract_regex(numbers, f"^(?P<first>[0-9]{{{prefixes.DIGITS}}})").flatten()[0]
+                first = pc.extract_regex(numbers, f"(?P<first>[0-9]{{{prefixes.DIGITS}}})[0-9]{{6}}").flatten()[0]
                 result = pc.coalesce(result, first.take(pc.index_in(card_ids, ids)))
         return result
 

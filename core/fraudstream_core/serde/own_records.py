@@ -22,9 +22,9 @@ from fraudstream_core.mapping.numerals import NumberParser
 from fraudstream_core.mapping.source import NO_FILE, format_value
 from fraudstream_core.mapping.texts import LONG_NUMBER, TEXT_LIMITS, describe_cut, limit_texts
 from fraudstream_schemas.codecs.json import decode_each, decode_transactions
-from fraudstream_schemas.columns import TRANSACTIONS, Array, attribute_entries, batch_with_nulls, with_column
+from fraudstream_schemas.columns import TRANSACTIONS, Array, attribute_entries, batch_with_nulls, to_numpy, with_column
 from fraudstream_schemas.events import Text, Transaction
-from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_TEXT_LENGTH
+from fraudstream_schemas.limits import MAX_ATTRIBUTES, MAX_RECORD_BYTES, MAX_TEXT_LENGTH
 from fraudstream_schemas.validation import ValidatedBatch, reject_bad_times
 
 _LOOSE_FIELDS = ("kind", "outcome", "original_id", "bin", "texts")
@@ -38,12 +38,12 @@ def _loose_decoder(loose_type: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Transaction", fields, bases=(Transaction,)))
 
 
-_LOOSE, _UNREAD = _loose_decoder(Any), _loose_decoder(msgspec.Raw)
+_STRICT, _LOOSE, _UNREAD = msgspec.json.Decoder(Transaction), _loose_decoder(Any), _loose_decoder(msgspec.Raw)
 
 
 def own_transactions(values: Sequence[bytes | None], received_ms: Array) -> ValidatedBatch:
     # If the first record needs the second reading, most will.
-    if len(values) > 1 and len(_needing_more(decode_transactions(values[:1], received_ms))):
+    if len(values) > 1 and len(first := values[0] or b"") <= MAX_RECORD_BYTES and _is_loose(first):
         return _decode_loosely(values, received_ms)
     rows = decode_transactions(values, received_ms)
     if (texts := rows.batch["texts"]).null_count < len(texts):
@@ -57,15 +57,25 @@ def own_transactions(values: Sequence[bytes | None], received_ms: Array) -> Vali
     )
 
 
+def _is_loose(value: bytes) -> bool:
+    """Whether the record departs from the contract in a field where it may."""
+    try:
+        _STRICT.decode(value)
+    except msgspec.ValidationError as error:
+        return any(f"$.{name}" in str(error) for name in ("attributes", *_LOOSE_FIELDS))
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        pass
+    return False
+
+
 def _needing_more(rows: ValidatedBatch) -> Array:
     """Returns the positions of the malformed records, and of those with a number that may have lost digits."""
     positions = np.array([each.position for each in rows.rejections if each.cause == "malformed"], np.int64)
-    if (attributes := rows.batch["attributes"]).null_count < len(attributes):
-        sizes = np.abs(attributes.items.to_numpy(zero_copy_only=False))
-        if np.fmax.reduce(sizes, initial=0) >= LONG_NUMBER:
-            entry_rows, _, numbers = attribute_entries(attributes)
-            return np.union1d(positions, rows.positions[entry_rows[np.abs(numbers) >= LONG_NUMBER]])
-    return positions
+    attributes = rows.batch["attributes"]
+    if attributes.null_count == len(attributes) or not (np.abs(to_numpy(attributes.items)) >= LONG_NUMBER).any():
+        return positions
+    entry_rows, _, numbers = attribute_entries(attributes)
+    return np.union1d(positions, rows.positions[entry_rows[np.abs(numbers) >= LONG_NUMBER]])
 
 
 def _decode_one(value: bytes) -> Any:
@@ -102,8 +112,7 @@ def _decode_loosely(values: Sequence[bytes | None], received_ms: Array) -> Valid
         numbers.chosen[[cell is None for cell in cells_given]] = True
     if any(stated):
         texts = _with_stated(texts, stated, attributes)
-    if len(entry_rows):
-        columns["attributes"] = numbers.packed(len(events))
+    columns["attributes"] = numbers.packed(len(events))
     columns["texts"], excessive = _cut_to_limits(packed := texts.packed(len(events))), np.zeros(len(events), bool)
     for row in limit_texts(packed)[1].tolist() if columns["texts"] is not packed else ():
         excessive[row] = str in map(type, attributes[row].values())

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, repeat
+from contextlib import suppress
+from itertools import chain, islice, repeat
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from fraudstream_schemas.validation import Rejection, ValidatedBatch, reject_bad
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ROWS_AT_ONCE = 1_000
+_TRANSACTION, _LABEL = pa.struct(TRANSACTIONS), pa.struct(LABELS)
 _TRANSACTION_DECODER = msgspec.json.Decoder(Transaction)
 _LABEL_DECODER = msgspec.json.Decoder(Label)
 _OBJECT_DECODER = msgspec.json.Decoder(dict[str, Any])
@@ -24,11 +26,11 @@ _ENCODER = msgspec.json.Encoder()
 
 
 def decode_transactions(values: Sequence[bytes | None], received_ms: Array | int) -> ValidatedBatch:
-    return reject_bad_times(_decode(values, _TRANSACTION_DECODER, TRANSACTIONS), received_ms)
+    return reject_bad_times(_decode(values, _TRANSACTION_DECODER, _TRANSACTION), received_ms)
 
 
 def decode_labels(values: Sequence[bytes | None]) -> ValidatedBatch:
-    return reject_bad_reports(_decode(values, _LABEL_DECODER, LABELS))
+    return reject_bad_reports(_decode(values, _LABEL_DECODER, _LABEL))
 
 
 def decode_objects(values: Sequence[bytes | None]) -> tuple[list[dict[str, Any]], Array, list[Rejection]]:
@@ -57,15 +59,15 @@ def iso_times(times: pa.Array) -> pa.Array:
     return pc.binary_replace_slice(pc.binary_replace_slice(text, 10, 11, "T"), 23, 23, "Z")
 
 
-def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], schema: pa.Schema) -> ValidatedBatch:
+def _decode(values: Sequence[Any], decoder: msgspec.json.Decoder[Any], kind: pa.StructType) -> ValidatedBatch:
     try:
         # A short record cannot pass a limit, so the usual batch needs no look at each one.
         if max(map(len, values), default=0) <= MAX_NESTING:
-            return ValidatedBatch.whole(_to_columns(map(decoder.decode, values), schema))
+            return ValidatedBatch.whole(_to_columns(map(decoder.decode, values), kind))
     except (ValueError, TypeError, msgspec.DecodeError):
         pass
     events, positions, rejections = decode_each(values, decoder.decode)
-    return ValidatedBatch(_to_columns(events, schema), positions, rejections)
+    return ValidatedBatch(_to_columns(events, kind), positions, rejections)
 
 
 def decode_each(values: Sequence[Any], decode: Callable[[bytes], Any]) -> tuple[list[Any], Array, list[Rejection]]:
@@ -94,13 +96,29 @@ def _exceeded_limit(value: bytes) -> str | None:
     return None
 
 
-def _to_columns(events: Iterable[Any], schema: pa.Schema) -> pa.RecordBatch:
-    """Converts events to a batch. The schema's columns must be the event's fields, in the same order."""
-    rows, kind = map(msgspec.structs.astuple, events), pa.struct(schema)
+def _to_columns(events: Iterable[Any], kind: pa.StructType) -> pa.RecordBatch:
+    """Converts events to a batch. The struct's fields must be the event's, in the same order."""
+    rows = map(msgspec.structs.astuple, events)
     # A few at a time, so that the Python objects are gone before they leave the processor's cache.
-    parts = [pa.array(part, kind, from_pandas=False) for part in iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])]
-    whole = parts[0] if len(parts) == 1 else pa.concat_arrays([pa.array([], kind), *parts])
-    return pa.RecordBatch.from_struct_array(whole)
+    parts, arrays = iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), []), []
+    if len(part := next(parts, [])) == _ROWS_AT_ONCE:
+        # Arrow is quicker if told that a field is null throughout, as those that the first row lacks usually are.
+        guess = pa.struct(
+            each.with_type(pa.null()) if value is None else each for each, value in zip(kind, part[0], strict=True)
+        )
+        with suppress(pa.ArrowInvalid):
+            while part:
+                arrays.append(pa.array(part, guess, from_pandas=False))
+                part = next(parts, [])
+        arrays = [_with_types(pa.concat_arrays(arrays), kind)] if arrays else []
+    arrays += [pa.array(each, kind, from_pandas=False) for each in chain([part], parts) if each or not arrays]
+    return pa.RecordBatch.from_struct_array(arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays))
+
+
+def _with_types(rows: pa.StructArray, kind: pa.StructType) -> pa.StructArray:
+    pairs = zip(rows.flatten(), kind, strict=True)
+    columns = [pa.nulls(len(rows), field.type) if column.type == pa.null() else column for column, field in pairs]
+    return pa.StructArray.from_arrays(columns, fields=list(kind))
 
 
 def _json_values(column: pa.Array) -> Iterable[Any]:
