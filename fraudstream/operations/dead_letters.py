@@ -1,5 +1,6 @@
 """Lists the records that got no decision, and sends them again."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import takewhile
@@ -23,6 +24,7 @@ from fraudstream_schemas.events import DeadLetter, Label
 from fraudstream_schemas.validation import Rejection
 
 _SHOWN_LENGTH = 2_000
+_LAST_DIGITS = re.compile(rb"(?<=\*{12})\d{4}")
 
 
 class CannotResend(FraudstreamError):
@@ -113,7 +115,9 @@ def _originals(kafka: Kafka, letters: Iterable[DeadLetter]) -> dict[tuple[str, i
 
 def _same_record(letter: DeadLetter, again: DeadLetter) -> bool:
     """Returns whether both letters come from one record. An earlier version may have masked less of it."""
-    one, other = (masked_record(each.value or b"") or each.value for each in (letter, again))
+    one, other = (
+        _LAST_DIGITS.sub(b"", masked_record(each.value or b"") or each.value or b"") for each in (letter, again)
+    )
     # A record whose schema could not be used left no text in its letter, and may be readable by now.
     unread = letter.value.startswith(MAGIC_BYTES) if letter.value else letter.truncated
     return one == other or (unread and letter.key == again.key)

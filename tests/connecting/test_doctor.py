@@ -196,3 +196,21 @@ def test_another_card_key_and_a_gap_in_the_log_are_faults(installation, payments
     elsewhere = detector.settings.model_copy(update={"cards": CardPolicy(key="b" * 32)})
     output = problems(Kafka(elsewhere), "card key|offsets")
     assert "FRAUDSTREAM_CARDS__KEY" in output and "4 offsets" in output
+
+
+def test_it_tells_what_is_read_as_text_and_as_kinds_and_what_is_not_read(installation, payments):
+    detector = installation()
+    extra = {"email": "a@b.example", "attributes": {"city": "Oslo", "response_code": "05"}}
+    kinds = [{"kind": kind} for kind in ("sale", "reversal", "odd")]
+    detector.send([each | extra | kinds[at % 3] for at, each in enumerate(payments[:90])])
+    told = "\n".join(f"{each.level}: {each.detail}" for each in examine(detector.kafka, 2_000))
+    for expected in (
+        "ok: These are text, .*city",
+        "warning: These fields are not read: email",
+        "ok: By kind: 30 .*, 30 ",
+        "warning: 30 of 90 payments have a value of kind that gives no kind",
+        "warning: No payment has an outcome, .* response_code",
+        "warning: 30 reversals do not name",
+    ):
+        assert re.search(expected, told)
+    assert "Oslo" not in told and "example" not in told

@@ -42,7 +42,7 @@ _IF_NAMED = {
     "outcome": {"approved": "a ok paid", "declined": "d rejected failed failure blocked"},
 }
 _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
-_RESPONSE_CODE_HEADER = re.compile(r"resp|actioncode|^rc$|(de|field)0?39$")
+_RESPONSE_CODE_HEADER = re.compile(r"^(auth[a-z]*|issuer|iso)?(resp(onse)?|action)(code|cd)?$|^rc$|(de|field)0?39$")
 # ISO 8583's approvals: in full, with identification, in part, for a VIP, and of a check of the card.
 _APPROVAL_CODES = ("00", "08", "10", "11", "85", "000")
 
@@ -55,7 +55,7 @@ def read_choice(field: str, cells: Cells, config: FieldMapping) -> tuple[pa.Arra
     own = replace(cells, errors=RowErrors(len(cells.values)))
     distinct = read_texts(own, is_id=False).dictionary_encode()
     given = {name_key(word) or word: meaning for word, meaning in config.values.get(field, {}).items()}
-    named, header = bool(config.columns.get(field) or given), name_key(cells.header)
+    named, header = bool(config.columns.get(field) or given), cells.header.lower()
     meanings = [
         given.get(name_key(word) or word, given.get("*", _meaning(field, header, word[:40], named)))
         for word in distinct.dictionary.to_pylist()
@@ -75,12 +75,16 @@ def read_reference(field: str, cells: Cells, config: FieldMapping) -> pa.Array:
     return pc.if_else(errors.bad, None, texts)
 
 
+def is_response_code(header: str) -> bool:
+    return bool(_RESPONSE_CODE_HEADER.search(name_key(header.rpartition(".")[2])))
+
+
 @lru_cache(maxsize=4096)
 def _meaning(field: str, header: str, value: str, named: bool) -> str | None:
     word = name_key(value).replace("authoriz", "authoris")
     if field == "outcome" and word in (*_YES, *_NO) and re.search("declin|approv|authori[sz]ed|success", header):
         return "declined" if (word in _YES) == ("declin" in header) else "approved"
-    if field == "outcome" and named and _RESPONSE_CODE_HEADER.search(header) and re.fullmatch(r"[a-z\d]?\d?\d", word):
+    if field == "outcome" and named and is_response_code(header) and re.fullmatch(r"[a-z\d]?\d?\d", word):
         return "approved" if word.zfill(2) in _APPROVAL_CODES else "declined"
     word = word.zfill(4) if word.isdecimal() else word
     vocabulary = (*_WORDS[field].items(), *(_IF_NAMED[field].items() if named else ()))

@@ -53,15 +53,11 @@ def scrub_texts(texts: pa.Array, scrub_names: Scrub | None, scrub_values: Scrub 
     `scrub_names` and `scrub_values` hide card numbers. Each takes the texts and their rows.
     """
     rows, names, values = map_entries(texts)
-    distinct, dropped, safe_names, safe_values = names.unique().to_pylist(), np.zeros(len(rows), bool), names, values
+    distinct, dropped, safe_names = names.unique().to_pylist(), np.zeros(len(rows), bool), names
     for name in filter(may_be_card_secret, distinct):
         dropped |= to_numpy(pc.equal(names, name)) & (is_card_secret(name) or matches(values, _LIKE_A_CODE))
-    if (suspects := matches(values, f"{_TRACK}|{_NAMED_CODE}")).any():
-        some = values.filter(suspects)
-        dropped[suspects] |= matches(some, _TRACK)
-        hidden = pa.array([without_secrets(text)[:MAX_TEXT_LENGTH] for text in some.to_pylist()], pa.string())
-        if not hidden.equals(some):
-            safe_values = pc.replace_with_mask(values, pa.array(suspects), hidden)
+    if (safe_values := without_secret_values(values)).null_count:
+        dropped |= to_numpy(safe_values.is_null())
     if scrub_values:
         safe_values = scrub_values(safe_values, rows)
     if scrub_names and LONG_DIGIT_RUN.search("x".join(distinct)):
@@ -71,6 +67,16 @@ def scrub_texts(texts: pa.Array, scrub_names: Scrub | None, scrub_values: Scrub 
     return to_attributes(
         rows[~dropped], safe_names.filter(~dropped), safe_values.filter(~dropped), len(texts)
     ), distinct
+
+
+def without_secret_values(texts: pa.Array) -> pa.Array:
+    """Returns the texts with the secrets that they name masked, and null for a track. Without any, returns `texts`."""
+    if not (suspects := matches(texts, f"{_TRACK}|{_NAMED_CODE}")).any():
+        return texts
+    some = texts.filter(suspects)
+    hidden = [without_secrets(text)[:MAX_TEXT_LENGTH] for text in some.to_pylist()]
+    safe = pa.array(hidden, pa.string(), mask=matches(some, _TRACK))
+    return texts if safe.equals(some) else pc.replace_with_mask(texts, pa.array(suspects), safe)
 
 
 def _names_and_largest_value(attributes: pa.Array) -> tuple[list[str], float]:

@@ -25,7 +25,8 @@ TOKEN_PREFIX, HASHED_PREFIX, ENCRYPTED_PREFIX = "tok_", "ref_", "enc_"
 
 _HEX, _LETTERS = "0123456789abcdef", "bcdfghjkmnpqrstv"
 _TO_LETTERS, _TO_HEX = str.maketrans(_HEX, _LETTERS), str.maketrans(_LETTERS, _HEX)
-TOKEN = re.compile(f"tok_([{_LETTERS}]{{32}})_[0-9]{{4}}")
+BLOCK = f"[{_LETTERS}]{{32}}"
+TOKEN = re.compile(f"{TOKEN_PREFIX}({BLOCK})_[0-9]{{4}}")
 _TOKEN_TEMPLATE = np.frombuffer(b"tok_" + 32 * b"?" + b"_0000", np.uint8)
 _LAST_FOUR = np.indices((10,) * 4, np.uint8).reshape(4, -1).T + ord("0")
 _ENCRYPTED_ID = re.compile(f"{ENCRYPTED_PREFIX}((?:[{_LETTERS}]{{2}}){{{16 + MIN_DIGITS},}})")
@@ -55,6 +56,12 @@ class CardCipher:
             for (card_id, match), (length, value) in blocks
             if MIN_DIGITS <= length <= MAX_DIGITS
         }
+
+    def numbers_of(self, blocks: pa.Array) -> CardNumbers:
+        """Decrypts each token's `BLOCK`. A null has no number, nor has a block that this key did not make."""
+        plain = self._card_cipher.decryptor().update(_from_letters("".join(blocks.fill_null(32 * "b").to_pylist())))
+        lengths, values = np.frombuffer(plain, ">u8").reshape(-1, 2).T.astype(np.uint64)
+        return CardNumbers(values, lengths * ((lengths >= MIN_DIGITS) & (lengths <= MAX_DIGITS)))
 
     def keyed_hash(self, text: str) -> str:
         return HASHED_PREFIX + _to_letters(hmac.digest(self._hash_key, text.encode(), "sha256")[:16])

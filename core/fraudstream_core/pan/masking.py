@@ -23,6 +23,7 @@ _NAMED_DIGITS = re.compile(r"""((?:\s(?:is|was|of|in))?[\s"':=#()[-]{0,6})(?<!\d
 # Between the digits may be punctuation, or an escape for it. Commas, colons and quotes end a number.
 _ESCAPE = r"%[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\[nrt]"
 _IN_A_RECORD = re.compile(rf"\d(?:(?:{_ESCAPE}|[^\w,:\"%\\]|_)*+\d){{11,}}")
+_MORE_THAN_A_NUMBER = re.compile(r"\d{20,}.*|\d{15,}\D.*|(?:\d{4}[ -]){4}.*|\d{4}[ -]\d{6}[ -]\d{5}\D.*", re.DOTALL)
 _ESCAPED_DIGIT = re.compile(r"(?:\\u003|%3)([0-9])")
 _FRACTION = re.compile(r"\d{1,6}\.(\d+)")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{10,}")
@@ -87,7 +88,8 @@ def _mask_unless_fraction(match: re.Match[str]) -> str:
     fraction = _FRACTION.fullmatch(match[0])
     exponent = match.string[match.end() : match.end() + 1] in ("e", "E")
     if not fraction or exponent or len(fraction[1]) >= 20 or (len(fraction[1]) >= 12 and passes_luhn(fraction[1])):
-        return starred(match[0])
+        # After a number may come its expiry and its security code, which must not be kept as the last four digits.
+        return STARS if _MORE_THAN_A_NUMBER.fullmatch(match[0]) else starred(match[0])
     return match[0]
 
 

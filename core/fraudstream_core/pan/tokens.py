@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from fraudstream_core.hashing import text_buffers
 from fraudstream_core.pan import prefixes
-from fraudstream_core.pan.attributes import Scrub, scrub_attributes, scrub_texts
+from fraudstream_core.pan.attributes import Scrub, scrub_attributes, scrub_texts, without_secret_values
 from fraudstream_core.pan.card_key import CardKey, CardPolicy, derive_key, fingerprint_of
 from fraudstream_core.pan.card_numbers import LONG_DIGIT_RUN, CardNumbers, EmbeddedNumbers
-from fraudstream_core.pan.cipher import ENCRYPTED_PREFIX, HASHED_PREFIX, TOKEN, TOKEN_PREFIX, CardCipher
-from fraudstream_core.pan.masking import masked, starred
+from fraudstream_core.pan.cipher import BLOCK, ENCRYPTED_PREFIX, HASHED_PREFIX, TOKEN, TOKEN_PREFIX, CardCipher
+from fraudstream_core.pan.masking import STARS, masked, starred
 from fraudstream_schemas.columns import (
     ATTRIBUTE_PREFIX,
     TEXT_FIELDS,
@@ -92,6 +92,8 @@ class CardTokens:
 
     def tokenise_column(self, field: str, values: pa.Array) -> pa.Array:
         """Returns the values of a field or of `attributes.NAME` as payments store them, or else the same array."""
+        if field.startswith(ATTRIBUTE_PREFIX) and (safe := without_secret_values(values)) is not values:
+            values = pc.if_else(values.is_valid(), safe.fill_null(STARS), None)
         if not self.enabled:
             return values
         return self._tokenise_card_ids(values)[0] if field == "card_id" else self._scrub(field, values, None)
@@ -175,17 +177,20 @@ class CardTokens:
         raw = data[ends[0] : ends[-1]].tobytes()
         if masked_ids := prefixes.of_masked(card_ids, raw):
             found, lengths = [*found, masked_ids[0]], np.where(lengths > 0, lengths, masked_ids[1])
+        # A caller may send the token that it knows a card by, and so did the replays of earlier releases.
+        if self.enabled and b"_" in raw and TOKEN_PREFIX.encode() in raw and (behind := self._numbers_behind(card_ids)):
+            found, lengths = [*found, prefixes.of_numbers(behind)], np.where(lengths > 0, lengths, behind.lengths)
         if own.null_count < len(own):
             found.insert(0, own if is_settled else prefixes.truncated(own, lengths))
-        result = pc.coalesce(*found) if len(found) > 1 else found[0] if found else own
-        # A caller may send the token that it knows a card by, and so did the replays of earlier releases.
-        if self.enabled and result.null_count and b"_" in raw and TOKEN_PREFIX.encode() in raw:
-            ids = card_ids.filter(result.is_null()).unique()
-            if len(ids := ids.filter(matches(ids, TOKEN.pattern))):
-                numbers = pa.array(self.partition_keys(ids.to_pylist()), pa.string())
-                first = pc.extract_regex(numbers, f"(?P<first>[0-9]{{{prefixes.DIGITS}}})[0-9]{{6}}").flatten()[0]
-                result = pc.coalesce(result, first.take(pc.index_in(card_ids, ids)))
-        return result
+        return pc.coalesce(*found) if len(found) > 1 else found[0] if found else own
+
+    def _numbers_behind(self, card_ids: pa.Array) -> CardNumbers | None:
+        """Returns the number behind each id that holds one of this key's tokens, if any does."""
+        distinct = card_ids.fill_null("").dictionary_encode()
+        tokens = pc.extract_regex(distinct.dictionary, f"{TOKEN_PREFIX}(?P<block>{BLOCK})_").flatten()[0]
+        if tokens.null_count == len(tokens) or not self.makes_tokens():
+            return None
+        return self._cipher.numbers_of(tokens).take(to_numpy(distinct.indices))
 
     def _tokenise_card_ids(self, ids: pa.Array) -> tuple[pa.Array, CardNumbers | None, CardNumbers | None]:
         """Returns the ids with tokens, the numbers that are a whole id, and those with the ones within an id."""

@@ -40,7 +40,7 @@ class IngestSerde:
         self._maps_labels = mapping != FieldMapping()
         # Once re-keyed, the transactions topic is ours, and only its source is the bank's.
         source = settings.rekey_from or kafka.topics.transactions
-        self._mapped_topic = source if mapping != FieldMapping(label_columns=mapping.label_columns) else None
+        self.mapped_topic = source if mapping != FieldMapping(label_columns=mapping.label_columns) else None
 
     def transactions(self, batch: InputBatch) -> ValidatedBatch:
         """Decodes a batch of transactions. Deletes and tombstones give neither a row nor a rejection."""
@@ -55,7 +55,7 @@ class IngestSerde:
         def mapped(positions: Array) -> ValidatedBatch:
             return self._mapped.transactions(_at(plain, positions), received_ms[positions])
 
-        if topic != self._mapped_topic:
+        if topic != self.mapped_topic:
             rows = _with_change_events(own_transactions(plain, received_ms), plain, mapped)
         else:
             is_ours = np.array([(value or b"").startswith(_OURS) for value in plain], bool)
@@ -74,7 +74,7 @@ class IngestSerde:
     def encode_transactions(self, batch: pa.RecordBatch, partitions: int) -> tuple[list[bytes], list[str], list[int]]:
         """The value, key and partition with which each transaction goes to the transactions topic."""
         topic, values = self._kafka.topics.transactions, encode(to_structs(Transaction, batch))
-        if topic == self._mapped_topic:
+        if topic == self.mapped_topic:
             values = [_OURS + value[1:] for value in values]
         elif not self._kafka.settings.rekey_from:
             values = self.framing.write(topic, Transaction, values)

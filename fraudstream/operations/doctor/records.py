@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
+from fraudstream_aggregator.features.entities import field_values
 from fraudstream_aggregator.recovery.log import RecoveryLog
 from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_core.kafka.config import PARTITIONERS
@@ -111,6 +112,10 @@ def _missing_fields(model: Model, batch: pa.RecordBatch) -> Iterator[Finding]:
         for field, words in _READ_BY.items()
     }
     shares |= {name: (float(np.mean(~np.isnan(values))), [name]) for name, values in _attributes(model, batch).items()}
+    for name, needed in model.inputs.required_fields().items():
+        for field in (field for field in needed if field not in (*_READ_BY, name)):
+            missing = field_values(batch, field.removeprefix(ATTRIBUTE_PREFIX)).null_count
+            shares.setdefault(field, (1 - missing / len(batch), []))[1].append(name)
     for field, (share, inputs) in shares.items():
         usual = max((1 - reference[name].shares[-1] if name in reference else 0 for name in inputs), default=0)
         if usual * len(batch) >= _MIN_RECORDS / 3 and share < usual / _MAX_RATIO:

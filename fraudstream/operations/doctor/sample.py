@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import SecretStr
 
-from fraudstream.operations.doctor import records
+from fraudstream.operations.doctor import contents, records
 from fraudstream.operations.doctor.findings import Finding, fault, ok, warning
 from fraudstream.operations.doctor.topics import Plans
 from fraudstream.settings import Settings
@@ -74,6 +74,12 @@ class Sample:
             if not rekeyed:
                 yield from records.keys(self._kafka, serde.tokens, rows.batch, kept)
             yield from records.times(rows.batch, kept)
+            yield from contents.text_attributes(rows.batch)
+            yield from contents.kinds_and_outcomes(rows.batch)
+            if plan.name != serde.mapped_topic:
+                yield from contents.unread_fields(
+                    serde.framing.read_all(serde.framing.values(kept), True, plan.name)[0]
+                )
             if not serde.tokens.enabled:
                 yield from records.card_numbers(rows.batch)
             if self._model:
