@@ -17,6 +17,7 @@ A, D = "approved", "declined"
     [
         ("kind", "kind", ["Sale", "PRE-AUTH", "Pre Authorization", "void", "Refund", ""], {}, None),
         ("kind", "txn_type", ["PURCHASE", "preauth", "fee"], {}, ["purchase", "preauthorisation", None]),
+        ("kind", "kind", ["TXN_KIND_UNSPECIFIED", "TXN_KIND_REFUND"], {"columns": {"kind": "kind"}}, [None, "refund"]),
         ("kind", "mti", ["0100", "420"], {"columns": {"kind": "mti"}}, ["purchase", "reversal"]),
         ("kind", "type", ["RV", "sale"], {"values": {"kind": {"rv": "reversal"}}}, ["reversal", "purchase"]),
         ("outcome", "status", ["Settled", "DECLINED", "pending", "N/A"], {}, [A, D, None, None]),

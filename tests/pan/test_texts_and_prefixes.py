@@ -1,5 +1,6 @@
 """What tokenising takes out of text attributes, and the issuer prefix that it leaves."""
 
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,7 @@ def test_security_codes_and_tracks_never_pass(tokens):
     kept = {"cvv_match": "M", "has_pin": "yes", "email": "cv123@b.example", "imei": "490154203237518"}
     dropped = {"cvv2": "737", "auth.pin": "abcd", "cvv_entered": "737", "a": f";{VISA}=2812101?"}
     dropped |= {"b": f"%B{VISA}^DOE/JANE^2812101?", "c": f"{VISA}D2812101000F"}
+    dropped |= {"iccData": f"5A08{VISA}", "DE52": "0412AC89ABCDEF67", "d": b64encode(f"x{AMEX}".encode()).decode()}
     texts = kept | dropped | {"note": "her CVV is 737.", "body": '{"pin": "1234"}'}
     masked = {"note": "her CVV is ***.", "body": '{"pin": "************"}'}
     assert dict(stored(tokens, texts=texts)["texts"]) == kept | masked

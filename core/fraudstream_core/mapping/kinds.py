@@ -22,14 +22,14 @@ _WORDS = {
         "reversal": "reversal reverse authreversal authorisationreversal partialreversal void storno reverso",
         "refund": "refund partialrefund purchasereturn merchandisereturn creditvoucher gutschrift reembolso "
         "remboursement",
-        "": "fee transfer adjustment",
+        "": "fee transfer adjustment unspecified unknown",
     },
     "outcome": {
         "approved": "approved approve approval partialapproval authorised accepted success successful succeeded "
         "captured completed settled posted cleared genehmigt aprobada aprovada",
         "declined": "declined decline issuerdeclined denied refused donothonor donothonour insufficientfunds "
         "abgelehnt rechazada recusada negada",
-        "": "pending",
+        "": "pending unspecified unknown",
     },
 }
 # These could mean something else, so they count only in a column that the mapping names. 0100 is ISO 8583's type.
@@ -57,7 +57,7 @@ def read_choice(field: str, cells: Cells, config: FieldMapping) -> tuple[pa.Arra
     given = {name_key(word) or word: meaning for word, meaning in config.values.get(field, {}).items()}
     named, header = bool(config.columns.get(field) or given), cells.header.lower()
     meanings = [
-        given.get(name_key(word) or word, given.get("*", _meaning(field, header, word[:40], named)))
+        given.get(name_key(word) or word, given.get("*", _meaning(field, header, word[:60], named)))
         for word in distinct.dictionary.to_pylist()
     ]
     filled = present(own.filled)
@@ -81,7 +81,8 @@ def is_response_code(header: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _meaning(field: str, header: str, value: str, named: bool) -> str | None:
-    word = name_key(value).replace("authoriz", "authoris")
+    # A Protobuf enum's values begin with its name, as in `TRANSACTION_KIND_REFUND`.
+    word = name_key(re.sub(r"^[A-Z_]*(KIND|TYPE|OUTCOME|STATUS|RESULT)_", "", value)).replace("authoriz", "authoris")
     if field == "outcome" and word in (*_YES, *_NO) and re.search("declin|approv|authori[sz]ed|success", header):
         return "declined" if (word in _YES) == ("declin" in header) else "approved"
     if field == "outcome" and named and is_response_code(header) and re.fullmatch(r"[a-z\d]?\d?\d", word):

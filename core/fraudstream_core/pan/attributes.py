@@ -1,5 +1,6 @@
 """Removes card numbers, security codes and PINs from the attributes of transactions."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +16,10 @@ from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 
 _SMALLEST_NUMBER, _LARGEST_NUMBER = 10.0 ** (MIN_DIGITS - 1), 10.0**MAX_DIGITS
 _TRACK = r"\d{12}(=\d{4}|\^[^^]*\^\d{4})|^;?\d{12,19}[Dd]\d{7,}[Ff?]*$"
+# Twelve digits in a row, in base64, as an Avro field of bytes comes.
+_DROPPED = rf"{_TRACK}|([MNO][DTjz][AEIMQUYcgk][w-z0-5]){{4}}"
+# The chip's data and ISO 8583's tracks and PIN block, whose encodings hide a number from any search.
+_CHIP_DATA = re.compile(r"(?i)((emv|icc|chip|tlv)[\W_]?(data|tags|tlv)|(de|field|bit)[\W_]?0?(35|36|45|52|55))$")
 _LIKE_A_CODE = r"\d{3}|[[:xdigit:]]{16}"
 # Finds quickly the few texts that may name a secret and give its digits.
 _NAMED_CODE = r"(?i)(cv|cav|csc|cid|dbc|pvv|pin|code|security|verification|track|stripe).{0,40}\d{3}"
@@ -56,6 +61,8 @@ def scrub_texts(texts: pa.Array, scrub_names: Scrub | None, scrub_values: Scrub 
     distinct, dropped, safe_names = names.unique().to_pylist(), np.zeros(len(rows), bool), names
     for name in filter(may_be_card_secret, distinct):
         dropped |= to_numpy(pc.equal(names, name)) & (is_card_secret(name) or matches(values, _LIKE_A_CODE))
+    if chip_data := list(filter(_CHIP_DATA.search, distinct)):
+        dropped |= to_numpy(pc.is_in(names, pa.array(chip_data)))
     if (safe_values := without_secret_values(values)).null_count:
         dropped |= to_numpy(safe_values.is_null())
     if scrub_values:
@@ -71,11 +78,11 @@ def scrub_texts(texts: pa.Array, scrub_names: Scrub | None, scrub_values: Scrub 
 
 def without_secret_values(texts: pa.Array) -> pa.Array:
     """Returns the texts with the secrets that they name masked, and null for a track. Without any, returns `texts`."""
-    if not (suspects := matches(texts, f"{_TRACK}|{_NAMED_CODE}")).any():
+    if not (suspects := matches(texts, f"{_DROPPED}|{_NAMED_CODE}")).any():
         return texts
     some = texts.filter(suspects)
     hidden = [without_secrets(text)[:MAX_TEXT_LENGTH] for text in some.to_pylist()]
-    safe = pa.array(hidden, pa.string(), mask=matches(some, _TRACK))
+    safe = pa.array(hidden, pa.string(), mask=matches(some, _DROPPED))
     return texts if safe.equals(some) else pc.replace_with_mask(texts, pa.array(suspects), safe)
 
 
