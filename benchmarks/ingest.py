@@ -18,7 +18,8 @@ from fraudstream_core.pan.card_key import CardPolicy
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_core.serde.framing import Framing
-from fraudstream_schemas.codecs.json import decode_transactions
+from fraudstream_core.serde.own_records import own_transactions
+from fraudstream_schemas.codecs.json import decode_transactions, encode, to_structs
 from fraudstream_schemas.events import Transaction
 from tests.support.registry import stand_in_server
 
@@ -46,6 +47,16 @@ def records(card: Callable[[int], str], nested: bool = False) -> list[bytes]:
     return [json.dumps(row).encode() for row in rows]
 
 
+def with_texts(values: list[bytes], nested: bool) -> list[bytes]:
+    texts = (
+        {"email": f"u{at}@b.example", "ip": f"10.0.{at // 256}.{at % 256}", "city": f"c{at}"} for at in range(ROWS)
+    )
+    pairs = zip(values, texts, strict=False)
+    return [
+        json.dumps(json.loads(value) | ({"attributes": each} if nested else each)).encode() for value, each in pairs
+    ]
+
+
 def microseconds(work: Callable[[], object], repeats: int) -> float:
     work()
     seconds = []
@@ -67,10 +78,20 @@ def costs(size: int, registry: str) -> dict[str, float]:
     assert tokens.tokenise(numbers)["card_id"][-1].as_py().startswith("tok_")
     assert reader.transactions(nested, stamps).batch.equals(numbers)
     steps: dict[str, Callable[[], object]] = {
-        "Decoding plain JSON": lambda: decode_transactions(named, stamps),
+        "Decoding plain JSON": lambda: own_transactions(named, stamps),
         "Looking for card numbers, where there are none": lambda: tokens.tokenise(names),
         "Making tokens, where every card id is a new number": lambda: tokens.tokenise(numbers),
         "Decoding JSON through a mapping": lambda: reader.transactions(nested, stamps),
+    }
+    # Three values that are new in each record, among its attributes or at its top level.
+    loose, flat = with_texts(named, nested=True), with_texts(nested, nested=False)
+    texts = own_transactions(loose, stamps).batch
+    replayed = encode(to_structs(Transaction, texts))
+    steps |= {
+        "Decoding plain JSON with three `texts`": lambda: own_transactions(replayed, stamps),
+        "The same with those among `attributes`": lambda: own_transactions(loose, stamps),
+        "The same through a mapping": lambda: reader.transactions(flat, stamps),
+        "Looking for card numbers, with three text attributes": lambda: tokens.tokenise(texts),
     }
     steps["Hashing long transaction ids for their labels, in the retrainer"] = lambda: tokens.label_ids(numbers[0])
     for name in ("avro", "protobuf"):

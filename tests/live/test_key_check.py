@@ -52,7 +52,10 @@ def test_without_tokens_the_key_is_checked_once_entities_need_it(detector, tmp_p
         with pytest.raises(WrongKey):
             tokens_on("second", key).check_key(needed=True)
 
-    assert adopt_key(Kafka(detector.settings)) == {"fingerprint": fingerprint_of(other), "replaced": fingerprint_of(one)}
+    assert adopt_key(Kafka(detector.settings)) == {
+        "fingerprint": fingerprint_of(other),
+        "replaced": fingerprint_of(one),
+    }
     assert adopt_key(Kafka(detector.settings))["replaced"] is None
     assert tokens_on("second", other).entity_secret() != secret
     with pytest.raises(WrongKey):

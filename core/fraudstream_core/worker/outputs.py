@@ -44,7 +44,9 @@ def alert_values(kafka: Transport, alerts: list[Alert], framed: Callable[[list[b
     log.warning("An alert is too large for %s, so it goes there without its attributes", kafka.topics.alerts)
     return framed(
         encode(
-            replace(alert, transaction=replace(alert.transaction, attributes=None, texts=None)) if len(value) > limit else alert
+            replace(alert, transaction=replace(alert.transaction, attributes=None, texts=None))
+            if len(value) > limit
+            else alert
             for alert, value in zip(alerts, values, strict=True)
         )
     )
