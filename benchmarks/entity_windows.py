@@ -38,9 +38,15 @@ def payments(span_ms: int, late_ms: int = 0, hot_share: float = 0, devices: int 
     return batch_with_nulls(TRANSACTIONS, columns)
 
 
-def measure(case: str, batch: pa.RecordBatch, entities: tuple[str, ...] = ALL, batch_rows: int = 5_000) -> None:
+def measure(
+    case: str,
+    batch: pa.RecordBatch,
+    entities: tuple[str, ...] = ALL,
+    batch_rows: int = 5_000,
+    max_bytes: int | None = None,
+) -> None:
     features = FeatureSet.of([f"{entity}_{each}" for entity in entities for each in MEASURES], {"email": ["email"]})
-    windows = EntityWindows(features, 2 * DAY_MS)
+    windows = EntityWindows(features, 2 * DAY_MS, max_bytes)
     events, seconds = windows.events(batch, KEYS), []
     EntityWindows(features, 0, max_bytes=1).apply(events[:5_000])  # Loads the kernels.
     for start in range(0, len(events), batch_rows):
@@ -54,6 +60,7 @@ def measure(case: str, batch: pa.RecordBatch, entities: tuple[str, ...] = ALL, b
 def main() -> None:
     print("| Case | µs a record | Longest batch, ms | MB |\n|---|---|---|---|")
     measure("A day", payments(DAY_MS))
+    measure("A day, within 160 MB", payments(DAY_MS), max_bytes=160_000_000)
     measure("A month, so that payments expire", payments(30 * DAY_MS))
     measure("A hot key, at 10,000 records a second", payments(100_000, hot_share=0.1))
     measure("The same with 5 s of jitter", payments(100_000, 5_000, 0.1))

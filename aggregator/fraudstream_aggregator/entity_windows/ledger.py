@@ -13,7 +13,7 @@ from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import PREAUTHORISATION, PURCHASE, REVERSAL, Array
 from fraudstream_schemas.limits import MAX_AHEAD_MS
 
-# The columns of an event, after TIME: its role and amount, as `layout.roles` gives them, and a key for each entity.
+# The columns of an event, after TIME: its role in `layout.roles`, its amount without a sign, and a key for each entity.
 ROLE, AMOUNT, KEYS = range(1, 4)
 # Its last two are the fingerprints of its card and id, and of its card and the id that it names.
 ID, NAMED_ID = -2, -1

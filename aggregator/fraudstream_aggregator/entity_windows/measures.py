@@ -48,7 +48,7 @@ def apply(
 
     The plan must begin with the distinct counts, in the order of the values that they count.
     """
-    distinct_counts = pool.shape[1] - SESSIONS
+    distinct_counts, pairs = pool.shape[1] - SESSIONS, (pair_table, pair_pool)
     for row in range(first_row, len(events)):
         if not (series.has_room(table, pool, 1) and series.has_room(pair_table, pair_pool, distinct_counts)):
             return row
@@ -63,12 +63,10 @@ def apply(
         original = changes[row, ledger.ORIGINAL]
         if original and originals[original, key_column] != ABSENT and originals[original, TIME] > expired_until:
             root = table[series.slot_of(table, originals[original, key_column]), ROOT]
-            series.update(pool, root, originals[original, TIME], SUM, -changes[row, ledger.LOST_AMOUNT])
-            if changes[row, ledger.LOST_COUNT]:
-                series.update(pool, root, originals[original, TIME], COUNTS, -1)
-                _count_values(
-                    plan, key_column, expired_until, pool, root, pair_table, pair_pool, originals, original, -1
-                )
+            lost = -changes[row, ledger.LOST_COUNT], -changes[row, ledger.LOST_AMOUNT]
+            series.update(pool, root, originals[original, TIME], COUNTS, lost)
+            if lost[0]:
+                _count_values(plan, key_column, expired_until, pool, root, pairs, originals, original, -1)
 
         key, time, counts = events[row, key_column], events[row, TIME], changes[row, ledger.ADDED_COUNTS]
         if key == ABSENT:
@@ -77,10 +75,9 @@ def apply(
         _measure(plan, expired_until, pool, table[slot, ROOT], events, row, values)
         if counts and time > expired_until:
             root = series.insert(table, pool, slot, key, time)
-            series.update(pool, root, time, COUNTS, counts)
-            series.update(pool, root, time, SUM, changes[row, ledger.ADDED_AMOUNT])
+            series.update(pool, root, time, COUNTS, (counts, changes[row, ledger.ADDED_AMOUNT]))
             if counts & LOW_HALF:
-                _count_values(plan, key_column, expired_until, pool, root, pair_table, pair_pool, events, row, 1)
+                _count_values(plan, key_column, expired_until, pool, root, pairs, events, row, 1)
     return len(events)
 
 
@@ -98,10 +95,8 @@ def _measure(plan: Array, expired_until: int, pool: Array, root: int, events: Ar
                 value = (time - last) / SECOND_MS
         elif start != totalled_from or measure == EntityMeasure.DISTINCT:
             columns = COUNTS, SUM, plan[feature, SESSION_COLUMN]
-            since, after = (
-                series.later_totals(pool, root, start, columns),
-                series.later_totals(pool, root, time, columns),
-            )
+            since = series.later_totals(pool, root, start, columns)
+            after = series.later_totals(pool, root, time, columns)
             totalled_from, counts, total = start, since[0] - after[0], since[1] - after[1]
             sessions = (since[2] & LOW_HALF) - (after[2] >> 32)
 
@@ -124,13 +119,13 @@ def _count_values(
     expired_until: int,
     pool: Array,
     root: int,
-    pair_table: Array,
-    pair_pool: Array,
+    pairs: tuple[Array, Array],
     payments: Array,
     row: int,
     sign: int,
 ) -> None:
     """Adds a payment to the sessions of each value that is counted, or with a `sign` of -1 takes it out of them."""
+    pair_table, pair_pool = pairs
     time, previous, following = payments[row, TIME], NEVER, FOREVER
     for feature in range(pool.shape[1] - SESSIONS):
         value_column = plan[feature, VALUE_COLUMN]
@@ -141,24 +136,22 @@ def _count_values(
             pair_root = series.insert(pair_table, pair_pool, series.slot_of(pair_table, pair), pair, time)
             # The neighbours are found while the payment itself is not counted.
             if sign < 0:
-                series.update(pair_pool, pair_root, time, COUNTS, sign)
+                series.update(pair_pool, pair_root, time, COUNTS, (sign,))
             previous = series.nearest_payment(pair_pool, pair_root, time, False)
             following = series.nearest_payment(pair_pool, pair_root, time, True)
             if sign > 0:
-                series.update(pair_pool, pair_root, time, COUNTS, sign)
+                series.update(pair_pool, pair_root, time, COUNTS, (sign,))
             previous = previous if previous > expired_until else NEVER
 
         window_ms, column = plan[feature, WINDOW_MS], plan[feature, SESSION_COLUMN]
-        begins, ends, apart = (
-            previous <= time - window_ms,
-            following >= time + window_ms,
-            following - window_ms >= previous,
-        )
-        series.update(pool, root, time, column, sign * (begins * _BEGINNING + ends * _END))
+        begins, ends = previous <= time - window_ms, following >= time + window_ms
+        # If its neighbours are a window apart, the payment extends the session of each that it is near.
+        apart = following - window_ms >= previous
+        series.update(pool, root, time, column, (sign * (begins * _BEGINNING + ends * _END),))
         if apart and not begins:
-            series.update(pool, root, previous, column, -sign * _END)
+            series.update(pool, root, previous, column, (-sign * _END,))
         if apart and not ends:
-            series.update(pool, root, following, column, -sign * _BEGINNING)
+            series.update(pool, root, following, column, (-sign * _BEGINNING,))
 
 
 @inlined

@@ -104,8 +104,8 @@ def prefetch_slot(table: Array, key: int) -> None:
 @inlined
 def prefetch_root(table: Array, pool: Array, key: int) -> None:
     root = table[slot_of(table, key), ROOT]
-    prefetch(pool, first_row(root))
-    prefetch(pool, first_row(root) + _size(root))
+    for row in range(first_row(root), first_row(root) + _size(root) + 2, 2):
+        prefetch(pool, row)
 
 
 @inlined
@@ -149,11 +149,12 @@ def nearest_payment(pool: Array, node: int, time: int, later: bool) -> int:
 
 
 @inlined
-def update(pool: Array, node: int, time: int, column: int, change: int) -> None:
-    """Adds to one column of the entry at this time, which must exist."""
+def update(pool: Array, node: int, time: int, column: int, changes: tuple[int, ...]) -> None:
+    """Adds to the entry at this time, which must exist, in the columns from this one on."""
     while True:
         entry = _last_until(pool, node, time)
-        pool[entry, column] += change
+        for index in range(len(changes)):
+            pool[entry, column + index] += changes[index]
         if _height(node) == 0:
             return
         node = pool[entry + _FANOUT, 0]

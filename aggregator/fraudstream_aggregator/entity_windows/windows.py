@@ -38,11 +38,8 @@ class _OneEntity:
         self._plan = plan[np.lexsort((plan[:, measures.WINDOW_MS], plan[:, measures.VALUE_COLUMN], ~distinct))]
         self._distinct_counts = int(distinct.sum())
         self._plan[: self._distinct_counts, measures.SESSION_COLUMN] = measures.SESSIONS + np.arange(distinct.sum())
-        self.key_column, self.horizon_ms, self.expired_until = (
-            columns[name],
-            int(plan[:, measures.WINDOW_MS].max()),
-            NEVER,
-        )
+        self.key_column, self.horizon_ms = columns[name], int(plan[:, measures.WINDOW_MS].max())
+        self.expired_until = NEVER
         self.keys, self.pairs = Series(measures.SESSIONS + self._distinct_counts), Series(measures.PAIR_WIDTH)
 
     def apply(self, originals: Array, events: Array, changes: Array, values: Array) -> None:
@@ -89,7 +86,8 @@ class EntityWindows:
         cards, ids, named = (fingerprints(batch[name]) for name in ("card_id", "transaction_id", "original_id"))
         # An id names a transaction of one card. The factor keeps a card and an id from standing in for each other.
         identities = [ids + 3 * cards, np.where(named == ABSENT, ABSENT, named + 3 * cards)]
-        columns = [times_ms(batch), *layout.roles(batch), *(keys.keys(each, batch) for each in self._keyed)]
+        roles, amounts = layout.roles(batch, layout.thousandths(batch).astype(np.int64))
+        columns = [times_ms(batch), roles, np.abs(amounts), *(keys.keys(each, batch) for each in self._keyed)]
         return np.stack(columns + identities, axis=1, dtype=np.int64)
 
     def apply(self, events: Array) -> tuple[Array, Array]:
@@ -99,9 +97,9 @@ class EntityWindows:
         values, partial = np.empty((len(self.features), len(events))), np.empty(len(events), bool)
         start = 0
         while start < len(events):
-            rows = slice(start, start := min(start + self._left_in_block, len(events)))
+            rows = slice(start, min(start + self._left_in_block, len(events)))
             values[:, rows], partial[rows] = self._apply_in_block(np.ascontiguousarray(events[rows]))
-            self._left_in_block -= rows.stop - rows.start
+            start, self._left_in_block = rows.stop, self._left_in_block - (rows.stop - start)
             if self._left_in_block == 0:
                 self._left_in_block = BLOCK_RECORDS
                 self._free_memory()

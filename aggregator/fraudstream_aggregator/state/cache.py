@@ -81,11 +81,8 @@ class CardCache:
         outcomes: Array,
     ) -> None:
         """Runs the window kernel over these rows, and enlarges the event arrays whenever it runs out of space."""
-        row, batch, out = (
-            rows.start,
-            (slots, offsets, events.wide, events.narrow, events.roles, events.named_ids),
-            (features, outcomes),
-        )
+        batch = slots, offsets, events.wide, events.narrow, events.roles, events.named_ids
+        row, out = rows.start, (features, outcomes)
         while True:
             state = self.event_clock, self._cards, self._wide, self._narrow
             row, self._used = windows.apply(plan, *state, *batch, self._used, row, rows.stop, *out)

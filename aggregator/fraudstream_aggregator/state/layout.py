@@ -16,7 +16,6 @@ from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import (
     PREAUTHORISATION,
     REFUND,
-    REVERSAL,
     Array,
     attribute_entries,
     is_declined,
@@ -145,15 +144,19 @@ DECLINED = REFUND + 1
 WHOLE_AMOUNT = 2**50
 
 
-def roles(batch: pa.RecordBatch) -> tuple[Array, Array]:
-    """Returns each record's role, and its amount in thousandths without the sign."""
-    codes, amounts = kind_codes(batch), np.rint(to_numpy(batch["amount"]) * AMOUNT_SCALE).astype(np.int64)
-    if batch["kind"].null_count < len(batch):
-        codes = np.where((codes <= PREAUTHORISATION) & (amounts < 0), REFUND, codes)
-    if batch["outcome"].null_count < len(batch):
-        # A declined reversal cancels nothing, so like a refund it changes no window.
-        codes = np.where(is_declined(batch), np.where(codes <= PREAUTHORISATION, DECLINED, REFUND), codes)
-    return codes, np.abs(amounts)
+def roles(batch: pa.RecordBatch, amounts: Array) -> tuple[Array, Array]:
+    """Returns each record's role, and its amount in thousandths made negative for a refund or a reversal."""
+    if batch["kind"].null_count == batch["outcome"].null_count == len(batch):
+        return (amounts < 0) * np.int8(REFUND), amounts
+    kinds = kind_codes(batch)
+    is_payment = kinds <= PREAUTHORISATION
+    # A declined reversal cancels nothing, so like a refund it changes no window.
+    codes = np.where(is_declined(batch), np.where(is_payment, DECLINED, REFUND), kinds).astype(np.int8)
+    return codes, np.where(is_payment, amounts, -np.abs(amounts))
+
+
+def thousandths(batch: pa.RecordBatch) -> Array:
+    return np.rint(to_numpy(batch["amount"]) * AMOUNT_SCALE)
 
 
 # The first five are in the order of their rows in `narrow`. The currency only goes into the record's fingerprint.
@@ -161,10 +164,7 @@ _TEXT_FIELDS = ("merchant_id", "category", "channel", "country", "device_id", "c
 
 
 class Events(NamedTuple):
-    """A batch's `wide` and `narrow` arrays, its roles, and the fingerprints of the ids that it names and its merchants.
-
-    The amount of a refund or a reversal is negative here, whichever sign it was sent with.
-    """
+    """A batch's `wide` and `narrow` arrays, its roles, and the fingerprints of its original ids and its merchants."""
 
     wide: Array
     narrow: Array
@@ -176,14 +176,13 @@ class Events(NamedTuple):
     def of(cls, batch: pa.RecordBatch) -> "Events":
         wide = np.empty((WIDE_FIELDS, len(batch)), np.int64)
         wide[TIME] = times_ms(batch)
-        wide[AMOUNT] = np.rint(to_numpy(batch["amount"]) * AMOUNT_SCALE)
+        wide[AMOUNT] = thousandths(batch)
         wide[ID] = fingerprints(batch["transaction_id"])
         texts = np.stack([field_fingerprints(batch, name) for name in _TEXT_FIELDS])
         coordinates = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
         narrow = _narrow(wide, texts, coordinates, _attribute_fingerprints(batch))
-        codes, amounts = roles(batch)
-        wide[AMOUNT] = np.where((codes == REFUND) | (codes == REVERSAL), -amounts, amounts)
-        return cls(wide, narrow, codes.astype(np.int8), fingerprints(batch["original_id"]), texts[0])
+        codes, wide[AMOUNT] = roles(batch, wide[AMOUNT])
+        return cls(wide, narrow, codes, fingerprints(batch["original_id"]), texts[0])
 
 
 def _attribute_fingerprints(batch: pa.RecordBatch) -> Array:
