@@ -149,6 +149,7 @@ def roles(batch: pa.RecordBatch, amounts: Array) -> tuple[Array, Array]:
     if batch["kind"].null_count == batch["outcome"].null_count == len(batch):
         return (amounts < 0) * np.int8(REFUND), amounts
     kinds = kind_codes(batch)
+    kinds = np.where((kinds == PREAUTHORISATION) & (amounts < 0), REFUND, kinds)
     is_payment = kinds <= PREAUTHORISATION
     # A declined reversal cancels nothing, so like a refund it changes no window.
     codes = np.where(is_declined(batch), np.where(is_payment, DECLINED, REFUND), kinds).astype(np.int8)
