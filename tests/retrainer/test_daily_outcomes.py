@@ -1,4 +1,4 @@
-"""Merchant risk, from labels through tallies and control records to features, against a naive computation."""
+"""The daily outcomes, from labels through tallies and control records to features, against a naive computation."""
 
 import math
 import tempfile
@@ -23,6 +23,10 @@ from tests.support.rows import NOON_MS, batch_of, payment
 DELAY_DAYS, WINDOW_DAYS = 2, 4
 MIDNIGHT_MS = day_start(NOON_MS)
 FEATURES = [f"merchant_{measure.name.lower()}_{WINDOW_DAYS}d" for measure in LabelMeasure]
+# Each payment's device is named after its merchant, so the two have the same daily outcomes.
+OF_DEVICE = [
+    f"device_{each}_{WINDOW_DAYS}d" for each in ("labelled_count", "fraud_run", "run_days", "days_since_genuine")
+]
 
 
 def label(name, is_fraud, reported_ms):
@@ -30,8 +34,8 @@ def label(name, is_fraud, reported_ms):
     return Labels(pa.RecordBatch.from_pylist([row], LABELS))
 
 
-def driver_in(folder):
-    return Driver(Settings(label_delay=f"{DELAY_DAYS}d", features={"base": FEATURES}), Path(folder), precise=True)
+def driver_in(folder, features=FEATURES):
+    return Driver(Settings(label_delay=f"{DELAY_DAYS}d", features={"base": features}), Path(folder), precise=True)
 
 
 def naive(day, time_ms, merchant, rows):
@@ -44,7 +48,7 @@ def naive(day, time_ms, merchant, rows):
     frauds, genuine = ([age for age, is_fraud in known if is_fraud == kind] for kind in (True, False))
     run = [age for age in frauds if age < min(genuine, default=math.inf)]
     return {
-        "count": len(known),
+        "labelled_count": len(known),
         "fraud_count": len(frauds),
         "fraud_rate": len(frauds) / len(known) if known else math.nan,
         "fraud_run": len(run),
@@ -67,17 +71,19 @@ def test_features_equal_a_naive_computation_on_the_labels_reported_so_far(days):
         # A label on every day, so that the feed is never taken for silent.
         for number, (merchant, later) in enumerate([("other", [(0, False)]), *payments]):
             name, seconds = f"{day}-{number}", day * 86_400 + number
-            steps.append(Transactions(batch_of([payment(name, seconds, merchant_id=merchant)])))
+            steps.append(Transactions(batch_of([payment(name, seconds, merchant_id=merchant, device_id=merchant)])))
             steps += [label(name, is_fraud, NOON_MS + (day + wait) * DAY_MS + 60_000) for wait, is_fraud in later]
             dated = [(day + wait, is_fraud) for wait, is_fraud in later]
             rows.append({"day": day, "time_ms": NOON_MS + seconds * 1000, "merchant": merchant, "reports": dated})
 
     with tempfile.TemporaryDirectory() as folder:
-        found = [scored.rows.batch.to_pylist()[0] for scored in driver_in(folder).run(steps)]
+        found = [scored.rows.batch.to_pylist()[0] for scored in driver_in(folder, FEATURES + OF_DEVICE).run(steps)]
 
     for row, features in zip(rows, found, strict=True):
         actual = {measure.name.lower(): features[name] for measure, name in zip(LabelMeasure, FEATURES, strict=True)}
         assert actual == pytest.approx(naive(row["day"], row["time_ms"], row["merchant"], rows), nan_ok=True)
+        of_merchant = [features[name.replace("device", "merchant")] for name in OF_DEVICE]
+        assert [features[name] for name in OF_DEVICE] == pytest.approx(of_merchant, nan_ok=True)
 
 
 def test_a_late_row_sees_the_version_of_its_own_time(tmp_path):

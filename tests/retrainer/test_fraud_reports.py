@@ -13,13 +13,16 @@ from hypothesis import strategies as st
 from fraudstream.offline.driver import Driver, FastPath
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeatureSet, WindowedFeature
+from fraudstream_aggregator.features.entities import Entity, EntityKeys
 from fraudstream_aggregator.fraud_history.reports import PRIOR_PAYMENTS
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Transactions, timeline
 from fraudstream_retrainer.fraud_history import reports, sorted_runs
 from fraudstream_retrainer.fraud_history.reports import FraudReporter, reported_values
+from fraudstream_retrainer.fraud_history.snapshot import has_same_key
+from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.columns import LABELS, ROWS, TIME, one_batch, with_columns
-from fraudstream_schemas.control import Chunk, FraudReports, Rule, Rules
+from fraudstream_schemas.control import Chunk, FraudReports, Rule, Rules, decode_control
 from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start
 from tests.support.rows import NOON_MS, batch_of, payment
 
@@ -224,3 +227,32 @@ def test_sorted_runs_find_and_count_the_same_in_memory_and_on_disk(tmp_path, mon
         assert runs.find(np.array([4, -3]), 5, 15).tolist() == expected
         assert runs.count(np.array([-3, 4]), np.full(2, 5), np.full(2, 15)).sum() == len(expected)
     assert any(isinstance(run.rows.base, np.memmap) for run in runs._runs) and not list(tmp_path.iterdir())
+
+
+def test_entities_have_the_same_keys_together_as_alone():
+    rows = batch_of(
+        [payment("a", country="GB", texts={"E-mail": "X", "bin": "411111"}, attributes={"zip": 7}), payment("b")]
+    )
+    entities, keys = (
+        [Entity.of(*each.split("+")) for each in ("email", "e_mail", "bin+zip", "card+country")],
+        EntityKeys(lambda: bytes(32)),
+    )
+    for entity, together in keys.of_entities(entities, rows).items():
+        assert together[0] != 0 and together.tolist() == keys.keys(entity, rows).tolist()
+
+
+def test_a_snapshot_gives_the_values_of_the_run_that_made_it_and_knows_its_card_key(tmp_path):
+    driver = driver_in(tmp_path, names := [COUNT, "device_fraud_rate_30d", "device_fraud_run_30d"])
+    steps = [on_device("a", 0), on_device("b", 1), labels(("a", True, NOON_MS + 5), ("b", True, NOON_MS + 2 * DAY_MS))]
+    list(driver.run([*steps, Boundary(midnight := day_start(NOON_MS) + DAY_MS)]))
+    snapshot = list(map(decode_control, encode(driver.retrainer.snapshot(midnight))))
+    path = FastPath(Settings(features={"base": names}), precise=True)
+    path.publish(snapshot)
+
+    later = on_device("c", 86_400)
+    expected = [{COUNT: 1, "device_fraud_rate_30d": 1 / (2 + PRIOR_PAYMENTS), "device_fraud_run_30d": 1}]
+    for rows in (path.features(later.batch), features_of(driver, [later])):
+        assert rows.select(names).to_pylist() == expected
+    assert has_same_key(snapshot, path.keys) and not has_same_key(snapshot, EntityKeys(lambda: bytes(32)))
+    of_merchants = driver_in(tmp_path, ["merchant_fraud_count_90d"]).retrainer.snapshot(midnight)
+    assert of_merchants and has_same_key(of_merchants, EntityKeys(lambda: bytes(32)))

@@ -87,7 +87,8 @@ class EntityWindows:
         # An id names a transaction of one card. The factor keeps a card and an id from standing in for each other.
         identities = [ids + 3 * cards, np.where(named == ABSENT, ABSENT, named + 3 * cards)]
         roles, amounts = layout.roles(batch, layout.thousandths(batch).astype(np.int64))
-        columns = [times_ms(batch), roles, np.abs(amounts), *(keys.keys(each, batch) for each in self._keyed)]
+        keys_of = keys.of_entities(self._keyed, batch)
+        columns = [times_ms(batch), roles, np.abs(amounts), *(keys_of[each] for each in self._keyed)]
         return np.stack(columns + identities, axis=1, dtype=np.int64)
 
     def apply(self, events: Array) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Entities are the keys that group payments: the card, the merchant, the device, and any that a bank declares."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_core.hashing import ABSENT, fingerprints
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, TEXT_FIELDS, Array, text_attribute
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, TEXT_FIELDS, Array, unpack_texts
 
 # Stands between the fields' values in the value of an entity that has several.
 SEPARATOR = "|"
@@ -36,7 +37,10 @@ class Entity:
 
     def values(self, rows: pa.RecordBatch) -> pa.Array:
         """Returns each row's value as text, which is null if any of its fields is missing."""
-        parts = [field_values(rows, field) for field in self.fields]
+        return self.joined(_field_values(rows, self.fields))
+
+    def joined(self, by_field: Mapping[str, pa.Array]) -> pa.Array:
+        parts = [by_field[field] for field in self.fields]
         return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, SEPARATOR)
 
 
@@ -48,10 +52,18 @@ UNKEYED = CARD, MERCHANT
 
 def field_values(rows: pa.RecordBatch, field: str) -> pa.Array:
     """Returns a field or an attribute as normalised text."""
-    if field in TEXT_FIELDS:
-        return normalised(field, rows[field])
-    texts = text_attribute(rows, field)
-    return normalised(field, pc.coalesce(rows[field], texts) if field in _OWN_FIELDS else texts)
+    return _field_values(rows, [field])[field]
+
+
+def _field_values(rows: pa.RecordBatch, fields: Collection[str]) -> dict[str, pa.Array]:
+    """Reads the attributes among the fields together, since each reading goes through all of the rows' attributes."""
+    columns = {field: rows[field] for field in fields if field in TEXT_FIELDS}
+    while unread := [field for field in fields if field not in columns]:
+        # Two spellings of one name cannot be read together.
+        names = list({re.sub(r"[\W_]", "", field.lower()): field for field in unread}.values())
+        for name, texts in zip(names, unpack_texts(rows, names), strict=True):
+            columns[name] = pc.coalesce(rows[name], texts) if name in _OWN_FIELDS else texts
+    return {field: normalised(field, texts) for field, texts in columns.items()}
 
 
 def normalised(field: str, texts: pa.Array) -> pa.Array:
@@ -71,6 +83,11 @@ class EntityKeys:
     def keys(self, entity: Entity, rows: pa.RecordBatch) -> Array:
         """Returns each row's key, which is `ABSENT` if the row has no value."""
         return self.of_values(entity, entity.values(rows))
+
+    def of_entities(self, entities: Collection[Entity], rows: pa.RecordBatch) -> dict[Entity, Array]:
+        """Returns what `keys` does for each entity, at about the cost of one."""
+        by_field = _field_values(rows, dict.fromkeys(field for entity in entities for field in entity.fields))
+        return {entity: self.of_values(entity, entity.joined(by_field)) for entity in entities}
 
     def of_values(self, entity: Entity, values: pa.Array) -> Array:
         """Returns the keys of values that are already normalised."""

@@ -24,6 +24,7 @@ class FraudHistory(ControlHandler):
         super().__init__()
         self._keys, self._outcomes, self._reports = keys, DailyOutcomes(), ReportedFrauds()
         self._windows: dict[ReportWindow, dict[int, WindowedFeature]] = {}
+        self._entities: set[Entity] = set()
 
     def use(self, features: FeatureSet) -> None:
         """Computes the set's `label_features` from now on."""
@@ -34,6 +35,7 @@ class FraudHistory(ControlHandler):
                 daily[features.entities[feature.entity]][position] = feature
             else:
                 self._windows[features.report_window(feature)][position] = feature
+        self._entities = {features.entities[feature.entity] for feature in features.label_features}
         self._outcomes.use(daily)
         self._outcomes.prepare()
 
@@ -48,12 +50,8 @@ class FraudHistory(ControlHandler):
 
         Returns those rows, and the version of the daily outcomes that each row was given.
         """
-
-        def keys_of(entity: Entity) -> Array:
-            if entity not in known_keys:
-                known_keys[entity] = self._keys.keys(entity, batch)
-            return known_keys[entity]
-
+        others = self._entities.difference(known_keys)
+        keys_of = known_keys | self._keys.of_entities(others, batch) if others else known_keys
         lacking = np.zeros(len(times), bool)
         versions = self._outcomes.look_up(keys_of, times, values, lacking)
         if self._windows:

@@ -1,7 +1,6 @@
 """Computes features from the known outcomes of each value's payments, which the retrainer counts by day."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -118,7 +117,7 @@ class DailyOutcomes:
         for plan in self._plans if self._versions else ():
             plan.table(self._versions[-1])
 
-    def look_up(self, keys_of: Callable[[Entity], Array], times: Array, values: Array, lacking: Array) -> pa.Array:
+    def look_up(self, keys_of: dict[Entity, Array], times: Array, values: Array, lacking: Array) -> pa.Array:
         """Fills in `values` from the version in force at each row's time, and returns those versions' names.
 
         It marks in `lacking` the rows whose version has nothing on one of their entities.
@@ -130,7 +129,7 @@ class DailyOutcomes:
         for number in np.flatnonzero(np.bincount(in_force)).tolist() if self._plans else ():
             rows = np.flatnonzero(in_force == number)
             for plan in self._plans:
-                keys = keys_of(plan.entity)
+                keys = keys_of[plan.entity]
                 if table := plan.table(versions[number - 1] if number else ()):
                     _look_up(table, plan.is_time, plan.positions, keys, times, rows, values)
                 else:

@@ -1,7 +1,6 @@
 """Computes features from the frauds that have been reported. Only a value with such a fraud takes any memory."""
 
 import heapq
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -118,7 +117,7 @@ class ReportedFrauds:
     def look_up(
         self,
         windows: dict[ReportWindow, dict[int, WindowedFeature]],
-        keys_of: Callable[[Entity], Array],
+        keys_of: dict[Entity, Array],
         times: Array,
         values: Array,
     ) -> Array:
@@ -127,7 +126,7 @@ class ReportedFrauds:
         in_force = np.searchsorted([version.from_ms for version in versions], times, "right")
         for number in np.flatnonzero(np.bincount(in_force)).tolist():
             for window, features in windows.items():
-                keys = keys_of(Entity(window.fields))
+                keys = keys_of[Entity(window.fields)]
                 rows = np.flatnonzero((in_force == number) & (keys != ABSENT))
                 if not number or window not in (version := versions[number - 1]).first.windows:
                     lacking[rows] = True

@@ -56,7 +56,7 @@ class FraudReporter:
     def add_payments(self, batch: pa.RecordBatch) -> None:
         if not self.windows or (reversals := is_reversal(batch)).all():
             return
-        keys = (self._keys.keys(entity, batch) for entity in self._entities)
+        keys = self._keys.of_entities(self._entities, batch).values()
         rows = np.column_stack([payment_ids(batch), times_ms(batch), decided(batch, "decline"), *keys])[~reversals]
         # As in the archive, an id names one payment on each day.
         first_day, last_day = day_start(rows[:, TIME].min()), day_start(rows[:, TIME].max())
@@ -101,7 +101,7 @@ class FraudReporter:
         """Returns `values[feature, row]` of the set's `report_features`, each as a worker has it at the row's time."""
         times, values = times_ms(rows), np.full((len(features.report_features), len(rows)), np.nan)
         known = self._reports(self._labels.keys_where(_IS_FRAUD, 0), None)
-        keys_of = {entity: self._keys.keys(entity, rows) for entity in self._entities}
+        keys_of = self._keys.of_entities(self._entities, rows)
         for position, window in enumerate(self.windows):
             keys = keys_of[Entity(window.fields)]
             totals = reports.Totals.of([reports.build_timeline(known, position, window.ms)], keys, times)
