@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -221,12 +222,15 @@ def test_sorted_runs_find_and_count_the_same_in_memory_and_on_disk(tmp_path, mon
     monkeypatch.setattr(sorted_runs, "_FULL_RUN_BYTES", 2_000)
     rng, runs = np.random.default_rng(0), sorted_runs.SortedRuns(3, tmp_path)
     rows = np.column_stack([rng.integers(-9, 9, 900), rng.integers(0, 20, 900), np.arange(900)])
+    descriptors = psutil.Process().num_fds()
     for end in range(30, 901, 30):
         runs.add(rows[end - 30 : end])
         expected = sorted(row for row in rows[:end].tolist() if row[0] in (-3, 4) and 5 <= row[1] < 15)
         assert runs.find(np.array([4, -3]), 5, 15).tolist() == expected
         assert runs.count(np.array([-3, 4]), np.full(2, 5), np.full(2, 15)).sum() == len(expected)
-    assert any(isinstance(run.rows.base, np.memmap) for run in runs._runs) and not list(tmp_path.iterdir())
+    process = psutil.Process()
+    assert any(str(tmp_path) in each.path for each in process.memory_maps()) and not list(tmp_path.iterdir())
+    assert process.num_fds() <= descriptors
 
 
 def test_entities_have_the_same_keys_together_as_alone():

@@ -92,8 +92,10 @@ class FraudReporter:
         if last and any(map(len, changed)) and not (folding and same_day):
             records += self._records(np.unique(np.concatenate(changed)), to_ms(last.effective_from), last.number + 1)
         if self.windows and (folding or not same_day):
-            for index in (self._payments, self._labels, *self._by_key):
+            for index in (self._payments, self._labels):
                 index.drop_before(self._reach_ms(day_ms))
+            for index in self._by_key:
+                index.drop_before(day_ms - self._longest_ms)
             records += self._records(self._labels.keys_where(_IS_FRAUD, day_ms - self._longest_ms), day_ms, 0)
         return records
 

@@ -1,18 +1,20 @@
 """A table of integers that only grows, in which adding a row and finding a key both take logarithmic time."""
 
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import NamedTemporaryFile
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from fraudstream_core.hashing import read_only
 from fraudstream_core.kernels import inlined, kernel
 from fraudstream_schemas.columns import Array
 
 KEY, TIME = 0, 1
 _EARLIEST, _LATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 # A run of this size is merged no further, and moves from memory to a temporary file.
-_FULL_RUN_BYTES = 32 * 2**20
+_FULL_RUN_BYTES = 16 * 2**20
 
 
 class _Run(NamedTuple):
@@ -73,11 +75,17 @@ class SortedRuns:
         while self._runs and self._runs[-1].rows.nbytes < min(_FULL_RUN_BYTES, 2 * rows.nbytes):
             rows = _merge(self._runs.pop().rows, rows)
         if rows.nbytes >= _FULL_RUN_BYTES:
-            with TemporaryFile(dir=self._folder) as file:
-                file.write(rows.data)
-                file.flush()
-                rows = np.asarray(np.memmap(file, np.int64, shape=rows.shape))
-        self._runs.append(_Run(rows, int(rows[:, TIME].min()), int(rows[:, TIME].max())))
+            rows = _on_disk(rows, self._folder)
+        self._runs.append(_Run(read_only(rows), int(rows[:, TIME].min()), int(rows[:, TIME].max())))
+
+
+def _on_disk(rows: Array, folder: Path | None) -> Array:
+    """Returns the rows mapped from a file that is already deleted. Unlike NumPy's, Arrow's map keeps no descriptor."""
+    with NamedTemporaryFile(dir=folder, prefix=".run-") as file:
+        file.write(rows.data)
+        file.flush()
+        with pa.memory_map(file.name) as mapped:
+            return np.frombuffer(mapped.read_buffer(), np.int64).reshape(rows.shape)
 
 
 def _sorted(rows: Array) -> Array:

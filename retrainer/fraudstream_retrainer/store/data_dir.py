@@ -23,8 +23,9 @@ class DataDir:
 
     def remove_temporary_files(self) -> None:
         """Deletes the temporary files of a killed retrainer. Only the active retrainer may call this."""
-        for temporary in (*self.folder.glob(f".*.{self.journal.name}"), *self.folder.glob("archive/*/*/.*.parquet")):
-            temporary.unlink()
+        for pattern in (f".*.{self.journal.name}", "archive/*/*/.*.parquet", ".run-*"):
+            for temporary in list(self.folder.glob(pattern)):
+                temporary.unlink()
 
     @contextmanager
     def staging_folder(self) -> Iterator[Path]:
