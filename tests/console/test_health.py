@@ -48,7 +48,9 @@ def shows(site, *problems, **states):
     def matches():
         page = client.get("/health").raise_for_status()
         shown = dict(re.findall(r'<tr><td>(\w+)</td><td><span class="badge[^>]*>(\w+)', page.text))
-        print(shown, found := re.findall("data-problem>(.*?)</p>", page.text))
+        found = re.findall("data-problem>(.*?)</p>", page.text)
+        # A failure's output shows what the page said.
+        print(shown, found)
         return shown == wanted and len(found) == len(problems) and all(map(str.__contains__, found, problems)) and page
 
     return words_of(eventually(matches))

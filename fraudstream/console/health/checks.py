@@ -92,7 +92,9 @@ class HealthChecks:
     def _roles(self, reads: dict[str, str], has_redis: bool, releases: ReleaseHistory) -> list[Part]:
         kafka, parts = self._kafka, dict[str, Part]()
         workers = {role: kafka.members(role) for role in reads}
-        fused = not workers["scorer"] and is_fused(kafka)
+        # A worker that waits for Redis before its first commit has left no sign of whether it is fused.
+        may_be_fused = not (has_redis or workers["aggregator"] or kafka.committed("aggregator", reads["aggregator"]))
+        fused = not workers["scorer"] and (may_be_fused or is_fused(kafka))
         # With neither running, one command starts both.
         stopped = [role for role in ("aggregator", "scorer") if not workers["aggregator" if fused else role]]
         for role, topic in reads.items():
