@@ -1,8 +1,10 @@
 """What every transport must do. Each test runs in memory and on a real broker."""
 
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
 
+import pyarrow as pa
 import pytest
 
 from fraudstream_core.kafka import headers
@@ -103,6 +105,27 @@ def test_records_come_back_as_columns(kafka, topic):
     assert values(kafka, topic, starts={2: 3}) == [b"\xff"]
 
 
+def test_arrow_columns_are_sent_as_lists_are(kafka, topic):
+    keys, sent = ["skipped", "a", "", None, "é", "a"], [b"skipped", b"one", None, b"", b"\0\xff", b"two"]
+    with transaction(kafka, "test") as output:
+        output.add(Records(topic, pa.array(sent)[1:], pa.array(keys)[1:]))
+        output.add(Records(topic, pa.array([b""]), pa.array([""])))
+    records = list(kafka.read_all(topic, await_open=True))
+    expected = [(b"a", b"one"), (b"", None), (None, b""), ("é".encode(), b"\0\xff"), (b"a", b"two"), (b"", b"")]
+    assert Counter((each.key, each.value) for each in records) == Counter(expected)
+    of_a = [(each.partition, each.value) for each in records if each.key == b"a"]
+    assert of_a == [(*kafka.partitions_of(["a"], 3), value) for value in (b"one", b"two")]
+
+
+def test_columns_keep_their_order_through_a_queue_that_is_too_small_for_them(kafka, topic, opened):
+    producer = opened(kafka.open_producer(kafka.group("test"), {"queue.buffering.max.messages": 40}))
+    sent = [b"%d" % number for number in range(300)]
+    producer.begin()
+    producer.send(Records(topic, pa.array(sent), pa.array(["card"] * 300)))
+    producer.commit()
+    assert values(kafka, topic, await_open=True) == sent
+
+
 def test_a_key_goes_to_the_partition_that_is_predicted_and_delivery_is_reported(kafka, topic, opened):
     keys, deliveries = [f"card-{number}" for number in range(30)], []
     producer = opened(kafka.open_producer(options={"delivery.report.only.error": False}))
@@ -152,11 +175,12 @@ def test_a_transactional_producer_sends_nothing_outside_a_transaction(kafka, top
         producer.commit()
 
 
-def test_a_record_that_is_too_large_fails_its_whole_transaction_and_names_the_topic(kafka, topic):
+@pytest.mark.parametrize("column", [list, pa.array])
+def test_a_record_that_is_too_large_fails_its_whole_transaction_and_names_the_topic(kafka, topic, column):
     with pytest.raises(Unreachable, match=f"too large for {topic}"), transaction(kafka, "large") as output:
         output.add(Records(kafka.topics.labels, [b"small"]))
-        output.add(Records(topic, [bytes(2**21)]))
-    assert values(kafka, kafka.topics.labels, await_open=True) == []
+        output.add(Records(topic, column([b"before", bytes(2**21), b"after"]), column(["a", "a", "a"])))
+    assert values(kafka, kafka.topics.labels, await_open=True) == values(kafka, topic, await_open=True) == []
 
 
 def test_a_reader_follows_its_positions_past_markers_and_knows_the_ends(kafka, topic, opened):
@@ -178,6 +202,15 @@ def test_a_reader_follows_its_positions_past_markers_and_knows_the_ends(kafka, t
     send(kafka, Records(topic, [b"unassigned", b"new"], None, [0, 1]))
     assert polled(poll, 1) == [b"new"]
     assert reader.positions == {second: 3, labels: 2}
+
+
+def test_a_partition_that_is_unassigned_and_assigned_at_once_is_read_from_its_new_start(kafka, topic, opened):
+    send(kafka, Records(topic, [b"a", b"b", b"c"], None, [0, 0, 0]))
+    reader, tp = opened(kafka.open_reader({"fetch.wait.max.ms": 5})), TopicPartition(topic, 0)
+    for start in [0, 2, 1] * 3:
+        reader.assign({tp: start})
+        assert polled(lambda: reader.poll(0.02, limit=1).get(topic, ()), 1)[0].offset == start
+        reader.unassign(tp)
 
 
 def test_offsets_commit_with_the_outputs_and_a_new_member_starts_from_them(kafka, topic, opened):
@@ -206,6 +239,15 @@ def test_a_paused_partition_gives_nothing_and_a_seek_gives_its_records_again(kaf
     assert [each.value for each in polled(listener.poll, 1)] == [b"other"]
     listener.member.resume([0])
     assert [each.value for each in polled(listener.poll, 1)] == [b"b"]
+
+
+def test_a_position_goes_back_with_a_seek_and_never_passes_an_unread_record(kafka, topic, opened):
+    send(kafka, Records(topic, [b"v"] * 10, None, [0] * 10))
+    member = opened(listener := Listener(kafka, topic)).member
+    polled(listener.poll, 10)
+    member.seek(0, 2)
+    read = polled(lambda: member.poll(0.02, 3), 1)
+    assert [each.offset for each in read] == list(range(2, member.positions()[0]))
 
 
 def test_a_partition_without_a_start_is_held_but_not_read(kafka, topic, opened):

@@ -6,6 +6,8 @@ from importlib import import_module
 
 from numba.extending import is_jitted
 
+from fraudstream_core.kafka import librdkafka
+
 STAGES = ("schemas", "core", "producer", "aggregator", "scorer", "retrainer")
 # The command line inspects its terminal on import, and the others run on import.
 NOT_PRELOADED = ("fraudstream.cli.", ".__main__", ".migrations.")
@@ -31,6 +33,8 @@ def _load_cached_kernels(module):
 
 for library in LIBRARIES:
     import_module(library)
+# Its kernels cannot be loaded before the C functions that they call are linked.
+librdkafka.load()
 for module in list(_product_modules()):
     _load_cached_kernels(module)
 # Otherwise each child's collector would touch, and so copy, every page.

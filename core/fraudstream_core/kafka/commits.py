@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from threading import Thread
 from typing import Any
 
-from fraudstream_core.kafka.records import OutputBatch
+from fraudstream_core.kafka.records import OutputBatch, Records
 from fraudstream_core.kafka.transport import RecordTooLarge, Transport
 from fraudstream_schemas.errors import Unreachable
 
@@ -20,26 +20,25 @@ class Committer:
         self.wait: Callable[[], None] = lambda: None
 
     def commit(self, output: OutputBatch, group_metadata: Any = None) -> None:
-        """Sends the output and starts its commit, which `wait` awaits. Stale `group_metadata` fences a zombie."""
+        """Starts the output's transaction, which `wait` awaits. Stale `group_metadata` fences a zombie."""
         self.wait()
-        self._producer.begin()
-        # 1. Offsets first: this call retries at once if the last transaction is still closing.
-        if output.offsets:
-            self._producer.send_offsets(output.offsets, group_metadata)
-        # 2. The outputs. Those with headers are large batches, which travel while the many small records are queued.
-        with self._explaining_size(output):
-            for records in sorted(output.records, key=lambda records: not records.headers):
-                self._producer.send(records)
-        # 3. The commit. State goes to Redis only after this has succeeded.
-        self.wait = in_background(lambda: self._finish(output)).result
+        self.wait = in_background(lambda: self._transact(output, group_metadata)).result
 
     def close(self) -> None:
         with suppress(Unreachable):
             self.wait()
         self._producer.close(seconds=2)
 
-    def _finish(self, output: OutputBatch) -> None:
+    def _transact(self, output: OutputBatch, group_metadata: Any) -> None:
+        self._producer.begin()
+        # 1. Offsets first: this call retries at once if the last transaction is still closing.
+        if output.offsets:
+            self._producer.send_offsets(output.offsets, group_metadata)
         with self._explaining_size(output):
+            # 2. The outputs. Those with headers are large batches, which travel while the small records are queued.
+            for records in sorted(output.records, key=lambda records: not records.headers):
+                self._producer.send(records)
+            # 3. The commit. State goes to Redis only after this has succeeded.
             self._producer.commit()
         for callback in output.on_commit:
             callback()
@@ -51,7 +50,8 @@ class Committer:
         except RecordTooLarge as error:
             limits = self._kafka.size_limits
             limits.on_refusal()
-            sizes = ((each.topic, max(map(len, filter(None, each.values)), default=0)) for each in output.records)
+            sent = map(Records.as_objects, output.records)
+            sizes = ((each.topic, max(map(len, filter(None, each.values)), default=0)) for each in sent)
             topic = next((topic for topic, size in sizes if size > limits.value_bytes(topic)), "its topic")
             raise Unreachable(
                 f"Kafka refused a batch as too large for {topic}. If this lasts, raise its max.message.bytes, and "

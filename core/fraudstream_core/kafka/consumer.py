@@ -1,63 +1,93 @@
 """The transport's consumers, on the Kafka client."""
 
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import confluent_kafka as client
-import numpy as np
-from confluent_kafka import KafkaError, KafkaException, Message
+from confluent_kafka import KafkaError, KafkaException
 
-from fraudstream_core.kafka import headers
-from fraudstream_core.kafka.errors import failure, translated
-from fraudstream_core.kafka.records import Commit, InputBatch, TopicPartition, object_column
+from fraudstream_core.kafka.errors import translated
+from fraudstream_core.kafka.librdkafka import FetchQueue
+from fraudstream_core.kafka.records import Commit, InputBatch, TopicPartition
 from fraudstream_core.kafka.transport import (
     TIMEOUT_SECONDS,
     GroupMember,
+    KafkaFailure,
     Reader,
-    Rebalanced,
     RebalanceListener,
     Transport,
 )
 from fraudstream_schemas.errors import BadSetting, Unreachable
 
+# While it waits for records, a consumer looks this often for a rebalance, an error or a signal.
+_EVENT_SECONDS = 0.1
 _BAD_SETTINGS = {
     KafkaError.INVALID_SESSION_TIMEOUT: "session.timeout.ms is outside the range that the brokers allow",
     KafkaError.INCONSISTENT_GROUP_PROTOCOL: "partition.assignment.strategy differs from that of the running workers",
 }
 
 
+class _Fetcher:
+    """Reads a consumer's records as columns, and between batches runs its callbacks, each time followed by `check`."""
+
+    def __init__(self, consumer: client.Consumer, check: Callable[[], None] = lambda: None) -> None:
+        self._client, self._queue, self._check = consumer, FetchQueue(consumer), check
+
+    def assign(self, starts: Mapping[TopicPartition, int], incremental: bool = True) -> None:
+        # Before, so that no record reaches the client's own queue; after, since an earlier unassign may end only now.
+        self._queue.forward(starts)
+        assign = self._client.incremental_assign if incremental else self._client.assign
+        assign([client.TopicPartition(*tp, offset) for tp, offset in starts.items()])
+        self._queue.forward(starts)
+
+    def unassign(self, tp: TopicPartition) -> None:
+        self._queue.forward([tp], here=False)
+        self._client.incremental_unassign([client.TopicPartition(*tp)])
+
+    def fetch(self, seconds: float, limit: int) -> tuple[dict[str, InputBatch], dict[TopicPartition, int]]:
+        deadline = time.monotonic() + seconds
+        while True:
+            self._serve_events()
+            left = max(0, deadline - time.monotonic())
+            if any(fetched := self._queue.take(min(left, _EVENT_SECONDS), limit)) or left <= _EVENT_SECONDS:
+                return fetched
+
+    def close(self) -> None:
+        self._queue.close()
+        self._client.close()
+
+    def _serve_events(self) -> None:
+        event = self._client.poll(0)
+        self._check()
+        if event is None:
+            return
+        if not (error := event.error()):
+            raise KafkaFailure(f"A record of {event.topic()} has bypassed the queue of its partition")
+        if cause := _BAD_SETTINGS.get(error.code()):
+            raise BadSetting(f"Bad setting bus.client: {cause}")
+        raise KafkaException(error)
+
+
 class KafkaReader(Reader):
     def __init__(self, transport: Transport, consumer: client.Consumer) -> None:
         super().__init__(transport)
-        self._client = consumer
+        self._fetcher = _Fetcher(consumer)
 
     def close(self) -> None:
-        self._client.close()
+        self._fetcher.close()
 
     @translated()
     def _assign(self, starts: Mapping[TopicPartition, int]) -> None:
-        self._client.incremental_assign([client.TopicPartition(*tp, offset) for tp, offset in starts.items()])
+        self._fetcher.assign(starts)
 
     @translated()
     def _unassign(self, tp: TopicPartition) -> None:
-        self._client.incremental_unassign([client.TopicPartition(*tp)])
+        self._fetcher.unassign(tp)
 
     @translated()
     def _fetch(self, seconds: float, limit: int) -> tuple[dict[str, InputBatch], dict[TopicPartition, int]]:
-        by_topic, ends = dict[str, list[Message]](), {}
-        # `consume` alone would wait for a full batch.
-        first = self._client.poll(seconds)
-        message: Any
-        for message in () if first is None else (first, *self._client.consume(limit - 1, 0)):
-            if not (error := message.error()):
-                by_topic.setdefault(message.topic(), []).append(message)
-            elif error.code() == KafkaError._PARTITION_EOF:
-                ends[TopicPartition(message.topic(), message.partition())] = message.offset()
-            else:
-                raise failure(error)
-        return {topic: _to_columns(topic, messages) for topic, messages in by_topic.items()}, ends
+        return self._fetcher.fetch(seconds, limit)
 
 
 class KafkaGroupMember(GroupMember):
@@ -72,29 +102,19 @@ class KafkaGroupMember(GroupMember):
         cooperative: bool,
     ) -> None:
         self._transport, self._topic, self._listener, self._cooperative = transport, topic, listener, cooperative
-        self._brokers_down, self._closing, self._rebalances = False, False, 0
+        self._brokers_down = self._closing = False
         self._listener_error: Exception | None = None
         self._assigned: list[client.TopicPartition] = []
         self._client = new_client(error_cb=self._on_error)
+        self._fetcher = _Fetcher(self._client, self._check)
         callbacks = self._on_assign, lambda _: listener.on_revoke(), lambda _: listener.on_lost()
         with translated():
             self._client.subscribe([topic], *map(self._guarded, callbacks))
 
     @translated()
     def poll(self, seconds: float, limit: int = 1) -> InputBatch:
-        first = self._client.poll(seconds)
-        self._check()
-        rebalances = self._rebalances
-        messages = [] if first is None else [first, *self._client.consume(limit - 1, 0)]
-        self._check()
-        if error := next(filter(None, map(Message.error, messages)), None):
-            cause = _BAD_SETTINGS.get(error.code())
-            raise BadSetting(f"Bad setting bus.client: {cause}") if cause else failure(error)
-        if self._rebalances != rebalances and self._assigned:
-            raise Rebalanced("partitions changed hands in the middle of a poll")
-        # Sorting here is cheaper than `by_partition`, which would touch every key and value again.
-        messages.sort(key=Message.partition)  # type: ignore[arg-type]
-        return _to_columns(self._topic, messages if self._rebalances == rebalances else [])
+        batches, _ = self._fetcher.fetch(seconds, limit)
+        return batches.get(self._topic) or InputBatch.of(self._topic)
 
     @translated()
     def seek(self, partition: int, offset: int) -> None:
@@ -136,22 +156,22 @@ class KafkaGroupMember(GroupMember):
     def close(self) -> None:
         # A rebalance can still arrive in here, when the consumer no longer answers.
         self._closing = True
-        self._client.close()
+        self._fetcher.close()
 
     def _named(self, partitions: Iterable[int]) -> list[client.TopicPartition]:
         return [client.TopicPartition(self._topic, partition) for partition in partitions]
 
     def _on_assign(self, partitions: list[int]) -> None:
         starts = self._listener.on_assign(partitions)
-        assign = self._client.incremental_assign if self._cooperative else self._client.assign
-        assign([client.TopicPartition(self._topic, each, starts.get(each, client.OFFSET_END)) for each in partitions])
+        offsets = {TopicPartition(self._topic, each): starts.get(each, client.OFFSET_END) for each in partitions}
+        self._fetcher.assign(offsets, self._cooperative)
         self._assigned = self._named(starts)
         self.resume(starts)
         self.pause([each for each in partitions if each not in starts])
 
     def _guarded(self, callback: Callable[[list[int]], None]) -> Callable[[Any, list[client.TopicPartition]], None]:
         def guarded(_consumer: Any, tps: list[client.TopicPartition]) -> None:
-            self._rebalances, self._assigned = self._rebalances + 1, []
+            self._assigned = []
             try:
                 if not (self._closing or self._listener_error):
                     callback([tp.partition for tp in tps])
@@ -176,24 +196,3 @@ def to_commits(answers: list[client.TopicPartition]) -> dict[int, Commit]:
     if error := next(filter(None, (tp.error for tp in answers)), None):
         raise KafkaException(error)
     return {tp.partition: Commit(tp.offset, tp.metadata or "") for tp in answers if tp.offset >= 0}
-
-
-def _to_columns(topic: str, messages: list[Any]) -> InputBatch:
-    timestamps = map(itemgetter(1), map(Message.timestamp, messages))
-    numbers = map(Message.partition, messages), map(Message.offset, messages), timestamps
-    partitions, offsets, timestamps_ms = (np.fromiter(column, np.int64, len(messages)) for column in numbers)
-    keys, values = (np.fromiter(map(field, messages), object, len(messages)) for field in (Message.key, Message.value))
-    return InputBatch(topic, partitions, offsets, timestamps_ms, keys, values, _header_columns(messages))
-
-
-def _header_columns(messages: list[Any]) -> dict[str, Any]:
-    rows: list[Any] = []
-    unread = map(Message.headers, messages)
-    while len(rows) < len(messages):
-        try:
-            rows.extend(unread)
-        except (SystemError, UnicodeDecodeError):
-            # The client fails on a header whose name is not UTF-8, and crashes if it is asked for that record again.
-            rows.append(None)
-    names = headers.READ.intersection(map(itemgetter(0), chain.from_iterable(filter(None, rows))))
-    return {name: object_column(row and dict(row).get(name) for row in rows) for name in names}

@@ -23,7 +23,8 @@ def numbers(record: Record) -> dict[str, int]:
 
 def highest(batch: InputBatch, name: str) -> int:
     """The highest number that any record has in this header, or 0."""
-    return max((_number(value) or 0 for value in set(batch.headers.get(name, ()))), default=0)
+    values = batch.headers[name].unique().to_pylist() if name in batch.headers else ()
+    return max((_number(value) or 0 for value in values), default=0)
 
 
 def _number(value: bytes | None) -> int | None:

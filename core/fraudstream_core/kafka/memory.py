@@ -202,7 +202,7 @@ class _Producer(transport.Producer):
         return len(self._deliveries)
 
     def send(self, records: Records, on_delivery: transport.OnDelivery | None = None) -> None:
-        topic, logs = records.topic, self._broker.logs[records.topic]
+        records, topic, logs = records.as_objects(), records.topic, self._broker.logs[records.topic]
         kept = {name: text.encode() for name, text in (records.headers or {}).items() if name in headers.READ}
         absent: Iterable[Any] = repeat(None)
         timestamps = records.timestamps_ms or repeat(int(time.time() * 1000))

@@ -8,13 +8,18 @@ from itertools import islice, repeat
 from typing import Any
 
 import confluent_kafka as client
+import pyarrow as pa
 from confluent_kafka import KafkaError, KafkaException
 
+from fraudstream_core.kafka import librdkafka
 from fraudstream_core.kafka.commits import in_background
 from fraudstream_core.kafka.errors import failure, translated
 from fraudstream_core.kafka.records import Commit, Records, TopicPartition
 from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, KafkaFailure, OnDelivery, Options, Producer
 from fraudstream_schemas.errors import BadSetting, Unreachable
+
+# How many records were queued, and the error of the next one.
+_Queued = tuple[int, KafkaError | None]
 
 
 class KafkaProducer(Producer):
@@ -44,36 +49,30 @@ class KafkaProducer(Producer):
 
     @translated()
     def send(self, records: Records, on_delivery: OnDelivery | None = None) -> None:
-        produce: Any = self._client.produce
-        if records.headers:
-            produce = partial(produce, headers=records.headers)
-        if on_delivery:
-            produce = partial(
-                produce,
-                on_delivery=lambda error, sent: on_delivery(error and error.str(), sent.partition(), sent.offset()),
-            )
-        columns = [records.values, records.keys or repeat(None), *filter(None, [records.partitions])]
-        if records.timestamps_ms:
-            # The client takes two callbacks between the partition and the timestamp.
-            columns += [repeat(None), repeat(None), records.timestamps_ms]
-        queued, deadline = list[None](), time.monotonic() + TIMEOUT_SECONDS
+        # The batch call takes nothing but keys and values, and only a commit tells whether they were delivered.
+        whole = self._in_transaction and records.are_columns and not on_delivery
+        records = records if whole else records.as_objects()
+        sent, deadline = 0, time.monotonic() + TIMEOUT_SECONDS
         while True:
-            try:
-                rest = (islice(column, len(queued), None) for column in columns)
-                return queued.extend(map(produce, repeat(records.topic), *rest))
-            except BufferError:
+            queued, error = (
+                self._produce_batch(records, sent) if whole else self._produce_each(records, on_delivery, sent)
+            )
+            if error is None:
+                return
+            sent, code = sent + queued, error.code()
+            if code == KafkaError._QUEUE_FULL:
                 if on_delivery:
-                    raise KafkaFailure("The producer's queue is full") from None
+                    raise KafkaFailure("The producer's queue is full")
                 self._client.flush(1)
-            except KafkaException as error:
-                if error.args[0].code() == KafkaError._STATE and self._in_transaction:
-                    # The transaction has failed, and only the refusal of its commit says why.
-                    self.commit()
-                if error.args[0].code() != KafkaError._UNKNOWN_PARTITION or on_delivery or time.monotonic() > deadline:
-                    raise
+            elif code == KafkaError._UNKNOWN_PARTITION and not (whole or on_delivery) and time.monotonic() < deadline:
                 # The partition is newer than what this producer knows of the topic.
                 self._client.list_topics(records.topic, TIMEOUT_SECONDS)
                 time.sleep(0.05)
+            else:
+                if code == KafkaError._STATE and self._in_transaction:
+                    # The transaction has failed, and only the refusal of its commit says why.
+                    self.commit()
+                raise KafkaException(error)
 
     @translated()
     def flush(self, seconds: float) -> str | None:
@@ -105,6 +104,32 @@ class KafkaProducer(Producer):
             with suppress(KafkaException):
                 self._client.abort_transaction(seconds)
         self._client.purge()
+
+    def _produce_batch(self, records: Records, start: int) -> _Queued:
+        values, keys = (pa.Array.slice(column, start) for column in (records.values, records.keys))
+        return librdkafka.produce(self._client, records.topic, values, keys)
+
+    def _produce_each(self, records: Records, on_delivery: OnDelivery | None, start: int) -> _Queued:
+        produce: Any = self._client.produce
+        if records.headers:
+            produce = partial(produce, headers=records.headers)
+        if on_delivery:
+            produce = partial(
+                produce,
+                on_delivery=lambda error, sent: on_delivery(error and error.str(), sent.partition(), sent.offset()),
+            )
+        columns = [records.values, records.keys or repeat(None), *filter(None, [records.partitions])]
+        if records.timestamps_ms:
+            # The client takes two callbacks between the partition and the timestamp.
+            columns += [repeat(None), repeat(None), records.timestamps_ms]
+        queued, error = list[None](), None
+        try:
+            queued.extend(map(produce, repeat(records.topic), *(islice(column, start, None) for column in columns)))
+        except BufferError:
+            error = KafkaError(KafkaError._QUEUE_FULL)
+        except KafkaException as refusal:
+            error = refusal.args[0]
+        return len(queued), error
 
 
 def _retrying(call: Callable[..., None], *arguments: Any) -> None:

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from fraudstream_schemas.columns import Array
+from fraudstream_schemas.columns import Array, to_numpy
+
+# The type of keys, values and headers. A batch of large records can pass the 2 GB that `pa.binary()` holds.
+BYTES = pa.large_binary()
 
 
 class TopicPartition(NamedTuple):
@@ -42,34 +46,36 @@ class InputBatch:
     partitions: Array
     offsets: Array
     timestamps_ms: Array
-    # These hold `bytes` or None. The client gives objects and the decoders take them, so Arrow would add two copies.
-    keys: Array
-    values: Array
+    keys: pa.Array
+    values: pa.Array
     # A column for each name in `headers.READ` that any record has.
-    headers: Mapping[str, Array]
+    headers: Mapping[str, pa.Array]
 
     @classmethod
     def of(cls, topic: str, records: Sequence[Record] = ()) -> "InputBatch":
         numbers = np.array([(each.partition, each.offset, each.timestamp_ms) for each in records], np.int64)
         partitions, offsets, timestamps_ms = numbers.reshape(-1, 3).T
-        keys, values = object_column(each.key for each in records), object_column(each.value for each in records)
+        keys, values = (
+            pa.array([each.key for each in records], BYTES),
+            pa.array([each.value for each in records], BYTES),
+        )
         names = {name for each in records for name in each.headers}
-        headers = {name: object_column(each.headers.get(name) for each in records) for name in names}
+        headers = {name: pa.array([each.headers.get(name) for each in records], BYTES) for name in names}
         return cls(topic, partitions, offsets, timestamps_ms, keys, values, headers)
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def __iter__(self) -> Iterator[Record]:
-        rows = zip(*self.headers.values(), strict=True)
+        rows = zip(*map(to_list, self.headers.values()), strict=True)
         headers = (dict(zip(self.headers, row, strict=True)) for row in rows) if self.headers else repeat({})
         numbers = self.partitions.tolist(), self.offsets.tolist(), self.timestamps_ms.tolist()
-        return map(Record, repeat(self.topic), *numbers, self.keys, self.values, headers)
+        return map(Record, repeat(self.topic), *numbers, to_list(self.keys), to_list(self.values), headers)
 
     def take(self, rows: Array) -> "InputBatch":
         numbers = self.partitions[rows], self.offsets[rows], self.timestamps_ms[rows]
-        headers = {name: column[rows] for name, column in self.headers.items()}
-        return InputBatch(self.topic, *numbers, self.keys[rows], self.values[rows], headers)
+        headers = {name: column.take(rows) for name, column in self.headers.items()}
+        return InputBatch(self.topic, *numbers, self.keys.take(rows), self.values.take(rows), headers)
 
     def by_partition(self) -> "InputBatch":
         """The same records, sorted by partition."""
@@ -93,12 +99,23 @@ class Records(NamedTuple):
     """Records to send to one topic. Without `partitions`, the keys choose them. A column may be read twice."""
 
     topic: str
-    values: Sequence[bytes | None]
-    keys: Iterable[str | None] | None = None
+    values: Sequence[bytes | None] | pa.Array
+    keys: Iterable[str | None] | pa.Array | None = None
     partitions: Iterable[int] | None = None
     headers: dict[str, str] | None = None
     # By default the present. Only records with keys and partitions can have them.
     timestamps_ms: Sequence[int] | None = None
+
+    @property
+    def are_columns(self) -> bool:
+        """Whether they are just Arrow columns of values and keys, which a transaction sends without a step for each."""
+        extras = self.partitions or self.headers or self.timestamps_ms
+        return isinstance(self.values, pa.Array) and isinstance(self.keys, pa.Array) and not extras
+
+    def as_objects(self) -> "Records":
+        """The same records, with lists in place of Arrow columns."""
+        values = to_list(self.values.cast(BYTES)) if isinstance(self.values, pa.Array) else self.values
+        return self._replace(values=values, keys=to_list(self.keys) if isinstance(self.keys, pa.Array) else self.keys)
 
 
 @dataclass
@@ -110,12 +127,13 @@ class OutputBatch:
     on_commit: list[Callable[[], None]] = field(default_factory=list)
 
     def add(self, records: Records) -> None:
-        if records.values:
+        if len(records.values):
             self.records.append(records)
 
     def __bool__(self) -> bool:
         return bool(self.records or self.offsets)
 
 
-def object_column(values: Iterable[bytes | None]) -> Array:
-    return np.fromiter(values, object)
+def to_list(column: pa.Array) -> list[Any]:
+    """The column's texts or bytes. Older versions of Arrow take many times as long in `to_pylist`."""
+    return to_numpy(column).tolist()

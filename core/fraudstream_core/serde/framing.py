@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from fraudstream_core.kafka.headers import SCHEMA_ID
-from fraudstream_core.kafka.records import InputBatch, Record
+from fraudstream_core.kafka.records import InputBatch, Record, to_list
 from fraudstream_core.serde.config import SchemaRegistryPolicy
 from fraudstream_schemas.errors import importing_extra
 
@@ -35,16 +37,16 @@ class Framing:
         if self._registry:
             self._registry.check()
 
-    def write(self, topic: str, kind: type[Any], values: list[bytes]) -> list[bytes]:
-        if not (self._registry and self._framed and values):
+    def write(self, topic: str, kind: type[Any], values: list[bytes] | pa.Array) -> list[bytes] | pa.Array:
+        if not (self._registry and self._framed and len(values)):
             return values
-        return self._registry.write(topic, kind, values)
+        return self._registry.write(topic, kind, to_list(values) if isinstance(values, pa.Array) else values)
 
     def values(self, batch: InputBatch) -> list[bytes | None]:
         """The records' values, each with any schema id from its header put before it."""
         if self._registry and SCHEMA_ID in batch.headers:
-            return list(map(_with_schema_id, batch.values, batch.headers[SCHEMA_ID]))
-        return batch.values.tolist()
+            return list(map(_with_schema_id, to_list(batch.values), to_list(batch.headers[SCHEMA_ID])))
+        return to_list(batch.values)
 
     def value(self, record: Record) -> bytes | None:
         return _with_schema_id(record.value, record.headers.get(SCHEMA_ID)) if self._registry else record.value

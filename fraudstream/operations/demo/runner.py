@@ -122,7 +122,7 @@ class Demo:
             while not ends or any(reader.positions[tp] < end for tp, end in ends.items()):
                 arrived: dict[str, list[Any]] = {topic: [] for topic in types}
                 for topic, batch in reader.poll(0.2, 50_000).items():
-                    arrived[topic] = [decoders[topic].decode(value or b"") for value in batch.values]
+                    arrived[topic] = [decoders[topic].decode(record.value or b"") for record in batch]
                 decisions += arrived[topics.decisions]
                 self.state.add(arrived[topics.decisions], arrived[topics.alerts])
                 self.state.drift += arrived[topics.drift]

@@ -63,7 +63,7 @@ def keys(kafka: Kafka, tokens: CheckedTokens, batch: pa.RecordBatch, records: In
             mend = f'Set partitioner = "{name}_random" in [bus.client], as your producers have it.'
             yield warning("keys", detail, mend)
             return
-    if keyless := records.keys.tolist().count(None):
+    if keyless := records.keys.null_count:
         yield fault("keys", f"{keyless:,} of {len(records):,} records have no key, so cards will be split.", rekey)
     else:
         yield warning("keys", f"{detail} The key is not the card's id, or it has another partitioner.", rekey)
