@@ -22,7 +22,8 @@ from fraudstream_core.worker.outputs import FeatureWriter, alert_values, dead_le
 from fraudstream_core.worker.processor import PartitionAssignment, Processed, Processor, output_with_offsets
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import encode, record_keys, to_structs
-from fraudstream_schemas.columns import Array
+from fraudstream_schemas.codecs.json_rows import encode_rows
+from fraudstream_schemas.columns import Array, with_column
 from fraudstream_schemas.control import Release
 from fraudstream_schemas.events import Alert, DeadLetter, Decision, Transaction
 from fraudstream_schemas.validation import Rejection, ValidatedBatch
@@ -58,9 +59,9 @@ class DecisionWriter:
             return rows
         scored, topics, framing = score(rows, self.controls), self._kafka.topics, self._serde.framing
         batch, alerts = scored.rows.batch, scored.alerts()
-        ids = self._serde.tokens.decrypt_ids(batch["transaction_id"]).to_pylist()
-        decisions = framing.write(topics.decisions, Decision, encode(to_structs(Decision, batch, transaction_id=ids)))
-        output.add(Records(topics.decisions, decisions, record_keys(batch)))
+        ids = self._serde.tokens.decrypt_ids(batch["transaction_id"])
+        decisions = encode_rows(Decision, with_column(batch, "transaction_id", ids))
+        output.add(Records(topics.decisions, framing.write(topics.decisions, Decision, decisions), record_keys(batch)))
         values = alert_values(self._kafka, alerts, partial(framing.write, topics.alerts, Alert))
         output.add(Records(topics.alerts, values, [alert.card_id or alert.transaction_id for alert in alerts]))
         output.on_commit.append(partial(self._health.observe_latency, timestamps_ms[scored.rows.positions]))

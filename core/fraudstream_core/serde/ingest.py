@@ -78,7 +78,7 @@ class IngestSerde:
             values = [_OURS + value[1:] for value in values]
         elif not self._kafka.settings.rekey_from:
             values = self.framing.write(topic, Transaction, values)
-        keys = pa.array(record_keys(batch), pa.string()).dictionary_encode()
+        keys = record_keys(batch).dictionary_encode()
         distinct = np.array(keys.dictionary.to_pylist(), object)
         routes, indices = np.array(self.tokens.partitions_for(distinct.tolist(), partitions)), to_numpy(keys.indices)
         return values, distinct[indices].tolist(), routes[indices].tolist()

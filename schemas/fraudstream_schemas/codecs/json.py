@@ -48,10 +48,10 @@ def encode(items: Iterable[Any]) -> list[bytes]:
     return list(map(_ENCODER.encode, items))
 
 
-def record_keys(batch: pa.RecordBatch) -> list[str]:
+def record_keys(batch: pa.RecordBatch) -> pa.Array:
     """Returns each row's Kafka key: its card id, or without one its transaction id."""
     cards = batch["card_id"]
-    return (pc.coalesce(cards, batch["transaction_id"]) if cards.null_count else cards).to_pylist()
+    return pc.coalesce(cards, batch["transaction_id"]) if cards.null_count else cards
 
 
 def iso_times(times: pa.Array) -> pa.Array:
