@@ -1,6 +1,7 @@
 """Everything that we produce fits its topic's `max.message.bytes`."""
 
 import json
+from random import Random
 
 import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
@@ -63,7 +64,7 @@ def test_a_limit_that_is_lowered_under_a_running_worker_is_taken_up(detector):
 def test_what_cannot_be_cut_to_fit_is_refused_with_its_topic(detector):
     _limit(detector, [detector.topics.control], SMALLEST_LIMIT)
     with pytest.raises(Unreachable, match=f"too large for {detector.topics.control}"):
-        detector.publish([Rules(1, (Rule("long", json.dumps("x" * 40_000), "review"),))])
+        detector.publish([Rules(1, (Rule("long", json.dumps(Random(0).randbytes(40_000).hex()), "review"),))])
     _limit(detector, [detector.topics.features], 10_000)
     with pytest.raises(BadSetting, match=f"{detector.topics.features} takes at most 10,000 bytes"):
         create_topics(detector.kafka)

@@ -34,7 +34,11 @@ _ONLY = {
         "a card must stay on one partition",
     ),
 }
-_ALIASES = {"request.required.acks": "acks", "delivery.timeout.ms": "message.timeout.ms"}
+_ALIASES = {
+    "request.required.acks": "acks",
+    "delivery.timeout.ms": "message.timeout.ms",
+    "compression.codec": "compression.type",
+}
 
 
 def canonical(name: str) -> str:

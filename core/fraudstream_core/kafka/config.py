@@ -28,6 +28,8 @@ _PRODUCER = {
     "partitioner": "murmur2_random",
     "enable.idempotence": True,
     "linger.ms": 5,
+    # It saves the brokers more than it costs us, and every Kafka client reads it.
+    "compression.type": "lz4",
     # A transaction begun just after another is refused at first, and the default waits 100 ms to retry.
     "retry.backoff.ms": 1,
     "retry.backoff.max.ms": 200,
