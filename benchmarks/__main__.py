@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.streaming import peers
-from benchmarks.streaming.contenders import CONTENDERS, QUIX, STREAMS
+from benchmarks.streaming.contenders import CONTENDERS, QUIX, QUIX_PAIR, STREAMS
 from benchmarks.streaming.harness import open_harness
 from benchmarks.streaming.loads import LOADS
 from benchmarks.streaming.models import Models
@@ -31,7 +31,7 @@ def _arguments() -> argparse.Namespace:
     only = f"sections, contenders and loads; a kind that is not named runs whole: {', '.join(names)}"
     parser.add_argument("--only", nargs="+", choices=names, default=[], metavar="NAME", help=only)
     parser.add_argument("--quick", action="store_true", help="one short round, on a quarter of the cards")
-    parser.add_argument("--rounds", type=int, choices=range(1, 21), metavar="N", help="2 by default")
+    parser.add_argument("--rounds", type=int, choices=range(1, 21), metavar="N", help="5 in a whole run, else 2")
     parser.add_argument("--retrain", action="store_true", help="a partial run otherwise reuses the last models")
     return parser.parse_args()
 
@@ -42,7 +42,7 @@ def _measure(sections: list[str], schedule: Schedule, models: Models, results: R
     steps = {"check": schedule.check, "rates": schedule.rates, "latency": schedule.latency}
     if not (chosen := [step for section, step in steps.items() if section in sections]):
         return
-    for peer, build in ((QUIX, peers.quix_command), (STREAMS, peers.streams_command)):
+    for peer, build in ((QUIX, peers.quix_command), (QUIX_PAIR, peers.quix_command), (STREAMS, peers.streams_command)):
         if peer in schedule.contenders:
             build()
     with open_harness(models) as harness:
@@ -67,8 +67,9 @@ def main() -> None:
     schedule = Schedule(
         [contender for contender in CONTENDERS if contender.name in only] or CONTENDERS,
         [load for load in LOADS if load.name in only] or LOADS,
-        rounds=arguments.rounds or (1 if quick else 2),
-        seconds=3 if quick else 5,
+        rounds=arguments.rounds or (5 if whole else 1 if quick else 2),
+        # Five rounds give each latency figure a minute.
+        seconds=12 if whole else 3 if quick else 5,
         shrink=4 if quick else 1,
     )
     sections, results = [section for section in _SECTIONS if section in only] or list(_SECTIONS), Results()

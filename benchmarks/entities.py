@@ -51,7 +51,7 @@ def visibility(harness: Harness) -> None:
     """Each device pays 1,000 through one worker, and then 1 through the other after each delay."""
     with harness.running(ENTITIES, KEYED, None, backlog=False) as running:
         kafka, topic = running.kafka, running.kafka.topics.transactions
-        second = start_roles(kafka.settings, running.child.log.with_suffix(".second"), "aggregator", "scorer")
+        second = start_roles(kafka.settings, running.children[0].log.with_suffix(".second"), "aggregator", "scorer")
         try:
             while "works on partitions" not in second.log.read_text() and second.running:
                 time.sleep(0.1)

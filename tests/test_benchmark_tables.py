@@ -1,5 +1,7 @@
 from xml.etree import ElementTree
 
+import numpy as np
+
 from benchmarks.streaming.contenders import OURS, QUIX, STREAMS, Tuning
 from benchmarks.streaming.latency import Latency
 from benchmarks.streaming.loads import FEW
@@ -28,11 +30,18 @@ def test_our_median_is_set_against_the_peers_best_tuning():
 
 def test_a_peers_lowest_p99_counts():
     results = Results()
-    results.add_latency(Pacing(OURS), None, Latency(5, 10, 20))
-    results.add_latency(Pacing(QUIX), Tuning(5), Latency(5, 80, 90))
-    results.add_latency(Pacing(QUIX), Tuning(20), Latency(30, 40, 95))
+    results.add_latency(Pacing(OURS), None, Latency(np.full(9, 10)))
+    results.add_latency(Pacing(QUIX), Tuning(5), Latency(np.array([5, 80, 80])))
+    results.add_latency(Pacing(QUIX), Tuning(20), Latency(np.array([30, 40, 40])))
     assert "Quix Streams, at 1,000 a second | 0.25 times |" in markdown(results)
     assert "Kafka Streams" not in markdown(results)
+
+
+def test_one_bad_round_counts_in_the_p99_and_shows_in_its_range():
+    results = Results()
+    for wait in (10, 10, 10, 10, 90):
+        results.add_latency(Pacing(OURS), None, Latency(np.full(100, wait)))
+    assert "| fraudstream | 10.0 | 90.0 | 10.0 to 90.0 | 90.0 |" in markdown(results)
 
 
 def test_the_plot_is_one_svg_with_the_rates():

@@ -1,4 +1,4 @@
-"""The limit: consume, decode, encode and produce in Kafka transactions, with the product's client settings."""
+"""The yardstick: consume, decode, encode and produce in Kafka transactions, with a Python object for each record."""
 
 import gc
 import sys
@@ -10,8 +10,8 @@ from confluent_kafka import Message
 
 from fraudstream.settings import load_settings
 from fraudstream_core.kafka.cluster import Kafka
-from fraudstream_core.kafka.commits import Committer
-from fraudstream_core.kafka.records import Commit, OutputBatch, Records, TopicPartition
+from fraudstream_core.kafka.commits import in_background
+from fraudstream_core.kafka.records import Commit, Records, TopicPartition
 from fraudstream_schemas.events import Transaction
 
 
@@ -27,7 +27,8 @@ class Answer(msgspec.Struct, gc=False):
 def main() -> None:
     kafka = Kafka(load_settings())
     topics, limit = kafka.topics, kafka.settings.worker.batch_records
-    committer = Committer(kafka, kafka.group("bare-loop"))
+    producer = kafka.open_producer(kafka.group("bare-loop"), {"compression.type": "none"})
+    committed = in_background(lambda: None)
     consumer = kafka.consumer("aggregator", **{"auto.offset.reset": "earliest"})
     consumer.subscribe([topics.transactions])
     decode, encode = msgspec.json.Decoder(Transaction).decode, msgspec.json.Encoder().encode
@@ -41,11 +42,13 @@ def main() -> None:
         payments = list(map(decode, values))
         ids, cards, times = (list(map(attrgetter(name), payments)) for name in Answer.__struct_fields__[:3])
         last: dict[Any, Any] = dict(zip(map(Message.partition, messages), messages, strict=True))
-        output = OutputBatch(
-            offsets={TopicPartition(topics.transactions, n): Commit(each.offset() + 1) for n, each in last.items()}
-        )
-        output.add(Records(topics.decisions, list(map(encode, map(Answer, ids, cards, times))), cards))
-        committer.commit(output, consumer.consumer_group_metadata())
+        offsets = {TopicPartition(topics.transactions, n): Commit(each.offset() + 1) for n, each in last.items()}
+        answers = list(map(encode, map(Answer, ids, cards, times)))
+        committed.result()
+        producer.begin()
+        producer.send_offsets(offsets, consumer.consumer_group_metadata())
+        producer.send(Records(topics.decisions, answers, cards))
+        committed = in_background(producer.commit)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ class Contender:
     alert_share: float | None = None
     # Features that it computes besides the default ones.
     extra_features: tuple[str, ...] = ()
-    # The rounds share these out, and the best counts.
+    # They form one consumer group.
+    processes: int = 1
+    # Each round runs all of these, and the best counts.
     for_rate: tuple[Tuning | None, ...] = (None,)
     for_low_rate: tuple[Tuning | None, ...] = (None,)
     for_high_rate: tuple[Tuning | None, ...] = (None,)
@@ -38,6 +40,7 @@ class Contender:
 
 
 BARE = Contender("bare", "Bare loop")
+COLUMNAR = Contender("columnar", "Columnar loop")
 OURS = Contender("fraudstream", "fraudstream")
 # 300,000 payments fill the 30-day windows of 5,000 cards.
 DEFAULT = Contender("default", "fraudstream, default configuration", 5, 300_000, alert_share=0.01)
@@ -50,6 +53,8 @@ QUIX = Contender(
     for_low_rate=(Tuning(5), Tuning(20)),
     for_high_rate=(Tuning(30), Tuning(80), Tuning(200)),
 )
+# The warm-up outlasts the rebalance in which the second process joins.
+QUIX_PAIR = Contender("quix2", "Quix Streams, two processes", warm_seconds=10, processes=2, for_rate=QUIX.for_rate)
 STREAMS = Contender(
     "streams",
     "Kafka Streams",
@@ -61,4 +66,6 @@ STREAMS = Contender(
     for_high_rate=(Tuning(15), Tuning(40, threads=2), Tuning(100)),
 )
 PEERS = (QUIX, STREAMS)
-CONTENDERS = (BARE, OURS, DEFAULT, ALERTING, *PEERS)
+RATE_PEERS = (QUIX, QUIX_PAIR, STREAMS)
+WITHOUT_REDIS = (BARE, COLUMNAR, *RATE_PEERS)
+CONTENDERS = (BARE, COLUMNAR, OURS, DEFAULT, ALERTING, *RATE_PEERS)

@@ -18,7 +18,7 @@ import pyarrow as pa
 from confluent_kafka import TopicPartition
 
 from benchmarks.streaming import peers
-from benchmarks.streaming.contenders import BARE, PEERS, QUIX, Contender, Tuning
+from benchmarks.streaming.contenders import BARE, COLUMNAR, STREAMS, WITHOUT_REDIS, Contender, Tuning
 from benchmarks.streaming.loads import Load, fill
 from benchmarks.streaming.models import Models
 from fraudstream.run.roles import start_roles
@@ -46,20 +46,21 @@ _BROKER = {
 class Running:
     contender: Contender
     kafka: Kafka
-    child: Child
+    children: list[Child]
     # Those whose CPU and memory count as the contender's.
     processes: list[psutil.Process]
 
     def progress(self) -> Iterator[int]:
         """The number of records committed, 50 times a second. Offsets cost far less to watch than outputs."""
         last, moved_at = 0, time.monotonic()
-        while self.child.running and time.monotonic() - moved_at < _STALL_SECONDS:
+        while all(each.running for each in self.children) and time.monotonic() - moved_at < _STALL_SECONDS:
             committed = sum(self.kafka.committed("aggregator", self.kafka.topics.transactions).values())
             if committed != last:
                 last, moved_at = committed, time.monotonic()
             yield committed
             time.sleep(0.02)
-        raise FraudstreamError(f"{self.contender.title} has stopped:\n{self.child.log.read_text()[-3_000:]}")
+        logs = "\n".join(each.log.read_text()[-3_000:] for each in self.children)
+        raise FraudstreamError(f"{self.contender.title} has stopped:\n{logs}")
 
     def reach(self, records: int) -> None:
         next(committed for committed in self.progress() if committed >= records)
@@ -98,23 +99,32 @@ class Harness:
         # A new Redis, so that the last run's memory does not count.
         self._servers.redis.kill()
         self._servers.redis.start()
-        child = self._start(contender, kafka, load, tuning, backlog, features)
-        counted = [child] if contender in (BARE, *PEERS) else [child, self._servers.redis.child]
-        try:
-            yield Running(contender, kafka, child, [psutil.Process(each.process.pid) for each in counted])
-        finally:
-            child.stop(grace_seconds=0)
+        with ExitStack() as stack:
+            children = []
+            for number in range(contender.processes):
+                children.append(self._start(contender, kafka, load, tuning, backlog, features, f"{name}-{number}"))
+                stack.callback(children[-1].stop, grace_seconds=0)
+            counted = children if contender in WITHOUT_REDIS else [*children, self._servers.redis.child]
+            yield Running(contender, kafka, children, [psutil.Process(each.process.pid) for each in counted])
         own = [topic for topic in kafka.admin.list_topics().topics if name in topic]
         for deleted in kafka.admin.delete_topics(own).values():
             deleted.result()
 
     def _start(
-        self, contender: Contender, kafka: Kafka, load: Load, tuning: Tuning | None, backlog: bool, features: bool
+        self,
+        contender: Contender,
+        kafka: Kafka,
+        load: Load,
+        tuning: Tuning | None,
+        backlog: bool,
+        features: bool,
+        name: str,
     ) -> Child:
         settings, models = kafka.settings, self.models
-        output = self._folder / f"{settings.bus.namespace}.log"
-        if contender == BARE:
-            return Child([sys.executable, "-m", "benchmarks.streaming.bare_loop"], output, settings.environment())
+        output = self._folder / f"{name}.log"
+        if contender in (BARE, COLUMNAR):
+            loop = f"benchmarks.streaming.{contender.name}_loop"
+            return Child([sys.executable, "-m", loop], output, settings.environment())
         if tuning is None:
             share = contender.alert_share
             review = self.threshold(load, share) if share else None
@@ -127,10 +137,10 @@ class Harness:
             "decisions": kafka.topics.decisions,
             "model_file": str(self._model_file),
             "model": models.common.version,
-            "state": str(self._folder / settings.bus.namespace),
+            "state": str(self._folder / f"{name}-state"),
             "with_features": features,
         }
-        if contender == QUIX:
+        if contender != STREAMS:
             return Child([*peers.quix_command(), json.dumps(job)], output)
         collector = "-XX:+UseParallelGC" if backlog else "-XX:+UseG1GC"
         return Child([*peers.streams_command(), collector, "peer.Job", json.dumps(job)], output)
@@ -150,7 +160,7 @@ class Harness:
     def _fill(self, load: Load) -> str:
         rows, kafka = self.rows(load), self._installation(f"load-{load.name}", BARE, {})
         log.info("%s: sending %s payments of %s cards", load.title, len(rows), len(rows["card_id"].unique()))
-        fill(kafka.producer(), kafka.topics.transactions, rows)
+        fill(kafka, rows)
         return kafka.topics.transactions
 
     def _threshold(self, load: Load, alert_share: float) -> float:

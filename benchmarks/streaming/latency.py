@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -14,9 +13,10 @@ from confluent_kafka import Message, TopicPartition
 
 from benchmarks.streaming.contenders import Contender, Tuning
 from benchmarks.streaming.harness import Harness
-from benchmarks.streaming.loads import Load, fill, records, send
+from benchmarks.streaming.loads import Load, bank_producer, fill, records, send
 from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka.cluster import Kafka
+from fraudstream_schemas.columns import Array
 from fraudstream_schemas.control import ControlRecord
 from fraudstream_schemas.errors import FraudstreamError
 
@@ -28,13 +28,17 @@ _READ_ALL_RATE = 20_000
 Swaps = dict[int, list[ControlRecord]]
 
 
-@dataclass(frozen=True)
 class Latency:
-    """In milliseconds."""
+    """Each payment's wait, and their percentiles, in milliseconds."""
 
-    p50: float
-    p99: float
-    p999: float
+    def __init__(self, waits: Array) -> None:
+        self.waits = waits
+        self.p50, self.p99, self.p999 = np.percentile(waits, [50, 99, 99.9]).tolist()
+
+    @classmethod
+    def pooled(cls, runs: list["Latency"]) -> "Latency":
+        """The percentiles of all the runs' payments, which a median of the runs' own would understate."""
+        return cls(np.concatenate([each.waits for each in runs]))
 
 
 class _Decision(msgspec.Struct):
@@ -54,7 +58,7 @@ def measure_latency(
     swaps = {second: harness.models.successor_records(second, review) for second in swap_seconds}
     with harness.running(contender, load, tuning, backlog=False) as running:
         kafka = running.kafka
-        fill(kafka.producer(), kafka.topics.transactions, rows[:warm])
+        fill(kafka, rows[:warm])
         running.reach(warm)
         arrivals = _exchange(kafka, paced, rate, swaps, lambda: running.reach(warm + len(paced)))
     decode = msgspec.json.Decoder(_Decision).decode
@@ -63,7 +67,7 @@ def measure_latency(
         raise FraudstreamError("No new model was in force before the latency run ended")
     places = {name: place for place, name in enumerate(paced["transaction_id"].to_pylist()[settling:], settling)}
     waits = [at - places[each.transaction_id] / rate for each, at in decided if each.transaction_id in places]
-    return Latency(*(1_000 * np.percentile(waits, [50, 99, 99.9])).tolist())
+    return Latency(1_000 * np.array(waits))
 
 
 def _exchange(
@@ -71,7 +75,7 @@ def _exchange(
 ) -> list[tuple[float, list[Message]]]:
     """Sends on schedule, and returns the decisions with the seconds from the start at which they were read."""
     topics, (values, keys) = kafka.topics, records(rows)
-    producer = kafka.producer(**{"linger.ms": 0 if rate <= LOW_RATE else 5})
+    producer = bank_producer(kafka, linger_ms=0 if rate <= LOW_RATE else 5)
     producer.list_topics(topics.transactions)
     ends = list(kafka.offsets(topics.decisions).items())[: None if rate <= _READ_ALL_RATE else 1]
     arrivals, sent, drained, quiet_since = [], 0, None, 0.0

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from confluent_kafka import Producer
 
+from fraudstream_core.kafka.cluster import Kafka
 from fraudstream_producer.simulator.scenario_schema import Scenario
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_schemas.codecs.json import encode, to_structs
@@ -75,7 +76,13 @@ def send(producer: Producer, topic: str, values: list[bytes], keys: list[str]) -
     deque(map(producer.produce, repeat(topic), values, keys), maxlen=0)
 
 
-def fill(producer: Producer, topic: str, rows: pa.RecordBatch) -> None:
+def bank_producer(kafka: Kafka, linger_ms: int = 5) -> Producer:
+    """It compresses nothing, as is the default of Kafka's clients."""
+    return kafka.producer(**{"compression.type": "none", "linger.ms": linger_ms})
+
+
+def fill(kafka: Kafka, rows: pa.RecordBatch) -> None:
+    producer, topic = bank_producer(kafka), kafka.topics.transactions
     for part in slices(rows, 100_000):
         encoded = records(part)
         producer.flush()

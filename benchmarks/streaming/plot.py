@@ -2,7 +2,7 @@
 
 import re
 
-from benchmarks.streaming.contenders import BARE, DEFAULT, OURS, PEERS
+from benchmarks.streaming.contenders import BARE, COLUMNAR, DEFAULT, OURS, PEERS, RATE_PEERS
 from benchmarks.streaming.latency import LOW_RATE
 from benchmarks.streaming.loads import FEW, MILLION, SKEWED
 from benchmarks.streaming.results import Pacing, Results
@@ -16,7 +16,7 @@ def svg(results: Results) -> str:
         bar_chart(
             {
                 who.title: round(rate.per_second, -2)
-                for who in (BARE, OURS, DEFAULT, *PEERS)
+                for who in (BARE, COLUMNAR, OURS, DEFAULT, *RATE_PEERS)
                 if (rate := results.rate(who, load))
             },
             f"{load.title}: transactions a second (more is better)",

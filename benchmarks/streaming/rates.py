@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.streaming.contenders import QUIX, Contender, Tuning
+from benchmarks.streaming.contenders import QUIX, QUIX_PAIR, Contender, Tuning
 from benchmarks.streaming.harness import Harness, Running
 from benchmarks.streaming.loads import BANK, MILLION, Load
 from fraudstream_schemas.errors import FraudstreamError
@@ -35,7 +35,7 @@ class _Mark(NamedTuple):
 
 def measure_rate(harness: Harness, contender: Contender, load: Load, tuning: Tuning | None, seconds: float) -> Rate:
     total, warm_seconds = len(harness.rows(load)), contender.warm_seconds
-    if load.name in (MILLION.name, BANK.name) and contender != QUIX:
+    if load.name in (MILLION.name, BANK.name) and contender not in (QUIX, QUIX_PAIR):
         # These loads test a large state, so they run to their end. Quix Streams would need minutes for that.
         warm_seconds = seconds = math.inf
     with harness.running(contender, load, tuning) as running:

@@ -25,7 +25,8 @@ class Pacing(NamedTuple):
 class Repeats(Generic[Figures]):
     """The runs of one measurement. Those of the tuning with the lowest cost count."""
 
-    def __init__(self, cost: Callable[[Figures], float]) -> None:
+    def __init__(self, combine: Callable[[list[Figures]], Figures], cost: Callable[[Figures], float]) -> None:
+        self._combine: Callable[[list[Figures]], Figures] = combine
         self._cost: Callable[[Figures], float] = cost
         self._by_tuning: dict[Tuning | None, list[Figures]] = {}
 
@@ -34,15 +35,15 @@ class Repeats(Generic[Figures]):
 
     @property
     def tuning(self) -> Tuning | None:
-        return min(self._by_tuning, key=lambda tuning: self._cost(_medians(self._by_tuning[tuning])))
+        return min(self._by_tuning, key=lambda tuning: self._cost(self._combine(self._by_tuning[tuning])))
 
     @property
     def runs(self) -> list[Figures]:
         return self._by_tuning[self.tuning]
 
     @property
-    def medians(self) -> Figures:
-        return _medians(self.runs)
+    def overall(self) -> Figures:
+        return self._combine(self.runs)
 
 
 @dataclass
@@ -53,21 +54,21 @@ class Results:
     score_gaps: dict[Contender, float] = field(default_factory=dict)
 
     def add_rate(self, contender: Contender, load: Load, tuning: Tuning | None, rate: Rate) -> None:
-        self.rates.setdefault((load, contender), Repeats(lambda each: -each.per_second)).add(tuning, rate)
+        self.rates.setdefault((load, contender), Repeats(_medians, lambda each: -each.per_second)).add(tuning, rate)
 
     def add_latency(self, pacing: Pacing, tuning: Tuning | None, latency: Latency) -> None:
-        self.latencies.setdefault(pacing, Repeats(lambda each: each.p99)).add(tuning, latency)
+        self.latencies.setdefault(pacing, Repeats(Latency.pooled, lambda each: each.p99)).add(tuning, latency)
 
     def rate(self, contender: Contender, load: Load = FEW) -> Rate | None:
-        return self.rates[load, contender].medians if (load, contender) in self.rates else None
+        return self.rates[load, contender].overall if (load, contender) in self.rates else None
 
     def latency(self, pacing: Pacing) -> Latency | None:
-        return self.latencies[pacing].medians if pacing in self.latencies else None
+        return self.latencies[pacing].overall if pacing in self.latencies else None
 
     def half_rate(self, peer: Contender) -> int | None:
         top = self.rate(peer)
         return int(round(top.per_second / 2, -2)) if top else None
 
 
-def _medians(runs: list[Figures]) -> Figures:
-    return type(runs[0])(*map(median, zip(*map(astuple, runs), strict=True)))
+def _medians(runs: list[Rate]) -> Rate:
+    return Rate(*map(median, zip(*map(astuple, runs), strict=True)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from benchmarks.streaming.agreement import check_agreement
-from benchmarks.streaming.contenders import CONTENDERS, DEFAULT, OURS, PEERS, Contender, Tuning
+from benchmarks.streaming.contenders import CONTENDERS, DEFAULT, OURS, PEERS, RATE_PEERS, Contender
 from benchmarks.streaming.harness import Harness
 from benchmarks.streaming.latency import LOW_RATE, measure_latency
 from benchmarks.streaming.loads import BANK, FEW, MILLION, SKEWED, Load
@@ -20,7 +20,7 @@ Run = TypeVar("Run")
 _COMMON_JOB = (OURS, *PEERS)
 _RATE_RUNS = (
     *((FEW, contender) for contender in CONTENDERS),
-    *((load, contender) for load in (MILLION, SKEWED) for contender in _COMMON_JOB),
+    *((load, contender) for load in (MILLION, SKEWED) for contender in (OURS, *RATE_PEERS)),
     (BANK, DEFAULT),
 )
 _LATENCY_RUNS = (
@@ -50,7 +50,7 @@ class Schedule:
         runs = [(load, who) for load, who in _RATE_RUNS if load in self.loads and who in self.contenders]
         for number, (load, contender) in self._alternating(runs):
             # The longest load is there for its memory, which one run shows.
-            for tuning in self._share(contender.for_rate, number) if load != BANK or number == 0 else ():
+            for tuning in contender.for_rate if load != BANK or number == 0 else ():
                 rate = measure_rate(harness, contender, load.shrunk(self.shrink), tuning, self.seconds)
                 results.add_rate(contender, load, tuning, rate)
                 log.info("%s, %s: %.0f a second", load.title, contender.named(tuning), rate.per_second)
@@ -59,18 +59,14 @@ class Schedule:
         load = FEW.shrunk(self.shrink)
         # Not counted: it lets the broker's JIT compile the path of small transactions.
         measure_latency(harness, OURS, load, None, LOW_RATE, self.seconds, swapping=False)
-        for number, pacing in self._alternating([run for run in _LATENCY_RUNS if run.contender in self.contenders]):
+        for _, pacing in self._alternating([run for run in _LATENCY_RUNS if run.contender in self.contenders]):
             contender, peer, swapping = pacing
             if not (rate := results.half_rate(peer) if peer else LOW_RATE):
                 continue
-            for tuning in self._share(contender.for_high_rate if peer else contender.for_low_rate, number):
+            for tuning in contender.for_high_rate if peer else contender.for_low_rate:
                 latency = measure_latency(harness, contender, load, tuning, rate, self.seconds, swapping)
                 results.add_latency(pacing, tuning, latency)
                 log.info("%s, at %d a second: p99 %.1f ms", contender.named(tuning), rate, latency.p99)
-
-    def _share(self, tunings: Sequence[Tuning | None], number: int) -> Sequence[Tuning | None]:
-        """A round's tunings: at least one, and all of them over the rounds."""
-        return tunings[number % len(tunings) :: self.rounds]
 
     def _alternating(self, runs: list[Run]) -> Iterator[tuple[int, Run]]:
         """Every other round goes backwards, so that a drift of the machine favours nobody."""

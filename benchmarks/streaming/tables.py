@@ -1,8 +1,8 @@
 """The results as Markdown. A row whose runs were not made is left out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from benchmarks.streaming.contenders import BARE, OURS, PEERS
+from benchmarks.streaming.contenders import BARE, COLUMNAR, DEFAULT, OURS, PEERS, RATE_PEERS, WITHOUT_REDIS
 from benchmarks.streaming.latency import LOW_RATE
 from benchmarks.streaming.loads import FEW, MILLION, SKEWED
 from benchmarks.streaming.results import Pacing, Results
@@ -14,8 +14,9 @@ def markdown(results: Results) -> str:
     rate_columns = "Transactions/s | Range | CPU s a million | Broker's CPU s | Peak MB | Without Redis | Alerts"
     tables = (
         _table("Beside the peers", "Measure | fraudstream over the peer", _ratios(results)),
+        _table("Beside the loops", "Contender | Of the bare loop's rate | Of the columnar loop's", _shares(results)),
         _table("Rates", f"Load | Contender | {rate_columns}", _rates(results)),
-        _table("Latency", "Sent a second | Contender | p50 ms | p99 ms | p99.9 ms", _latencies(results)),
+        _table("Latency", "Sent a second | Contender | p50 ms | p99 ms | Range of p99 | p99.9 ms", _latencies(results)),
         _table("Trees", "Rows a call | fraudstream µs | XGBoost µs | Largest score gap", _trees(results)),
         _table("Agreement", "Contender | Features | Largest score gap from XGBoost", _agreement(results)),
     )
@@ -29,7 +30,7 @@ def _table(title: str, header: str, rows: Iterable[Row]) -> str:
 
 def _ratios(results: Results) -> Iterator[Row]:
     """Yields fraudstream's rate and p99 latency on the common job, as multiples of each peer's."""
-    for peer in PEERS:
+    for peer in RATE_PEERS:
         for load in (FEW, MILLION, SKEWED):
             if (ours := results.rate(OURS, load)) and (other := results.rate(peer, load)):
                 ratio = ours.per_second / other.per_second
@@ -40,29 +41,38 @@ def _ratios(results: Results) -> Iterator[Row]:
                 yield f"p99 against {peer.title}, at {when}", f"{ours.p99 / other.p99:.2f} times"
 
 
+def _shares(results: Results) -> Iterator[Row]:
+    for contender in (OURS, DEFAULT):
+        if (ours := results.rate(contender)) and any(loops := [results.rate(BARE), results.rate(COLUMNAR)]):
+            yield contender.title, *(f"{ours.per_second / loop.per_second:.0%}" if loop else "" for loop in loops)
+
+
 def _rates(results: Results) -> Iterator[Row]:
     for (load, contender), repeats in results.rates.items():
-        rate, each = repeats.medians, [run.per_second for run in repeats.runs]
+        rate = repeats.overall
         yield (
             load.title,
             contender.named(repeats.tuning),
             _rounded(rate.per_second),
-            f"{_rounded(min(each))} to {_rounded(max(each))}" if len(each) > 1 else "one run",
+            _range([run.per_second for run in repeats.runs], _rounded),
             f"{rate.cpu_seconds:.1f}",
             f"{rate.broker_cpu_seconds:.1f}",
             f"{rate.peak_megabytes:,.0f}",
-            "" if contender in (BARE, *PEERS) else f"{rate.worker_megabytes:,.0f}",
+            "" if contender in WITHOUT_REDIS else f"{rate.worker_megabytes:,.0f}",
             format(rate.alert_share, ".1%" if rate.alert_share < 0.1 else ".0%") if contender.alert_share else "",
         )
 
 
 def _latencies(results: Results) -> Iterator[Row]:
     for pacing, repeats in results.latencies.items():
-        latency = repeats.medians
+        latency = repeats.overall
         yield (
             f"{results.half_rate(pacing.half_of) if pacing.half_of else LOW_RATE:,}",
             pacing.contender.named(repeats.tuning) + (", a new model each second" if pacing.swapping else ""),
-            *(f"{wait:,.1f}" for wait in (latency.p50, latency.p99, latency.p999)),
+            _tenths(latency.p50),
+            _tenths(latency.p99),
+            _range([run.p99 for run in repeats.runs], _tenths),
+            _tenths(latency.p999),
         )
 
 
@@ -73,6 +83,14 @@ def _trees(results: Results) -> Iterator[Row]:
 
 def _agreement(results: Results) -> Iterator[Row]:
     return ((contender.title, "identical", f"{gap:.1e}") for contender, gap in results.score_gaps.items())
+
+
+def _range(figures: list[float], written: Callable[[float], str]) -> str:
+    return f"{written(min(figures))} to {written(max(figures))}" if len(figures) > 1 else "one run"
+
+
+def _tenths(figure: float) -> str:
+    return f"{figure:,.1f}"
 
 
 def _rounded(rate: float) -> str:
