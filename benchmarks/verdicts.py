@@ -58,7 +58,7 @@ def _delays(kafka: Kafka) -> list[float]:
                 pass
             start = time.perf_counter()
             send(kafka.topics.labels, Label(fraud, True, to_datetime(wall_clock_ms()), ANALYST_SOURCE))
-            while not (counted := decided(device, RULE)):
+            while not (counted := decided(device, f"rule:{RULE}")):
                 pay(device)
             delays.append(min(sent_at[name] for name in counted) - start)
     return delays[WARM_UP:]
