@@ -3,6 +3,7 @@
 import numpy as np
 
 from fraudstream_core.hashing import ABSENT, fingerprints
+from fraudstream_retrainer.drift.psi import not_computed
 from fraudstream_retrainer.store.history import History, card_hashes
 from fraudstream_retrainer.training.dataset import sample_traffic
 from fraudstream_schemas.time import WEEK_MS
@@ -21,9 +22,11 @@ def adversarial_validation(history: History, model: Model, now_ms: int) -> tuple
     from sklearn.metrics import roc_auc_score
 
     manifest, trained_ms = model.bundle.manifest, model.trained_at_ms
-    monitored = [row for row, name in enumerate(model.inputs.names) if name in manifest.reference]
     old, new = (sample_traffic(history, end - WEEK_MS, end, _ROWS) for end in (trained_ms, now_ms))
-    if not (monitored and old and new) or now_ms - trained_ms < WEEK_MS or min(len(old), len(new)) < _ROWS / 20:
+    if not (old and new) or now_ms - trained_ms < WEEK_MS or min(len(old), len(new)) < _ROWS / 20:
+        return None, []
+    compared = manifest.reference.keys() - not_computed(model, old) - not_computed(model, new)
+    if not (monitored := [row for row, name in enumerate(model.inputs.names) if name in compared]):
         return None, []
     matrix = np.hstack([model.matrix(old), model.matrix(new)])[monitored].T
     is_new, cards = np.arange(len(matrix)) >= len(old), np.hstack([card_hashes(old), card_hashes(new)])

@@ -54,7 +54,7 @@ def fraud_changed(history: History, since_ms: int, now_ms: int, alarm: float, br
                 continue
             if detail := _page_hinkley([day.counts((dimension, code)) for day in days], alarm):
                 row = history.rows(day_start(newest[_TIME, example]), newest[_POSITION, [example]])
-                return f"{segment_names(row)[dimension]}, {detail}"
+                return f"{segment_names(row, history.categories)[dimension]}, {detail}"
     return None
 
 

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from fraudstream_aggregator.features.definitions import WindowedFeature
+from fraudstream_aggregator.features.definitions import TRANSACTION_FEATURES, LabelMeasure, WindowedFeature
 from fraudstream_retrainer.drift import concept
 from fraudstream_retrainer.drift.adversarial import adversarial_validation
 from fraudstream_retrainer.drift.data_quality import DataQualityMonitor
 from fraudstream_retrainer.drift.psi import SCORE, PsiMonitor
+from fraudstream_retrainer.drift.segments import categories
 from fraudstream_retrainer.state import ExcludedRange, RetrainerState
 from fraudstream_retrainer.store.history import History
+from fraudstream_retrainer.training.dataset import sample_traffic
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.config import SettingsGroup
 from fraudstream_schemas.control import MAX_DAILY_WINDOW
@@ -24,6 +26,7 @@ from fraudstream_scorer.model.model import Model
 
 # The days after a change in fraud on which to retrain. Its first labels are too few to learn it from.
 _RETRAIN_DAYS = (0, 1, 3, 6, 12)
+_SAMPLED_ROWS = 5_000
 
 
 class DriftPolicy(SettingsGroup):
@@ -48,9 +51,15 @@ class DriftMonitor:
         self.policy, self.history, self.state = policy, history, state
         self.psi = PsiMonitor(history, policy.psi_alarm, policy.min_rows)
         self.data_quality = DataQualityMonitor(history)
+        self._segmented_for = ""
 
     def report(self, model: Model, since_ms: int, now_ms: int) -> DriftReport:
         """Runs every check, and reports the first that fires."""
+        if model.version != self._segmented_for and (
+            traffic := sample_traffic(self.history, now_ms - WEEK_MS, now_ms, _SAMPLED_ROWS)
+        ):
+            self.history.segment_by(categories(model.features.entities.values(), traffic))
+            self._segmented_for = model.version
         report = self.psi.report(model, now_ms)
         if report.drifted or (now_ms // DAY_MS % 7 == 0 and report.status == "stable"):
             report.adversarial_auc, report.moved = adversarial_validation(self.history, model, now_ms)
@@ -63,18 +72,28 @@ class DriftMonitor:
 
 def _field_broke(monitor: DriftMonitor, day: CheckedDay) -> str:
     """Describes the fields that broke since the previous report, and excludes their days from training."""
-    state, inputs = monitor.state, day.model.inputs
-    found: dict[str, str] = {}
-    windowed = (name for name in inputs.features if name.startswith(("card_", "merchant_")))
-    window_ms = max((WindowedFeature.parse(name).reach_ms for name in windowed), default=0)
+    state, inputs, found = monitor.state, day.model.inputs, dict[str, str]()
+    columns, needed = day.model.bundle.manifest.columns, inputs.required_fields()
+    reaches = {name: _reach_ms(columns.get(name, name)) for name in inputs.features}
+    key_fields = sorted({field for name in reaches for field in needed[name]} - {"lat", "lon"})
     for day_ms in monitor.history.days(max(day.since_ms, day.now_ms - WEEK_MS), day.now_ms):
-        if broken := monitor.data_quality.broken(day_ms, inputs.names, state.broken_days):
-            in_windows = any(not name.startswith(ATTRIBUTE_PREFIX) for name in broken)
+        if broken := monitor.data_quality.broken(day_ms, inputs.names, state.broken_days, key_fields):
+            # An attribute stays only in the windows of the entities that it is a part of.
+            own_field = any(not name.startswith(ATTRIBUTE_PREFIX) for name in broken)
+            affected = (ms for name, ms in reaches.items() if own_field or broken.keys() & needed[name])
             state.broken_days.append(day_ms)
-            state.excluded_ranges.append(ExcludedRange(day_ms, day_ms + DAY_MS + in_windows * window_ms))
+            state.excluded_ranges.append(ExcludedRange(day_ms, day_ms + DAY_MS + max(affected, default=0)))
             found |= broken
     day.report.broken_fields = list(found)
     return "; ".join(f"{name} {fault}" for name, fault in found.items())
+
+
+def _reach_ms(name: str) -> int:
+    """Returns how long a broken day spoils a feature. It is a small part of a fraud history of months."""
+    if name in TRANSACTION_FEATURES:
+        return 0
+    feature = WindowedFeature.parse(name)
+    return min(feature.reach_ms, MAX_DAILY_WINDOW.ms) if isinstance(feature.measure, LabelMeasure) else feature.reach_ms
 
 
 def _labels_stopped(monitor: DriftMonitor, day: CheckedDay) -> str | None:
@@ -100,7 +119,11 @@ def _customers_changed(monitor: DriftMonitor, day: CheckedDay) -> str | None:
     """Describes lasting PSI drift, apart from any that a broken field or a label outage has left in the windows."""
     state, policy, drifted = monitor.state, monitor.policy, day.report.drifted
     if day.now_ms < state.labels_stopped_at_ms + MAX_DAILY_WINDOW.ms + WEEK_MS:
-        drifted = [name for name in drifted if not name.startswith(("merchant_", SCORE))]
+        columns, of_labels = (
+            day.model.bundle.manifest.columns,
+            {each.name for each in day.model.features.label_features},
+        )
+        drifted = [name for name in drifted if columns.get(name, name) not in {SCORE, *of_labels}]
     if day.now_ms < state.excluded_until_ms + WEEK_MS:
         drifted = []
     state.days_drifted = state.days_drifted + 1 if drifted else 0

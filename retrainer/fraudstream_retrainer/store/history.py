@@ -56,8 +56,14 @@ class History:
         self.label_delay_ms = label_delay_ms
         self.transactions = Archive(folder / "transactions", "event_time", flushed)
         self.labels = Archive(folder / "labels", "reported_at", flushed)
+        # The attributes that split traffic into segments, besides the fields that always do.
+        self.categories: tuple[str, ...] = ()
         self._indexes: dict[int, tuple[int, DayIndex]] = {}
         self._label_days: dict[int, tuple[int, _Labels]] = {}
+
+    def segment_by(self, categories: tuple[str, ...]) -> None:
+        if categories != self.categories:
+            self.categories, self._indexes = categories, {}
 
     def flush(self, number: int) -> None:
         self.transactions.flush(number)
@@ -83,7 +89,7 @@ class History:
         if day not in self._indexes or self._indexes[day][0] != revision:
             while sum(len(index.ids) for _, index in self._indexes.values()) > _CACHED_ROWS:
                 del self._indexes[min(self._indexes)]
-            self._indexes[day] = revision, _index_day(self.transactions.read(day))
+            self._indexes[day] = revision, _index_day(self.transactions.read(day), self.categories)
         return self._indexes[day][1]
 
     def rows(self, day: int, chosen: Array | None = None) -> pa.RecordBatch:
@@ -147,7 +153,7 @@ class History:
         return _Labels(*(column[:reported] for column in columns))
 
 
-def _index_day(table: pa.Table) -> DayIndex:
+def _index_day(table: pa.Table, categories: tuple[str, ...]) -> DayIndex:
     names = [table[name] for name in (LABEL_ID, "transaction_id") if name in table.schema.names]
     ids, times = fingerprints(pc.coalesce(*names)), times_ms(table)
     # Ordering by id among equal times makes training independent of the order of arrival.
@@ -159,7 +165,7 @@ def _index_day(table: pa.Table) -> DayIndex:
     allowed, declined = decided(table, "allow")[rows], decided(table, "decline")[rows]
     merchants, cards = fingerprints(table["merchant_id"])[rows], card_hashes(table)[rows]
     # Only misses are segmented, and a run without decisions archives too few columns for it.
-    segments = segment_codes(table)[:, rows] if allowed.any() else np.empty((0, len(rows)), np.int16)
+    segments = segment_codes(table, categories)[:, rows] if allowed.any() else np.empty((0, len(rows)), np.int16)
     return DayIndex(rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id, segments)
 
 

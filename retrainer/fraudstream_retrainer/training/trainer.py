@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 from pydantic import Field
 
-from fraudstream_retrainer.drift.psi import SCORE, reference_histogram
+from fraudstream_retrainer.drift.psi import SCORE, references
 from fraudstream_retrainer.store.history import FRAUD, History
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE, Budget, ScoredTraffic
 from fraudstream_retrainer.training.choices import ModelChoice
@@ -14,17 +13,15 @@ from fraudstream_retrainer.training.dataset import CannotTrain, Dataset, Example
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_retrainer.training.fitted import FittedModel
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
-from fraudstream_schemas.control import MAX_MERCHANT_WINDOW, MAX_REVIEW_THRESHOLD, Thresholds
+from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration, to_datetime
-from fraudstream_scorer.model.bundle import Bundle, CheckRow, Histogram, Manifest, Training, lowest_format
+from fraudstream_scorer.model.bundle import Bundle, CheckRow, Manifest, Training, lowest_format
 from fraudstream_scorer.model.inputs import InputReader
 
 MIN_FRAUDS = 10
 _VALIDATION_SHARE = 0.2
 _TRAFFIC_ROWS = 200_000
 _CHECK_ROWS = 64
-# At a busy merchant this is just the age of the last statistics, so its drift says nothing about customers.
-_FOLLOWS_LABEL_FEED = "merchant_days_since_genuine_"
 
 
 class TrainingPolicy(ModelChoice):
@@ -130,19 +127,11 @@ class Trainer:
         size, quality = round(examples.weight.sum()), validation.quality() if validation else {}
         training = Training(to_datetime(as_of_ms), first, last, size, examples.frauds, final.params, quality)
         thresholds = Thresholds(review, max(decline, review) if decline else None)
-        reference = self._psi_reference(traffic, dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores})
+        values = dict(zip(inputs.names, recent, strict=True)) | {SCORE: recent_scores}
+        reference = references(self.history, inputs.feature_set, traffic, values)
         checks = check_rows(final, rows)
         manifest = Manifest(lowest_format(inputs), inputs, final.calibration, thresholds, reference, checks, training)
         return Trained(Bundle(manifest, final.serialized), left_out, validation)
-
-    def _psi_reference(self, traffic: pa.RecordBatch, values: dict[str, Array]) -> dict[str, Histogram]:
-        """Returns each input's histogram, except for those whose windows were still filling, which drift anyway."""
-        # A merchant's windows end a label delay back, so they fill that much later.
-        known_ms = times_ms(traffic)[0] - self.history.label_delay_ms - self.history.transactions.days()[0]
-        skipped: tuple[str, ...] = ("merchant_" if known_ms < MAX_MERCHANT_WINDOW.ms else _FOLLOWS_LABEL_FEED,)
-        if to_numpy(traffic["partial_history"]).mean() > 0.1:
-            skipped = "card_", "merchant_", SCORE
-        return {name: reference_histogram(column) for name, column in values.items() if not name.startswith(skipped)}
 
     def rows_a_day(self, as_of_ms: int) -> float:
         """Returns the mean daily number of transactions over the last week, or 0 if it had none."""
