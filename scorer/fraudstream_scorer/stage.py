@@ -9,7 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from fraudstream_schemas.codecs.json import to_structs
-from fraudstream_schemas.columns import TRANSACTIONS, Array, times_ms, to_numpy, with_column, with_columns
+from fraudstream_schemas.columns import (
+    REVERSAL,
+    TRANSACTIONS,
+    Array,
+    kind_codes,
+    times_ms,
+    to_numpy,
+    with_column,
+    with_columns,
+)
 from fraudstream_schemas.control import Release, Thresholds
 from fraudstream_schemas.events import ACTIONS, Alert, Decision, Reason, Transaction
 from fraudstream_schemas.validation import ValidatedBatch
@@ -58,6 +67,8 @@ def score(rows: ValidatedBatch, controls: ScorerControls, explain: bool = True) 
 
     batch, length = rows.batch, len(rows.batch)
     scores, decided, release_index = np.empty(length), np.empty(length, np.int8), np.empty(length, np.int32)
+    # A reversal is no payment, so it is always allowed.
+    reversals = kind_codes(batch) == REVERSAL if batch["kind"].null_count < length else None
     used: list[Release] = []
     reasons: dict[int, list[Reason]] = {}
     for loaded, indices in controls.releases.in_force(times_ms(batch)):
@@ -65,15 +76,17 @@ def score(rows: ValidatedBatch, controls: ScorerControls, explain: bool = True) 
         matrix = model.matrix(release_rows)
         scores[indices] = release_scores = model.scores(matrix)
         decided[indices] = release_actions = actions(release_scores, loaded.release.thresholds)
+        if reversals is not None:
+            scores[reversals] = decided[reversals] = release_actions[reversals[indices]] = 0
         release_index[indices] = len(used)
         used.append(loaded.release)
-        if missing := frozenset(model.inputs.features).difference(batch.schema.names):
+        if missing := frozenset(model.features.names).difference(batch.schema.names):
             batch = _flagged_partial(batch, indices, missing)
         if explain and len(alerts := np.flatnonzero(release_actions)):
             alerted = release_rows.select(TRANSACTIONS.names).take(alerts)
             explained = top_reasons(model, alerted, matrix.take(alerts, axis=1))
             reasons.update(zip(indices[alerts].tolist(), explained, strict=True))
-    outcome = controls.rulebook.apply(batch, scores, decided)
+    outcome = controls.rulebook.apply(batch, scores, decided, exempt=reversals)
     if explain:
         reasons = outcome.merge_reasons(reasons)
     columns = outcome.columns | {

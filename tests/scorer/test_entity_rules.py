@@ -12,7 +12,8 @@ from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.entities import Entity
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_schemas.control import FeatureRequest, Rule, decode_control
+from fraudstream_retrainer.stage import release_records
+from fraudstream_schemas.control import FeatureRequest, Rule, Thresholds, decode_control
 from fraudstream_schemas.time import to_datetime
 from fraudstream_scorer.rules.fields import TextField
 from fraudstream_scorer.rules.hashing import TextHasher, as_numbers, is_hashed
@@ -49,7 +50,7 @@ def hashed(text, hasher=HASHER):
         ("device == 'd-1'", "c"),
         ("bin starts with '55'", "b"),
         ("kind == 'purchase'", "ab"),
-        ("kind in ['Refund', 'reversal']", "cd"),
+        ("kind not in ['Purchase', 'reversal']", "c"),
         ("outcome == 'declined'", "b"),
         ("attributes.ship != country", "b"),
         ("attributes.zip == attributes.ship_zip", "c"),
@@ -78,6 +79,7 @@ def test_a_payment_that_quotes_a_hash_does_not_match_it():
         ("emial == 'x'", "did you mean email? The fields and entities are amount,"),
         ("phone contains 'x'", "device, email, account. An attribute is written attributes.NAME"),
         ("kind == 'refunded'", "kind is one of purchase, preauthorisation, reversal, refund"),
+        ("kind == 'reversal'", "a reversal is always allowed"),
         ("account == '411111'", "expected a value like BIN|ZIP"),
         ("account contains '4'", "account is made of bin+attributes.zip"),
         ("bin == 411111", "bin is text, so put this in quotes"),
@@ -137,6 +139,26 @@ def test_a_list_holds_hashed_and_plain_values_of_any_entity(path):
 
     assert [each.decided_by for each in decisions] == ["list:block", None, "list:allow", None, *["list:block"] * 2]
     assert alerts["a"].reasons[0].text == "email is on the block list"
+
+
+def test_a_reversal_is_allowed_whatever_the_model_the_rules_and_the_lists_say(path, first_model):
+    path.publish(release_records(first_model.bundle, None, "alert on all", Thresholds(0.0)))
+    rules = [Rule("all", "amount > 0", "decline"), Rule("watch", "amount > 0", "decline", shadow=True)]
+    publish(path, rules, [{"list": "block", "field": "card_id", "value": "c-1"}])
+    (paid, reversed_), alerts = decide(path, [payment("a"), payment("b", 1, kind="reversal", original_id="a")])
+
+    assert (paid.decision, paid.shadow, list(alerts)) == ("decline", "watch", ["a"])
+    assert (reversed_.decision, reversed_.score, reversed_.decided_by, reversed_.shadow) == ("allow", 0, None, None)
+
+
+def test_a_rule_keeps_the_time_zone_that_it_was_written_in(first_model):
+    path = FastPath(Settings(features={"time_zone": "Asia/Tokyo"}))
+    path.publish(first_model.records("first"))
+    condition, in_tokyo = "is_night and hour in [3, 23]", FeatureRequest((), time_zone="Asia/Tokyo")
+    publish(path, [Rule("stored", condition, "review"), Rule("new", condition, "review", features=in_tokyo)])
+    # 14:00 and 03:00 in UTC are 23:00 and noon in Tokyo.
+    decisions, _ = decide(path, [payment("a", 2 * 3_600), payment("b", 15 * 3_600)])
+    assert [each.decided_by for each in decisions] == ["rule:new", "rule:stored"]
 
 
 def test_a_worker_without_the_key_ignores_what_is_hashed_and_says_so(first_model, tmp_path, caplog):

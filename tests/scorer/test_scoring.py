@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,12 +8,14 @@ from msgspec import structs
 
 from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import CardMeasure, LabelMeasure
+from fraudstream_aggregator.features.definitions import CardMeasure, EntityMeasure, LabelMeasure
 from fraudstream_retrainer.stage import release_records
 from fraudstream_schemas.control import Thresholds
 from fraudstream_schemas.errors import BadBundle
+from fraudstream_scorer.explain.reasons import top_reasons
 from fraudstream_scorer.explain.wording import describer
 from fraudstream_scorer.model.bundle import Calibration
+from fraudstream_scorer.model.inputs import Inputs
 from fraudstream_scorer.model.model import Model
 from tests.support.rows import NOON_MS, batch_of, payment, transactions_of
 
@@ -121,6 +124,11 @@ def test_an_alert_gives_its_strongest_reasons_with_their_values(first_model, str
         ("card_same_device_count_30d", 0, "first payment from this device in the last 30 days"),
         ("card_seconds_since_last_30d", 300, "5 minutes since the last payment"),
         ("merchant_fraud_rate_7d", 0.5, "50% of this merchant's payments over 7 days were fraud"),
+        ("device_count_1h", 1, "1 earlier payment from this device in the last hour"),
+        ("bin_declined_count_1h", 7, "7 attempts with this issuer prefix declined by the issuer in the last hour"),
+        ("email_fraud_count_90d", 2, "2 frauds with this e-mail address reported in the last 90 days"),
+        ("card_days_since_fraud_30d", 0.5, "12 hours since a payment on this card that was reported as fraud"),
+        ("entry_mode_fraud_rate_30d", 0.125, "a smoothed fraud rate of 12.5% with this entry mode over 30 days"),
         ("attributes.{V14}", math.nan, "{V14} is missing"),
     ],
 )
@@ -129,7 +137,25 @@ def test_reasons_read_as_words(name, value, text):
 
 
 def test_every_measure_has_words_for_any_value():
-    for entity, measures in (("card", CardMeasure), ("merchant", LabelMeasure)):
+    for entity, measures in (
+        ("card", CardMeasure),
+        ("merchant", LabelMeasure),
+        ("ip", [*LabelMeasure, *EntityMeasure]),
+    ):
         for measure in measures:
-            texts = [describer(f"{entity}_{measure.name.lower()}_7d")(value) for value in (0, 2.5, math.nan)]
+            name = f"{entity}_{measure.name.lower()}_7d".replace("distinct_7d", "distinct_cards_7d")
+            texts = [describer(name, "card")(value) for value in (0, 2.5, math.nan)]
             assert all(text and "nan" not in text and "{" not in text for text in texts), measure
+
+
+def test_a_reason_says_whether_this_card_counts_and_which_key_is_missing():
+    inputs = Inputs(["device_distinct_cards_24h"], [], {})
+    model = Mock(
+        inputs=inputs, features=inputs.feature_set, bundle=Mock(manifest=Mock(columns={})), contributions=np.ones_like
+    )
+    batch = batch_of([payment("a", device_id="d"), payment("b"), payment("c", device_id="d")])
+    assert [first.text for (first,) in top_reasons(model, batch, np.array([[9, math.nan, math.nan]]))] == [
+        "this device paid with 9 cards in the last 24 hours, counting this card only if it came before",
+        "no device given",
+        "no history from this device yet",
+    ]

@@ -6,12 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, text_attribute, times_ms, to_numpy, unpack_attributes
-from fraudstream_schemas.time import DAY_MS, HOUR_MS
+from fraudstream_aggregator.features.transaction import CALENDAR, MINUTES_A_DAY, minutes_of_week
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, text_attribute, to_numpy, unpack_attributes
 from fraudstream_scorer.rules.fields import TextField
 
 # A text value is coded as its index among the values that the rules name, or as one of these.
 OTHER, MISSING = -1, -2
+# By the minute of the week. A rule reads these in its own time zone, from the column `NAME ZONE`.
+OF_TIME = {name: values.astype(np.float32) for name, values in CALENDAR.items()}
+OF_TIME["hour"] = np.arange(7 * MINUTES_A_DAY) % MINUTES_A_DAY // 60 * 1.0
 _NUMERAL = r"^-?[0-9]{1,18}(\.[0-9]+)?$"
 
 
@@ -29,8 +32,9 @@ class Columns(dict[str, Array]):
         batch = self.batch
         if name.startswith(ATTRIBUTE_PREFIX):
             values = self._attribute(name.removeprefix(ATTRIBUTE_PREFIX))
-        elif name == "hour":
-            values = times_ms(batch) % DAY_MS // HOUR_MS * 1.0
+        elif " " in name:
+            name_in_zone, zone = name.split()
+            values = OF_TIME[name_in_zone][minutes_of_week(batch, zone)]
         elif not self.has(name):
             values = np.full(len(batch), np.nan)
         else:

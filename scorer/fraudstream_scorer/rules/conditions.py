@@ -18,7 +18,7 @@ from fraudstream_aggregator.features.entities import BUILT_IN
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS, Array, text_attribute, to_numpy
 from fraudstream_schemas.control import FeatureRequest
 from fraudstream_scorer.rules.arithmetic import OPERATIONS, Rounded, divide_or_nan, fold_constants
-from fraudstream_scorer.rules.columns import MISSING, Columns
+from fraudstream_scorer.rules.columns import MISSING, OF_TIME, Columns
 from fraudstream_scorer.rules.fields import CHOICES, OWN_FIELDS, TextField
 from fraudstream_scorer.rules.hashing import HASH, TextHasher, as_numbers
 from fraudstream_scorer.rules.syntax import BadRule, parse
@@ -65,7 +65,7 @@ class Uses:
     def request(self, known: FeatureSet) -> FeatureRequest:
         of_features = known.with_names(self.features).request()
         tested = {name: known.entities[name].fields for name in sorted(self.entities - BUILT_IN.keys())}
-        return FeatureRequest(of_features.names, of_features.entities | tested)
+        return FeatureRequest(of_features.names, of_features.entities | tested, known.time_zone or "UTC")
 
 
 class Conditions:
@@ -148,7 +148,7 @@ class Conditions:
         def exactly(columns: Mapping[str, Array]) -> Any:
             return compare((minuend(columns) - subtrahend(columns)).value, 0)
 
-        names = {_name(node) for side in (left, right) for node in side.find_data("name")}
+        names = {self._column(node) for side in (left, right) for node in side.find_data("name")}
         signs = {str(node.children[1]) for side in (left, right) for node in side.find_data("arithmetic")}
         if not names or signs & {"+", "-"}:
             return exactly
@@ -169,6 +169,8 @@ class Conditions:
         if other := next((choice for choice in choices if choice.data != "text"), None):
             raise self._error(other, f'{_name(subject)} is text, so put this in quotes, like "FR"')
         texts, known = [self._literal(tested, choice.children[0]) for choice in choices], self._codes[tested.name]
+        if tested.name == "kind" and "reversal" in texts and not negated:
+            raise self._error(subject, "a reversal is always allowed, so no rule applies to one")
         codes = [known.setdefault(text, len(known)) for text in texts if not HASH.fullmatch(text)]
         hashes = as_numbers(pa.array(filter(HASH.fullmatch, texts), pa.string())).tolist()
 
@@ -253,10 +255,13 @@ class Conditions:
             raise self._error(node, "expected a number here")
         if (name := _name(node)).startswith(ATTRIBUTE_PREFIX):
             self._uses.attributes.append(name)
-        elif name not in NUMBER_FIELDS:
+        elif name not in NUMBER_FIELDS and name not in OF_TIME:
             self._require_feature(node, name)
             self._uses.features.append(name)
-        return operator.itemgetter(name)
+        return operator.itemgetter(self._column(node))
+
+    def _column(self, node: Tree[Any]) -> str:
+        return f"{name} {self._known.time_zone or 'UTC'}" if (name := _name(node)) in OF_TIME else name
 
     def _require_feature(self, node: Tree[Any], name: str) -> None:
         if name in self._known.names:

@@ -64,7 +64,7 @@ class TextField:
         pieces = pc.if_else(pc.equal(pc.list_value_length(pieces), len(fields)), pieces, None)
         for index, field in enumerate(fields):
             part = pc.list_element(pieces, index).fill_null("")
-            part = prepare(field, part) if prepare else part
+            part = prepare(field if field in OWN_FIELDS else ATTRIBUTE_PREFIX + field, part) if prepare else part
             parts.append(part if self.name in TEXT_FIELDS else normalised(field, part))
         return pc.binary_join_element_wise(*parts, SEPARATOR)
 

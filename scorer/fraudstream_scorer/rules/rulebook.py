@@ -9,6 +9,7 @@ from itertools import compress
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import astuple
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet
 from fraudstream_aggregator.features.entities import BUILT_IN
@@ -63,7 +64,7 @@ class Rulebook:
         configured = FeatureSet(tuple(self._features.names), BUILT_IN)
         for rule in sorted(rules, key=lambda rule: (rule.shadow, -ACTIONS.index(rule.action))):
             try:
-                requested = FeatureSet.of(rule.features.names, rule.features.entities) if rule.features else configured
+                requested = FeatureSet.of(*astuple(rule.features)) if rule.features else configured
                 require_within_horizon(requested, self._features)
                 if HASH.search(rule.condition):
                     self._hasher.load_key()
@@ -89,18 +90,20 @@ class Rulebook:
         book._lists = sorted(lists, key=lambda each: (each.name != "block", order.get(each.field.name, len(order))))
         return book
 
-    def apply(self, batch: pa.RecordBatch, scores: Array, actions: Array) -> RuleOutcome:
+    def apply(self, batch: pa.RecordBatch, scores: Array, actions: Array, exempt: Array | None = None) -> RuleOutcome:
         nothing = pa.nulls(len(batch), pa.string())
         columns = {"rules": pa.repeat(self._version, len(batch)), "decided_by": nothing, "shadow": nothing}
         if not (self._live or self._shadows or self._lists):
             return RuleOutcome(actions, columns)
         matches = self._conditions.matches(batch, scores)
-        live, shadows = matches[: len(self._live)], matches[len(self._live) :]
+        shadows = matches[len(self._live) :]
+        deciding = np.vstack([*(value_list.matches(batch) for value_list in self._lists), matches[: len(self._live)]])
+        if exempt is not None:
+            shadows[:, exempt] = deciding[:, exempt] = False
         if shadows.any():
             rows, patterns, pattern_of = _distinct_patterns(shadows)
             names = [" ".join(compress(self._shadows, pattern)) for pattern in patterns]
             columns["shadow"] = _sparse_column(names, rows, pattern_of, len(batch))
-        deciding = np.vstack([*(value_list.matches(batch) for value_list in self._lists), live])
         if not deciding.any():
             return RuleOutcome(actions, columns)
 

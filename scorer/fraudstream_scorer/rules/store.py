@@ -13,7 +13,17 @@ from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_schemas.codecs.arrow import from_arrow, to_arrow
 from fraudstream_schemas.columns import one_batch
-from fraudstream_schemas.control import Approvals, Chunk, ControlRecord, Lists, Rule, Rules, join_chunks, to_chunks
+from fraudstream_schemas.control import (
+    Approvals,
+    Chunk,
+    ControlRecord,
+    Lists,
+    Release,
+    Rule,
+    Rules,
+    join_chunks,
+    to_chunks,
+)
 from fraudstream_scorer.rules.lists import ENTRIES
 
 
@@ -23,6 +33,8 @@ class RuleSet:
     rules: dict[str, Rule] = field(default_factory=dict)
     entries: pa.Table = field(default_factory=ENTRIES.empty_table)
     approvals: Approvals = field(default_factory=Approvals)
+    # The live release, whose entities a rule can name.
+    live: Release | None = None
     # Every version of the rules that the topic still holds.
     rule_records: list[Rules] = field(default_factory=list)
 
@@ -30,7 +42,7 @@ class RuleSet:
     def read(cls, kafka: Transport) -> Self:
         rule_set, chunks, lists = cls(), dict[int, Chunk](), list[Chunk]()
         for message in kafka.read_all(kafka.topics.control):
-            if not (key := key_of(message)).startswith(("rules/", "lists", Approvals.KEY)):
+            if not (key := key_of(message)).startswith(("rules/", "lists", "release/", Approvals.KEY)):
                 continue
             if not message.value:
                 rule_set.rule_records = [record for record in rule_set.rule_records if record.key != key]
@@ -39,6 +51,8 @@ class RuleSet:
                 chunks[record.index] = record
             elif isinstance(record, Lists):
                 rule_set.version, lists, chunks = record.version, list(chunks.values()), {}
+            elif isinstance(record, Release):
+                rule_set.live = record
             elif isinstance(record, Approvals):
                 rule_set.approvals = record
             elif isinstance(record, Rules):
