@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,8 @@ import pyarrow.compute as pc
 from scipy.special import ndtri
 
 from fraudstream.settings import Settings
+from fraudstream_aggregator.features.definitions import declared_entities
+from fraudstream_core.hashing import ABSENT, fingerprints
 from fraudstream_retrainer.store.archive import concatenated
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
@@ -38,6 +41,8 @@ class PastCase:
     is_fraud: bool
     # In standard deviations, as a weighted mean over the inputs.
     distance: float
+    # The entities of which it has the same value as the payment.
+    shared: list[str]
 
 
 class _Embedding:
@@ -77,6 +82,12 @@ class PastCases:
         self._reader = InputReader(inputs)
         self._shown = pa.concat_batches([rows.select(_SHOWN_COLUMNS) for rows, _ in days])
         matrix = np.hstack([self._reader.matrix(rows) for rows, _ in days])
+        for row, name in enumerate(inputs.names):
+            # A feature that came with a new model would only tell the days before it from those after.
+            if name in inputs.features and sum(_unrecorded(rows, name) for rows, _ in days) > len(self._shown) / 10:
+                matrix[row] = np.nan
+        self._entities = declared_entities(inputs.entities)
+        self._keys = np.hstack([self._fingerprints(rows) for rows, _ in days])
         is_fraud = np.concatenate([outcomes for _, outcomes in days])
         self._embedding = _Embedding(matrix, is_fraud)
         self._base = CaseBase(self._embedding.points(matrix), is_fraud)
@@ -87,8 +98,20 @@ class PastCases:
         point = self._embedding.points(self._reader.matrix(row))
         (cases,), (distances,) = self._base.nearest(point, NEIGHBOURS, earlier)
         cases = cases[cases != NO_CASE]
-        found = zip(self._shown.take(cases).to_pylist(), self._base.is_fraud[cases], distances, strict=False)
-        return [PastCase(**each, is_fraud=bool(fraud), distance=round(float(gap), 3)) for each, fraud, gap in found]
+        own = self._fingerprints(row)
+        shared = (list(compress(self._entities, same)) for same in ((self._keys[:, cases] == own) & (own != ABSENT)).T)
+        found = zip(self._shown.take(cases).to_pylist(), self._base.is_fraud[cases], distances, shared, strict=False)
+        return [
+            PastCase(**each, is_fraud=bool(fraud), distance=round(float(gap), 3), shared=names)
+            for each, fraud, gap, names in found
+        ]
+
+    def _fingerprints(self, rows: pa.RecordBatch) -> Array:
+        return np.array([fingerprints(entity.values(rows)) for entity in self._entities.values()])
+
+
+def _unrecorded(rows: pa.RecordBatch, name: str) -> int:
+    return rows[name].null_count if name in rows.schema.names else len(rows)
 
 
 def past_cases(settings: Settings, inputs: Inputs, until_ms: int | None = None) -> PastCases | None:

@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 
 from fraudstream.investigation.past_cases import PastCase, past_cases
 from fraudstream.offline.driver import FastPath
+from fraudstream.operations.entity_history import EntityHistories, EntityHistory
 from fraudstream.settings import Settings
+from fraudstream_aggregator.features.definitions import WindowedFeature
 from fraudstream_aggregator.recovery.backfill import card_transactions, history_before
 from fraudstream_core.control.records import try_decode_control
 from fraudstream_core.kafka import headers
@@ -24,7 +26,7 @@ from fraudstream_retrainer.store.archive import Archive
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.codecs.arrow import InvalidBatch, read_batch
 from fraudstream_schemas.codecs.json import to_structs
-from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms
+from fraudstream_schemas.columns import TRANSACTIONS, one_batch, times_ms, with_column
 from fraudstream_schemas.control import ControlRecord, Lists, OutcomeChanges, Release, Rules, to_chunks
 from fraudstream_schemas.errors import FraudstreamError
 from fraudstream_schemas.events import Decision, Reason, Transaction
@@ -49,6 +51,8 @@ class Explanation:
     earlier_payments: list[Transaction]
     # The most similar earlier payments whose outcome is known.
     nearest_cases: list[PastCase]
+    # What lies behind the features on entities, by the entity's name.
+    entities: dict[str, EntityHistory]
     matches: bool
     # Each value that came out differently, as it was `recorded` and as it is `recomputed`.
     differences: dict[str, dict[str, Any]]
@@ -56,7 +60,8 @@ class Explanation:
 
 def explain(kafka: Transport[Settings], transaction_id: str) -> Explanation:
     settings = kafka.settings
-    archive = DataDir(settings.home).history(settings.label_delay.ms).transactions
+    history = DataDir(settings.home).history(settings.label_delay.ms)
+    archive = history.transactions
     row = _decided_row(kafka, archive, transaction_id)
     recorded, time_ms = row.to_pylist()[0], int(times_ms(row)[0])
     earlier = _earlier_payments(kafka, archive, row)
@@ -69,10 +74,26 @@ def explain(kafka: Transport[Settings], transaction_id: str) -> Explanation:
         raise NoDecision(
             f"The release {recorded['release']} of {recorded['model']} cannot be loaded from Kafka or the home folder"
         )
+    names = [name for name in path.requests.current.names if recorded.get(name) is not None]
+    computed = path.requests.current.with_names(names)
+    if any(each.entity not in ("card", "merchant") for each in computed.windowed):
+        checked_tokens(kafka).check_key(needed=True)
+    histories = EntityHistories(kafka, history, computed, row)
     features = path.features(pa.concat_batches([earlier, row.select(TRANSACTIONS.names).cast(TRANSACTIONS)]))[-1:]
+    values = histories.windows(path.keys)
+    # The control topic keeps the reported frauds of only the last few days.
+    if any(_is_nan(features, each) and not _is_nan(row, each) for each in computed.report_features):
+        values |= histories.reported(path.keys)
+    for name, value in values.items():
+        features = with_column(features, name, pa.array([value], features[name].type))
+    # A rule may test the flag, which depends on what the worker held.
+    features = with_column(features, "partial_history", row["partial_history"])
+    # A worker that had yet to begin a feature decided without it.
+    features = features.drop_columns(
+        list(set(path.requests.current.names).intersection(features.schema.names) - {*names})
+    )
     recomputed = path.decide(features, explain=False).rows.batch.to_pylist()[0]
 
-    names = [name for name in settings.features.names if recorded.get(name) is not None]
     differences = {
         name: {"recorded": _nan_to_none(recorded[name]), "recomputed": _nan_to_none(recomputed[name])}
         for name in (*names, "score", "decision", "decided_by", "rules")
@@ -86,6 +107,7 @@ def explain(kafka: Transport[Settings], transaction_id: str) -> Explanation:
         top_reasons(release.model, row.select(TRANSACTIONS.names), release.model.matrix(row))[0],
         list(to_structs(Transaction, earlier.filter(in_window))),
         _nearest_cases(settings, release.model.inputs, row),
+        histories.by_entity(),
         not differences,
         differences,
     )
@@ -166,6 +188,10 @@ def _cached_release(registry: ModelRegistry, release_id: str) -> list[ControlRec
         if release.id == release_id and registry.has_bundle(release.model):
             return [*to_chunks(release.blob, registry.read_bundle(release.model).zipped()), release]
     return []
+
+
+def _is_nan(row: pa.RecordBatch, feature: WindowedFeature) -> bool:
+    return math.isnan(row[feature.name][0].as_py())
 
 
 def _as_stored(value: Any, stored: pa.DataType) -> Any:

@@ -14,8 +14,10 @@ from fraudstream.investigation.links.common_points import common_points
 from fraudstream.investigation.links.groups import find_groups
 from fraudstream.investigation.links.payments import Payments
 from fraudstream.investigation.links.significance import surprisal_of
+from fraudstream_aggregator.features.entities import BUILT_IN, Entity
 from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
+from fraudstream_schemas.columns import pack_texts, with_column
 from fraudstream_schemas.time import DAY_MS, MINUTE_MS
 from tests.support.detector import cli
 
@@ -175,3 +177,23 @@ def test_a_file_without_cards_gets_one_message(traffic):
     traffic[:50].select(["event_time", "amount"]).to_pandas().to_csv("rows.csv", index=False)
     done = cli("links", "rows.csv", "--out", "groups.csv")
     assert done.returncode == 1 and "--column card_id=NAME" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_shared_e_mail_address_links_cards_and_a_postcode_or_an_issuer_prefix_does_not(traffic):
+    rng, cards = np.random.default_rng(0), traffic["card_id"].dictionary_encode()
+    count = len(cards.dictionary)
+    emails = np.array([f"{number}@example.org" for number in range(count)], object)
+    emails[100:200], emails[200:500], emails[:5] = emails[600:700], "none@example.org", "ring@example.org"
+
+    def skewed(values):
+        weights = 1 / np.arange(1, values + 1) ** 0.8
+        return rng.choice(values, count, p=weights / weights.sum())
+
+    of_cards = {"email": emails, "issuer": skewed(300), "town": skewed(3_000), "zip": rng.integers(0, 1_500, count)}
+    texts = {name: pa.array(each.astype(str)).take(cards.indices) for name, each in of_cards.items()}
+    rows = with_column(traffic, "texts", pack_texts(texts, len(traffic)))
+    entities = BUILT_IN | {name: Entity.of(name) for name in (*texts, "absent")} | {"own": Entity.of("card", "zip")}
+    members = find_groups(Payments.of([rows], entities=entities)).members.to_pandas()
+
+    assert set(members.card_id) == set(cards.dictionary[:5].to_pylist())
+    assert set(zip(members.shared_entities, members.evidence, strict=True)) == {(1, "shares email ring@example.org")}

@@ -1,10 +1,12 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from fraudstream.investigation import past_cases as module
 from fraudstream.investigation.past_cases import past_cases
 from fraudstream.settings import Settings
 from fraudstream_retrainer.store.data_dir import DataDir
+from fraudstream_schemas.columns import pack_texts, with_columns
 from fraudstream_schemas.events import ANALYST_SOURCE
 from fraudstream_scorer.model.inputs import Inputs
 from tests.support.histories import add_day, at, report
@@ -71,3 +73,21 @@ def test_without_an_archive_or_any_outcome_there_are_no_cases(settings):
     add_day(history, 0)
     history.flush(1)
     assert past_cases(settings, INPUTS) is None
+
+
+def test_a_case_names_the_entities_that_it_shares_and_a_new_feature_does_not_sort_by_day(settings, history):
+    texts = pack_texts({"mail": pa.array(["a@example.org", "b@example.org", "a@example.org"])}, 3)
+    add_day(history, 20, rows=3, amount=[9_000.0] * 3, texts=texts, merchant_id=["m"] * 3)
+    rows = with_columns(history.rows(at(20)), {"email_count_1h": np.ones(3)})
+    history.transactions.add(rows)
+    report(history, 20, [0, 1], on_day=20.4)
+    history.flush(2)
+    inputs = Inputs(["amount", "email_count_1h"], [], {}, {"email": ("mail",)})
+    cases = past_cases(settings, inputs).nearest(rows[2:])
+
+    assert {case.transaction_id: case.shared for case in cases[:2]} == {
+        "20-0": ["merchant", "email"],
+        "20-1": ["merchant"],
+    }
+    by_amount = past_cases(settings, Inputs(["amount"], [], {})).nearest(rows[2:])
+    assert [case.distance for case in cases] == [case.distance for case in by_amount]

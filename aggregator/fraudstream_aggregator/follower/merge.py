@@ -45,7 +45,7 @@ class EventTimeMerge:
 
     def take(self, lagging: Collection[int], now_ms: int, backlog: bool = False) -> Array | None:
         """Removes and returns the rows that can go, in order. None passes the watermark of a `lagging` partition."""
-        times = {partition: _ordering_times(rows[:, TIME]) for partition, rows in self._queues.items()}
+        times = {partition: ordering_times(rows[:, TIME]) for partition, rows in self._queues.items()}
         # A partition that may be paused gives no more rows of its newest time, so those that it holds must go.
         self._watermarks |= {each: int(times[each][-1]) + (self.fullness(each) >= RESUME_BELOW) for each in times}
         in_grace_from = _ALWAYS
@@ -70,7 +70,7 @@ class EventTimeMerge:
         return np.concatenate(taken)[np.lexsort(np.hstack(keys))]
 
 
-def _ordering_times(times: Array) -> Array:
+def ordering_times(times: Array) -> Array:
     """Returns times that never fall. A date that is later than all of the next few is wrong, and holds up nothing."""
     following = np.append(times[1:], [_ALWAYS] * 8)
     for step in (1, 2, 4):

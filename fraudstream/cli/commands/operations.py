@@ -44,6 +44,17 @@ def explain(transaction_id: Annotated[str, typer.Argument(metavar="ID")], as_jso
         columns = ("transaction_id", "event_time", "amount", "merchant_id")
         result["earlier_payments"] = len(payments)
         result["latest"] = [{name: each.get(name) for name in columns} for each in payments[-_SHOWN_PAYMENTS:]]
+        entities = result.pop("entities")
+        result["entities"] = [
+            {"entity": name, "value": each["value"], "payments": each["payment_count"], "frauds": each["fraud_count"]}
+            for name, each in entities.items()
+        ]
+        result["latest_of_entities"] = [
+            {"entity": name, "listed_as": role, **{column: payment.get(column) for column in (*columns[:3], "card_id")}}
+            for name, each in entities.items()
+            for role, listed in (("earlier", each["earlier_payments"]), ("fraud", each["frauds"]))
+            for payment in listed[-_SHOWN_PAYMENTS:]
+        ]
         result["nearest_cases"] = [
             {
                 "nearest_past_case": case["transaction_id"],
@@ -51,10 +62,11 @@ def explain(transaction_id: Annotated[str, typer.Argument(metavar="ID")], as_jso
                 "amount": case["amount"],
                 "outcome": "fraud" if case["is_fraud"] else "genuine",
                 "distance": case["distance"],
+                "same": ", ".join(case["shared"]),
             }
             for case in result["nearest_cases"]
         ]
-        result["attributes"] = result["transaction"].pop("attributes", {})
+        result["attributes"] = result["transaction"].pop("attributes", {}) | result["transaction"].pop("texts", {})
         result["differences"] = [{"differs": name, **values} for name, values in result["differences"].items()]
     show(result, as_json)
 

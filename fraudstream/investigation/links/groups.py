@@ -10,16 +10,16 @@ from fraudstream.investigation.links.clustering import UNGROUPED, cluster_cards,
 from fraudstream.investigation.links.flows import Flows
 from fraudstream.investigation.links.matching import matching_links
 from fraudstream.investigation.links.payments import EncodedColumn, Payments, cards_per_column
-from fraudstream.investigation.links.sharing import device_links, merchant_links, rare_uses
+from fraudstream.investigation.links.sharing import device_links, linking_uses, merchant_links, rare_uses
 from fraudstream.investigation.links.significance import Links
 from fraudstream_schemas.columns import Array
 
-KINDS = ("matching_transactions", "shared_devices", "rare_merchants", "money_both_ways")
+KINDS = ("matching_transactions", "shared_devices", "rare_merchants", "money_both_ways", "shared_entities")
 _COUNTS = dict.fromkeys(KINDS, pa.int64())
 MEMBERS = pa.schema(
     {"card_id": pa.string(), "group": pa.int64(), "group_size": pa.int64(), "linked_cards": pa.int64()}
-    | _COUNTS
-    | {"balance": pa.float64(), "evidence": pa.string()}
+    | dict.fromkeys(KINDS[:-1], pa.int64())
+    | {"balance": pa.float64(), "evidence": pa.string(), KINDS[-1]: pa.int64()}
 )
 LINKS = pa.schema({"group": pa.int64(), "first": pa.string(), "second": pa.string()} | _COUNTS)
 # Each kind after the strongest adds its surprisal less this, since with several kinds one will often look odd.
@@ -36,19 +36,23 @@ class Groups:
 
 
 def find_groups(payments: Payments, min_cards: int = 3, max_cards: int = 100) -> Groups:
-    """Returns the groups. A merchant or device with over `max_cards` cards is public, and by itself links nobody."""
+    """Returns the groups. A merchant or key with over `max_cards` cards is public, and by itself links nobody."""
     cards = payments.card_count
     if cards < min_cards:
         return Groups(pa.RecordBatch.from_pylist([], MEMBERS), pa.RecordBatch.from_pylist([], LINKS))
     # In a small file, what a third of the cards use is public too.
     max_cards = min(max_cards, max(10, cards // 3))
     devices, rare, flows = payments.per_card(payments.devices.codes), rare_uses(payments, max_cards), Flows(payments)
+    keys = {
+        name: linking_uses(name, payments.per_card(each.codes), max_cards) for name, each in payments.entities.items()
+    }
     surprisals, counts = _combined(
         cards,
         matching_links(payments, max_cards),
         device_links(payments, devices, max_cards),
         merchant_links(payments, rare),
         flows.links(max_cards),
+        Links.decisive(sum((uses @ uses.T for uses in keys.values()), csr_array((cards, cards)))),
     )
     groups = _numbered_by_size(cluster_cards(surprisals, min_cards))
     inside = (groups[surprisals.row] == groups[surprisals.col]) & (groups[surprisals.row] != UNGROUPED)
@@ -64,14 +68,22 @@ def find_groups(payments: Payments, min_cards: int = 3, max_cards: int = 100) ->
     device_sizes, merchant_sizes = cards_per_column(devices), cards_per_column(payments.merchant_counts)
     shared_devices = _shared_names(payments.devices, devices, device_sizes, groups, members, max_cards)
     shared_merchants = _shared_names(payments.merchants, rare, merchant_sizes, groups, members, max_cards)
+    shared_keys = {
+        name: _shared_names(payments.entities[name], uses, cards_per_column(uses), groups, members, max_cards)
+        for name, uses in keys.items()
+    }
+    of_keys = [
+        [f"shares {name} {each[row]}" for name, each in shared_keys.items() if each[row]] for row in range(len(members))
+    ]
     columns = [
         ids.take(members),
         groups[members],
         np.bincount(groups[members])[groups[members]],
         np.bincount(ends, minlength=cards)[members],
-        *most[members].T,
+        *most[members, :-1].T,
         pa.array(balances, mask=np.isnan(balances)),
-        list(map(_evidence_text, most[members].tolist(), shared_devices, shared_merchants)),
+        list(map(_evidence_text, most[members].tolist(), shared_devices, shared_merchants, of_keys)),
+        most[members, -1],
     ]
     return Groups(pa.record_batch(columns, schema=MEMBERS), links)
 
@@ -99,7 +111,7 @@ def _numbered_by_size(groups: Array) -> Array:
 def _shared_names(
     ids: EncodedColumn, uses: csr_array, sizes: Array, groups: Array, members: Array, max_cards: int
 ) -> list[str]:
-    """Lists the devices or merchants that each member shares with its group, the most exclusive first."""
+    """Lists the devices, merchants or other keys that each member shares with its group, the most exclusive first."""
     rows, used = uses[members].nonzero()
     keys = groups[members][rows] * uses.shape[1] + used
     _, key_of, within = np.unique(keys, return_inverse=True, return_counts=True)
@@ -111,11 +123,12 @@ def _shared_names(
     return [", ".join(each[:_MAX_NAMED]) + (" and more" if len(each) > _MAX_NAMED else "") for each in listed]
 
 
-def _evidence_text(counts: list[int], devices: str, merchants: str) -> str:
+def _evidence_text(counts: list[int], devices: str, merchants: str, of_keys: list[str]) -> str:
     sentences = (
         f"paid alike with another card on {counts[0]} occasions",
         f"shares device {devices}",
         f"shares rare merchants {merchants}",
         "money goes out and comes back",
+        "; ".join(of_keys),
     )
     return "; ".join(sentence for sentence, count in zip(sentences, counts, strict=True) if count)

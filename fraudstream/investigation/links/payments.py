@@ -1,6 +1,6 @@
 """Encodes payments as columns of integers, which is all that the search for links needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,11 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
+from fraudstream_aggregator.features.entities import BUILT_IN, Entity
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_schemas.columns import ROWS, Array, times_ms, to_numpy
+from fraudstream_schemas.columns import ROWS, Array, one_batch, times_ms, to_numpy
 
 COLUMNS = ["transaction_id", "event_time", "amount", "card_id", "merchant_id", "device_id", "is_fraud"]
 MISSING = -1
+_ENTITY = "entity "
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,23 @@ class Payments:
     merchants: EncodedColumn
     devices: EncodedColumn
     is_fraud: Array
+    # The values of each further entity, by its name.
+    entities: dict[str, EncodedColumn]
 
     @classmethod
-    def of(cls, parts: Iterable[pa.RecordBatch | pa.Table], tokens: CardTokens | None = None) -> "Payments":
-        tables = [pa.table(part.select([name for name in COLUMNS if name in part.schema.names])) for part in parts]
+    def of(
+        cls,
+        parts: Iterable[pa.RecordBatch | pa.Table],
+        tokens: CardTokens | None = None,
+        entities: Mapping[str, Entity] = {},
+    ) -> "Payments":
+        # No two cards share a key that includes the card.
+        others = {
+            name: each
+            for name, each in entities.items()
+            if each not in BUILT_IN.values() and "card_id" not in each.fields
+        }
+        tables = [_needed_columns(pa.table(part), others) for part in parts]
         rows = pa.concat_tables([ROWS.empty_table().select(COLUMNS), *tables], promote_options="default")
         rows = rows.filter(pc.not_equal(rows["card_id"], ""))
         ids = EncodedColumn.of(rows["transaction_id"]).codes
@@ -54,7 +69,11 @@ class Payments:
             # A transfer names the card that it goes to by its number.
             merchants = EncodedColumn(merchants.codes, tokens.resolve_payees(merchants.texts, cards.texts))
         cents = np.round(to_numpy(rows["amount"]) * 100).astype(np.int64)
-        return cls(times_ms(rows), cents, cards, merchants, devices, to_numpy(rows["is_fraud"].fill_null(False)))
+        is_fraud = to_numpy(rows["is_fraud"].fill_null(False))
+        encoded = {
+            name: EncodedColumn.of(rows[_ENTITY + name]) for name in others if _ENTITY + name in rows.schema.names
+        }
+        return cls(times_ms(rows), cents, cards, merchants, devices, is_fraud, encoded)
 
     def __len__(self) -> int:
         return len(self.times)
@@ -75,6 +94,14 @@ class Payments:
         table = csr_array((values[known], (self.cards.codes[known], keys[known])), shape)
         table.eliminate_zeros()
         return table
+
+
+def _needed_columns(rows: pa.Table, entities: Mapping[str, Entity]) -> pa.Table:
+    needed = rows.select([name for name in COLUMNS if name in rows.schema.names])
+    batch = one_batch(rows) if entities else None
+    for name, entity in entities.items():
+        needed = needed.append_column(_ENTITY + name, entity.values(batch))
+    return needed
 
 
 def rows_by_card(cards: Array, card_count: int) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Links cards that share a device, or merchants which few others use."""
+"""Links cards that share a device or another personal key, or merchants which few others use."""
 
 import logging
 
@@ -14,6 +14,11 @@ from fraudstream_schemas.time import DAY_MS
 log = logging.getLogger(__name__)
 # If devices with n cards are at least this common, per card and in all, then n + 1 cards may be one household.
 _HOUSEHOLD_SHARE, _MIN_HOUSEHOLDS = 0.01, 10
+# An entity names a place or a product, and not a person, if over this share of its uses are of values with three cards
+# or more.
+_MAX_SHARED = 0.25
+# Values with three cards are taken for innocent if there are this many, and this share of those with two.
+_MIN_TRIPLES, _TRIPLE_SHARE = 3, 0.05
 # Only so many of a card's merchants count as rare. The others show who its neighbours are.
 _RARE_PER_CARD = 10
 _MIN_CUSTOMER_SIMILARITY = 0.4
@@ -151,3 +156,18 @@ def device_links(payments: Payments, uses: csr_array, max_cards: int) -> Links:
     is_decisive = np.isin(pairs.row.astype(np.int64) * cards + pairs.col, first.astype(np.int64) * cards + second)
     rarity = np.log(cards**2 / 2 / max(1, int(np.sum(~is_decisive))))
     return Links(pairs.row, pairs.col, pairs.data, np.where(is_decisive, DECISIVE, rarity))
+
+
+def linking_uses(name: str, uses: csr_array, max_cards: int) -> csr_array:
+    """Returns, as cards by an entity's values, the uses of those that far more cards share than is usual for it."""
+    sizes, innocent = cards_per_column(uses), 2
+    private = sizes[sizes <= max_cards]
+    doubles, triples = (np.count_nonzero(sizes == size) for size in (2, 3))
+    if private[private > 2].sum() > _MAX_SHARED * private.sum():
+        log.info("Cards commonly share their %s, so it links none.", name)
+        innocent = max_cards
+    elif doubles >= triples >= max(_MIN_TRIPLES, _TRIPLE_SHARE * doubles):
+        # Families and postcodes come in every size up to their largest. A ring stands apart from those.
+        for size in np.unique(private).tolist():
+            innocent = size if innocent < size <= 2 * innocent else innocent
+    return csr_array(uses.multiply((sizes > innocent) & (sizes <= max_cards)) != 0, dtype=np.float64)
