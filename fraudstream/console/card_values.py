@@ -9,6 +9,7 @@ from fraudstream.console.errors import RequestError
 from fraudstream.console.redaction import card_pattern, looks_like_a_card, redacted
 from fraudstream_core.pan.masking import STARS
 from fraudstream_core.pan.tokens import CardTokens
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_scorer.rules.card_numbers import tests_leading_digits, tokenised_condition
 
 # A token, with at most an id's prefix before it and a card's sequence number after it.
@@ -35,7 +36,7 @@ def stored_values(field: str, values: pa.Array, tokens: CardTokens, not_card_num
         if is_bad.true_count:
             raise error(f"{where.format(pc.index(is_bad, True).as_py() + 1)} {problem}")
 
-    if not field.endswith("_id"):
+    if not (field.endswith("_id") or field.startswith(ATTRIBUTE_PREFIX)):
         reject(has_number, "holds a card's number. Give that as the text of card_id, merchant_id or device_id.")
     if has_number.true_count:
         has_more = pc.and_(has_number, _has_extra_text(field, stored))
@@ -60,7 +61,7 @@ def checked_condition(condition: str, tokens: CardTokens, not_card_numbers: bool
         return stored_values(field, values, tokens, not_card_numbers, "A value of the rule")[0].as_py()
 
     if tests_leading_digits(condition) and tokens.makes_tokens():
-        raise RequestError("A card's token keeps only its last four digits. Send the issuer's prefix as an attribute.")
+        raise RequestError("A card's token keeps only its last four digits. Test bin, the issuer's prefix.")
     return tokenised_condition(condition, stored)
 
 

@@ -34,5 +34,5 @@ class Console:
         self.registry = DataDir(kafka.settings.home).registry
         self.health = HealthChecks(kafka, database, self.registry)
         self.case_context = CaseContextLoader(kafka.settings)
-        self.lookup = PaymentLookup(kafka.settings, lambda: kafka.settings.feature_set.entities)
+        self.lookup = PaymentLookup(kafka.settings, self.rules.language.entities)
         migrate(database, self.uploads.folder, self.tokens)

@@ -29,7 +29,7 @@ app.add_typer(lists, name="lists", help="Manage the block and allow lists.")
 
 Condition = Annotated[str, typer.Argument(help="Such as 'card_count_1h > 5 and amount < 2'.")]
 Values = Annotated[list[str] | None, typer.Argument(help="Cards, or values of another field.")]
-Field = Annotated[str, typer.Option(help="card_id, merchant_id, device_id, country, or another text field.")]
+Field = Annotated[str, typer.Option(help="A text field such as device_id, an entity, or attributes.NAME.")]
 ValuesFile = Annotated[Path | None, typer.Option("--file", help="More values, one on each line.")]
 NotCardNumbers = Annotated[
     bool, typer.Option("--not-card-numbers", help="Take ids that look like mistyped card numbers.")
@@ -84,6 +84,7 @@ def preview_rule(condition: Condition, as_json: AsJson = False) -> None:
         raise BadFile(f"The rule is valid, but {settings.home} has no archive to try it on. The retrainer keeps one.")
     shares = {name: share for name, share in asdict(result).items() if name != "by_day" and isinstance(share, dict)}
     figures = {"period": result.period, "transactions": result.transactions, "unscored": result.unscored}
+    figures |= {"computed": result.computed} if result.computed else {}
     show(figures | {"precision": result.precision, "outcome": shares}, as_json)
 
 
@@ -124,9 +125,9 @@ def list_rules(as_json: AsJson = False) -> None:
     """List the rules."""
     with _stores() as (store, _):
         published = store.read()
-    listed = {"version": published.version, "rules": list(map(_listed, published.rules.values()))}
-    if published.approvals.required:
-        listed["proposed"] = [_listed(each.rule) for each in published.approvals.proposals]
+        listed = {"version": published.version, "rules": [_listed(store, each) for each in published.rules.values()]}
+        if published.approvals.required:
+            listed["proposed"] = [_listed(store, each.rule) for each in published.approvals.proposals]
     show(listed, as_json)
 
 
@@ -168,7 +169,8 @@ def show_entries(
     with _stores() as (rule_store, store):
         published = rule_store.read()
         _, found = store.search(published.entries, search)
-    show({"version": published.version, "count": len(found), "entries": found[:limit].to_pylist()}, as_json)
+        entries = store.shown(found[:limit])
+    show({"version": published.version, "count": len(found), "entries": entries}, as_json)
 
 
 @contextmanager
@@ -193,8 +195,9 @@ def _stores() -> Iterator[tuple["RuleStore", "ListStore"]]:
         yield RuleStore(publisher := Publisher(kafka, database)), ListStore(publisher)
 
 
-def _listed(rule: "Rule") -> dict[str, object]:
-    return {name: getattr(rule, name) for name in ("name", "condition", "action", "shadow", "author")}
+def _listed(store: "RuleStore", rule: "Rule") -> dict[str, object]:
+    condition, author = store.values.revealed_all([rule.condition, rule.author])
+    return {"name": rule.name, "condition": condition, "action": rule.action, "shadow": rule.shadow, "author": author}
 
 
 def _show_published(published: "Published", as_json: bool) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream.console.cases.background_cache import BackgroundCache
+from fraudstream.investigation.known_features import known_features
 from fraudstream.investigation.links.groups import Groups, find_groups
 from fraudstream.investigation.links.payments import Payments
 from fraudstream.investigation.past_cases import PastCase, PastCases, past_cases
@@ -86,7 +87,8 @@ def _load_groups(settings: Settings) -> Groups | None:
             archive.restrict(days, rows_left)
             parts.append(archive.read(day))
             rows_left -= len(parts[-1])
-    return find_groups(Payments.of(parts, CardTokens(settings.cards, settings.home))) if parts else None
+    tokens, entities = CardTokens(settings.cards, settings.home), known_features(settings).entities
+    return find_groups(Payments.of(parts, tokens, entities)) if parts else None
 
 
 def _group_of(groups: Groups, card_id: str | None) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

@@ -2,18 +2,21 @@
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream.console.card_values import safe_search_text, stored_values
+from fraudstream.console.card_values import safe_search_text
 from fraudstream.console.errors import Conflict, Forbidden, NotFound, RequestError, TooLarge, require_unchanged
 from fraudstream.console.rules.publisher import Change, Published, Publisher, require_one_of
 from fraudstream_core.pan.tokens import abbreviate_token
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS, TIME
+from fraudstream_schemas.columns import TEXT_FIELDS, TIME
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import Duration, wall_clock_ms
+from fraudstream_scorer.rules.fields import TextField
+from fraudstream_scorer.rules.hashing import HASH, is_hashed
 from fraudstream_scorer.rules.lists import ENTRIES, LIST_NAMES
 from fraudstream_scorer.rules.store import RuleSet, list_records
 
@@ -33,11 +36,23 @@ def entry_state(entry: Mapping[str, Any]) -> dict[str, str]:
 class ListStore:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher, self._tokens = publisher, publisher.tokens
+        self._language, self._values = publisher.language, publisher.values
 
     def search(self, entries: pa.Table, typed: str) -> tuple[str, pa.Table]:
         """Returns the search with its card numbers tokenised, and the list entries that contain it."""
-        text = safe_search_text(typed, self._tokens, lambda text: len(_containing(entries, text)) > 0)
-        return text, _containing(entries, text)
+        text = safe_search_text(typed, self._tokens, lambda text: len(self._containing(entries, text)) > 0)
+        return text, self._containing(entries, text)
+
+    def entries_of(self, field: TextField, value: str) -> list[dict[str, Any]]:
+        """Returns the entries of one value as payments have it, in the form of `shown`."""
+        entries = self._publisher.read().entries
+        return self.shown(entries.filter(_holds(entries, field.name, self._values.forms(pa.array([value])))))
+
+    def shown(self, entries: pa.Table) -> list[dict[str, Any]]:
+        """Returns the entries as people know them, with their entities' names and what was typed for each hash."""
+        columns, names = entries.to_pydict(), cache(self._language.field_name)
+        columns |= {name: self._values.revealed_all(columns[name]) for name in ("value", "note", "author")}
+        return pa.table(columns | {"field": list(map(names, columns["field"]))}, ENTRIES).to_pylist()
 
     def add_entries(
         self,
@@ -58,14 +73,22 @@ class ListStore:
         require_one_of("list", name, LIST_NAMES)
         if len(note) > MAX_TEXT_LENGTH:
             raise TooLarge(f"A note has at most {MAX_TEXT_LENGTH} characters")
-        listed = _distinct(stored_values(field, _lines(field, values), self._tokens, not_card_numbers, "Line {}"))
         expiry = pa.scalar(wall_clock_ms() + _ttl_ms(ttl) if ttl else None, TIME)
-        same = {"list": name, "field": field, "expires_at": expiry, "note": self._tokens.masked(note), "author": by}
+        text_field, plain = self._read(field, values, not_card_numbers)
+        field, listed = text_field.name, self._values.stored(text_field, plain)
+        note, author = self._values.hidden(self._tokens.masked(note), text_field), self._values.user(by)
+        same = {"list": name, "field": field, "expires_at": expiry, "note": note, "author": author}
+        label = self._language.field_name(field)
 
         def build(before: RuleSet) -> Change:
-            if before.approvals.required and name == "block" and _is_shared_by_many(field):
-                raise Forbidden(f"Blocking by {field} declines as widely as a rule. Write one, for a second admin.")
+            if before.approvals.required and name == "block" and self._language.is_shared_by_many(text_field, plain):
+                raise Forbidden(f"Blocking by {label} declines as widely as a rule. Write one, for a second admin.")
             entries = before.entries.filter(_outlasts(before.entries, pa.scalar(wall_clock_ms(), TIME)))
+            if listed is not plain:
+                # Earlier entries of these values may be in clear.
+                hashed = listed.take(pc.index_in(entries["value"], plain))
+                stored = pc.if_else(_holds(entries, field, plain), hashed, entries["value"])
+                entries = entries.set_column(ENTRIES.get_field_index("value"), "value", stored)
             present = entries.filter(_holds(entries, field, listed))
             longer = present.filter(_outlasts(present, expiry)) if ttl and not replace else present[:0]
             if len(opposed := longer.filter(pc.field("list") != name)):
@@ -83,25 +106,49 @@ class ListStore:
                 "Taken off the other list": present.filter(pc.field("list") != name)["value"],
                 "Left as it was, listed for longer": longer["value"],
             }
-            return _change(before, after, f"added to the {name} list", field, effects)
+            return _change(before, after, f"added to the {name} list", label, effects)
 
         return self._publisher.publish(by, build)
 
     def remove_entries(self, field: str, values: Collection[str], by: str, seen: Mapping[str, str] = {}) -> Published:
         """Takes the values off the lists. `seen` is the `entry_state` that a page showed for the one value."""
-        listed = _distinct(self._tokens.tokenise_column(field, _lines(field, values)))
+        text_field, plain = self._read(field, values, None)
+        listed = self._values.forms(plain)
 
         def build(before: RuleSet) -> Change:
-            removed = before.entries.filter(is_removed := _holds(before.entries, field, listed))
+            removed = before.entries.filter(is_removed := _holds(before.entries, text_field.name, listed))
             require_unchanged(seen, entry_state(removed[:1].to_pylist()[0]) if len(removed) else {})
             if not len(removed):
-                raise NotFound(f"No list holds {field} {_named(listed)}")
+                raise NotFound(f"No list holds {field} {_named(plain)}")
             by_list = {name: removed.filter(pc.field("list") == name)["value"] for name in LIST_NAMES}
             effects = {f"Taken off the {name} list": values for name, values in by_list.items()}
             after = before.entries.filter(pc.invert(is_removed))
             return _change(before, after, "removed from the lists", field, effects)
 
         return self._publisher.publish(by, build)
+
+    def _read(self, field: str, values: Collection[str], not_card_numbers: bool | None) -> tuple[TextField, pa.Array]:
+        """Returns the field and its distinct values as payments have them. `not_card_numbers` is None for a removal."""
+        if field not in TEXT_FIELDS:
+            # It may be an entity of the live model.
+            self._publisher.read()
+        text_field, lines = (
+            self._language.field(field, adding=not_card_numbers is not None),
+            pa.array(values, pa.string()),
+        )
+        limit = (MAX_TEXT_LENGTH + 1) * len(text_field.entity.fields) - 1
+        if (too_long := pc.greater(pc.utf8_length(lines), limit)).true_count:
+            raise TooLarge(f"Line {pc.index(too_long, True).as_py() + 1} is longer than {limit} characters")
+        return text_field, _distinct(self._language.values(text_field, lines, not_card_numbers))
+
+    def _containing(self, entries: pa.Table, text: str) -> pa.Table:
+        found, hashed = (
+            pc.match_substring(entries["value"], text, ignore_case=True),
+            is_hashed(entries["value"].combine_chunks()),
+        )
+        if text and hashed.true_count and not HASH.fullmatch(text):
+            found = pc.if_else(hashed, pc.is_in(entries["value"], self._values.containing(text)), found)
+        return entries.filter(found)
 
 
 def _change(before: RuleSet, after: pa.Table, action: str, field: str, effects: Mapping[str, pa.Array]) -> Change:
@@ -110,19 +157,6 @@ def _change(before: RuleSet, after: pa.Table, action: str, field: str, effects: 
     detail = "\n".join(f"{effect}: {field} {', '.join(values.to_pylist())}" for effect, values in effects.items())
     summary = " ".join(f"{effect}: {_named(values)}." for effect, values in effects.items())
     return Change(list_records(before.version + 1, after), action, detail, summary)
-
-
-def _is_shared_by_many(field: str) -> bool:
-    return field.startswith(ATTRIBUTE_PREFIX) or (field in (*TEXT_FIELDS, "bin") and not field.endswith("_id"))
-
-
-def _lines(field: str, values: Collection[str]) -> pa.Array:
-    """Checks the field and each value's length. Blank values stay, so that an error gives the right line number."""
-    require_one_of("field", field, TEXT_FIELDS)
-    lines = pa.array(values, pa.string())
-    if (too_long := pc.greater(pc.utf8_length(lines), MAX_TEXT_LENGTH)).true_count:
-        raise TooLarge(f"Line {pc.index(too_long, True).as_py() + 1} is longer than {MAX_TEXT_LENGTH} characters")
-    return lines
 
 
 def _distinct(values: pa.Array) -> pa.Array:
@@ -137,10 +171,6 @@ def _ttl_ms(ttl: str) -> int:
         return Duration(ttl).ms
     except ValueError as error:
         raise RequestError(str(error)) from error
-
-
-def _containing(entries: pa.Table, text: str) -> pa.Table:
-    return entries.filter(pc.match_substring(entries["value"], text, ignore_case=True))
 
 
 def _holds(entries: pa.Table, field: str, values: pa.Array) -> pa.ChunkedArray:

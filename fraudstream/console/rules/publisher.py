@@ -9,6 +9,8 @@ from fraudstream.console.auth import audit
 from fraudstream.console.db.database import Database
 from fraudstream.console.errors import Conflict, RequestError
 from fraudstream.console.redaction import redacted
+from fraudstream.console.rules.hashed_values import HashedValues
+from fraudstream.console.rules.language import RuleLanguage
 from fraudstream.settings import Settings
 from fraudstream_core.control.index import key_of
 from fraudstream_core.control.records import control_records
@@ -18,7 +20,7 @@ from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_schemas.control import Approvals, ControlRecord, Lists, Rules
 from fraudstream_scorer.rules.store import RuleSet, rules_transaction
 
-_KEYS = ("rules/", Lists.KEY, Approvals.KEY)
+_KEYS = ("rules/", "release/", Lists.KEY, Approvals.KEY)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Publisher:
     def __init__(self, kafka: Kafka[Settings], database: Database) -> None:
         self.kafka, self.tokens = kafka, checked_tokens(kafka)
         self._database, self._lock = database, Lock()
+        self.values = HashedValues(self.tokens, database)
+        self.language = RuleLanguage(kafka.settings, self.tokens, self.values)
         # The last that was read, and the control topic's end offsets just before.
         self._cached: tuple[RuleSet, dict[int, int]] | None = None
 
@@ -53,6 +57,7 @@ class Publisher:
                 is_new_topic = ends[0] < cached[1][0]
                 cached = None if is_new_topic or any(key_of(each).startswith(_KEYS) for each in newer) else cached
         self._cached = current = cached[0] if cached else RuleSet.read(self.kafka), ends
+        self.language.follow(current[0])
         return current[0]
 
     def publish(self, by: str, build: Callable[[RuleSet], Change]) -> Published:
@@ -63,11 +68,15 @@ class Publisher:
                 output.add(control_records(self.kafka, change.records))
         except Fenced as error:
             raise Conflict("Someone else changed the rules or lists at the same moment. Try again.") from error
+        except RequestError as error:
+            error.args = (self.values.revealed(str(error)),)
+            raise
+        by, detail, summary = self.values.revealed_all([by, change.detail, change.summary])
         versions = [record.version for record in change.records if isinstance(record, Rules | Lists)]
-        detail = redacted(change.detail, self.tokens) + "".join(f" (version {each})" for each in versions)
+        detail = redacted(detail, self.tokens) + "".join(f" (version {each})" for each in versions)
         with self._database.writing() as connection:
             audit.record(connection, by, change.action, detail)
-        return Published(max(versions, default=before.version), change.summary)
+        return Published(max(versions, default=before.version), summary)
 
 
 def require_one_of(what: str, choice: str, choices: Collection[str]) -> None:

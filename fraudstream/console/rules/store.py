@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from fraudstream.console.auth.roles import SHELL
-from fraudstream.console.card_values import checked_condition
 from fraudstream.console.errors import Conflict, Forbidden, NotFound, RequestError, TooLarge, require_unchanged
 from fraudstream.console.rules.publisher import Change, Published, Publisher, require_one_of
-from fraudstream_schemas.control import Approvals, Proposal, Rule, Rules
+from fraudstream_schemas.control import Approvals, FeatureRequest, Proposal, Rule, Rules
 from fraudstream_schemas.events import ACTIONS
-from fraudstream_scorer.rules.conditions import Conditions
-from fraudstream_scorer.rules.hashing import TextHasher
 from fraudstream_scorer.rules.store import RuleSet
+from fraudstream_scorer.rules.syntax import BadRule
 
 MAX_RULES = 200
 
@@ -23,6 +22,7 @@ class RuleStore:
 
     def __init__(self, publisher: Publisher) -> None:
         self._publisher, self._tokens, self.read = publisher, publisher.tokens, publisher.read
+        self.language, self.values = publisher.language, publisher.values
 
     def state(self, rule: Rule | None) -> dict[str, str]:
         """Returns what a page shows of a rule, for `require_unchanged`."""
@@ -43,19 +43,20 @@ class RuleStore:
         if self._tokens.masked(rule.name) != rule.name:
             raise RequestError("A rule's name is on every decision that it makes, so it cannot hold a card number")
         require_one_of("action", rule.action, ACTIONS)
+        rule = replace(rule, author=self.values.user(rule.author))
 
         def build(before: RuleSet) -> Change:
             require_unchanged(seen, self.state(old := before.rules.get(replacing)))
-            return _put_or_propose(before, self._checked(rule, not_card_numbers), old)
+            return _put_or_propose(before, self._checked(before, rule, old, not_card_numbers), old)
 
         return self._publisher.publish(rule.author, build)
 
     def set_mode(self, name: str, shadow: bool, by: str, seen: Mapping[str, str] = {}) -> Published:
         def build(before: RuleSet) -> Change:
             old = self._unchanged_rule(before, name, seen)
-            rule = replace(old, shadow=shadow, author=by)
+            rule = replace(old, shadow=shadow, author=self.values.user(by))
             # Even a rule that would be refused today can be taken out of force.
-            return _put_or_propose(before, rule if shadow else self._checked(rule, not_card_numbers=True), old)
+            return _put_or_propose(before, rule if shadow else self._checked(before, rule, old), old)
 
         return self._publisher.publish(by, build)
 
@@ -70,10 +71,11 @@ class RuleStore:
     def approve(self, name: str, by: str, seen: Mapping[str, str] = {}) -> Published:
         def build(before: RuleSet) -> Change:
             proposal = self._unchanged_proposal(before, name, seen)
-            _require_second_admin(proposal.rule.author, by)
+            _require_second_admin(proposal.rule.author, self.values.user(by))
             if (old := proposal.replaces) and self.state(old) != self.state(before.rules.get(old.name)):
                 raise Conflict(f"The rule {old.name} has changed since this was proposed. Reject it, and propose anew.")
-            put = _put(before, self._checked(proposal.rule, not_card_numbers=True), old and before.rules[old.name])
+            old = old and before.rules[old.name]
+            put = _put(before, self._checked(before, proposal.rule, old), old)
             detail = f"{put.detail}; proposed by {proposal.rule.author}"
             return Change([*put.records, _without(before.approvals, name)], "approved a rule", detail, put.summary)
 
@@ -82,7 +84,7 @@ class RuleStore:
     def reject(self, name: str, by: str, seen: Mapping[str, str] = {}) -> Published:
         def build(before: RuleSet) -> Change:
             rule = self._unchanged_proposal(before, name, seen).rule
-            verb = "withdrew" if rule.author == by else "rejected"
+            verb = "withdrew" if rule.author == self.values.user(by) else "rejected"
             records = [_without(before.approvals, name)]
             return Change(records, f"{verb} a proposed rule", _described(rule), f"You {verb} the proposal {name}.")
 
@@ -97,18 +99,26 @@ class RuleStore:
                 return Change([approvals], "required approval", "", "A rule that declines needs a second admin.")
             if before.approvals.required and not before.approvals.ending_by:
                 summary = "Approval stays required until a second admin agrees."
-                return Change([replace(approvals, ending_by=by)], "asked to end approval", "", summary)
+                return Change(
+                    [replace(approvals, ending_by=self.values.user(by))], "asked to end approval", "", summary
+                )
             if asked_by := before.approvals.ending_by:
-                _require_second_admin(asked_by, by)
+                _require_second_admin(asked_by, self.values.user(by))
             detail = f"as {asked_by} asked" if asked_by else ""
             return Change([Approvals()], "ended approval", detail, "A rule that declines needs no second admin.")
 
         return self._publisher.publish(by, build)
 
-    def _checked(self, rule: Rule, not_card_numbers: bool) -> Rule:
-        rule = replace(rule, condition=checked_condition(rule.condition, self._tokens, not_card_numbers))
-        Conditions(TextHasher(bytes)).add(rule.condition, self._publisher.kafka.settings.feature_set)
-        return rule
+    def _checked(self, before: RuleSet, rule: Rule, old: Rule | None, not_card_numbers: bool = True) -> Rule:
+        """Returns the rule as it is stored. With the `old` one's condition, it keeps its entities and time zone."""
+        others = [each for each in before.rules.values() if each != old]
+        if old:
+            as_before = replace(rule, features=old.features or FeatureRequest(()))
+            with suppress(BadRule):
+                kept = self.language.checked(as_before, others, not_card_numbers)
+                if old.condition in (rule.condition, kept.condition):
+                    return kept
+        return self.language.checked(rule, others, not_card_numbers)
 
     def _unchanged_rule(self, before: RuleSet, name: str, seen: Mapping[str, str]) -> Rule:
         require_unchanged(seen, self.state(before.rules.get(name)))

@@ -39,6 +39,7 @@ def render(request: Request, template: str, error: Exception | None = None, **va
         "pages": request.app.state.pages,
         "error": console.tokens.masked(str(error or "")),
         "status": status,
+        "revealed": console.rules.values.revealed,
         "now_ms": wall_clock_ms(),
     }
     return HTMLResponse(_templates().get_template(f"{template}.html").render(common | values), status, _headers())

@@ -3,7 +3,6 @@
 from datetime import UTC, date, datetime
 from typing import Annotated, Literal
 
-import pyarrow.compute as pc
 from fastapi import APIRouter, Query, Response
 
 from fraudstream.console.auth.access import Analyst, RequestContext
@@ -19,6 +18,7 @@ from fraudstream_aggregator.features.entities import CARD, DEVICE, Entity
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import DAY_MS, to_ms
+from fraudstream_scorer.rules.fields import TextField
 
 router = APIRouter()
 
@@ -105,8 +105,7 @@ def choose_day(ctx: Analyst, kind: str, value: Value) -> Response:
 @router.get("/entities/{kind}/lists")
 def list_entries(ctx: Analyst, kind: str, value: Value) -> Response:
     """The entity's page loads this part afterwards, so that it opens while Kafka is slow or away."""
-    is_its = (pc.field("field") == "+".join(_entity(ctx, kind).fields)) & (pc.field("value") == value)
-    entries = ctx.console.rules.read().entries.filter(is_its).to_pylist()
+    entries = ctx.console.lists.entries_of(TextField.of(_entity(ctx, kind)), value)
     return render(ctx.request, "entity_lists", entries=entries)
 
 
@@ -118,7 +117,7 @@ def block(ctx: Analyst, kind: str, value: Value) -> Response:
     with ctx.console.database.reading() as connection:
         if not (stored := search.stored_value(ctx.console, connection, entity, value)):
             raise NotFound(f"No payment is known with this {kind}")
-    field, lasting, note = "+".join(entity.fields), ctx.field("lasting"), ctx.field("note")
+    field, lasting, note = TextField.of(entity).name, ctx.field("lasting"), ctx.field("note")
     published = ctx.console.lists.add_entries("block", field, [stored], lasting, note, ctx.user.name, True)
     return Done(page_of(ctx.request) or search.entity_address(kind, stored), published.summary)
 

@@ -81,7 +81,7 @@ def _unchanged_releases(ctx: RequestContext) -> ReleaseHistory:
 
 
 def _by_whom(ctx: RequestContext) -> str:
-    return f"by {ctx.user.name} at {to_datetime(wall_clock_ms()):%Y-%m-%d %H:%M:%S}"
+    return f"by {ctx.console.rules.values.user(ctx.user.name)} at {to_datetime(wall_clock_ms()):%Y-%m-%d %H:%M:%S}"
 
 
 def _audited(ctx: RequestContext, action: str, detail: str, history: ReleaseHistory) -> Response:

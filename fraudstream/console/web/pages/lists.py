@@ -9,7 +9,6 @@ from fraudstream.console.rules.lists import entry_state
 from fraudstream.console.sync import counters
 from fraudstream.console.web.forms import Done, once, page_of, seen
 from fraudstream.console.web.rendering import redirect, render
-from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.limits import MAX_TEXT_LENGTH
 from fraudstream_schemas.time import to_datetime, wall_clock_ms
 
@@ -30,11 +29,11 @@ def lists_page(ctx: Analyst, q: str = "") -> Response:
         "lists",
         sizes={each["values"]: each["counts"] for each in entries["list"].value_counts().to_pylist()},
         hits=hits,
-        entries=found[:_LISTED_ENTRIES].to_pylist(),
+        entries=ctx.console.lists.shown(found[:_LISTED_ENTRIES]),
         entry_state=entry_state,
         found=len(found),
         search=search,
-        fields=TEXT_FIELDS,
+        fields=ctx.console.rules.language.list_fields(),
         now=to_datetime(wall_clock_ms()),
     )
 

@@ -6,16 +6,14 @@ import msgspec
 from fastapi import APIRouter, Response
 
 from fraudstream.console.auth.access import Admin, Analyst, RequestContext
-from fraudstream.console.card_values import checked_condition
+from fraudstream.console.rules.language import read_condition
 from fraudstream.console.rules.preview import preview
 from fraudstream.console.sync import counters
 from fraudstream.console.web import plots
 from fraudstream.console.web.forms import Done, once, seen
 from fraudstream.console.web.rendering import render
-from fraudstream_schemas.columns import TEXT_FIELDS
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.events import Action
-from fraudstream_scorer.rules.conditions import NUMBER_FIELDS
 from fraudstream_scorer.rules.syntax import MAX_CONDITION_LENGTH
 
 router = APIRouter()
@@ -29,9 +27,11 @@ def rules_page(ctx: Analyst, edit: str = "") -> Response:
 @router.post("/rules/preview")
 def preview_rule(ctx: Analyst) -> Response:
     draft, tokens = _draft(ctx), ctx.console.tokens
-    condition = checked_condition(draft.condition, tokens, ctx.not_card_numbers)
+    ctx.console.rules.read()
+    known, settings = ctx.console.rules.language.known(), ctx.console.settings
+    condition, _ = read_condition(draft.condition, known, settings, tokens, ctx.not_card_numbers)
     draft = msgspec.structs.replace(draft, name=tokens.masked(draft.name), condition=condition)
-    result = preview(ctx.console.settings, condition)
+    result = preview(settings, condition, known)
     chart = result and plots.daily("Matches a day", result.by_day)
     return _page(ctx, draft, ctx.field("editing"), preview=result, chart=chart)
 
@@ -97,7 +97,7 @@ def _page(ctx: RequestContext, draft: Rule | None, editing: str, **preview_value
         # A preview passes on what its form had seen, so that it cannot make an old draft look new.
         edited_state=seen(ctx) or store.state(edited),
         not_card_numbers=ctx.not_card_numbers,
-        names=[*NUMBER_FIELDS, *TEXT_FIELDS, *ctx.console.settings.features.names],
+        names=store.language.names(),
         max_condition_length=MAX_CONDITION_LENGTH,
         **preview_values,
     )
