@@ -18,9 +18,7 @@ from benchmarks.streaming.models import Models
 from benchmarks.streaming.rates import measure_rate
 from fraudstream.cli.terminal import show
 from fraudstream.evaluation.comparison.splits import FeatureTable, Split
-from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_producer.files.config import FileFormat
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.simulator.scenarios import simulate
@@ -60,16 +58,14 @@ def main(file: str | None = None) -> None:
     stream = read_file(Path(file), wall_clock_ms(), True, FileFormat()) if file else simulate(TRAINING)
     results = {}
     with TemporaryDirectory() as folder:
-        table = FeatureTable(
-            stream, settings_for_stream(stream, Settings.model_construct()), Path(folder), lambda rows: None
-        )
+        table = FeatureTable(stream, Settings.model_construct(), Path(folder), lambda rows: None)
         split = table.by_time()
         for policy in POLICIES:
-            bundle = replace(table.trainer, policy=policy).train(split.train, split.as_of_ms).bundle
+            bundle = replace(split.trainer, policy=policy).train(split.train, split.as_of_ms).bundle
             results[policy.model] = recalls(Model(bundle), split)
             if not file:
                 risk = history_snapshot(
-                    table.trainer.history, Settings().feature_set, EntityKeys(bytes), split.as_of_ms
+                    table.trainer.history, split.trainer.features, table.trainer.keys, split.as_of_ms
                 )
                 with open_harness(Models(bundle, bundle, risk)) as harness:
                     rate = measure_rate(harness, DEFAULT, LOAD, None, _SECONDS)

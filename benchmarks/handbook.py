@@ -16,6 +16,7 @@ from fraudstream_core.hashing import fingerprints
 from fraudstream_producer.files.reader import read_file
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_schemas.columns import to_numpy
 from fraudstream_schemas.time import DAY_MS
 
@@ -23,7 +24,7 @@ WEEK_MS = 7 * DAY_MS
 CARD_FEATURES = [name for name in DEFAULT_FEATURES if not name.startswith("merchant_")]
 # These three suit the Handbook's simulator, in which a compromised terminal gives only fraud for weeks.
 STREAK_FEATURES = ("merchant_fraud_run_30d", "merchant_run_days_30d", "merchant_days_since_genuine_30d")
-DEFAULT_SET = "All the default features"
+DEFAULT_SET = "Those, and the entity features that training chooses"
 FEATURE_SETS = {
     "Amount and calendar": list(TRANSACTION_FEATURES),
     "Those, and the card's 1 h and 24 h windows": [
@@ -33,6 +34,7 @@ FEATURE_SETS = {
     "Those, and merchant risk without the three streak features": [
         name for name in DEFAULT_FEATURES if name not in STREAK_FEATURES
     ],
+    "All the default features": list(DEFAULT_FEATURES),
     DEFAULT_SET: list(DEFAULT_FEATURES),
 }
 
@@ -59,7 +61,9 @@ def compare_feature_sets(stream: Stream, start_ms: int, titles: list[str]) -> No
     print("| Features | Average precision | Card precision@100 |\n|---|---|---|")
     for title in titles:
         settings = Settings(
-            features=FeaturePolicy(base=tuple(FEATURE_SETS[title])), retrain=RetrainPolicy(policy="never")
+            features=FeaturePolicy(base=tuple(FEATURE_SETS[title])),
+            retrain=RetrainPolicy(policy="never"),
+            training=TrainingPolicy(discover=title == DEFAULT_SET),
         )
         outcomes = backtest(stream, settings, Period(start_ms, start_ms + 4 * WEEK_MS), explain=False).outcomes
         weeks = [protocol_week(stream, outcomes, start_ms + number * WEEK_MS) for number in range(4)]

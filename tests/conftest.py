@@ -8,6 +8,7 @@ from fraudstream.offline.files import train_file
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
+from fraudstream_retrainer.training.trainer import TrainingPolicy
 from tests.support.detector import isolated_detector
 from tests.support.kernels import compile_kernels
 from tests.support.registry import registry_server, stand_in_server
@@ -124,7 +125,9 @@ def cut_ms(stream):
 @pytest.fixture(scope="session")
 def first_model(stream, cut_ms, tmp_path_factory):
     def train(folder, _):
-        model = train_file(stream, Settings.model_construct(), folder, cut_ms, lambda rows: None)
+        # Without discovery, since each test has a card key of its own, under which no fraud history was hashed.
+        settings = Settings.model_construct(training=TrainingPolicy(discover=False))
+        model = train_file(stream, settings, folder, cut_ms, lambda rows: None)
         compile_kernels(model, folder)
         return model
 

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream.evaluation.metrics import Outcomes
-from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
+from fraudstream.offline.driver import Driver, OnRows
+from fraudstream.offline.entity_choices import training_settings
 from fraudstream.offline.files import FirstModel, is_before, require_labels, train_on
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
@@ -73,7 +74,7 @@ def backtest(
     explain: bool = True,
 ) -> Backtest:
     start_ms, end_ms = _test_span(stream, period)
-    settings = settings_for_stream(stream, settings)
+    settings = training_settings(stream, settings)
     steps = takewhile(partial(is_before, end_ms), timeline(stream, settings.label_delay.ms, (start_ms, end_ms)))
     first_model, decided, samples = None, [], []
     with TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from fraudstream_core.hashing import fingerprints
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import Array, times_ms, to_numpy
+from fraudstream_schemas.columns import REVERSAL, Array, kind_codes, one_batch, times_ms, to_numpy
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,12 @@ class Outcomes:
 
     @classmethod
     def of(cls, stream: Stream, decided: pa.Table) -> "Outcomes":
-        """Looks up each decided transaction in the stream. A row with no label counts as genuine."""
-        names = ["transaction_id", "event_time", "card_id", "amount", "is_fraud"]
+        """Looks up each decided transaction in the stream. One with no label is genuine, and a reversal is left out."""
+        names = ["transaction_id", "event_time", "card_id", "amount", "kind", "is_fraud"]
         rows = pa.Table.from_batches(batch.select(names) for batch in stream.batches())
         positions = to_numpy(pc.index_in(decided["transaction_id"], rows["transaction_id"].combine_chunks()))
         order = np.argsort(positions, kind="stable")
+        order = order[kind_codes(one_batch(rows.select(["amount", "kind"])))[positions[order]] != REVERSAL]
         rows, decided = rows.take(positions[order]), decided.take(order)
         return cls(
             times_ms(rows),

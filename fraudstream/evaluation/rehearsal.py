@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.evaluation.policy_metrics import PolicyResult
-from fraudstream.offline.driver import Driver, OnRows, settings_for_stream
+from fraudstream.offline.driver import Driver, OnRows
+from fraudstream.offline.entity_choices import training_settings
 from fraudstream.offline.files import is_before, train_on
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenario_schema import Scenario
@@ -67,7 +68,7 @@ class RehearsalRun:
                 f"the data runs {to_date(stream.times[0])} to {to_date(stream.times[-1])}"
             )
         self._data, self._folder, self._on_rows = data, folder, on_rows
-        self.settings = settings_for_stream(stream, settings)
+        self.settings = training_settings(stream, settings)
         self.driver = Driver(self.settings, folder)
         self._steps = list(timeline(stream, self.settings.label_delay.ms, (start_ms,)))
         self._decided: list[pa.RecordBatch] = []
@@ -112,7 +113,7 @@ def rehearse(
     data: RehearsalData, settings: Settings, policies: Sequence[str], on_rows: OnRows = lambda rows: None
 ) -> dict[str, PolicyResult]:
     """Returns each policy's result. All start from the same first model."""
-    settings = settings_for_stream(data.stream, settings)
+    settings = training_settings(data.stream, settings)
     policy_settings = {policy: with_policy(policy, settings) for policy in policies}
     with TemporaryDirectory() as folder:
         first = RehearsalRun(data, settings, Path(folder), on_rows)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from fraudstream.settings import Settings
 from fraudstream_aggregator.entity_windows.windows import EntityWindows
+from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_aggregator.features.requests import FeatureRequests
 from fraudstream_aggregator.fraud_history.controls import FraudHistory
@@ -24,10 +26,12 @@ from fraudstream_retrainer.fraud_history.reports import FraudReporter
 from fraudstream_retrainer.stage import Retrainer
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import History
+from fraudstream_retrainer.training.recompute import archived_payments
 from fraudstream_retrainer.training.trainer import Trainer
+from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.control import ControlRecord
 from fraudstream_schemas.drift import DriftReport
-from fraudstream_schemas.time import Duration
+from fraudstream_schemas.time import DAY_MS, Duration
 from fraudstream_schemas.validation import ValidatedBatch
 from fraudstream_scorer.controls import ScorerControls
 from fraudstream_scorer.stage import Scored, score
@@ -92,12 +96,19 @@ class FastPath:
         self._log_rejections(batch, rows)
         return rows.batch
 
-    def _entity_values(self, batch: pa.RecordBatch) -> EntityValues | None:
-        features, windows = self._aggregator.features, self._entity_windows
-        if not features.entity_features:
-            return None
-        if not windows or not set(features.entity_features).issubset(windows.features):
+    def start_windows(self, earlier: Callable[[FeatureSet], Iterable[pa.RecordBatch]] = lambda features: ()) -> None:
+        """Starts the entity windows again from the `earlier` payments, if they lack a requested feature."""
+        features, windows = self.requests.current, self._entity_windows
+        if not set(features.entity_features).issubset(windows.features if windows else ()):
             windows = self._entity_windows = EntityWindows(features, self._aggregator.policy.lateness.ms)
+            for batch in earlier(features):
+                windows.apply(windows.events(batch, self.keys))
+
+    def _entity_values(self, batch: pa.RecordBatch) -> EntityValues | None:
+        self.start_windows()
+        if not ((windows := self._entity_windows) and self._aggregator.features.entity_features):
+            self._entity_windows = None
+            return None
         return EntityValues(windows.features, *windows.apply(windows.events(batch, self.keys)))
 
     def decide(self, features: pa.RecordBatch, explain: bool = True) -> Scored:
@@ -121,7 +132,10 @@ class Driver:
         """With a `parent`, continues from a copy of that driver's state, under these settings."""
         self.fast_path: FastPath = deepcopy(parent.fast_path) if parent else FastPath(settings, precise)
         self.history = History(folder, settings.label_delay.ms)
-        self.trainer = Trainer(self.history, settings.features.names, settings.training, settings.budget)
+        self.settings = settings
+        self.trainer = Trainer(
+            self.history, settings.feature_set, settings.training, settings.budget, self.fast_path.keys
+        )
         self.registry: ModelRegistry = parent.registry if parent else ModelRegistry(folder / "models")
         state = deepcopy(parent.retrainer.state) if parent else RetrainerState()
         requests, keys = self.fast_path.requests, self.fast_path.keys
@@ -152,6 +166,9 @@ class Driver:
                 self.history.labels.add(step.batch)
                 self._reporter.add_labels(step.batch)
             else:
+                self.fast_path.start_windows(
+                    partial(archived_payments, self.history, from_ms=times_ms(step.batch)[0] - DAY_MS)
+                )
                 for batch in step.pieces() if self.fast_path.requests.current.report_windows else [step.batch]:
                     self._publish_history()
                     if len(features := self.fast_path.features(batch)):

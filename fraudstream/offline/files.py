@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fraudstream.offline.driver import Driver, FastPath, OnRows, settings_for_stream
+from fraudstream.offline.driver import Driver, FastPath, OnRows
+from fraudstream.offline.entity_choices import training_settings
 from fraudstream.offline.input_check import require_inputs
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
@@ -23,6 +25,7 @@ from fraudstream_retrainer.training.dataset import CannotTrain
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TRANSACTIONS, times_ms, to_numpy
 from fraudstream_schemas.control import ControlRecord
 from fraudstream_schemas.errors import BadBundle
+from fraudstream_schemas.time import Duration
 from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.model import Model
 from fraudstream_scorer.stage import Scored
@@ -35,6 +38,17 @@ class FirstModel:
     bundle: Bundle
     merchant_risk: list[ControlRecord]
     left_out: dict[str, str]
+    label_delay: Duration | None = None
+
+    def choices(self) -> dict[str, Any]:
+        """Returns what training used and what it left out, as the commands print it."""
+        features, entities = self.bundle.manifest.feature_set, dict[str, dict[str, Any]]()
+        for each in features.label_features + features.entity_features:
+            name = features.entities_of(each)[-1] if each.entity == "card" else each.entity
+            columns = "+".join(features.entities[name].fields)
+            entities.setdefault(name, {"columns": columns, "features": []})["features"].append(each.name)
+        used = self.bundle.manifest.inputs.names
+        return {"label_delay": str(self.label_delay), "used": used, "left_out": self.left_out, "entities": entities}
 
     def records(self, why: str) -> list[ControlRecord]:
         """Returns the control records that make this model live."""
@@ -79,11 +93,14 @@ def train_on(
     driver: Driver, stream: Stream, as_of_ms: int, start_ms: int | None = None, search: bool = True
 ) -> FirstModel:
     """Trains on what the driver has seen, with the labels reported by `as_of_ms`."""
+    from fraudstream_retrainer.training.discovery.selection import select_features
+
     require_labels(stream)
-    trained = driver.trainer.train(driver.trainer.examples(as_of_ms, start_ms), as_of_ms, search)
-    closed_until_ms = driver.retrainer.state.closed_until_ms
-    left_out = stream.left_out | {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}
-    return FirstModel(trained.bundle, driver.retrainer.snapshot(closed_until_ms), left_out)
+    chosen = select_features(driver.trainer, driver.trainer.examples(as_of_ms, start_ms), driver.settings.entities)
+    trained = chosen.trainer.train(chosen.examples, as_of_ms, search)
+    snapshot = driver.retrainer.snapshot(trained.bundle, driver.retrainer.state.closed_until_ms)
+    unused = {name.removeprefix(ATTRIBUTE_PREFIX): why for name, why in trained.left_out.items()}
+    return FirstModel(trained.bundle, snapshot, stream.left_out | chosen.left_out | unused, driver.settings.label_delay)
 
 
 def train_file(
@@ -100,7 +117,7 @@ def train_file(
     Without `search`, XGBoost keeps its default hyperparameters.
     """
     require_labels(stream)
-    settings = settings_for_stream(stream, settings)
+    settings = training_settings(stream, settings)
     driver = Driver(settings, folder)
     steps = takewhile(lambda step: is_before(as_of_ms, step), timeline(stream, settings.label_delay.ms, (as_of_ms,)))
     deque(driver.run(steps, on_rows), maxlen=0)
@@ -110,20 +127,25 @@ def train_file(
     return model
 
 
-def load_model(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
-    """Returns the named model, or else the live one, or else the newest, and the control records that make it live."""
+def chosen_version(registry: ModelRegistry, version: str | None = None) -> str | None:
+    """Returns the version given, or else the live model's, or else the newest, or None if there is no model."""
     live, entries = registry.live(), registry.list_models()
-    if not (version or live or entries):
+    return version or (live.model if live else entries[-1].version if entries else None)
+
+
+def load_model(registry: ModelRegistry, version: str | None = None) -> tuple[Model, list[ControlRecord]]:
+    """Returns the model of `chosen_version`, and the control records that make it live."""
+    if not (version := chosen_version(registry, version)):
         raise BadBundle(f"There is no model in {registry.folder}. Make one with `fraudstream train FILE`.")
-    version = version or (live.model if live else entries[-1].version)
-    model = Model(registry.bundle(version))
+    model, live = Model(registry.bundle(version)), registry.live()
     thresholds = live.thresholds if live and live.model == version else None
     return model, [*registry.merchant_risk(version), *release_records(model.bundle, None, "score", thresholds)]
 
 
 def scoring_path(settings: Settings, model: Model, records: list[ControlRecord]) -> FastPath:
     """Returns a fast path that scores with this model, and computes only the features that it takes."""
-    path = FastPath(settings.model_copy(update={"features": settings.features.with_features(model.inputs.features)}))
+    features = settings.features.with_features(list(model.features.names))
+    path = FastPath(settings.model_copy(update={"features": features, "entities": model.inputs.entities}))
     if not has_same_key(records, path.keys):
         raise BadBundle(
             f"The fraud history of {model.version} was hashed under another card key, so none of it would be found. "

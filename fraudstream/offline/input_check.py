@@ -7,7 +7,7 @@ import numpy as np
 
 from fraudstream_core.pan.card_secrets import is_card_secret
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_attributes
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_texts
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.model.bundle import Bundle, Manifest
 
@@ -15,20 +15,21 @@ from fraudstream_scorer.model.bundle import Bundle, Manifest
 _MIN_CHANCE = 0.01
 # In a file with fewer rows, a blank column is just some missing values, as in a payment on the topic.
 _MIN_BLANK_ROWS = 100
-_MAX_NAMED = 12
+_MAX_NAMED, _FIRST_ROWS = 12, 1_000
 
 
 def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -> None:
     """Raises `BadFile` if no row has a field that the model takes, unless the user has declared it absent.
 
-    With `windows_only`, the rows will only fill the card windows, and need only the fields that those keep.
+    With `windows_only`, the rows will only fill the windows, and need only the fields that those keep.
     """
     inputs, model = bundle.manifest.inputs, f"the model {bundle.version}"
     if inputs.needs_card and _lacking(stream, ["card_id"]):
         raise BadFile(
             f"{stream.name} has no card_id, and {model} was trained with cards. Say which with --column card_id=NAME."
         )
-    names = [name for name in inputs.names if name.startswith("card_") or not windows_only]
+    windows = inputs.feature_set.card_features + inputs.feature_set.entity_features
+    names = [each.name for each in windows] if windows_only else inputs.names
     rates = _missing_rates(bundle.manifest, names)
     expected = [field for field, rate in rates.items() if rate ** len(stream) < _MIN_CHANCE]
     allowed = set(stream.absent)
@@ -68,9 +69,12 @@ def _lacking(stream: Stream, fields: Collection[str]) -> list[str]:
     lacking = list(fields)
     for rows in stream.batches():
         attributes = [field for field in lacking if field.startswith(ATTRIBUTE_PREFIX)]
-        values = unpack_attributes(rows["attributes"], [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
-        empty = {field for field, row in zip(attributes, values, strict=True) if np.isnan(row).all()}
-        empty |= {field for field in lacking if field not in attributes and rows[field].null_count == len(rows)}
+        # A sample is enough to find most attributes, and spares turning a whole batch's numbers into text.
+        for some in (rows[:_FIRST_ROWS], rows):
+            values = unpack_texts(some, [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
+            attributes = [field for field, each in zip(attributes, values, strict=True) if each.null_count == len(some)]
+        empty = set(attributes)
+        empty |= {field for field in lacking if field in rows.schema.names and rows[field].null_count == len(rows)}
         lacking = [field for field in lacking if field in empty]
         if not lacking:
             break

@@ -135,7 +135,7 @@ class _Session:
         self._tokeniser = ArchiveTokeniser(self._serde.tokens)
         self._tokeniser.tokenise_folder(self._home.folder / "archive")
         self._history = self._home.history(settings.label_delay.ms, self._journal.flushed)
-        trainer = Trainer(self._history, settings.features.names, settings.training, settings.budget)
+        trainer = Trainer(self._history, settings.feature_set, settings.training, settings.budget, self._keys)
         registry, state = self._home.registry, self._journal.state
         attempts_file = self._home.folder / "training-attempts"
         self._retrainer = Retrainer(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import Struct
@@ -96,11 +97,16 @@ class Retrainer:
     ) -> None:
         self.state, self.outcomes = state, OutcomeReporter(trainer.history, keys)
         self._requests, self._keys = requests, keys
-        self._trainer, self._registry, self._policy, self._attempts_file = trainer, registry, policy, attempts_file
+        self._base_trainer, self._registry, self._policy, self._attempts_file = trainer, registry, policy, attempts_file
         self._drift_monitor = DriftMonitor(drift, trainer.history, state)
         self._learner: OnlineLearner | None = None
         self._predecessor: Model | None = None
         self._overrunning = False
+
+    @property
+    def _trainer(self) -> Trainer:
+        """A trainer of all the features that the workers compute."""
+        return replace(self._base_trainer, features=self._requests.current)
 
     def close_day(self, now_ms: int, champion: LoadedRelease | None) -> DayClose:
         """Does the work that is due at `now_ms`, using only what was known before it. Results take effect from then.
@@ -129,9 +135,10 @@ class Retrainer:
             close.control += self.outcomes.report_new_entities(self._requests.current.daily_entities, now_ms)
         return close
 
-    def snapshot(self, now_ms: int) -> list[ControlRecord]:
-        """Returns the whole fraud history of all that is requested, to be saved beside a bundle."""
-        return history_snapshot(self._trainer.history, self._requests.current, self._keys, now_ms)
+    def snapshot(self, bundle: Bundle, now_ms: int) -> list[ControlRecord]:
+        """Returns the whole fraud history that the bundle and the workers need, to be saved beside it."""
+        features = bundle.manifest.feature_set | self._requests.current
+        return history_snapshot(self._trainer.history, features, self._keys, now_ms)
 
     def _at_midnight(self, since_ms: int, now_ms: int, champion: LoadedRelease, close: DayClose) -> None:
         if champion.release.effective_from is None:
@@ -190,7 +197,7 @@ class Retrainer:
             log.warning("No retraining on %s (%s): %s", to_date(now_ms), trigger.why, error)
             close.errors.append(f"training failed: {error}")
             return []
-        self._registry.save(bundle, self.snapshot(now_ms))
+        self._registry.save(bundle, self.snapshot(bundle, now_ms))
         records = self._promote(now_ms, champion, bundle, trigger.why) if result.passed else []
         close.models.append(ModelRecord(bundle.version, to_datetime(now_ms), trigger.why, result.passed, result.why))
         if records:
@@ -245,7 +252,7 @@ class Retrainer:
         if not result.passed or now_ms < self.state.repaired_at_ms + WEEK_MS:
             return []
         thresholds = adjust_thresholds(self._trainer, self.state, now_ms, challenger, champion.release.thresholds)[0]
-        self._registry.save(challenger.bundle, self.snapshot(now_ms))
+        self._registry.save(challenger.bundle, self.snapshot(challenger.bundle, now_ms))
         models.append(ModelRecord(challenger.version, to_datetime(now_ms), ONLINE, True, result.why))
         return self._promote(now_ms, champion, challenger.bundle, ONLINE, thresholds)
 

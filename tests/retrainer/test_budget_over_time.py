@@ -55,7 +55,8 @@ class Bank:
 
     def __init__(self, folder, budget, rows_a_day, seed=0, review=None):
         self.history, self.controls = empty_history(folder), ScorerControls(FeaturePolicy())
-        trainer, policy = Trainer(self.history, [], TrainingPolicy(), budget), RetrainPolicy(policy="never")
+        trainer = Trainer(self.history, FeatureSet.of(()), TrainingPolicy(), budget, EntityKeys(bytes))
+        policy = RetrainPolicy(policy="never")
         self.retrainer = Retrainer(
             trainer,
             ModelRegistry(folder),

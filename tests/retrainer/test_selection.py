@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from fraudstream_aggregator.features.definitions import FeatureSet
+from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_retrainer.drift.adversarial import adversarial_validation
 from fraudstream_retrainer.drift.psi import reference_histogram
 from fraudstream_retrainer.training.budget import Budget
@@ -38,7 +40,7 @@ def without(values, missing):
 )
 def test_missing_values_do_not_hide_an_attribute_that_leaks_the_label(values, leaks):
     rows = batch_with_nulls(TRANSACTIONS, {"amount": NOISE, "attributes": pack_attributes({"x": values}, len(ROWS))})
-    inputs, left_out = choose_inputs(Examples(rows, IS_FRAUD, np.ones(len(ROWS)), ROWS < 0), [])
+    inputs, left_out = choose_inputs(Examples(rows, IS_FRAUD, np.ones(len(ROWS)), ROWS < 0), FeatureSet.of(()))
     assert ("gives the label away" in left_out.get("attributes.x", "")) == leaks
     assert ("attributes.x" in inputs.names) != leaks
 
@@ -53,7 +55,7 @@ def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):
         values["a[0]"] += 5 * (day >= 21)
         add_day(history, day, 200, attributes=pack_attributes(values, 200))
         report(history, day, range(4, 8))
-    trainer = Trainer(history, [], TrainingPolicy(), Budget())
+    trainer = Trainer(history, FeatureSet.of(()), TrainingPolicy(), Budget(), EntityKeys(bytes))
     examples = sample_examples(history, 0, at(21), 10_000)
 
     model = Model(trainer.train(examples, at(21), search=False).bundle)

@@ -13,7 +13,7 @@ from fraudstream_schemas.time import DAY_MS
 
 DELAY_DAYS = 7
 USUAL = (Fraud(pattern="stolen-cards", incidents=50), Fraud(pattern="tiny-charges", incidents=20))
-LIGHT = {"training": {"max_genuine_rows": 3_000}, "budget": {"share": 0.05}}
+LIGHT = {"training": {"max_genuine_rows": 3_000, "discover": False}, "budget": {"share": 0.05}}
 
 
 def at(day):

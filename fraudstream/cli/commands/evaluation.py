@@ -8,7 +8,19 @@ import typer
 
 from fraudstream.cli.context import card_tokens, data_dir, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
-from fraudstream.cli.model_options import IMBALANCE_HELP, MODEL_HELP, Cascade, Grids, ModelName, Rfecv, training_flags
+from fraudstream.cli.model_options import (
+    IMBALANCE_HELP,
+    MODEL_HELP,
+    Cascade,
+    Discover,
+    Entities,
+    Exclude,
+    Grids,
+    ModelName,
+    Rfecv,
+    entity_flags,
+    training_flags,
+)
 from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.tables import format_value, table
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show, stderr, stdout
@@ -33,6 +45,9 @@ def backtest(
     retrain: Annotated[str | None, typer.Option(help="never, monthly, psi, daily or auto.")] = None,
     model: ModelName = None,
     cascade: Cascade = None,
+    entity: Entities = None,
+    exclude: Exclude = None,
+    discover: Discover = None,
     report: Annotated[Path | None, typer.Option(help="Also write a self-contained HTML page.")] = None,
     top_cards: Annotated[int, typer.Option(min=1, help="The k of card precision: cards checked a day.")] = 100,
     as_json: AsJson = False,
@@ -42,8 +57,9 @@ def backtest(
     from fraudstream.evaluation.reports.backtest import figures, write_report
     from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
 
-    training = training_flags(model=model, cascade=cascade)
-    settings = load_settings(label_delay=label_delay, retrain=retrain and {"policy": retrain}, training=training)
+    training = training_flags(model=model, cascade=cascade, exclude=exclude, discover=discover)
+    policy = retrain and {"policy": retrain}
+    settings = load_settings(label_delay=label_delay, retrain=policy, training=training, entities=entity_flags(entity))
     require_safe_outputs({"--out": out, "--report": report}, [file], settings)
     stream = read_stream(file)
     until_ms, train_from_ms = (stream.parse_time(each) if each else None for each in (test_until, train_from))
@@ -78,6 +94,9 @@ def rehearse(
     seed: Annotated[int | None, typer.Option(min=0, help="Another draw of the same scenario.")] = None,
     live_from: Annotated[str | None, typer.Option(help="The first model's date, or a share like 40%.")] = None,
     label_delay: LabelDelay = None,
+    entity: Entities = None,
+    exclude: Exclude = None,
+    discover: Discover = None,
     report: Annotated[Path | None, typer.Option(help="An HTML page to write, with timelines.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -86,7 +105,8 @@ def rehearse(
     from fraudstream.evaluation.reports.rehearsal import event_log, write_rehearsal
     from fraudstream_producer.simulator.scenarios import SCENARIOS, scenario_named
 
-    settings, plan = load_settings(label_delay=label_delay), scenario_named(scenario)
+    training, plan = training_flags(exclude=exclude, discover=discover), scenario_named(scenario)
+    settings = load_settings(label_delay=label_delay, training=training, entities=entity_flags(entity))
     scenario_file = None if scenario in SCENARIOS else Path(scenario)
     require_safe_outputs({"--report": report}, [file, scenario_file], settings)
     names = list(dict.fromkeys(name.strip() for name in policies.split(",")))
@@ -130,6 +150,9 @@ def compare(
     rfecv: Rfecv = None,
     grids: Grids = None,
     cascade: Cascade = None,
+    entity: Entities = None,
+    exclude: Exclude = None,
+    discover: Discover = None,
     report: Annotated[Path, typer.Option(help="The HTML page to write.")] = Path("comparison.html"),
     resume: Annotated[bool, typer.Option(help="Keep what an earlier run on the same rows has finished.")] = True,
     label_delay: LabelDelay = None,
@@ -139,29 +162,27 @@ def compare(
     from fraudstream.evaluation.comparison import ranking
     from fraudstream.evaluation.comparison.splits import FeatureTable
     from fraudstream.evaluation.reports.comparison import figures, write_report
-    from fraudstream.offline.driver import settings_for_stream
     from fraudstream_core.mapping.layouts import LABEL_LEAKAGE
     from fraudstream_retrainer.training.choices import IMBALANCES, MODELS
 
     if repeats > 1 and split == "time":
         raise BadSetting("There is only one split by time, so --repeats needs --split stratified")
-    settings = load_settings(label_delay=label_delay)
+    flags = training_flags(rfecv=rfecv, grids=grids, cascade=cascade, exclude=exclude, discover=discover)
+    settings = load_settings(label_delay=label_delay, training=flags, entities=entity_flags(entity))
     require_safe_outputs({"--report": report}, [file], settings)
-    flags = training_flags(rfecv=rfecv, grids=grids, cascade=cascade)
     candidates = [
         load_settings(training=flags | training_flags(model=name, imbalance=way)).training
         for name in _names(model or ["all"], MODELS)
         for way in _names(imbalance or [], IMBALANCES) or (None,)
     ]
     stream = read_stream(file)
-    settings = settings_for_stream(stream, settings)
     with data_dir(settings).staging_folder() as staging:
         with progress("Features", len(stream)) as advance:
             featured = FeatureTable(stream, settings, staging, advance)
         splits = [featured.by_time()] if split == "time" else featured.stratified(repeats)
         with progress("Models", len(candidates) * repeats) as advance:
             folder = settings.home / "comparisons"
-            comparison = ranking.compare(featured.trainer, splits, candidates, folder, resume, advance)
+            comparison = ranking.compare(splits, candidates, folder, resume, advance)
     result: dict[str, Any] = figures(comparison, stream.left_out) | {"report": str(report)}
     leaks = [f"Left out {name}: {why}." for name, why in result["left_out"].items() if why.startswith(LABEL_LEAKAGE)]
     for line in (*leaks, *result["warnings"]):

@@ -8,7 +8,18 @@ import typer
 from fraudstream.cli.audit import audit_trail
 from fraudstream.cli.context import card_tokens, connect, data_dir, load_settings
 from fraudstream.cli.file_options import ReadsFiles, read_stream
-from fraudstream.cli.model_options import Cascade, Grids, Imbalance, ModelName, Rfecv, training_flags
+from fraudstream.cli.model_options import (
+    Cascade,
+    Discover,
+    Entities,
+    Exclude,
+    Grids,
+    Imbalance,
+    ModelName,
+    Rfecv,
+    entity_flags,
+    training_flags,
+)
 from fraudstream.cli.outputs import require_safe_outputs
 from fraudstream.cli.terminal import AsJson, File, LabelDelay, Out, progress, show
 from fraudstream_schemas.errors import BadFile
@@ -28,11 +39,15 @@ def train(
     rfecv: Rfecv = None,
     grids: Grids = None,
     cascade: Cascade = None,
+    entity: Entities = None,
+    exclude: Exclude = None,
+    discover: Discover = None,
     label_delay: LabelDelay = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model on a labelled file, and save its bundle."""
     from fraudstream.evaluation.inspection import training_notes
+    from fraudstream.offline.entity_choices import training_settings
     from fraudstream.offline.files import train_file
     from fraudstream_core.pan.key_check import checked_tokens
     from fraudstream_core.pan.masking import masked
@@ -40,7 +55,9 @@ def train(
     from fraudstream_retrainer.deployment.registry import ModelRecord
 
     training = training_flags(model=model, imbalance=imbalance, rfecv=rfecv, grids=grids, cascade=cascade)
-    settings, stream = load_settings(label_delay=label_delay, training=training), read_stream(file)
+    training |= training_flags(exclude=exclude, discover=discover)
+    settings = load_settings(label_delay=label_delay, training=training, entities=entity_flags(entity))
+    settings = training_settings(stream := read_stream(file), settings)
     kafka, home = connect(settings, make_topics=promote), data_dir(settings)
     if promote:
         checked_tokens(kafka).check_key()
@@ -68,23 +85,30 @@ def train(
         "review_threshold": manifest.thresholds.review,
         "decline_threshold": manifest.thresholds.decline,
         "notes": training_notes(manifest.training.params),
-        "used": manifest.inputs.names,
-        "left_out": trained.left_out,
     }
-    show(result, as_json)
+    show(result | trained.choices(), as_json)
 
 
 @app.command(cls=ReadsFiles)
-def features(file: File, out: Out, label_delay: LabelDelay = None, as_json: AsJson = False) -> None:
-    """Write every feature of each transaction. Needs no model and no servers."""
-    from fraudstream.offline.driver import settings_for_stream
-    from fraudstream.offline.files import compute_features, feature_schema
+def features(
+    file: File,
+    out: Out,
+    entity: Entities = None,
+    model: Annotated[str | None, typer.Option(help="A version, instead of the live or newest model.")] = None,
+    label_delay: LabelDelay = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write every feature of each transaction, with a model's if there is one. Needs no servers."""
+    from fraudstream.offline.entity_choices import feature_settings
+    from fraudstream.offline.files import chosen_version, compute_features, feature_schema
     from fraudstream.offline.output import open_writer
 
-    settings = load_settings(label_delay=label_delay)
+    settings = load_settings(label_delay=label_delay, entities=(entities := entity_flags(entity)))
     require_safe_outputs({"--out": out}, [file], settings)
     stream, rows = read_stream(file), 0
-    settings, tokens = settings_for_stream(stream, settings), card_tokens(settings)
+    version = chosen_version(registry := data_dir(settings).registry, model)
+    settings = feature_settings(stream, settings, entities or (), registry.bundle(version) if version else None)
+    tokens = card_tokens(settings)
     as_sent = tokens.encrypted_by_chance(batch["transaction_id"] for batch in stream.batches())
     with open_writer(out, feature_schema(settings)) as writer, progress("Features", len(stream)) as advance:
         for batch in compute_features(stream, settings, advance):

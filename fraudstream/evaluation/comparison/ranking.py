@@ -53,7 +53,6 @@ def _describe(candidate: TrainingPolicy) -> dict[str, str]:
 
 
 def compare(
-    trainer: Trainer,
     splits: Iterable[Split],
     candidates: Sequence[TrainingPolicy],
     folder: Path,
@@ -62,16 +61,18 @@ def compare(
 ) -> Comparison:
     comparison = Comparison()
     for split in splits:
-        inputs, left_out = choose_inputs(split.train, trainer.features)
+        trainer = split.trainer
+        inputs, left_out = choose_inputs(split.train, trainer.features, trainer.policy.exclude)
         matrices = [InputReader(inputs).matrix(rows) for rows in (split.train.rows, split.test)]
         cache = TrialCache(folder, split, np.array(inputs.names), *matrices)
-        comparison.left_out |= left_out
+        comparison.left_out |= split.left_out | left_out
         comparison.profile = comparison.profile or profile_inputs(inputs.names, matrices[0], split.train)
         comparison.splits.append(_sizes(split))
         for candidate in candidates:
             title = "{model}, imbalance {imbalance}, {}".format(split.name, **_describe(candidate))
             try:
-                metrics = _cached_or_run(replace(trainer, policy=candidate), split, cache, resume, title)
+                policy = candidate.model_copy(update={"exclude": trainer.policy.exclude})
+                metrics = _cached_or_run(replace(trainer, policy=policy), split, cache, resume, title)
                 comparison.trials.setdefault(candidate, {})[split.name] = metrics
             except Exception as error:  # Whatever a library does to one model, the others' results stand.
                 why = str(error) if isinstance(error, FraudstreamError) else f"{type(error).__name__}: {error}"

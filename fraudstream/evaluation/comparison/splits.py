@@ -10,13 +10,15 @@ from sklearn.model_selection import train_test_split
 
 from fraudstream.evaluation.metrics import Outcomes
 from fraudstream.offline.driver import Driver, OnRows
+from fraudstream.offline.entity_choices import training_settings
 from fraudstream.offline.files import require_labels
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import timeline
 from fraudstream_retrainer.training.baselines.preparation import sample_mask
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
-from fraudstream_retrainer.training.trainer import require_both_outcomes, validation_rows
+from fraudstream_retrainer.training.discovery.selection import select_features
+from fraudstream_retrainer.training.trainer import Trainer, require_both_outcomes, validation_rows
 from fraudstream_schemas.columns import Array, one_batch
 from fraudstream_schemas.time import to_datetime
 
@@ -33,6 +35,9 @@ class Split:
     test: pa.RecordBatch
     # The test rows' labels, with no scores yet.
     outcomes: Outcomes
+    # It has the features that were chosen on `train`, and `left_out` says why not the others.
+    trainer: Trainer
+    left_out: dict[str, str]
 
 
 class FeatureTable:
@@ -40,6 +45,7 @@ class FeatureTable:
 
     def __init__(self, stream: Stream, settings: Settings, folder: Path, on_rows: OnRows) -> None:
         require_labels(stream)
+        self._settings = settings = training_settings(stream, settings)
         driver, self._cut_ms = Driver(settings, folder), stream.time_at_share(1 - TEST_SHARE)
         self.trainer = driver.trainer
         steps = timeline(stream, settings.label_delay.ms, (self._cut_ms,))
@@ -78,7 +84,9 @@ class FeatureTable:
 
     def _split(self, name: str, as_of_ms: int, train: Examples, held_out: Array, tested: Array) -> Split:
         require_both_outcomes(train.frauds, int((~train.is_fraud).sum()))
-        return Split(name, as_of_ms, train, held_out, self._features(tested), self._outcomes[tested])
+        chosen = select_features(self.trainer, train, self._settings.entities)
+        test, outcomes = chosen.trainer.completed_rows(self._features(tested)), self._outcomes[tested]
+        return Split(name, as_of_ms, chosen.examples, held_out, test, outcomes, chosen.trainer, chosen.left_out)
 
 
 def _random_share(is_fraud: Array, seed: int) -> Array:

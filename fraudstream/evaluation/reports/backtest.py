@@ -30,6 +30,7 @@ def figures(run: Backtest, top_cards: int) -> dict[str, Any]:
         "promotions": sum(each.promoted for each in run.models),
         "first_model": model.version,
         "models": run.models,
+        **run.first_model.choices(),
     }
 
 

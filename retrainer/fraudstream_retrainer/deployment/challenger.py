@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import card_hashes, decided
-from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout, sample_examples
+from fraudstream_retrainer.training.dataset import CannotTrain, Examples, is_holdout, sample_examples, was_computed
 from fraudstream_retrainer.training.fitted import platt_scaling
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.columns import Array, to_numpy
@@ -51,7 +51,7 @@ class ChampionComparison:
     def of(cls, examples: Examples, champion: LoadedRelease) -> "ChampionComparison":
         """Scores the examples with the champion. For rows that it trained on, the archived decision is used."""
         model, rows = champion.model, examples.rows
-        unseen = examples.times > model.last_event_ms
+        unseen = (examples.times > model.last_event_ms) & was_computed(rows, model.features.names)
         alerted = decided(rows, "review", "decline")
         alerted = np.where(unseen, model.scores(model.matrix(rows)) >= champion.release.thresholds.review, alerted)
         by_rule = to_numpy(rows["decided_by"].is_valid()) if "decided_by" in rows.schema.names else np.False_
@@ -96,14 +96,20 @@ def train_challenger(
     trainer: Trainer, champion: LoadedRelease, now_ms: int, state: RetrainerState, urgent: bool
 ) -> tuple[Bundle, ComparisonResult]:
     """Trains without the holdout cards and tests on those. A challenger that passes is refitted on all cards."""
+    from fraudstream_retrainer.training.discovery.selection import add_windows
+
+    manifest, policy = champion.model.bundle.manifest, trainer.policy
+    exclude = tuple(dict.fromkeys(policy.exclude + manifest.exclude))
+    policy = policy.model_copy(update={"discover": policy.discover and manifest.discover, "exclude": exclude})
     examples = _without_excluded(trainer.examples(now_ms), state, urgent)
+    trainer = add_windows(replace(trainer, policy=policy), examples)
+    examples = trainer.completed(examples)
     matured_ms = int(examples.times[~examples.is_fraud].max(initial=0))
     recent = recent_examples(trainer, matured_ms - EVALUATION_MS, now_ms, state, urgent)
     comparison = ChampionComparison.of(recent[is_holdout(recent.rows)], champion)
     if urgent:
         examples = replace(examples, weight=examples.weight * _urgent_weights(examples, matured_ms))
 
-    manifest = champion.model.bundle.manifest
     if rounds := manifest.training.params.get("rounds"):
         params = manifest.training.params | {"rounds": max(rounds, _MIN_ROUNDS)}
         manifest = structs.replace(manifest, training=structs.replace(manifest.training, params=params))
@@ -117,7 +123,8 @@ def train_challenger(
 
 def recent_examples(trainer: Trainer, start_ms: int, now_ms: int, state: RetrainerState, urgent: bool) -> Examples:
     """Returns labelled examples from `start_ms` on which to compare models."""
-    return _without_excluded(sample_examples(trainer.history, start_ms, now_ms, _EVALUATION_ROWS), state, urgent)
+    examples = sample_examples(trainer.history, start_ms, now_ms, _EVALUATION_ROWS)
+    return trainer.completed(_without_excluded(examples, state, urgent))
 
 
 def _urgent_weights(examples: Examples, matured_ms: int) -> Array:

@@ -6,7 +6,7 @@ from msgspec import structs
 from fraudstream_retrainer.state import RetrainerState
 from fraudstream_retrainer.store.history import History, decided
 from fraudstream_retrainer.training.budget import ScoredTraffic, is_burst
-from fraudstream_retrainer.training.dataset import sample_traffic
+from fraudstream_retrainer.training.dataset import sample_traffic, was_computed
 from fraudstream_retrainer.training.trainer import Trainer
 from fraudstream_schemas.columns import times_ms, to_numpy
 from fraudstream_schemas.control import Thresholds
@@ -37,6 +37,11 @@ def adjust_thresholds(
     start_ms = max(now_ms - days * DAY_MS, unseen_from_ms, state.repaired_at_ms)
     if (rows := sample_traffic(trainer.history, start_ms, now_ms, _SAMPLE_ROWS)) is None:
         return thresholds, ""
+    if not (computed := was_computed(rows, model.features.names)).all():
+        # The model's features are new to the workers, so its thresholds stand until they have had a week.
+        rows = rows.filter(computed)
+        if not len(rows) or times_ms(rows)[0] > now_ms - WEEK_MS + DAY_MS:
+            return thresholds, ""
     traffic = ScoredTraffic(model.scores(model.matrix(rows)), times_ms(rows), now_ms, rows_a_day)
     scores, rows_a_day = traffic.without_bursts(budget, thresholds.review)
     share = budget.alert_share(rows_a_day) or share

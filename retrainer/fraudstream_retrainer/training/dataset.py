@@ -1,13 +1,14 @@
 """Training sets sampled from the history."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from fraudstream_retrainer.store.archive import concatenated
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, PRESUMED_FRAUD, History, card_hashes
-from fraudstream_schemas.columns import Array, one_batch, times_ms, to_numpy
+from fraudstream_schemas.columns import REVERSAL, Array, kind_codes, one_batch, times_ms, to_numpy
 from fraudstream_schemas.errors import FraudstreamError
 
 _HOLDOUT_CARD_SHARE = 0.3
@@ -41,6 +42,13 @@ class Examples:
     def frauds(self) -> int:
         return int(np.count_nonzero(self.is_fraud & ~self.presumed))
 
+    def sampled(self, max_genuine: int) -> "Examples":
+        """Returns every fraud, and about this many genuine rows at most."""
+        if (share := max_genuine / max(1, np.count_nonzero(~self.is_fraud))) >= 1:
+            return self
+        weighted = replace(self, weight=self.weight / np.where(self.is_fraud, 1, share))
+        return weighted[self.is_fraud | (np.random.default_rng(0).random(len(self)) < share)]
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -63,6 +71,14 @@ class Dataset:
 def is_holdout(rows: pa.RecordBatch, since_ms: int = 0) -> Array:
     """Returns which rows belong to the holdout cards. Holding out whole days would hide new fraud from training."""
     return (times_ms(rows) >= since_ms) & (((card_hashes(rows) >> 32) & 0xFFFF) < _HOLDOUT_CARD_SHARE * 0x10000)
+
+
+def was_computed(rows: pa.RecordBatch, features: Iterable[str]) -> Array:
+    """Returns which archived rows have all these features. One that workers did not yet compute is null, not NaN."""
+    computed, stored = np.ones(len(rows), bool), set(rows.schema.names)
+    for name in features:
+        computed &= to_numpy(rows[name].is_valid()) if name in stored else False
+    return computed
 
 
 def in_sample(ids: Array, share: float) -> Array:
@@ -100,4 +116,7 @@ def sample_traffic(history: History, start_ms: int, end_ms: int, max_rows: int) 
         for day, index in indexes.items()
         if (chosen := in_sample(index.ids, share) & (index.times >= start_ms) & (index.times < end_ms)).any()
     ]
-    return one_batch(concatenated(tables)) if tables else None
+    rows = one_batch(concatenated(tables)) if tables else None
+    if rows and (reversals := kind_codes(rows) == REVERSAL).any():
+        rows = rows.filter(~reversals)
+    return rows or None

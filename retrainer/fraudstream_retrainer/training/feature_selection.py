@@ -1,33 +1,58 @@
 """Chooses a model's inputs, and computes the amount quantiles and text frequencies that they need."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_core.mapping.label_leakage import label_leakage
+from fraudstream_core.mapping.layouts import name_key
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, attribute_entries, to_numpy
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, Array, map_entries, to_numpy
 from fraudstream_schemas.limits import MAX_ATTRIBUTES
 from fraudstream_scorer.model.inputs import PERCENTILE, SHARES, InputReader, Inputs
 
+EXCLUDED = "excluded by the settings"
 _MAX_TEXTS = 200
 _MIN_ROWS_TO_JUDGE = 200
 
 
-def choose_inputs(examples: Examples, features: list[str]) -> tuple[Inputs, dict[str, str]]:
+def choose_inputs(
+    examples: Examples, features: FeatureSet, exclude: Collection[str] = ()
+) -> tuple[Inputs, dict[str, str]]:
     """Returns the inputs, and why each other candidate was left out."""
     genuine = examples.rows.filter(~examples.is_fraud)
     quantiles = np.quantile(to_numpy(genuine["amount"]), np.arange(1, 101) / 100).tolist()
     shares = {name: _shares(pc.ascii_lower(genuine[field])) for name, field in SHARES.items()}
-    attributes = [ATTRIBUTE_PREFIX + name for name in _commonest(attribute_entries(examples.rows["attributes"])[1])]
-    candidates = ["amount", PERCENTILE, *features, *SHARES, *sorted(attributes[:MAX_ATTRIBUTES])]
-    matrix = InputReader(Inputs(candidates, quantiles, shares)).matrix(examples.rows)
+    attributes = [ATTRIBUTE_PREFIX + name for name in sorted(attribute_names(examples.rows["attributes"]))]
+    candidates = ["amount", PERCENTILE, *features.names, *SHARES, *attributes]
+    everything = Inputs(candidates, quantiles, shares, features.request().entities, features.time_zone or "UTC")
+    matrix = InputReader(everything).matrix(examples.rows)
     whys = (_why_left_out(name, values, examples.is_fraud) for name, values in zip(candidates, matrix, strict=True))
     left_out = {name: why for name, why in zip(candidates, whys, strict=True) if why}
+    entities = {each.name: features.entities_of(each) for each in features.windowed}
+    for name, fields in everything.required_fields().items():
+        if is_named(exclude, name, *fields, *entities.get(name, ())):
+            left_out[name] = EXCLUDED
     names = [name for name in candidates if name not in left_out]
     if not names:
         raise CannotTrain("Every input is the same in all rows, so there is nothing to learn from")
-    return Inputs(names, quantiles, {name: shares[name] for name in names if name in SHARES}), left_out
+    needed = features.with_names(name for name in features.names if name not in left_out).request().entities
+    shares = {name: shares[name] for name in names if name in SHARES}
+    return Inputs(names, quantiles, shares, needed, everything.time_zone), left_out
+
+
+def attribute_names(attributes: pa.Array) -> list[str]:
+    """Returns the names in a column of numeric or text attributes, the commonest first."""
+    return list(_commonest(map_entries(attributes)[1]))[:MAX_ATTRIBUTES]
+
+
+def is_named(given: Collection[str], *names: str) -> bool:
+    """Returns whether one of the names is among those given, as names of columns are compared."""
+    wanted, keys = ({name_key(name.removeprefix(ATTRIBUTE_PREFIX)) for name in each} for each in (given, names))
+    return not wanted.isdisjoint(keys)
 
 
 def _commonest(texts: pa.Array) -> dict[str, int]:

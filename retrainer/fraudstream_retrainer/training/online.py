@@ -7,7 +7,7 @@ from msgspec import structs
 
 from fraudstream_retrainer.store.history import FRAUD, GENUINE, History
 from fraudstream_retrainer.training.choices import CASE_BASED
-from fraudstream_retrainer.training.dataset import in_sample, is_holdout
+from fraudstream_retrainer.training.dataset import in_sample, is_holdout, was_computed
 from fraudstream_retrainer.training.trainer import nan_to_none
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.time import DAY_MS, day_start
@@ -71,7 +71,8 @@ class OnlineLearner:
             return
         rows = self._history.rows(day, chosen)
         matrix = self.base.matrix(rows)
-        is_fraud, training_rows = new_outcomes[chosen] == FRAUD, np.flatnonzero(~is_holdout(rows)).tolist()
+        usable = ~is_holdout(rows) & was_computed(rows, self.base.features.names)
+        is_fraud, training_rows = new_outcomes[chosen] == FRAUD, np.flatnonzero(usable).tolist()
         if self._keeps_cases:
             # By id, so that a later label replaces an earlier one.
             ids = index.ids[chosen].tolist()

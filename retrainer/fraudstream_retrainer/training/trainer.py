@@ -1,17 +1,29 @@
 """Trains a model on the history, and packs it into a bundle with its thresholds and PSI reference."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+from msgspec import structs
 from pydantic import Field
 
+from fraudstream_aggregator.features.definitions import FeatureSet
+from fraudstream_aggregator.features.entities import EntityKeys
 from fraudstream_retrainer.drift.psi import SCORE, references
 from fraudstream_retrainer.store.history import FRAUD, History
 from fraudstream_retrainer.training.budget import DEFAULT_SHARE, Budget, ScoredTraffic
 from fraudstream_retrainer.training.choices import ModelChoice
-from fraudstream_retrainer.training.dataset import CannotTrain, Dataset, Examples, sample_examples, sample_traffic
+from fraudstream_retrainer.training.dataset import (
+    CannotTrain,
+    Dataset,
+    Examples,
+    sample_examples,
+    sample_traffic,
+    was_computed,
+)
 from fraudstream_retrainer.training.feature_selection import choose_inputs
 from fraudstream_retrainer.training.fitted import FittedModel
+from fraudstream_retrainer.training.recompute import with_features
 from fraudstream_schemas.columns import Array, times_ms, to_numpy
 from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD, Thresholds
 from fraudstream_schemas.time import DAY_MS, WEEK_MS, Duration, to_datetime
@@ -27,6 +39,9 @@ _CHECK_ROWS = 64
 class TrainingPolicy(ModelChoice):
     span: Duration = Duration("120d")
     max_genuine_rows: int = Field(default=240_000, ge=1_000)
+    discover: bool = True
+    # The entities, columns and features that no model may take.
+    exclude: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,13 +73,10 @@ class Trained:
 @dataclass(frozen=True)
 class Trainer:
     history: History
-    features: list[str]
+    features: FeatureSet
     policy: TrainingPolicy
     budget: Budget
-
-    @property
-    def uses_merchants(self) -> bool:
-        return any(name.startswith("merchant_") for name in self.features)
+    keys: EntityKeys
 
     def examples(self, as_of_ms: int, start_ms: int | None = None) -> Examples:
         """Samples the training span, extended if frauds are few. Drops partial-history rows if enough frauds stay."""
@@ -73,10 +85,16 @@ class Trainer:
         while newest - span_ms > days[0] and self._frauds(newest - span_ms, as_of_ms) < 50 * MIN_FRAUDS:
             span_ms *= 2
         start_ms = max(start_ms or 0, newest - span_ms)
-        examples = sample_examples(self.history, start_ms, as_of_ms, self.policy.max_genuine_rows)
-        full_windows = ~to_numpy(examples.rows["partial_history"])
-        enough = examples.is_fraud[full_windows].sum() >= 0.5 * examples.is_fraud.sum()
-        return examples[full_windows] if enough else examples
+        examples = self.completed(sample_examples(self.history, start_ms, as_of_ms, self.policy.max_genuine_rows))
+        whole = ~to_numpy(examples.rows["partial_history"]) & was_computed(examples.rows, self.features.names)
+        return examples[whole] if examples.is_fraud[whole].sum() >= 0.5 * examples.is_fraud.sum() else examples
+
+    def completed(self, examples: Examples) -> Examples:
+        return replace(examples, rows=self.completed_rows(examples.rows))
+
+    def completed_rows(self, rows: pa.RecordBatch, features: FeatureSet | None = None) -> pa.RecordBatch:
+        """Adds to archived rows the entity features that they lack, of those given or else of the trainer's."""
+        return with_features(rows, features or self.features, self.history, self.keys)
 
     def train(
         self,
@@ -94,7 +112,7 @@ class Trainer:
         from fraudstream_retrainer.training.methods import refit, tune
 
         is_validation = validation_rows(examples) if held_out is None else held_out
-        inputs, left_out = choose_inputs(examples, self.features)
+        inputs, left_out = choose_inputs(examples, self.features, self.policy.exclude)
         reader = InputReader(inputs)
         rows = Dataset(inputs.names, reader.matrix(examples.rows), examples.is_fraud, examples.weight, examples.times)
         last_day = self.history.day_index(self.history.days(0, as_of_ms)[-1])
@@ -110,7 +128,7 @@ class Trainer:
 
         traffic = sample_traffic(self.history, as_of_ms - WEEK_MS, as_of_ms, traffic_rows)
         assert traffic is not None
-        recent = reader.matrix(traffic)
+        recent = reader.matrix(self.completed_rows(traffic, inputs.feature_set))
         recent_scores = final.scores(recent)
         # The threshold comes from the latest week if that was not trained on, or else from the validation rows.
         week_unseen = times_ms(traffic)[0] > examples.times[~examples.is_fraud][-1] - DAY_MS
@@ -131,6 +149,7 @@ class Trainer:
         reference = references(self.history, inputs.feature_set, traffic, values)
         checks = check_rows(final, rows)
         manifest = Manifest(lowest_format(inputs), inputs, final.calibration, thresholds, reference, checks, training)
+        manifest = structs.replace(manifest, discover=self.policy.discover, exclude=self.policy.exclude)
         return Trained(Bundle(manifest, final.serialized), left_out, validation)
 
     def rows_a_day(self, as_of_ms: int) -> float:

@@ -1,5 +1,6 @@
 """Trains XGBoost models, and searches for their hyperparameters."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -21,15 +22,18 @@ from fraudstream_scorer.model.bundle import Calibration
 Sample = tuple[Array, Array, Array | None]
 
 _MAX_ROUNDS, _PATIENCE = 400, 25
+_REPORTED_FRAUD = re.compile(r"\w+_fraud_(count|rate)_\w+")
 # Fewer than 255 cuts an input, so that the scorer can work on bytes.
 BINS = 240
 FIXED: dict[str, Any] = {
     "objective": "binary:logistic",
     "learning_rate": 0.07,
-    "subsample": 0.8,
-    "colsample_bytree": 0.6,
+    "subsample": 0.6,
+    "colsample_bynode": 0.3,
     "max_delta_step": 2,
-    "reg_lambda": 10,
+    # Frauds come in bursts, so a few in a leaf are far less evidence than their number says.
+    "reg_lambda": 20,
+    "reg_alpha": 4,
     "max_bin": BINS,
     # One thread a fit gives the same model on any machine. Candidates are fitted side by side.
     "nthread": 1,
@@ -40,7 +44,7 @@ FIXED: dict[str, Any] = {
 class Hyperparameters:
     depth: int = 5
     # The class weight of frauds. Calibration takes the bias out again.
-    fraud_weight: float = 4.0
+    fraud_weight: float = 2.0
     # The share of the sampled genuine rows that is used.
     genuine_share: float = 1.0
     half_life_days: float | None = None
@@ -51,7 +55,7 @@ class Hyperparameters:
 _ALTERNATIVES: tuple[dict[str, Any], ...] = (
     {"depth": 4},
     {"depth": 6},
-    {"fraud_weight": 16.0},
+    {"fraud_weight": 8.0},
     {"genuine_share": 0.25},
     {"half_life_days": 14.0},
     {"span_days": 28.0},
@@ -79,8 +83,14 @@ def tune(train: Dataset, validation: Dataset, search: bool) -> FittedModel:
 
 
 def refit(params: Hyperparameters, calibration: Calibration, rows: Dataset) -> FittedModel:
-    booster = train_booster({"max_depth": params.depth}, params.rounds, _sample(params, rows))
+    booster = train_booster(tree_shape(params, rows.names), params.rounds, _sample(params, rows))
     return _fitted(booster, params, calibration, rows.names)
+
+
+def tree_shape(params: Hyperparameters, names: list[str]) -> dict[str, Any]:
+    """Returns XGBoost's parameters for the depth, and those by which more reported fraud never lowers a score."""
+    rising = tuple(int(bool(_REPORTED_FRAUD.fullmatch(name))) for name in names)
+    return {"max_depth": params.depth} | ({"monotone_constraints": rising} if any(rising) else {})
 
 
 def train_booster(overrides: dict[str, Any], rounds: int, train: Sample, stop_on: Sample | None = None) -> Booster:
@@ -127,7 +137,7 @@ def _fit(params: Hyperparameters, train: Dataset, validation: Dataset) -> _Candi
     """Fits with early stopping on the validation rows, and calibrates on them."""
     weight = validation.weight * np.where(validation.is_fraud, params.fraud_weight, 1)
     stop_on = validation.matrix.T, validation.is_fraud, weight
-    booster = train_booster({"max_depth": params.depth}, _MAX_ROUNDS, _sample(params, train), stop_on)
+    booster = train_booster(tree_shape(params, train.names), _MAX_ROUNDS, _sample(params, train), stop_on)
     margins = margins_of(booster, validation.matrix)
     calibration = calibrate(margins, validation, params)
     log_odds = calibration.log_odds(margins)

@@ -95,6 +95,9 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     corrections: dict[str, Correction] = {}
     # Cases labelled after training and added to a k-NN model. The check rows are scored without these too.
     cases: list[Case] = []
+    # The training settings of these names, which hold for the models that are retrained from this one too.
+    discover: bool = True
+    exclude: tuple[str, ...] = ()
 
     @property
     def columns(self) -> dict[str, str]:
