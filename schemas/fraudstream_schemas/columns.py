@@ -202,4 +202,6 @@ def _unpacked(rows: Array, keys: pa.Array, values: Array, names: Sequence[str], 
 
 
 def _folded(names: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(pc.utf8_lower(names), r"[^\pL\pN]", "")
+    # The pattern is compiled at each call, which takes milliseconds if it has Unicode's classes.
+    others = r"[^\pL\pN]" if pc.string_is_ascii(names).false_count else "[^a-z0-9]"
+    return pc.replace_substring_regex(pc.utf8_lower(names), others, "")

@@ -34,7 +34,7 @@ _RECENT_MS = 28 * DAY_MS
 
 @dataclass(frozen=True)
 class _Bar:
-    """The gain that a family of groups needs, and then each of them. A gain is credited with `doubt` standard errors."""
+    """The gain that a family of groups needs, and then each group. A gain is credited with `doubt` standard errors."""
 
     family: float
     group: float
