@@ -17,6 +17,7 @@ from fraudstream.offline.files import FirstModel, train_file
 from fraudstream.settings import Settings
 from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
+from fraudstream_retrainer.training.trainer import TrainingPolicy
 from tests.faults.infrastructure import Infrastructure
 from tests.faults.traffic import send, traffic
 from tests.support.detector import Detector, wait_for_log
@@ -110,7 +111,13 @@ def main() -> None:
         TemporaryDirectory(prefix="fraudstream-") as folder,
         Infrastructure(Path(folder), short_timeouts=False) as infra,
     ):
-        model = train_file(stream, Settings.model_construct(), Path(folder), int(stream.times[-1]), lambda rows: None)
+        model = train_file(
+            stream,
+            Settings.model_construct(training=TrainingPolicy(discover=False)),
+            Path(folder),
+            int(stream.times[-1]),
+            lambda rows: None,
+        )
         measure(infra, model)
 
 

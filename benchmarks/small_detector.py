@@ -24,6 +24,7 @@ from fraudstream_producer.service import Replay
 from fraudstream_producer.simulator.scenario_schema import Fraud, Scenario
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_producer.stream import Stream
+from fraudstream_retrainer.training.trainer import TrainingPolicy
 
 
 def stream_and_model(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]:
@@ -31,7 +32,13 @@ def stream_and_model(folder: Path, cards: int) -> tuple[Stream, int, FirstModel]
     fraud = (Fraud(pattern="stolen-cards", incidents=cards // 8), Fraud(pattern="tiny-charges", incidents=cards // 20))
     stream = simulate(Scenario(name="small", cards=cards, days=60, fraud=fraud))
     cut_ms = stream.time_at_share(0.75)
-    return stream, cut_ms, train_file(stream, Settings.model_construct(), folder, cut_ms, lambda rows: None)
+    return (
+        stream,
+        cut_ms,
+        train_file(
+            stream, Settings.model_construct(training=TrainingPolicy(discover=False)), folder, cut_ms, lambda rows: None
+        ),
+    )
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def open_aggregator(
 ) -> Iterator[Processor]:
     requests, controls = FeatureRequests(kafka.settings.feature_set), FraudHistory(windows.keys)
     with ControlListener(kafka, requests, controls, *downstream.control_handlers) as listener, windows:
-        aggregator = Aggregator(kafka.settings.features, controls)
+        windows.listener, aggregator = listener, Aggregator(kafka.settings.features, controls)
         yield AggregatorProcessor(kafka, health, listener, requests, windows, aggregator, downstream)
 
 

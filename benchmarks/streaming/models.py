@@ -19,6 +19,7 @@ from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeaturePolicy
 from fraudstream_producer.simulator.scenarios import simulate
 from fraudstream_retrainer.stage import release_records
+from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_schemas.columns import TRANSACTIONS, Array, slices, to_numpy
 from fraudstream_schemas.control import ControlRecord, Thresholds
 from fraudstream_scorer.model.bundle import Bundle, Calibration, CheckRow
@@ -43,7 +44,13 @@ class Models:
         stream = simulate(TRAINING)
         with TemporaryDirectory() as folder:
             as_of_ms = stream.time_at_share(1)
-            first = train_file(stream, Settings.model_construct(), Path(folder), as_of_ms, lambda rows: None)
+            first = train_file(
+                stream,
+                Settings.model_construct(training=TrainingPolicy(discover=False)),
+                Path(folder),
+                as_of_ms,
+                lambda rows: None,
+            )
         return cls(_common(stream.whole()[:_COMMON_ROWS], first.bundle), first.bundle, first.merchant_risk)
 
     @classmethod

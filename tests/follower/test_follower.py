@@ -7,13 +7,17 @@ import pytest
 
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeatureSet
-from fraudstream_aggregator.follower import follower, live
+from fraudstream_aggregator.follower import follower, live, merge
 from fraudstream_aggregator.follower.live import LiveWindows
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
+from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.control.records import publish_control
 from fraudstream_core.kafka.memory import MemoryTransport
 from fraudstream_core.kafka.records import Commit, Records, TopicPartition
+from fraudstream_schemas.control import Barrier
+from fraudstream_schemas.time import to_datetime
 from tests.support.detector import eventually
-from tests.support.rows import payment
+from tests.support.rows import NOON_MS, payment
 
 COUNT = FeatureSet.of(["merchant_count_1h"])
 
@@ -164,3 +168,14 @@ def test_a_batch_is_decoded_again_only_if_a_record_gave_no_row(kafka):
         eventually(lambda: not windows.wait_for(batch.offset_ranges()))
         assert windows.decoded(batch) is None
         assert windows.decoded(batch.before({1: 2})).batch["transaction_id"].to_pylist() == ["2", "1", "3"]
+
+
+def test_a_replayed_row_waits_for_a_silent_partition_only_until_the_barrier(kafka, monkeypatch):
+    for module in (follower, merge):
+        monkeypatch.setattr(module, "GRACE_MS", 10**9)
+    with LiveWindows(kafka) as windows, ControlListener(kafka) as windows.listener:
+        started(windows, {0: 0, 1: 0})
+        send(kafka, [1], [0])
+        assert windows._next.wait_for({0: range(1)}, 0.2) == {0: 0}
+        publish_control(kafka, [Barrier("b", to_datetime(NOON_MS), {0: 1}, {})])
+        assert read(windows, 0, range(1))[0] == {"merchant_count_1h": [0]}

@@ -6,7 +6,7 @@ The state follows from the log alone, so it needs no checkpoint, and no worker d
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from itertools import pairwise
 
@@ -16,7 +16,7 @@ import pyarrow as pa
 from fraudstream_aggregator.entity_windows.windows import EntityWindows
 from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_aggregator.features.entities import EntityKeys
-from fraudstream_aggregator.follower.merge import OFFSET, PARTITION, RESUME_BELOW, EventTimeMerge
+from fraudstream_aggregator.follower.merge import GRACE_MS, OFFSET, PARTITION, RESUME_BELOW, EventTimeMerge
 from fraudstream_aggregator.follower.results import DecodedRows, PartitionResults
 from fraudstream_aggregator.follower.starts import find_starts
 from fraudstream_aggregator.recovery.backfill import history_before
@@ -28,6 +28,7 @@ from fraudstream_core.kafka.records import InputBatch, OutputBatch, TopicPartiti
 from fraudstream_core.kafka.transport import Reader, Transport
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.columns import Array, times_ms
+from fraudstream_schemas.control import Barrier
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 _MAX_QUEUED, _MAX_AHEAD = 600_000, 400_000
 # A lagging partition that gives nothing for this long is no longer waited for.
 _STALLED_MS = 3_000
-_TRIM_MS = 1_000
+_POLL_MS, _TRIM_MS = 20, 1_000
 # Less than a payment takes in the windows, so that a rebuild reads no fewer than they can hold.
 _LEAST_EVENT_BYTES = 96
 # A partition is known to be at its end only when a fetch finds it empty.
@@ -45,7 +46,13 @@ _OPTIONS = {"fetch.wait.max.ms": 10}
 class Follower:
     """The windows of one set of features. They outlast `stop`, so that an outage needs no rebuild."""
 
-    def __init__(self, kafka: Transport[AggregatorSettings], features: FeatureSet, keys: EntityKeys) -> None:
+    def __init__(
+        self,
+        kafka: Transport[AggregatorSettings],
+        features: FeatureSet,
+        keys: EntityKeys,
+        barrier: Callable[[], Barrier | None],
+    ) -> None:
         self._kafka, self._topic, self._keys, settings = kafka, kafka.topics.transactions, keys, kafka.settings
         self.features, self._max_bytes = features, settings.worker.entity_megabytes * 2**20
         self.windows = EntityWindows(features, settings.features.lateness.ms, self._max_bytes)
@@ -54,6 +61,8 @@ class Follower:
         self._results = {each: PartitionResults(max(committed[each], first)) for each, first in self._firsts.items()}
         self._merge = EventTimeMerge(self._firsts, _MAX_QUEUED)
         self._positions: dict[int, int] = {}
+        # The time spent in polls that emptied the client's queue. Waits are measured by it, so load cannot end one.
+        self._waited_ms, self._barrier = 0.0, barrier
         self.partition_count = len(self._firsts)
         # For each of the worker's own partitions, the offset up to which it has used the results.
         self._consumed: Mapping[int, int] = {}
@@ -143,7 +152,7 @@ class Follower:
 
     def _follow(self, reader: Reader, clock_check: ClockCheck) -> None:
         limit, tps = self._kafka.settings.worker.batch_records, self._topic_partitions()
-        heard_at, stalled, trimmed_at = dict.fromkeys(tps, _now_ms()), set[int](), _now_ms()
+        heard_at, stalled, trimmed_at = dict.fromkeys(tps, self._waited_ms), set[int](), _now_ms()
         while not self._stopping.is_set():
             if _now_ms() - trimmed_at > _TRIM_MS:
                 self._trim()
@@ -152,22 +161,28 @@ class Follower:
                 self._stopping.wait(0.005)
                 continue
             self._pause_and_resume(reader)
-            batch = reader.poll(0.02, limit).get(self._topic)
+            polled_at, batch = _now_ms(), reader.poll(_POLL_MS / 1000, limit).get(self._topic)
+            if not (backlog := len(batch or ()) > limit // 2):
+                self._waited_ms += min(_now_ms() - polled_at, _POLL_MS)
             if batch:
                 self._queue(batch.by_partition(), clock_check)
-            now_ms, backlog = _now_ms(), bool(batch and len(batch) >= limit // 2)
             for partition, tp in tps.items():
                 position = reader.positions.get(tp)
                 if position is None or position > self._positions[partition] or tp in reader.at_end:
-                    self._positions[partition], heard_at[partition] = position or self._positions[partition], now_ms
+                    self._positions[partition] = position or self._positions[partition]
+                    heard_at[partition] = self._waited_ms
                     stalled.discard(partition)
-                elif backlog:
-                    heard_at[partition] = now_ms
-                elif now_ms - heard_at[partition] > _STALLED_MS and partition not in stalled:
+                elif self._waited_ms - heard_at[partition] > _STALLED_MS and partition not in stalled:
                     log.warning("Partition %d gives no records, so entity windows are flagged as partial", partition)
                     stalled.add(partition)
             lagging = [each for each, tp in tps.items() if tp not in reader.at_end and each not in stalled]
+            now_ms = int(self._waited_ms) + (GRACE_MS if self._at_barrier() else 0)
             self._compute(self._merge.take(lagging, now_ms, backlog), bool(stalled))
+
+    def _at_barrier(self) -> bool:
+        """Whether a replay is waiting, and all that it has sent has been read, so that no row needs to wait."""
+        ends = barrier.transactions if (barrier := self._barrier()) else {}
+        return bool(ends) and ends.items() <= self._positions.items()
 
     def _topic_partitions(self) -> dict[int, TopicPartition]:
         return {each: TopicPartition(self._topic, each) for each in self._positions}
@@ -192,8 +207,8 @@ class Follower:
                     self._decoded[partition].add(rows[start:stop, OFFSET].copy(), decoded.batch[start:stop])
 
     def _rows(self, batch: pa.RecordBatch, *origin: Array | int) -> Array:
-        """Returns the batch's events, each followed by its partition, offset and timestamp, and the present."""
-        columns = np.broadcast_arrays(*origin, np.full(len(batch), _now_ms()))
+        """Returns the batch's events, each followed by its partition, offset and timestamp, and when it was read."""
+        columns = np.broadcast_arrays(*origin, np.full(len(batch), int(self._waited_ms)))
         return np.column_stack([self.windows.events(batch, self._keys), *columns])
 
     def _compute(self, rows: Array | None, short: bool) -> None:
@@ -219,5 +234,5 @@ class Follower:
                     results.drop_before(results.stop - _MAX_AHEAD // len(self._results))
 
 
-def _now_ms() -> int:
-    return int(time.monotonic() * 1000)
+def _now_ms() -> float:
+    return time.monotonic() * 1000

@@ -14,10 +14,12 @@ from fraudstream_aggregator.follower.follower import Follower
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.stage import EntityValues
+from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_schemas.columns import Array
+from fraudstream_schemas.control import Barrier
 from fraudstream_schemas.validation import ValidatedBatch
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class LiveWindows:
         self._wait_until = 0.0
         self._log_identity: object = None
         self._was_short = False
+        self.listener: ControlListener | None = None
 
     def __enter__(self) -> Self:
         kafka = self._kafka
@@ -145,8 +148,11 @@ class LiveWindows:
         served, wanted = self._serving.features.request(), self._wanted.request()
         return set(wanted.names).issubset(served.names) and wanted.entities.items() <= served.entities.items()
 
+    def _barrier(self) -> Barrier | None:
+        return self.listener.barrier if self.listener else None
+
     def _follow(self, wanted: FeatureSet, keep_serving: bool) -> None:
-        following = Follower(self._kafka, wanted, self.keys) if wanted.names else None
+        following = Follower(self._kafka, wanted, self.keys, self._barrier) if wanted.names else None
         if self._next:
             self._next.stop()
         if not keep_serving:
