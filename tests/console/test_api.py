@@ -164,4 +164,4 @@ def test_the_pages_show_a_drift_diagnosis_and_a_shadow_rules_hits(site, bank):
     assert admin.post("/rules", data=form).status_code == 303
     tries = (payment(f"lurk-{number}", amount=55, card=f"lurk-{number}") for number in range(10_000))
     eventually(lambda: bank.post(DECISIONS_URL, json=next(tries)).json()["shadow"] == "lurking")
-    eventually(lambda: re.search(r'(?s)>lurking<.*?"number">0</td>\s*<td class="number">1<', admin.get("/rules").text))
+    eventually(lambda: re.search(r'(?s)>lurking<.*?"decided">0</td>\s*<td[^>]*>1<', admin.get("/rules").text))

@@ -19,7 +19,7 @@ from tests.support.rows import NOON_MS, payment
 
 DECISIONS_URL = "/v1/decisions?deadline_ms=60000"
 FILE = f"id,time,amount,card,merchant\nfile-1,2026-03-02 12:00:05,7,{VISA},m-1\nfile-2,2026-03-02 12:00:06,9,c-2,m-2\n"
-EMPTY_TABLES = {"unsent_labels", "held_verdicts", "viewers", "submissions", "hashed_values"}
+EMPTY_TABLES = {"unsent_labels", "held_verdicts", "viewers", "hashed_values"}
 
 
 def sizes(site):

@@ -1,6 +1,7 @@
 """The OpenID Connect provider: the authorization code flow with PKCE, and the role that a user's groups give."""
 
 import hmac
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class Provider:
 
     def __init__(self, policy: SingleSignOnPolicy) -> None:
         assert policy.issuer
+        # It would log every request.
+        logging.getLogger("httpx2").setLevel(logging.WARNING)
         self._policy, scopes = policy, " ".join(dict.fromkeys(("openid", *policy.scopes)))
         self._client = _Client(
             FrameworkIntegration("sso"),

@@ -26,7 +26,6 @@ from fraudstream.evaluation.metrics import Outcomes, detection
 from fraudstream.offline.files import load_model, score_stream, scoring_path
 from fraudstream.offline.output import DECISIONS, decision_rows, open_writer
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import TRANSACTION_FEATURES, WindowedFeature
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -127,7 +126,7 @@ class Uploads:
 
     def _score(self, stream: Stream, user: User, use_archive: bool) -> Upload:
         model, records = self._model()
-        reach_ms = _reach_ms(model)
+        reach_ms = max((each.reach_ms for each in model.inputs.feature_set.card_features), default=0)
         archive = DataDir(self._settings.home).history(self._settings.label_delay.ms)
         earlier = earlier_payments(archive, stream, reach_ms) if use_archive else None
         archived_days = len(archive.days(stream.times[0] - reach_ms, stream.times[0])) if earlier else 0
@@ -163,9 +162,3 @@ class Uploads:
 
     def _path(self, upload_id: str) -> Path:
         return self.folder / f"{upload_id}.parquet"
-
-
-def _reach_ms(model: Model) -> int:
-    """Returns how far back the model looks in a card's history."""
-    names = (name for name in model.inputs.features if name.startswith("card_") and name not in TRANSACTION_FEATURES)
-    return max((WindowedFeature.parse(name).reach_ms for name in names), default=0)
