@@ -51,7 +51,7 @@ def test_an_admin_works_an_alert_publishes_a_rule_and_scores_a_file(site, page, 
     page.wait_for_url("**/cases/*")
     expect(page.locator("svg.chart")).to_have_count(2)
     expect(page.get_by_role("cell", name="24 h", exact=True)).to_have_count(2)
-    expect(page.get_by_role("columnheader", name="New to this card")).to_be_visible()
+    expect(page.locator("#payments")).to_contain_text("new merchant")
     with page.expect_navigation():
         page.keyboard.press("c")
     expect(page.get_by_text("Claimed by you")).to_be_visible()

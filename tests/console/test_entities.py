@@ -37,13 +37,13 @@ def test_a_lookup_equals_a_scan_while_the_archive_grows_is_merged_and_gains_an_e
         wanted = [(CARD, "c-3"), (MERCHANT, "m-0"), (DEVICE, "d-1"), (PAYMENT, "t-7"), (CARD, "absent"), (EMAIL, "2@x")]
         for entity, value in (each for each in wanted if each[0] in lookup.entities().values()):
             field, before = entity.fields[0], int(random.integers(6 * 86_400))
-            for limit, until in ((5, None), (1_000, None), (5, before)):
+            for limit, until in ((5, 10**9), (1_000, 10**9), (5, before)):
                 scanned = {
                     (seconds, each["transaction_id"])
                     for seconds, each in sent
-                    if each.get(field, each["texts"].get(field)) == value and (until is None or seconds < until)
+                    if each.get(field, each["texts"].get(field)) == value and seconds < until
                 }
-                found = lookup.latest(entity, value, limit, None if until is None else NOON_MS + 1_000 * until)
+                found = lookup.latest(entity, value, limit, NOON_MS + 1_000 * until)
                 assert found["transaction_id"].to_pylist() == [name for _, name in sorted(scanned)[::-1][:limit]]
 
     for flush in range(1, 61):

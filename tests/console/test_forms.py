@@ -64,8 +64,8 @@ def notes(site, case):
 
 def test_ticks_and_a_draft_survive_every_action_and_the_verdict_covers_only_the_ticked(site, page, case):
     page.goto(f"/cases/{case}")
-    for key in ("j", "Space", "Enter"):
-        page.keyboard.press(key)
+    page.keyboard.type("j ")
+    press(page, "Enter")
     write_note(page, "first")
     click(page, page.get_by_role("button", name="Add note"))
     expect(page.get_by_label("Note")).to_have_value("")
@@ -206,6 +206,17 @@ def test_a_repeated_submit_has_the_first_ones_result(site, case, action, message
         pages = list(pool.map(submit, range(4)))
     assert len({each.url for each in pages}) == 1 and all(message in each.text for each in pages)
     assert notes(site, case) == ["Once"]
+
+
+def test_a_double_click_gives_no_verdict_on_the_next_case(site, page, case):
+    file(site.database, alert("follows", "follows", 1))
+    page.clock.set_fixed_time(0)
+    page.goto(f"/cases/{case}")
+    click(page, fraud := page.get_by_role("button", name="Fraud"))
+    following = int(page.url.rpartition("/")[2])
+    fraud.click()
+    press(page, "c")
+    assert (given(site, case), set(given(site, following))) == ([True] * 3, {None})
 
 
 def test_no_address_that_takes_a_form_gives_method_not_allowed(site, case):

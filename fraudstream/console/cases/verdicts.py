@@ -23,6 +23,7 @@ from fraudstream_schemas.events import ANALYST_SOURCE, Label
 from fraudstream_schemas.time import SECOND_MS, to_datetime, wall_clock_ms
 
 UNDO_MS = 10 * SECOND_MS
+CAN_UNDO = f"You can undo it for {UNDO_MS // SECOND_MS} seconds."
 UNDONE = "The verdict is undone, and the model never saw it."
 
 

@@ -1,6 +1,6 @@
 """Reads the columns that pages show of a payment from the archive's files."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -51,12 +51,13 @@ def read_file(path: Path, entities: Collection[Entity]) -> Iterator[pa.Table]:
             yield shown_columns({name: rows[name] for name in names}, entities)
 
 
-def may_hold(path: Path, entity: Entity, value: str) -> bool:
-    """Whether the file may have the value. For an id, one column tells."""
-    if entity not in _IDS:
-        return True
-    with pq.ParquetFile(path) as file:
-        return any(pc.index(each, value).as_py() >= 0 for each in file.read([column_of(entity)]).columns)
+def read_if_it_may_have(path: Path, entity: Entity, value: str, entities: Collection[Entity]) -> Iterable[pa.Table]:
+    """Reads the file, unless the value is an id that its column shows not to be there."""
+    if entity in _IDS:
+        with pq.ParquetFile(path) as file:
+            if pc.index(file.read([column_of(entity)])[0], value).as_py() < 0:
+                return ()
+    return read_file(path, entities)
 
 
 def newest_first(payments: pa.Table) -> pa.Table:

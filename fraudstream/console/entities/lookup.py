@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from threading import Event
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 from filelock import Timeout
 
 from fraudstream.console.db.database import console_folder
@@ -18,15 +18,13 @@ from fraudstream.console.entities import sorted_copies
 from fraudstream.console.entities.archived_rows import (
     PAYMENT,
     column_of,
-    may_hold,
     newest_first,
-    read_file,
+    read_if_it_may_have,
     shown_schema,
 )
-from fraudstream.console.entities.sorted_copies import KEY, Source
+from fraudstream.console.entities.sorted_copies import Source
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.entities import Entity
-from fraudstream_core.hashing import fingerprints
 from fraudstream_retrainer.store.archive import concatenated
 from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import TIME, times_ms
@@ -35,6 +33,7 @@ from fraudstream_schemas.time import DAY_MS, to_ms
 
 log = logging.getLogger(__name__)
 
+END_OF_TIME_MS = 2**62
 _LISTING_SECONDS, _RETRY_SECONDS = 3.0, 600.0
 
 
@@ -49,7 +48,7 @@ class PaymentLookup:
         """Returns all that can be looked up, by name."""
         return {**self._known_entities(), "payment": PAYMENT}
 
-    def latest(self, entity: Entity, value: str, limit: int, before_ms: int | None = None) -> pa.Table:
+    def latest(self, entity: Entity, value: str, limit: int, before_ms: int = END_OF_TIME_MS) -> pa.Table:
         """Returns the value's latest archived payments, newest first."""
         try:
             with suppress(FileNotFoundError):
@@ -78,28 +77,23 @@ class PaymentLookup:
         return sorted_copies.write_next_copy(self._folder, self._distinct_entities(), self._list_archive())
 
     def _latest(
-        self, sources: Mapping[Source, Path], entity: Entity, value: str, limit: int, before_ms: int | None
+        self, sources: Mapping[Source, Path], entity: Entity, value: str, limit: int, before_ms: int
     ) -> pa.Table:
         entities, copies = self._distinct_entities(), sorted_copies.valid_copies(self._folder, entity, sources)
-        in_time = pc.scalar(True) if before_ms is None else pc.field("event_time") < pa.scalar(before_ms, TIME)
-        has_key = (pc.field(KEY) == int(fingerprints(pa.array([value]))[0])) & in_time
-        # Each row group or file that may hold the value, after the latest time that it can hold.
-        places: list[tuple[int, ds.ParquetFileFragment | Path]] = [
-            (to_ms(group.row_groups[0].statistics["event_time"]["max"]), group)
+        is_wanted = (pc.field(column_of(entity)) == value) & (pc.field("event_time") < pa.scalar(before_ms, TIME))
+        # How to read each row group or file that may have the value, after the latest time that it can hold.
+        places: list[tuple[int, Callable[[], Iterable[pa.Table]]]] = [
+            (latest_ms, partial(copy.read, group))
             for copy in copies
-            for group in copy.file.split_by_row_group(has_key)
+            for latest_ms, group in copy.row_groups(value, before_ms)
         ]
-        places += [(_end_of(each.day), sources[each]) for each in sorted_copies.uncovered(sources, copies)]
-        found, is_wanted = shown_schema(entities).empty_table(), (pc.field(column_of(entity)) == value) & in_time
-        for latest_ms, place in sorted(places, key=lambda each: -each[0]):
+        for source in sorted_copies.uncovered(sources, copies):
+            places.append((_end_of(source.day), partial(read_if_it_may_have, sources[source], entity, value, entities)))
+        found = shown_schema(entities).empty_table()
+        for latest_ms, read in sorted(places, key=lambda each: -each[0]):
             if len(found) == limit and times_ms(found)[-1] > latest_ms:
                 break
-            parts: Iterable[pa.Table]
-            if isinstance(place, Path):
-                parts = read_file(place, entities) if may_hold(place, entity, value) else ()
-            else:
-                parts = [place.to_table(use_threads=False).drop_columns(KEY)]
-            if matching := [rows for part in parts if len(rows := part.filter(is_wanted))]:
+            if matching := [rows for part in read() if len(rows := part.filter(is_wanted))]:
                 found = newest_first(concatenated([found, *matching]))[:limit]
         return found
 

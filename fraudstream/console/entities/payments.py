@@ -14,6 +14,7 @@ from fraudstream.console.cases.card_history import Payment
 from fraudstream.console.context import Console
 from fraudstream.console.db.tables import held_verdicts, labels, storable
 from fraudstream.console.entities.archived_rows import PAYMENT, column_of, from_records, newest_first
+from fraudstream.console.entities.lookup import END_OF_TIME_MS
 from fraudstream_aggregator.features.entities import CARD, Entity
 from fraudstream_core.hashing import fingerprints
 from fraudstream_core.pan.tokens import CardTokens
@@ -78,7 +79,7 @@ class Payments:
 
 
 def find_payments(
-    console: Console, connection: Connection, entity: Entity, value: str, limit: int, before_ms: int | None = None
+    console: Console, connection: Connection, entity: Entity, value: str, limit: int, before_ms: int = END_OF_TIME_MS
 ) -> Payments:
     """Returns the value's latest payments. A card's alerts are among them even if the archive lacks those."""
     alerted: Collection[queries.StoredAlert] = ()
@@ -92,8 +93,7 @@ def find_payments(
             name: float(each) for name, each in (record["attributes"] or {}).items() if each is not None
         }
     rows, problem = from_records(records, dict.fromkeys(console.lookup.entities().values())), ""
-    if before_ms is not None:
-        rows = rows.filter(pc.field("event_time") < pa.scalar(before_ms, TIME))
+    rows = rows.filter(pc.field("event_time") < pa.scalar(before_ms, TIME))
     try:
         rows = concatenated([rows, console.lookup.latest(entity, value, limit, before_ms)])
     except BadFile as error:

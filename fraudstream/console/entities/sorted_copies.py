@@ -15,7 +15,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from filelock import FileLock
 
@@ -23,12 +22,13 @@ from fraudstream.console.entities.archived_rows import column_of, read_file, sho
 from fraudstream_aggregator.features.entities import Entity
 from fraudstream_core.atomic import atomic_path
 from fraudstream_core.hashing import ABSENT, fingerprints
-from fraudstream_schemas.columns import times_ms
+from fraudstream_schemas.columns import Array, times_ms
 
 log = logging.getLogger(__name__)
 
 # The column that a copy is sorted by: the fingerprint of the entity's value.
-KEY = "key"
+_KEY = "key"
+_BOUNDED = [_KEY, "event_time"]
 _COPY_ROWS, _ROW_GROUP_ROWS = 1_000_000, 4_096
 # Up to this much is quick to read without a copy.
 _FEW_ROWS, _FEW_FILES = 20_000, 16
@@ -44,8 +44,21 @@ class Source(NamedTuple):
 
 
 class Copy(NamedTuple):
-    file: ds.ParquetFileFragment
+    path: Path
     sources: frozenset[Source]
+    footer: pq.FileMetaData
+    # For each row group, from its statistics: the lowest and highest key, and the earliest and latest time.
+    bounds: Array
+
+    def row_groups(self, value: str, before_ms: int) -> list[tuple[int, int]]:
+        """Returns the row groups that may have the value before this time, each after its latest time."""
+        key, (lowest, highest, earliest, latest) = fingerprints(pa.array([value]))[0], self.bounds.T
+        chosen = np.flatnonzero((lowest <= key) & (key <= highest) & (earliest < before_ms))
+        return list(zip(latest[chosen].tolist(), chosen.tolist(), strict=True))
+
+    def read(self, row_group: int) -> list[pa.Table]:
+        with pq.ParquetFile(self.path, metadata=self.footer) as file:
+            return [file.read_row_group(row_group, self.footer.schema.names[:-1], use_threads=False)]
 
 
 def list_sources(files: Iterable[Path]) -> dict[Source, Path]:
@@ -76,9 +89,9 @@ def write_next_copy(folder: Path, entities: Sequence[Entity], sources: Mapping[S
     # Consoles that share a home take turns.
     with FileLock(folder / "lock", timeout=0):
         copies = {entity: valid_copies(folder, entity, sources) for entity in entities}
-        current = {Path(copy.file.path).name for each in copies.values() for copy in each}
+        current = {copy.path for each in copies.values() for copy in each}
         for path in folder.glob("*.parquet"):
-            if path.name not in current:
+            if path not in current:
                 path.unlink()
         for entity in entities:
             if chosen := _next_sources(sources, copies[entity], set(map(column_of, entities))):
@@ -101,7 +114,7 @@ def _next_sources(sources: Collection[Source], copies: Sequence[Copy], columns: 
             if _rows(chosen := chosen | more) >= _COPY_ROWS:
                 break
         return chosen
-    return next((copy.sources for copy in copies if columns.difference(copy.file.physical_schema.names)), ())
+    return next((copy.sources for copy in copies if columns.difference(copy.footer.schema.names)), ())
 
 
 def _write(folder: Path, entity: Entity, entities: Sequence[Entity], sources: Mapping[Source, Path]) -> None:
@@ -109,14 +122,14 @@ def _write(folder: Path, entity: Entity, entities: Sequence[Entity], sources: Ma
         folder / f"{_digest(entity.fields)}-{_digest([*sources])}.parquet",
         msgspec.json.encode([*sources]),
     )
-    schema = shown_schema(entities).append(pa.field(KEY, pa.int64())).with_metadata({"sources": made_from})
-    options = {"compression": "zstd", "use_dictionary": False, "write_statistics": [KEY, "event_time"]}
+    schema = shown_schema(entities).append(pa.field(_KEY, pa.int64())).with_metadata({"sources": made_from})
+    options = {"compression": "zstd", "use_dictionary": False, "write_statistics": _BOUNDED}
     with atomic_path(path) as draft, pq.ParquetWriter(draft, schema, **options) as writer:
         for rows in _runs(part for file in sources.values() for part in read_file(file, entities)):
             keys = fingerprints(rows[column_of(entity)])
             order = np.lexsort((-times_ms(rows), keys))
             if len(order := order[keys[order] != ABSENT]):
-                writer.write_table(rows.append_column(KEY, [keys]).take(order), _ROW_GROUP_ROWS)
+                writer.write_table(rows.append_column(_KEY, [keys]).take(order), _ROW_GROUP_ROWS)
 
 
 def _runs(parts: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -152,7 +165,11 @@ def _count_rows(path: Path, _modified_ns: int) -> int:
 def _open(path: Path, _modified_ns: int) -> Copy | None:
     """Reads a copy's footer. Returns None for a damaged copy, which is then deleted and written again."""
     with suppress(pa.ArrowInvalid):
-        (file,) = ds.dataset(path).get_fragments()
-        file.ensure_complete_metadata()
-        return Copy(file, msgspec.json.decode(file.physical_schema.metadata[b"sources"], type=frozenset[Source]))
+        footer = pq.read_metadata(path)
+        columns = [footer.schema.names.index(name) for name in _BOUNDED]
+        statistics = [
+            footer.row_group(group).column(at).statistics for group in range(footer.num_row_groups) for at in columns
+        ]
+        bounds = np.array([(each.min_raw, each.max_raw) for each in statistics], np.int64).reshape(-1, 4)
+        return Copy(path, msgspec.json.decode(footer.metadata[b"sources"], type=frozenset[Source]), footer, bounds)
     return None

@@ -86,7 +86,7 @@ def give_verdict(ctx: Analyst, case_id: PathId, place: Place) -> Response:
         following = _following(connection, ctx, place, before) if closes else place.address(path)
     alerts = "1 alert" if len(chosen) == 1 else f"{len(chosen)} alerts"
     message = f"Case {case_id} is closed, with {alerts} marked" if closes else f"Case {case_id} has {alerts} marked"
-    return Done(following, f"{message} as {verdict}.", place.address(f"{path}/undo/{batch}"))
+    return Done(following, f"{message} as {verdict}. {verdicts.CAN_UNDO}", place.address(f"{path}/undo/{batch}"))
 
 
 @router.post("/undo/{batch}")

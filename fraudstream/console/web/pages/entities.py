@@ -9,6 +9,7 @@ from fraudstream.console.auth.access import Analyst, RequestContext
 from fraudstream.console.cases import actions, queries, verdicts
 from fraudstream.console.entities import search
 from fraudstream.console.entities.archived_rows import PAYMENT
+from fraudstream.console.entities.lookup import END_OF_TIME_MS
 from fraudstream.console.entities.payments import find_payments, outcome_state, outcomes
 from fraudstream.console.errors import Forbidden, NotFound, RequestError, require_unchanged
 from fraudstream.console.redaction import redacted
@@ -57,12 +58,12 @@ def entity_page(
     until: date | Literal[""] = "",
 ) -> Response:
     console, entity, stop = ctx.console, _entity(ctx, kind), page * _PAGE_SIZE
-    before_ms = to_ms(datetime(until.year, until.month, until.day, tzinfo=UTC)) + DAY_MS if until else None
+    before_ms = to_ms(datetime(until.year, until.month, until.day, tzinfo=UTC)) + DAY_MS if until else END_OF_TIME_MS
     with console.database.reading() as connection:
         found = find_payments(console, connection, entity, value, max(_SUMMED_PAYMENTS, stop + 1), before_ms)
         if entity == CARD:
             history = console.card_history.read(value) or []
-            found.history = [each for each in history if before_ms is None or each.time_ms < before_ms]
+            found.history = [each for each in history if each.time_ms < before_ms]
         if not (len(found.rows) or found.history):
             if (stored := search.stored_value(console, connection, entity, value)) is None:
                 raise NotFound(
@@ -144,7 +145,7 @@ def mark_payments(ctx: Analyst) -> Response:
             actions.require_no_other_claim(queries.get_case(connection, stored.case_id), ctx.user)
         batch = verdicts.label_payments(connection, times, verdict == "fraud", ctx.user)
     counted = "1 payment is" if len(ids) == 1 else f"{len(ids)} payments are"
-    return Done(page_of(ctx.request), f"{counted} marked as {verdict}.", f"/payments/undo/{batch}")
+    return Done(page_of(ctx.request), f"{counted} marked as {verdict}. {verdicts.CAN_UNDO}", f"/payments/undo/{batch}")
 
 
 @router.post("/payments/undo/{batch}")

@@ -56,14 +56,23 @@ addEventListener("focusin", ({ target }) => {
 const place = memory.get(`row ${address}`);
 if (place && !outcome) (document.getElementById(place.id) ?? rows()[place.index] ?? rows().at(-1))?.focus();
 
-let sentAt = -Infinity;
+// The menu leads back to the place in the queue, from any page.
+const queue = document.querySelector('[data-key="q"]');
+if (location.pathname === "/") memory.set("queue", address);
+else if (queue && !queue.search) queue.href = memory.get("queue") ?? "/";
+
+// The second half of a double click may land on the page that follows, where the same button acts on something else.
+let last = outcome === "Done" ? sent : null;
+addEventListener("input", () => (last = null));
 addEventListener("submit", (event) => {
   const { target: form, submitter } = event;
-  const question = submitter?.dataset.confirm;
-  if (event.timeStamp - sentAt < 1000 || (question && !confirm(question))) return event.preventDefault();
-  sentAt = event.timeStamp;
+  const { confirm: question, uses } = submitter?.dataset ?? {};
+  const button = submitter?.textContent;
+  const isDouble = last && last.button === button && Date.now() - last.time < 500;
+  if (isDouble || submitter?.formMethod === "dialog" || (question && !confirm(question))) return event.preventDefault();
   if (form.matches("[data-sign-out]")) return sessionStorage.clear();
-  memory.set("sent", { draft: form.dataset.draft && draftKey(form), uses: submitter?.dataset.uses, path: location.pathname, scroll: scrollY });
+  last = { button, time: Date.now(), draft: form.dataset.draft && draftKey(form), uses, path: location.pathname, scroll: scrollY };
+  memory.set("sent", last);
 });
 
 addEventListener("change", (event) => {
@@ -75,10 +84,11 @@ addEventListener("click", (event) => event.target.closest("[data-dismiss]")?.par
 addEventListener("keydown", (event) => {
   const typing = event.target.matches("textarea, select, input:not([type=checkbox])");
   if (typing && event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-    event.target.form.requestSubmit(document.getElementById(event.target.dataset.button));
+    event.target.form.requestSubmit(document.getElementById(event.target.dataset.button ?? ""));
   }
   if (typing && event.key === "Escape") event.target.blur();
   if (typing || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key === "Enter" && event.target.matches("input[data-row]")) return event.target.closest("tr").querySelector("a").click();
   const step = { j: 1, k: -1 }[event.key];
   if (step) return rows()[Math.max(0, rows().indexOf(document.activeElement) + step)]?.focus();
   // The page's own use of a key comes after the menu's.
