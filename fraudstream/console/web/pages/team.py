@@ -4,11 +4,11 @@ from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from fraudstream.console.auth.access import Analyst
 from fraudstream.console.cases import team
-from fraudstream.console.db.tables import stream_clock
+from fraudstream.console.db.tables import alerts, stream_clock
 from fraudstream.console.web.rendering import render
 from fraudstream_schemas.errors import Unreachable
 from fraudstream_schemas.time import DAY_MS, wall_clock_ms
@@ -23,7 +23,8 @@ def team_page(ctx: Analyst, days: Annotated[int, Query(ge=1, le=3_660)] = 7) -> 
         rules_since = {f"rule:{name}": rule.since for name, rule in ctx.console.rules.read().rules.items()}
     with ctx.console.database.reading() as connection:
         # In a replay of the past, the payments' time lies far behind the wall clock.
-        stream_ms = min(now_ms, connection.scalar(select(stream_clock.c.time_ms)) or now_ms)
+        clock_ms = connection.scalar(select(stream_clock.c.time_ms))
+        stream_ms = min(now_ms, clock_ms or connection.scalar(select(func.max(alerts.c.event_ms))) or now_ms)
         by_rule, by_model = team.results(connection, stream_ms - days * DAY_MS, rules_since)
         everyone, by_user = team.work(connection, now_ms - days * DAY_MS)
         oldest_ms = team.oldest_open_ms(connection)
