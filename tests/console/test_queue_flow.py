@@ -136,10 +136,12 @@ def test_the_teams_figures_count_each_person_rule_and_model(database, monkeypatc
     everyone, by_user = do(database, team.work, 0)
     figures = [(each.alerts, each.frauds, each.median_ms // MINUTE_MS) for each in (everyone, *by_user.values())]
     assert (list(by_user), figures) == (["first", "second"], [(3, 2, 30), (2, 1, 20), (1, 1, 50)])
-    by_rule, by_model = do(database, team.results, 0, {"rule:r": 2})
+    by_rule, by_model = do(database, team.results, 0, NOON_MS, {"rule:r": 2})
     assert by_rule == {"rule:r": team.Results(3, 2, 1, 40, 0, 9), "rule:r, as it was earlier": team.Results(1)}
     assert (by_model, by_rule["rule:r"].precision) == ({"model-1": team.Results(2, 1, 0, 0, 300, 0)}, 2 / 3)
-    assert do(database, team.results, NOON_MS + 1, {}) == ({}, {})
+    by_rule, by_model = do(database, team.results, 0, NOON_MS + 1, {})
+    assert (by_rule["rule:r"].precision, by_model["model-1"].precision) == (2 / 3, 1 / 2)
+    assert do(database, team.results, NOON_MS + 1, 0, {}) == ({}, {})
 
 
 def test_cases_users_and_the_audit_trail_of_the_first_schema_open_whole(database, database_url, tmp_path):

@@ -51,17 +51,19 @@ def work(connection: Connection, since_ms: int) -> tuple[Work, dict[str, Work]]:
 
 
 def results(
-    connection: Connection, since_ms: int, rules_since: Mapping[str, int]
+    connection: Connection, since_ms: int, matured_ms: int, rules_since: Mapping[str, int]
 ) -> tuple[dict[str, Results], dict[str, Results]]:
     """Returns the results of the alerts since an event time: by the rule or list that decided, and else by the model.
 
     `rules_since` has the version from which each of today's rules has been as it is. Earlier alerts count apart.
+    A review from before `matured_ms` that has no label counts as genuine. A decline could bring no chargeback.
     """
     is_fraud, amount, declined = labels.c.is_fraud, func.sum(alerts.c.amount), alerts.c.declined
     sums = (is_fraud & declined, is_fraud & ~declined, ~is_fraud & declined)
+    is_genuine = ~func.coalesce(is_fraud, declined | (alerts.c.event_ms >= matured_ms))
     deciders = alerts.c.decided_by, alerts.c.rules, alerts.c.model
     query = (
-        select(*deciders, func.count(), func.count().filter(is_fraud), func.count().filter(~is_fraud))
+        select(*deciders, func.count(), func.count().filter(is_fraud), func.count().filter(is_genuine))
         .add_columns(*(func.coalesce(amount.filter(each, alerts.c.amount > 0), 0) for each in sums))
         .outerjoin_from(alerts, labels, labels.c.transaction_id == alerts.c.transaction_id)
         .where(alerts.c.event_ms >= since_ms)

@@ -25,7 +25,8 @@ def team_page(ctx: Analyst, days: Annotated[int, Query(ge=1, le=3_660)] = 7) -> 
         # In a replay of the past, the payments' time lies far behind the wall clock.
         clock_ms = connection.scalar(select(stream_clock.c.time_ms))
         stream_ms = min(now_ms, clock_ms or connection.scalar(select(func.max(alerts.c.event_ms))) or now_ms)
-        by_rule, by_model = team.results(connection, stream_ms - days * DAY_MS, rules_since)
+        matured_ms = stream_ms - ctx.console.settings.label_delay.ms
+        by_rule, by_model = team.results(connection, stream_ms - days * DAY_MS, matured_ms, rules_since)
         everyone, by_user = team.work(connection, now_ms - days * DAY_MS)
         oldest_ms = team.oldest_open_ms(connection)
     return render(

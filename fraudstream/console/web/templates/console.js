@@ -59,7 +59,7 @@ if (place && !outcome) (document.getElementById(place.id) ?? rows()[place.index]
 // The menu leads back to the place in the queue, from any page.
 const queue = document.querySelector('[data-key="q"]');
 if (location.pathname === "/") memory.set("queue", address);
-else if (queue && !queue.search) queue.href = memory.get("queue") ?? "/";
+else if (queue && !queue.search) queue.href = memory.get("queue") || "/";
 
 // The second half of a double click may land on the page that follows, where the same button acts on something else.
 let last = outcome === "Done" ? sent : null;
