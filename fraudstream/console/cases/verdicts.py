@@ -49,7 +49,7 @@ def label_alerts(
     """
     case = get_case(connection, case_id, lock=True)
     columns = alerts.c["id", "transaction_id", "case_id", "event_ms", "verdict", "verdict_by", "verdict_ms"]
-    rows = connection.execute(select(columns).where(alerts.c.case_id == case_id)).all()
+    rows = connection.execute(select(*columns).where(alerts.c.case_id == case_id)).all()
     chosen = [row for row in rows if row.id in alert_ids]
     expected, current = dict[str, str](), dict[str, str]()
     for row in rows:

@@ -135,7 +135,7 @@ def mark_payments(ctx: Analyst) -> Response:
     if missing := next((each for each in found if not len(each.rows)), None):
         raise NotFound(missing.problem or "One of these payments is not in the archive")
     with console.database.writing(exclusive=True) as connection:
-        known, current, times = outcomes(connection, ids, console.tokens), {}, {}
+        known, current, times = outcomes(connection, ids, console.tokens), dict[str, str](), {}
         for name, payment in zip(ids, found, strict=True):
             current |= outcome_state(name, known.get(name))
             # The new label must be reported later than the one that it replaces.
