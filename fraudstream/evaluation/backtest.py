@@ -78,7 +78,7 @@ def backtest(
     steps = takewhile(partial(is_before, end_ms), timeline(stream, settings.label_delay.ms, (start_ms, end_ms)))
     first_model, decided, samples = None, [], []
     with TemporaryDirectory() as folder:
-        driver = Driver(settings, Path(folder))
+        driver = Driver(settings, Path(folder), keyed=False)
         for step in steps:
             if not first_model and not is_before(start_ms, step):
                 first_model = train_on(driver, stream, start_ms, period.train_from_ms)

@@ -69,7 +69,7 @@ class RehearsalRun:
             )
         self._data, self._folder, self._on_rows = data, folder, on_rows
         self.settings = training_settings(stream, settings)
-        self.driver = Driver(self.settings, folder)
+        self.driver = Driver(self.settings, folder, keyed=False)
         self._steps = list(timeline(stream, self.settings.label_delay.ms, (start_ms,)))
         self._decided: list[pa.RecordBatch] = []
         self.advance(start_ms)

@@ -65,9 +65,11 @@ def settings_for_stream(stream: Stream, settings: Settings) -> Settings:
 class FastPath:
     """The aggregator and scorer stages, on one partition whose cards are all in memory."""
 
-    def __init__(self, settings: Settings, precise: bool = False) -> None:
+    def __init__(self, settings: Settings, precise: bool = False, keyed: bool = True) -> None:
+        """A run that stores none of its hashes need not be `keyed`, and then makes no card key for them."""
+
         def load_secret() -> bytes:
-            return CardTokens(settings.cards, settings.home).entity_secret()
+            return CardTokens(settings.cards, settings.home).entity_secret() if keyed else bytes(32)
 
         self.controls = ScorerControls(settings.features, load_secret)
         self.keys = EntityKeys(load_secret)
@@ -128,9 +130,16 @@ class FastPath:
 class Driver:
     """The fast path and the retrainer together. Until a model is published, rows get features but no decisions."""
 
-    def __init__(self, settings: Settings, folder: Path, precise: bool = False, parent: "Driver | None" = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        precise: bool = False,
+        parent: "Driver | None" = None,
+        keyed: bool = True,
+    ) -> None:
         """With a `parent`, continues from a copy of that driver's state, under these settings."""
-        self.fast_path: FastPath = deepcopy(parent.fast_path) if parent else FastPath(settings, precise)
+        self.fast_path: FastPath = deepcopy(parent.fast_path) if parent else FastPath(settings, precise, keyed)
         self.history = History(folder, settings.label_delay.ms)
         self.settings = settings
         self.trainer = Trainer(

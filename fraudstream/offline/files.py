@@ -71,7 +71,7 @@ def compute_features(stream: Stream, settings: Settings, on_rows: OnRows) -> Ite
     """Yields every transaction's features as batches of `feature_schema`, with nulls for missing values."""
     schema = feature_schema(settings)
     with TemporaryDirectory() as folder:
-        driver = Driver(settings, Path(folder), precise=True)
+        driver = Driver(settings, Path(folder), precise=True, keyed=False)
         reporter, driver.archived_columns = (
             driver.retrainer.outcomes,
             needed_columns(settings.feature_set.daily_entities),

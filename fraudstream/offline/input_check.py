@@ -7,7 +7,7 @@ import numpy as np
 
 from fraudstream_core.pan.card_secrets import is_card_secret
 from fraudstream_producer.stream import Stream
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_texts
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, unpack_attributes, unpack_texts
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.model.bundle import Bundle, Manifest
 
@@ -15,7 +15,7 @@ from fraudstream_scorer.model.bundle import Bundle, Manifest
 _MIN_CHANCE = 0.01
 # In a file with fewer rows, a blank column is just some missing values, as in a payment on the topic.
 _MIN_BLANK_ROWS = 100
-_MAX_NAMED, _FIRST_ROWS = 12, 1_000
+_MAX_NAMED = 12
 
 
 def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -> None:
@@ -35,11 +35,13 @@ def require_inputs(stream: Stream, bundle: Bundle, windows_only: bool = False) -
     allowed = set(stream.absent)
     if len(stream) < _MIN_BLANK_ROWS:
         allowed |= stream.fields | {ATTRIBUTE_PREFIX + name for name, why in stream.left_out.items() if why == "empty"}
-    if not (lacking := _lacking(stream, [field for field in expected if field not in allowed])):
+    if not (lacking := _lacking(stream, [field for field in expected if field not in allowed], inputs.names)):
         return
     named, more = lacking[:_MAX_NAMED], f" and {len(lacking) - _MAX_NAMED} more" if len(lacking) > _MAX_NAMED else ""
     mapped, absent = (" ".join(f"--column {shlex.quote(f'{field}={to}')}" for field in named) for to in ("NAME", ""))
-    unused = ", ".join(f"{name!r} ({why})" for name, why in list(stream.left_out.items())[:_MAX_NAMED])
+    numbers = {field for field in lacking if field.startswith(ATTRIBUTE_PREFIX) and field in inputs.names}
+    as_text = {header: "not a number" for header, source in stream.sources.items() if source in numbers}
+    unused = ", ".join(f"{name!r} ({why})" for name, why in list((as_text | stream.left_out).items())[:_MAX_NAMED])
     raise BadFile(
         f"{stream.name} has no values for {', '.join(named)}{more}, which {model} takes. "
         f"Name the column with {mapped}, or say that there is none with {absent}."
@@ -64,16 +66,17 @@ def _missing_rates(manifest: Manifest, names: list[str]) -> dict[str, float]:
     return rates
 
 
-def _lacking(stream: Stream, fields: Collection[str]) -> list[str]:
+def _lacking(stream: Stream, fields: Collection[str], numeric: Collection[str] = ()) -> list[str]:
     """Returns the fields that no row has. It stops reading once each has been seen, usually in the first batch."""
     lacking = list(fields)
     for rows in stream.batches():
         attributes = [field for field in lacking if field.startswith(ATTRIBUTE_PREFIX)]
-        # A sample is enough to find most attributes, and spares turning a whole batch's numbers into text.
-        for some in (rows[:_FIRST_ROWS], rows):
-            values = unpack_texts(some, [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
-            attributes = [field for field, each in zip(attributes, values, strict=True) if each.null_count == len(some)]
-        empty = set(attributes)
+        values = unpack_attributes(rows["attributes"], [name.removeprefix(ATTRIBUTE_PREFIX) for name in attributes])
+        empty = {field for field, row in zip(attributes, values, strict=True) if np.isnan(row).all()}
+        # Text will do for an attribute that is only an entity's field.
+        keys = sorted(empty.difference(numeric))
+        texts = unpack_texts(rows, [name.removeprefix(ATTRIBUTE_PREFIX) for name in keys])
+        empty -= {field for field, column in zip(keys, texts, strict=True) if column.null_count < len(rows)}
         empty |= {field for field in lacking if field in rows.schema.names and rows[field].null_count == len(rows)}
         lacking = [field for field in lacking if field in empty]
         if not lacking:

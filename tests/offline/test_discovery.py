@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from itertools import takewhile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -110,6 +111,7 @@ def test_nothing_of_the_test_period_reaches_a_choice_and_no_unreported_label_a_s
 
     for name in ("first_model", "entities", "used"):
         assert first.figures[name] == second.figures[name]
+    assert not Path(".fraudstream").exists()
     assert first.figures["label_delay"] == "7d"
     assert first.figures["average_precision"] > 0.5
     assert first.decisions["score"].iloc[0] == second.decisions["score"].iloc[0]
@@ -135,6 +137,16 @@ def test_the_user_declares_an_entity_by_a_files_own_columns_and_forbids_another(
     assert set(model.entities) == {"merchant", "till"}
     assert model.entities["till"]["columns"] == "merchant_id"
     assert {"till_fraud_count_180d", "till_distinct_cards_24h"} < set(model.inputs)
+
+
+def test_an_entity_can_be_made_of_the_issuer_prefix_of_a_masked_card_number():
+    frame = (
+        payments()
+        .drop(columns="card_id")
+        .assign(card_number=[f"4111{row % 70:02}******{row:04}" for row in range(ROWS)])
+    )
+    model = fraudstream.train(frame, entities={"account": ["bin", "E-Mail"]}, discover=False)
+    assert "account_fraud_count_180d" in model.inputs
 
 
 def test_without_discovery_a_bundle_keeps_the_first_format():
@@ -177,6 +189,7 @@ def test_features_recomputed_from_the_archive_are_those_that_workers_compute(tmp
         np.testing.assert_allclose(to_numpy(rows[name]), expected[name], rtol=1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("training", "learnt"), [({}, True), ({"exclude": ["device"]}, False)])
 def test_retraining_learns_a_device_farm_from_windows_that_no_worker_computed(tmp_path, training, learnt):
     stream, first_ms = stream_of(with_farm(payments(), from_day=35)), START.value // 10**6 + 30 * DAY_MS
@@ -192,6 +205,7 @@ def test_retraining_learns_a_device_farm_from_windows_that_no_worker_computed(tm
     last = pd.concat(scored.rows.batch.to_pandas() for scored in driver.run(steps[len(earlier) :]))[-600:]
 
     assert not any(name.startswith("device_") for name in first.bundle.manifest.inputs.names)
+    assert learnt or first.left_out["card_same_device_count_30d"] == "excluded by the settings"
     assert any(each.promoted for each in driver.models)
     caught = last[last["device_id"].str.startswith("farm")]["score"] > 0.5
     assert ("device_count_1h" in last, caught.mean() > 0.7) == (learnt, learnt)

@@ -47,7 +47,8 @@ def test_missing_values_do_not_hide_an_attribute_that_leaks_the_label(values, le
 
 def test_attributes_with_any_names_are_used_and_watched(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        Trainer, "_psi_reference", lambda _, __, values: {n: reference_histogram(v) for n, v in values.items()}
+        "fraudstream_retrainer.training.trainer.references",
+        lambda *given: {name: reference_histogram(values) for name, values in given[-1].items()},
     )
     history, rng = empty_history(tmp_path), np.random.default_rng(0)
     for day in range(28):

@@ -46,7 +46,7 @@ class FeatureTable:
     def __init__(self, stream: Stream, settings: Settings, folder: Path, on_rows: OnRows) -> None:
         require_labels(stream)
         self._settings = settings = training_settings(stream, settings)
-        driver, self._cut_ms = Driver(settings, folder), stream.time_at_share(1 - TEST_SHARE)
+        driver, self._cut_ms = Driver(settings, folder, keyed=False), stream.time_at_share(1 - TEST_SHARE)
         self.trainer = driver.trainer
         steps = timeline(stream, settings.label_delay.ms, (self._cut_ms,))
         self._rows = pa.Table.from_batches(scored.rows.batch for scored in driver.run(steps, on_rows))

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fraudstream_aggregator.features.definitions import FeatureSet
+from fraudstream_aggregator.features.entities import Entity
 from fraudstream_core.mapping.label_leakage import label_leakage
 from fraudstream_core.mapping.layouts import name_key
 from fraudstream_retrainer.training.dataset import CannotTrain, Examples
@@ -51,7 +52,7 @@ def attribute_names(attributes: pa.Array) -> list[str]:
 
 def is_named(given: Collection[str], *names: str) -> bool:
     """Returns whether one of the names is among those given, as names of columns are compared."""
-    wanted, keys = ({name_key(name.removeprefix(ATTRIBUTE_PREFIX)) for name in each} for each in (given, names))
+    wanted, keys = ({name_key(field) for field in Entity.of(*each).fields} for each in (given, names))
     return not wanted.isdisjoint(keys)
 
 

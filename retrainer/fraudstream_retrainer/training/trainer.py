@@ -87,7 +87,7 @@ class Trainer:
         start_ms = max(start_ms or 0, newest - span_ms)
         examples = self.completed(sample_examples(self.history, start_ms, as_of_ms, self.policy.max_genuine_rows))
         whole = ~to_numpy(examples.rows["partial_history"]) & was_computed(examples.rows, self.features.names)
-        return examples[whole] if examples.is_fraud[whole].sum() >= 0.5 * examples.is_fraud.sum() else examples
+        return examples[whole] if examples.is_fraud[whole].sum() >= 2 / 3 * examples.is_fraud.sum() else examples
 
     def completed(self, examples: Examples) -> Examples:
         return replace(examples, rows=self.completed_rows(examples.rows))

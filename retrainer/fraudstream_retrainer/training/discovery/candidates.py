@@ -42,7 +42,9 @@ def window_groups(entity: str, fields: Collection[str]) -> Iterator[Group]:
     yield Group(entity, VELOCITY, tuple(f"{entity}_{measure}" for measure in measures))
     if "card_id" in fields:
         names = (f"{entity}_distinct_cards_{window}" for window in ("1h", "24h", "7d"))
-        yield Group(entity, CARDS, (*names, f"card_distinct_{plural(entity)}_7d"))
+        # A card's distinct merchants are among its own windows, which cannot be computed afterwards.
+        of_card = () if entity == "merchant" else (f"card_distinct_{plural(entity)}_7d",)
+        yield Group(entity, CARDS, (*names, *of_card))
 
 
 def name_for(entity: Entity, taken: Mapping[str, Entity]) -> str:
