@@ -5,7 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -175,11 +175,13 @@ class Conditions:
         hashes = as_numbers(pa.array(filter(HASH.fullmatch, texts), pa.string())).tolist()
 
         def test(columns: Columns) -> Array:
-            each = [columns.codes(tested) == code for code in codes]
+            coded = columns.codes(tested)
+            found = coded == codes[0] if codes else np.zeros(len(coded), bool)
+            for code in codes[1:]:
+                found |= coded == code
             for number in hashes:
-                each.append(columns.hashes(tested, self._hasher.numbers) == number)
-            found = reduce(operator.or_, each)
-            return ~found & (columns.codes(tested) != MISSING) if negated else found
+                found |= columns.hashes(tested, self._hasher.numbers) == number
+            return ~found & (coded != MISSING) if negated else found
 
         return test
 
@@ -299,7 +301,10 @@ class Conditions:
 
 
 def _any(tests: list[Formula], columns: Columns) -> Any:
-    return reduce(operator.or_, [test(columns) for test in tests])
+    matched = tests[0](columns)
+    for test in tests[1:]:
+        matched = matched | test(columns)
+    return matched
 
 
 def _all(tests: list[Formula], columns: Columns) -> Any:
