@@ -1,6 +1,6 @@
 """Applies the user's choice of entities to a file, whose own column names may stand for fields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
@@ -21,16 +21,21 @@ def training_settings(stream: Stream, settings: Settings) -> Settings:
     settings = settings_for_stream(stream, settings)
     if not stream.sources:
         return settings
-    columns = _key_columns(stream)
-    entities = {
-        name: tuple(_column(stream, columns, field, f"The entity {name}") for field in Entity.of(*fields).fields)
-        for name, fields in settings.entities.items()
-    }
+    columns, entities = _key_columns(stream), entity_fields(stream, settings.entities)
     exclude = tuple(_excluded(stream, settings, columns, name) for name in settings.training.exclude)
     training, features = settings.training.model_copy(update={"exclude": exclude}), settings.features
     if "outcome" in stream.fields and training.discover:
         features = features.with_features([*features.names, "card_declined_count_24h"])
     return settings.model_copy(update={"entities": entities, "training": training, "features": features})
+
+
+def entity_fields(stream: Stream, declarations: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
+    """Returns the declarations with their columns named as a payment names them. It refuses an unknown column."""
+    columns = _key_columns(stream)
+    return {
+        name: tuple(_column(stream, columns, field, f"The entity {name}") for field in Entity.of(*fields).fields)
+        for name, fields in declarations.items()
+    }
 
 
 def feature_settings(stream: Stream, settings: Settings, entities: Iterable[str], bundle: Bundle | None) -> Settings:

@@ -164,6 +164,18 @@ def test_the_command_writes_grouped_cards_only(planter):
     assert list(written.columns[:2]) == ["card_id", "group"] and set(written.card_id) == set(ring)
 
 
+def test_the_command_links_by_a_column_and_lists_the_known_ones_for_another(traffic):
+    rows = traffic.select(["event_time", "card_id", "amount"]).to_pandas()[:5_000]
+    ring = rows.card_id.unique()[:4]
+    rows.assign(Contact=rows.card_id.mask(rows.card_id.isin(ring), "ring") + "@example.org").to_csv(
+        "rows.csv", index=False
+    )
+    cli("links", "rows.csv", "--out", "groups.csv", "--entity", "email=Contact")
+    written = pd.read_csv("groups.csv")
+    assert (set(written.card_id), set(written.evidence)) == (set(ring), {"shares email ring@example.org"})
+    assert "Contact" in cli("links", "rows.csv", "--out", "groups.csv", "--entity", "email=mail").stderr
+
+
 @pytest.mark.parametrize("rows", [1, 2, 5])
 def test_a_few_rows_with_no_merchants_have_no_groups(traffic, rows):
     for amount in (0.0, 5.0):

@@ -151,21 +151,25 @@ def links(
     out: Out,
     min_cards: Annotated[int, typer.Option(min=2, help="The fewest cards that make a group.")] = 3,
     max_cards: Annotated[
-        int, typer.Option(min=3, max=500, help="A merchant or device with more cards than this is public.")
+        int, typer.Option(min=3, max=500, help="A merchant, device or other key with more cards is public.")
     ] = 100,
+    entity: Entities = None,
     as_json: AsJson = False,
 ) -> None:
     """Find cards that act together, and merchants that defrauded cards had in common beforehand."""
+    from fraudstream.investigation.known_features import known_features
     from fraudstream.investigation.links.common_points import common_points
     from fraudstream.investigation.links.groups import MEMBERS, find_groups
     from fraudstream.investigation.links.payments import Payments
+    from fraudstream.offline.entity_choices import entity_fields
     from fraudstream.offline.output import open_writer
 
-    settings = load_settings()
+    settings = load_settings(entities=(flagged := entity_flags(entity)))
     require_safe_outputs({"--out": out}, [file], settings)
     with open_writer(out, MEMBERS) as writer:
         stream = read_stream(file)
-        payments = Payments.of(stream.batches(), card_tokens(settings))
+        settings = settings.model_copy(update={"entities": settings.entities | entity_fields(stream, flagged or {})})
+        payments = Payments.of(stream.batches(), card_tokens(settings), known_features(settings).entities)
         if not len(payments):
             raise BadFile(
                 f"{file.name} has no card_id, so there are no cards to link. Say which with --column card_id=NAME."
