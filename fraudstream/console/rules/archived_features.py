@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import SecretStr
 
 from fraudstream.console.errors import TooLarge
 from fraudstream.offline.driver import FastPath
@@ -38,7 +39,7 @@ def rows_with(settings: Settings, history: History, days: list[int], features: F
     replayed = features.with_names(name for name in features.names if name not in reported)
     # Nothing that is hashed here is stored, so any key will do, and a preview must not make the detector's.
     own = {"features": settings.features.with_features(list(replayed.names)), "entities": features.request().entities}
-    path = FastPath(settings.model_copy(update=own | {"cards": CardPolicy(key=secrets.token_hex())}))
+    path = FastPath(settings.model_copy(update=own | {"cards": CardPolicy(key=SecretStr(secrets.token_hex()))}))
     outcomes, reports = OutcomeReporter(history, path.keys), FraudReporter(features.report_windows, path.keys)
     reports.add_history(history, days[0])
     for day in _earlier_days(history, days[0], replayed):

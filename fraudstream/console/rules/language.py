@@ -154,7 +154,7 @@ class RuleLanguage:
 
     def values(self, field: TextField, lines: pa.Array, not_card_numbers: bool | None) -> pa.Array:
         """Returns the lines as payments would have them. With None, for a removal, card numbers are not checked."""
-        check = partial(stored_values, tokens=self._tokens, not_card_numbers=not_card_numbers, where="Line {}")
+        check = partial(stored_values, tokens=self._tokens, not_card_numbers=bool(not_card_numbers), where="Line {}")
         values = field.normalised(lines, self._tokens.lookup_values if not_card_numbers is None else check)
         values = pc.if_else(pc.or_(is_hashed(lines), pc.equal(lines, "")), lines, values)
         if values.null_count:

@@ -90,7 +90,7 @@ def preview(settings: Settings, condition: str, known: FeatureSet | None = None)
 
 def _preview(settings: Settings, conditions: Conditions, uses: Uses, features: FeatureSet) -> Preview | None:
     history = DataDir(settings.home).history(settings.label_delay.ms)
-    days, result = [], Preview()
+    days, result = list[int](), Preview()
     for day in reversed(history.transactions.days()[-_MAX_DAYS:]):
         if result.transactions < _MAX_ROWS:
             days.insert(0, day)
