@@ -14,6 +14,7 @@ from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import LabelMeasure
 from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Transactions, timeline
+from fraudstream_retrainer.fraud_history.outcomes import OutcomeReporter
 from fraudstream_schemas.codecs.arrow import from_arrow
 from fraudstream_schemas.columns import LABELS, ROWS, TIME, with_columns
 from fraudstream_schemas.control import Chunk
@@ -128,3 +129,15 @@ def test_after_the_first_report_only_changes_are_published(tmp_path):
         return len(from_arrow(b"".join(record.data for record in records if isinstance(record, Chunk))))
 
     assert [tallies_published(day) for day in (3, 4)] == [500, 1]
+
+
+def test_days_without_a_merchant_are_counted_once_and_the_first_record_is_still_whole(tmp_path, monkeypatch):
+    driver, counted, count = driver_in(tmp_path), [], OutcomeReporter._stats
+    monkeypatch.setattr(OutcomeReporter, "_stats", lambda *args: counted.append(args[1]) or count(*args))
+    list(driver.run([Transactions(batch_of([payment("a")])), label("a", True, NOON_MS)]))
+    assert not any(driver.retrainer.close_day(MIDNIGHT_MS + day * DAY_MS, None).control for day in (1, 2))
+    assert counted == [MIDNIGHT_MS]
+
+    later = batch_of([payment("b", 2 * 86_400, merchant_id="m")])
+    list(driver.run([Transactions(later), label("b", True, NOON_MS + 2 * DAY_MS)]))
+    assert driver.retrainer.close_day(MIDNIGHT_MS + 3 * DAY_MS, None).control[-1].whole

@@ -80,10 +80,10 @@ class OutcomeReporter:
             reported[day] = outcomes, after
         fields = tuple(entity.fields for entity in entities)
         if fields == DEFAULT_ENTITIES and not any(len(stats[0]) for _, stats in (earlier | reported).values()):
-            self._reported, self._chain = {}, []
+            self._reported, self._chain = reported, []
             return []
         now, matured_until = to_datetime(now_ms), to_datetime(day_start(now_ms - self._history.label_delay_ms))
-        record = OutcomeChanges(f"{now:%Y-%m-%dT%H}", now, matured_until, not earlier, fields)
+        record = OutcomeChanges(f"{now:%Y-%m-%dT%H}", now, matured_until, not self._chain, fields)
         stats = layout.stats_to_batch(*map(np.concatenate, zip(*changed, strict=True)))
         self._reported = reported
         self._chain = [*(each for each in self._chain if not each.expired(record)), record]
