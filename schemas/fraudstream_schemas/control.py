@@ -19,7 +19,7 @@ CHUNK_BYTES = 16 * 1024
 MAX_REVIEW_THRESHOLD = 0.5
 # Workers hold the fraud history of this many days, and give an older row none.
 HISTORY_DAYS_IN_FORCE = 3
-MAX_DAILY_WINDOW = MAX_MERCHANT_WINDOW = Duration("30d")
+MAX_DAILY_WINDOW = Duration("30d")
 # The fields of the entities whose daily outcomes a record holds if it names none, and a worker if it has no record.
 DEFAULT_ENTITIES: tuple[tuple[str, ...], ...] = (("merchant_id",),)
 

@@ -164,9 +164,9 @@ def test_a_reversal_is_no_fraud_and_no_payment(tmp_path):
     steps = [on_device("a", 0), on_device("b", 1, kind="reversal", original_id="a")]
     steps += [labels(("a", True, NOON_MS + 2_000), ("b", True, NOON_MS + 2_000))]
     steps += [Boundary(day_start(NOON_MS) + DAY_MS), on_device("next", 86_400)]
-    names = [COUNT, "device_fraud_rate_30d"]
+    names = [COUNT, "device_fraud_rate_30d", "device_labelled_count_30d"]
     last = features_of(driver_in(tmp_path, names), steps).to_pylist()[-1]
-    assert [last[name] for name in names] == [1, 1 / (1 + PRIOR_PAYMENTS)]
+    assert [last[name] for name in names] == [1, 1 / (1 + PRIOR_PAYMENTS), 1]
 
 
 @pytest.mark.parametrize("name", [COUNT, "device_labelled_count_30d"])

@@ -12,8 +12,8 @@ from fraudstream_aggregator.fraud_history import reports
 from fraudstream_core.hashing import ABSENT, fingerprints
 from fraudstream_core.kernels import kernel
 from fraudstream_retrainer.fraud_history.sorted_runs import KEY, TIME, SortedRuns
-from fraudstream_retrainer.store.history import LABEL_ID, LABEL_REACH_MS, History, decided
-from fraudstream_schemas.columns import KINDS, LABELS, REVERSAL, Array, one_batch, times_ms, to_numpy
+from fraudstream_retrainer.store.history import LABEL_ID, LABEL_REACH_MS, History, decided, is_reversal, payment_ids
+from fraudstream_schemas.columns import LABELS, Array, one_batch, times_ms, to_numpy
 from fraudstream_schemas.control import ControlRecord, FraudReports, ReportWindow, to_chunks
 from fraudstream_schemas.events import REPLAY_SOURCE
 from fraudstream_schemas.time import DAY_MS, day_start, to_datetime, to_ms
@@ -153,17 +153,6 @@ def reported_values(history: History, features: FeatureSet, keys: EntityKeys, ro
     reporter = FraudReporter(features.report_windows, keys)
     reporter.add_history(history, int(times_ms(rows).min()) if len(rows) else 0)
     return reporter.values(features, rows)
-
-
-def payment_ids(rows: pa.RecordBatch) -> Array:
-    names = (name for name in (LABEL_ID, "transaction_id") if name in rows.schema.names)
-    return fingerprints(pc.coalesce(*(rows[name] for name in names)))
-
-
-def is_reversal(rows: pa.RecordBatch) -> Array:
-    if "kind" not in rows.schema.names:
-        return np.zeros(len(rows), bool)
-    return to_numpy(pc.is_in(rows["kind"], pa.array([KINDS[REVERSAL]])))
 
 
 def _as_items(rows: Array) -> Array:

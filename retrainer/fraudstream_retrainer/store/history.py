@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fraudstream_core.hashing import fingerprints
 from fraudstream_retrainer.drift.segments import segment_codes
 from fraudstream_retrainer.store.archive import Archive
-from fraudstream_schemas.columns import Array, one_batch, times_ms, to_numpy
+from fraudstream_schemas.columns import KINDS, REVERSAL, Array, one_batch, times_ms, to_numpy
 from fraudstream_schemas.events import ANALYST_SOURCE, REPLAY_SOURCE
 from fraudstream_schemas.time import DAY_MS, day_start
 
@@ -39,6 +39,7 @@ class DayIndex(NamedTuple):
     # The order that sorts `ids`.
     by_id: Array
     segments: Array
+    reversals: Array
 
 
 class _Labels(NamedTuple):
@@ -100,7 +101,8 @@ class History:
     def outcomes(self, start_ms: int, as_of_ms: int) -> dict[int, Array]:
         """Returns, for each day from `start_ms`, the outcome known at `as_of_ms` of each row of its `DayIndex`.
 
-        An unlabelled row matures after the label delay, unless the label feed was down for its day.
+        An unlabelled row matures after the label delay, unless the label feed was down for its day. A reversal is no
+        payment, and has no outcome.
         """
         days = self.days(start_ms, as_of_ms)
         labels = self._labels(days[0] - DAY_MS if days else as_of_ms, as_of_ms)
@@ -118,7 +120,7 @@ class History:
                 old = (known == UNKNOWN) & (index.times < matured_until)
                 # A declined payment brings no chargeback, so its lack of a label does not make it genuine.
                 known[old] = np.where(index.declined[old], PRESUMED_FRAUD, GENUINE)
-            known[index.times >= as_of_ms] = UNKNOWN
+            known[(index.times >= as_of_ms) | index.reversals] = UNKNOWN
         return outcomes
 
     def fraud_reports(self, start_ms: int, as_of_ms: int) -> Iterator[tuple[DayIndex, Array, Array]]:
@@ -154,8 +156,7 @@ class History:
 
 
 def _index_day(table: pa.Table, categories: tuple[str, ...]) -> DayIndex:
-    names = [table[name] for name in (LABEL_ID, "transaction_id") if name in table.schema.names]
-    ids, times = fingerprints(pc.coalesce(*names)), times_ms(table)
+    ids, times = payment_ids(table), times_ms(table)
     # Ordering by id among equal times makes training independent of the order of arrival.
     _, newest = np.unique(ids[::-1], return_index=True)
     rows = len(ids) - 1 - newest
@@ -166,7 +167,20 @@ def _index_day(table: pa.Table, categories: tuple[str, ...]) -> DayIndex:
     merchants, cards = fingerprints(table["merchant_id"])[rows], card_hashes(table)[rows]
     # Only misses are segmented, and a run without decisions archives too few columns for it.
     segments = segment_codes(table, categories)[:, rows] if allowed.any() else np.empty((0, len(rows)), np.int16)
-    return DayIndex(rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id, segments)
+    reversals = is_reversal(table)[rows]
+    return DayIndex(rows, ids[rows], times[rows], merchants, cards, allowed, declined, by_id, segments, reversals)
+
+
+def payment_ids(rows: pa.RecordBatch | pa.Table) -> Array:
+    """Returns a hash of the id under which each row's labels are kept."""
+    names = (name for name in (LABEL_ID, "transaction_id") if name in rows.schema.names)
+    return fingerprints(pc.coalesce(*(rows[name] for name in names)))
+
+
+def is_reversal(rows: pa.RecordBatch | pa.Table) -> Array:
+    if "kind" not in rows.schema.names:
+        return np.zeros(len(rows), bool)
+    return to_numpy(pc.is_in(rows["kind"], pa.array([KINDS[REVERSAL]])))
 
 
 def decided(rows: pa.RecordBatch | pa.Table, *actions: str) -> Array:
