@@ -20,7 +20,7 @@ from fraudstream_producer.stream import Stream
 from fraudstream_producer.timeline import Boundary, Labels, Transactions, timeline
 from fraudstream_retrainer.fraud_history import reports, sorted_runs
 from fraudstream_retrainer.fraud_history.reports import FraudReporter, reported_values
-from fraudstream_retrainer.fraud_history.snapshot import has_same_key
+from fraudstream_retrainer.fraud_history.snapshot import has_same_key, history_snapshot
 from fraudstream_schemas.codecs.json import encode
 from fraudstream_schemas.columns import LABELS, ROWS, TIME, one_batch, with_columns
 from fraudstream_schemas.control import Chunk, FraudReports, Rule, Rules, decode_control
@@ -249,7 +249,12 @@ def test_a_snapshot_gives_the_values_of_the_run_that_made_it_and_knows_its_card_
     driver = driver_in(tmp_path, names := [COUNT, "device_fraud_rate_30d", "device_fraud_run_30d"])
     steps = [on_device("a", 0), on_device("b", 1), labels(("a", True, NOON_MS + 5), ("b", True, NOON_MS + 2 * DAY_MS))]
     list(driver.run([*steps, Boundary(midnight := day_start(NOON_MS) + DAY_MS)]))
-    snapshot = list(map(decode_control, encode(driver.retrainer.snapshot(midnight))))
+    snapshot = list(
+        map(
+            decode_control,
+            encode(history_snapshot(driver.history, FeatureSet.of(names), driver.fast_path.keys, midnight)),
+        )
+    )
     path = FastPath(Settings(features={"base": names}), precise=True)
     path.publish(snapshot)
 
@@ -258,5 +263,5 @@ def test_a_snapshot_gives_the_values_of_the_run_that_made_it_and_knows_its_card_
     for rows in (path.features(later.batch), features_of(driver, [later])):
         assert rows.select(names).to_pylist() == expected
     assert has_same_key(snapshot, path.keys) and not has_same_key(snapshot, EntityKeys(lambda: bytes(32)))
-    of_merchants = driver_in(tmp_path, ["merchant_fraud_count_90d"]).retrainer.snapshot(midnight)
+    of_merchants = history_snapshot(driver.history, FeatureSet.of(["merchant_fraud_count_90d"]), path.keys, midnight)
     assert of_merchants and has_same_key(of_merchants, EntityKeys(lambda: bytes(32)))
