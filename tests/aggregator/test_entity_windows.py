@@ -86,7 +86,7 @@ def test_a_hot_key_is_exact_however_late_its_records_come(cards, delays):
 @pytest.fixture
 def long_log(monkeypatch):
     """Ten days, in which a few records are dated years wrong or come too late."""
-    monkeypatch.setattr(windows, "BLOCK_RECORDS", 64)
+    monkeypatch.setattr(windows, "BLOCK_RECORDS", 256)
     delays = [0] * 60 + [1, HOUR, 2 * HOUR] * 10 + [2 * DAY, 2.5 * DAY, 3 * DAY, 900 * DAY, -900 * DAY]
     return messy_log(1, 1_500, [0, 300, 600, 1_500], delays, 30, **TEXTS)
 
@@ -96,7 +96,7 @@ def test_expiry_leaves_each_row_exact_or_flagged_at_any_batch_size(long_log, max
     values, partial = computed(long_log, 1_000, lateness_ms=2 * HOUR_MS, max_bytes=max_bytes)
     assert_naive(long_log, values, lambda index: not partial[index] and index % 7 == 0)
     assert 0 < partial.mean() < (0.6 if max_bytes else 0.05)
-    for batch_rows in (1, 63):
+    for batch_rows in (1, 255):
         again = computed(long_log, batch_rows, lateness_ms=2 * HOUR_MS, max_bytes=max_bytes)
         np.testing.assert_array_equal(again[0], values)
         np.testing.assert_array_equal(again[1], partial)
@@ -122,9 +122,11 @@ def devices_once_each(state, times_ms):
     return events
 
 
-def test_memory_stops_growing_once_payments_expire():
+@pytest.mark.parametrize("first_ms", [NOON_MS, 0])
+def test_memory_stops_growing_once_payments_expire_whatever_the_first_date(first_ms):
     state = EntityWindows(FeatureSet.of(["device_distinct_cards_1h"]), 0)
     events, sizes = devices_once_each(state, NOON_MS + 20_000 * np.arange(200_000)), []
+    events[0, TIME] = first_ms
     for part in np.split(events, 100):
         partial = state.apply(part)[1]
         sizes.append(state.bytes_used)

@@ -107,6 +107,9 @@ class EntityWindows:
         return values, partial
 
     def _apply_in_block(self, events: Array) -> tuple[Array, Array]:
+        if not len(self._ledger.rows):
+            # Loads the kernel of compactions with the others, and not in the middle of the stream.
+            Series(measures.PAIR_WIDTH).compact(0)
         changes, row, entries = np.zeros((len(events), ledger.CHANGE_FIELDS), np.int64), 0, self._ledger
         batch = self._clock, self._expired_until, events, changes
         while (row := ledger.record(entries.table, entries.pool, *batch, row)) < len(events):
@@ -123,7 +126,15 @@ class EntityWindows:
     def _complete_from(self) -> int:
         return int(self._clock[watermark.STARTED_AT]) if self.complete_from_ms == NEVER else self.complete_from_ms
 
+    @property
+    def _present(self) -> int:
+        """The median time of the latest records."""
+        return int(np.median(self._clock[watermark.BLOCK :]))
+
     def _free_memory(self) -> None:
+        if self._expired_until == NEVER:
+            # The watermark moves in steps from the first record, whose date may be years too early.
+            self._clock[watermark.NOW] = max(self._clock[watermark.NOW], self._present - MAX_AHEAD_MS)
         self._expire()
         for series, expired_until in self._all_series():
             # Until the first day has expired there is nothing to gain.
@@ -134,7 +145,7 @@ class EntityWindows:
         self._compact()
         # Well below the limit, so that the next compaction is many records away.
         while self.bytes_used > 0.8 * limit and len(times := self._ledger.rows[:, TIME]):
-            cut, present = int(np.quantile(times, 1 / 3)), int(np.median(self._clock[watermark.BLOCK :]))
+            cut, present = int(np.quantile(times, 1 / 3)), self._present
             self._dropped_until = max(self._dropped_until, min(cut, present))
             if cut >= present:
                 # Most payments are dated ahead. Expiring those would keep out all that come until then.
