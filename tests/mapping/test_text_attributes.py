@@ -39,6 +39,9 @@ def maps(batch):
 CELLS = [
     ("a@b.example", None, "a@b.example"),
     (" Zu\N{COMBINING DIAERESIS}rich ", None, "Zürich"),
+    ("Oslo\0\0", None, "Oslo"),
+    ("0", 0, None),
+    ("00", 0, "00"),
     ("17", 17, None),
     ("17.0", 17, None),
     ("-1.50", -1.5, None),

@@ -7,14 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_core.mapping.cells import Cells, RowErrors, present, read_texts
+from fraudstream_core.hashing import text_buffers
+from fraudstream_core.mapping.cells import Cells, RowErrors, present, raw_bytes, read_texts
 from fraudstream_schemas.columns import Array, map_entries, matches, to_attributes, to_numpy
 from fraudstream_schemas.limits import MAX_TEXT_BYTES, MAX_TEXT_LENGTH, MAX_TEXTS
 
 # A whole number of twelve digits is rounded as a numeric attribute, in case it is a card's, so it is also kept as text.
 LONG_NUMBER = 1e11
 TEXT_LIMITS = f"{MAX_TEXTS} text attributes, of {MAX_TEXT_LENGTH} characters each and {MAX_TEXT_BYTES:,} bytes in all"
-_POWERS_OF_TEN = 10.0 ** np.arange(1, 12)
+# The smallest whole number with each count of digits.
+_SMALLEST = np.array([0, 0, *10.0 ** np.arange(1, 12)])
 _ONLY_A_NUMBER = r"(?i)^(-?(0|[1-9]\d{0,10})([.,]0*)?|-?\d([.,]\d+)?e[-+]?\d+|true|false)$"
 
 
@@ -32,7 +34,10 @@ def read_text(cells: Cells, numbers: Array, names: pa.Array | None = None) -> pa
         return pa.nulls(length, pa.string())
     some = Cells(cells.header, 0, cells.values.filter(chosen), RowErrors(int(chosen.sum())))
     texts = read_texts(some, is_id=False)
-    kept = present(some.filled)
+    if not raw_bytes(texts).all():
+        # Fixed-width exports pad with NUL.
+        texts = pc.replace_substring(texts, "\0", "")
+    kept = present(some.filled) & to_numpy(pc.not_equal(texts, "").fill_null(False))
     if not kept.all():
         # `NA` is a missing value, except where it is Namibia.
         of_country = (
@@ -52,13 +57,15 @@ def _may_be_text(cells: Cells, numbers: Array) -> Array:
     sizes, whole = np.abs(numbers), numbers == np.rint(numbers)
     if cells.is_number or pa.types.is_boolean(cells.values.type):
         return (whole & (sizes >= LONG_NUMBER)) | (np.isnan(numbers) & present(cells.values))
-    texts = cells.values if pa.types.is_string(cells.values.type) else cells.texts
-    written = to_numpy(pc.binary_length(texts).fill_null(0))
-    if whole.any():
-        extra = written - (_POWERS_OF_TEN.searchsorted(sizes, "right") + 1 + (numbers < 0))
-        as_float = (extra == 2) & to_numpy(pc.ends_with(texts, ".0").fill_null(False))
-        whole &= (sizes >= LONG_NUMBER) | ((extra != 0) & ~as_float)
-    return (written > 0) & (whole | ~np.isfinite(numbers))
+    ends, data = text_buffers(cells.values if pa.types.is_string(cells.values.type) else cells.texts)
+    written = np.diff(ends)
+    chosen = (written > 0) & ~np.isfinite(numbers)
+    if len(rows := np.flatnonzero(whole & (written > 1))):
+        # A data frame writes 17 as `17.0`.
+        as_float = (data[ends[rows + 1] - 2] == ord(".")) & (data[ends[rows + 1] - 1] == ord("0"))
+        digits = (written[rows] - 2 * as_float - (numbers[rows] < 0)).clip(0, len(_SMALLEST) - 1)
+        chosen[rows] |= (sizes[rows] < _SMALLEST[digits]) | (sizes[rows] >= LONG_NUMBER)
+    return chosen
 
 
 def limit_texts(texts: pa.Array) -> tuple[pa.Array, Array, list[str]]:

@@ -106,8 +106,8 @@ class RowReader:
         self._checks.require_positive_purchases()
 
     def notes(self) -> list[str]:
-        warnings = filter(None, (column.warning() for column in (*self.attributes, *self.choices.values())))
-        notes = [*self._source.notes, *(f"{self._source.name}, {warning}" for warning in warnings)]
+        warnings = [column.warning() for column in self.attributes] + [each.warning() for each in self.choices.values()]
+        notes = [*self._source.notes, *(f"{self._source.name}, {warning}" for warning in warnings if warning)]
         if self._cut_texts:
             notes.append(f"{self._source.name}: {describe_cut(self._cut_texts)} --ignore NAME leaves a column out.")
         if "card_id" not in self._fields and "card_id" not in self._config.columns:
@@ -189,7 +189,7 @@ class RowReader:
     def _read_attributes(
         self, raw: dict[int, Cells], block: Block, is_fraud: Array | None
     ) -> tuple[dict[str, Array], pa.Array]:
-        numbers, texts = {}, {}
+        numbers, texts = dict[str, Array](), dict[str, pa.Array]()
         for column in self.attributes:
             values, words = column.read(raw[column.index], block, is_fraud)
             numbers |= {column.name: values} if column.as_number else {}
