@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from fraudstream_core.hashing import fingerprints
 from fraudstream_retrainer.drift.segments import segment_codes
 from fraudstream_retrainer.store.archive import Archive
-from fraudstream_schemas.columns import KINDS, REVERSAL, Array, one_batch, times_ms, to_numpy
-from fraudstream_schemas.events import ANALYST_SOURCE, REPLAY_SOURCE
+from fraudstream_schemas.columns import REVERSAL, Array, one_batch, times_ms, to_numpy
+from fraudstream_schemas.events import ANALYST_SOURCE, KINDS, REPLAY_SOURCE
 from fraudstream_schemas.time import DAY_MS, day_start
 
 UNKNOWN, GENUINE, FRAUD, PRESUMED_FRAUD = range(4)
