@@ -1,6 +1,9 @@
 """Applies the user's choice of entities to a file, whose own column names may stand for fields."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+
+import pyarrow as pa
 
 from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
@@ -56,8 +59,14 @@ def _key_columns(stream: Stream) -> dict[str, str]:
     """Returns the fields and attributes that an entity can be made of, by their own names and by their columns'."""
     read = {header: source.removeprefix(ATTRIBUTE_PREFIX) for header, source in stream.sources.items()}
     usable = {header: name for header, name in read.items() if name in _KEY_FIELDS or name != stream.sources[header]}
-    fields = [field for field in _KEY_FIELDS if field in stream.fields or field in stream.absent]
+    # The issuer prefix has no column of its own where it is taken from the card number.
+    present = stream.fields | stream.absent | ({"bin"} if any(map(_has_bins, islice(stream.batches(), 1))) else set())
+    fields = [field for field in _KEY_FIELDS if field in present]
     return {name: name for name in (*fields, *usable.values())} | usable
+
+
+def _has_bins(rows: pa.RecordBatch) -> bool:
+    return bool(rows["bin"].null_count < len(rows))
 
 
 def _column(stream: Stream, columns: dict[str, str], given: str, subject: str) -> str:
