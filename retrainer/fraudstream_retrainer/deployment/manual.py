@@ -19,8 +19,17 @@ from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Fenced, Transport
 from fraudstream_core.pan.key_check import checked_tokens
 from fraudstream_retrainer.deployment.registry import ModelRegistry
-from fraudstream_retrainer.fraud_history.snapshot import has_same_key, newer_than_topic
-from fraudstream_schemas.control import ControlRecord, Pin, Release, Thresholds, to_chunks
+from fraudstream_retrainer.fraud_history.snapshot import has_same_key
+from fraudstream_schemas.control import (
+    Chunk,
+    ControlRecord,
+    FraudReports,
+    HistoryRecord,
+    Pin,
+    Release,
+    Thresholds,
+    to_chunks,
+)
 from fraudstream_schemas.errors import BadBundle
 from fraudstream_schemas.limits import CLOCK_SKEW_MS, MAX_AHEAD_MS
 from fraudstream_schemas.time import to_ms, wall_clock_ms
@@ -162,3 +171,15 @@ def copy_to_home(kafka: Transport, registry: ModelRegistry, history: ReleaseHist
 def _stored_pin(index: ControlIndex, registry: ModelRegistry) -> list[Pin]:
     """The pin of version 0.1.0's pin file, which counts until the topic has a pin record."""
     return [record for record in [Pin(True)] if record.key not in index and registry.pin_file.exists()]
+
+
+def newer_than_topic(snapshot: list[ControlRecord], index: ControlIndex, latest_ms: int) -> list[ControlRecord]:
+    """Returns the snapshot's records, with their chunks, of which the topic has no version as new."""
+    blobs = set()
+    for record in snapshot:
+        if isinstance(record, HistoryRecord):
+            published = index.report_versions() if isinstance(record, FraudReports) else index.outcome_versions()
+            newest_ms = to_ms(published[-1].effective_from) if published else -1
+            if newest_ms < to_ms(record.effective_from) <= latest_ms:
+                blobs.add(record.blob)
+    return [each for each in snapshot if isinstance(each, Chunk | HistoryRecord) and each.blob in blobs]

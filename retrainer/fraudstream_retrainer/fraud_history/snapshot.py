@@ -6,13 +6,11 @@ from msgspec import structs
 
 from fraudstream_aggregator.features.definitions import FeatureSet
 from fraudstream_aggregator.features.entities import CARD, UNKEYED, Entity, EntityKeys
-from fraudstream_core.control.index import ControlIndex
 from fraudstream_core.pan.cipher import TOKEN
 from fraudstream_retrainer.fraud_history.outcomes import OutcomeReporter
 from fraudstream_retrainer.fraud_history.reports import FraudReporter
 from fraudstream_retrainer.store.history import History
-from fraudstream_schemas.control import Chunk, ControlRecord, FraudReports, HistoryRecord
-from fraudstream_schemas.time import to_ms
+from fraudstream_schemas.control import ControlRecord, HistoryRecord
 
 
 def history_snapshot(history: History, features: FeatureSet, keys: EntityKeys, now_ms: int) -> list[ControlRecord]:
@@ -32,18 +30,6 @@ def has_same_key(snapshot: list[ControlRecord], keys: EntityKeys) -> bool:
     return all(
         each.key_check == _key_check(keys) for each in snapshot if isinstance(each, HistoryRecord) and each.key_check
     )
-
-
-def newer_than_topic(snapshot: list[ControlRecord], index: ControlIndex, latest_ms: int) -> list[ControlRecord]:
-    """Returns the snapshot's records, with their chunks, of which the topic has no version as new."""
-    blobs = set()
-    for record in snapshot:
-        if isinstance(record, HistoryRecord):
-            published = index.report_versions() if isinstance(record, FraudReports) else index.outcome_versions()
-            newest_ms = to_ms(published[-1].effective_from) if published else -1
-            if newest_ms < to_ms(record.effective_from) <= latest_ms:
-                blobs.add(record.blob)
-    return [each for each in snapshot if isinstance(each, Chunk | HistoryRecord) and each.blob in blobs]
 
 
 def _key_check(keys: EntityKeys) -> str:
