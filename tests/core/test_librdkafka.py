@@ -53,6 +53,14 @@ def test_a_partitions_error_is_raised_with_its_cause(detector):
             reader.poll(30)
 
 
+def test_arguments_that_the_c_functions_would_crash_on_are_refused(detector):
+    with closing(detector.kafka.open_reader()) as reader:
+        with pytest.raises(KafkaFailure, match="cannot open the topic"):
+            reader.assign({TopicPartition("x" * 600, 0): 0})
+        with pytest.raises(ValueError, match="room for a record"):
+            reader.poll(0, limit=0)
+
+
 def test_a_reader_with_unread_records_can_be_closed_or_dropped(detector):
     topic = detector.topics.labels
     with closing(detector.kafka.open_producer()) as producer:

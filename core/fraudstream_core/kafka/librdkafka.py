@@ -101,11 +101,15 @@ class FetchQueue:
             target = self._open_queue() if here else None
             for topic, partition in tps:
                 source = self._library.rd_kafka_queue_get_partition(_handle(self._consumer), topic.encode(), partition)
+                if not source:
+                    raise KafkaException(_cannot_open(topic))
                 self._library.rd_kafka_queue_forward(source, target)
                 self._library.rd_kafka_queue_destroy(source)
 
     def take(self, seconds: float, limit: int) -> tuple[dict[str, InputBatch], dict[TopicPartition, int]]:
         """Waits for a first record. Returns all that have arrived, by topic, and the partitions' ends among them."""
+        if limit < 1:
+            raise ValueError("A batch needs room for a record")
         pointers, count, consume = np.empty(limit, np.intp), 0, self._library.rd_kafka_consume_batch_queue
         with self._lock:
             try:
@@ -174,13 +178,17 @@ def produce(producer: client.Producer, topic: str, values: pa.Array, keys: pa.Ar
     messages["payload"], messages["len"] = _locate(values)
     messages["key"], messages["key_len"] = _locate(keys)
     if not (opened := library.rd_kafka_topic_new(_handle(producer), topic.encode(), None)):
-        return 0, KafkaError(KafkaError._INVALID_ARG, f"The client cannot open the topic {topic}")
+        return 0, _cannot_open(topic)
     queued = library.rd_kafka_produce_batch(opened, _ANY_PARTITION, _COPY_PAYLOAD, messages.ctypes.data, len(messages))
     library.rd_kafka_topic_destroy(opened)
     if queued == len(messages):
         return queued, None
     first = int(messages["err"].nonzero()[0][0])
     return first, KafkaError(int(messages["err"][first]))
+
+
+def _cannot_open(topic: str) -> KafkaError:
+    return KafkaError(KafkaError._INVALID_ARG, f"The client cannot open the topic {topic}")
 
 
 def _handle(of: client.Consumer | client.Producer) -> int:

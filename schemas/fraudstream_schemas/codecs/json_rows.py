@@ -13,7 +13,7 @@ from fraudstream_schemas.codecs.json import encode, iso_times, to_structs
 from fraudstream_schemas.columns import TIME, to_numpy
 
 # Below this many rows, an object for each costs less than the calls to Arrow do.
-FEWEST_ROWS = 300
+FEWEST_ROWS = 500
 _TEXT = pa.large_string()
 
 
