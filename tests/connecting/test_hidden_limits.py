@@ -7,7 +7,10 @@ from tests.support.rows import payment
 def test_a_backlog_is_decided_under_a_size_limit_that_may_not_be_read(bank, broker, namespace, first_model, tmp_path):
     broker.create_topic(f"{namespace}.decisions", config={"max.message.bytes": "50000"})
     broker.create_topic(f"{namespace}.features", config={"max.message.bytes": "100000"})
-    with Detector(bank(allowed=lambda grant: grant.operation != "DESCRIBE_CONFIGS"), tmp_path) as detector:
+    settings = bank(allowed=lambda grant: grant.operation != "DESCRIBE_CONFIGS")
+    # Compressed, these batches would fit, and none would be refused.
+    settings.bus.client["compression.type"] = "none"
+    with Detector(settings, tmp_path) as detector:
         detector.publish(first_model.records("first"))
         detector.send([payment(number, number, card=f"c-{number % 50}") for number in range(5_000)])
         worker = detector.start("aggregator", "scorer")
