@@ -1,6 +1,6 @@
 """Writes a wide simulated file on which to time discovery: `python -m benchmarks.wide_file wide.parquet`.
 
-Its fraud follows an account, which no column names: it is the pair of the integer codes `issuer` and `address`.
+Its fraud follows an account, which no column names: it takes a pair of the integer codes to tell one.
 """
 
 import argparse
