@@ -46,7 +46,7 @@ def test_the_reference_lists_every_setting_and_no_other():
     (defaults,) = examples("settings.md", "toml")
     listed = set()
     for name, value in tomllib.loads(re.sub(r"(?m)^# ", "", defaults)).items():
-        listed |= {f"{name}.{key}" for key in value} if isinstance(value, dict) else {name}
+        listed |= {f"{name}.{key}" for key in value} if isinstance(value, dict) and name != "entities" else {name}
     file_options = re.findall(r"(?m)^\| `--.*?` \| `(\w+)` \|", (DOCS / "files.md").read_text())
     listed |= {f"files.{name}" for name in (*file_options, "label_columns")}
     listed |= {f"mapping.{name}" for name in (*file_options[:-3], "label_columns")}
