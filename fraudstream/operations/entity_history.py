@@ -20,8 +20,8 @@ from fraudstream_core.hashing import fingerprints
 from fraudstream_core.kafka.records import OutputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.serde.ingest import ingest_serde
-from fraudstream_retrainer.fraud_history.reports import payment_ids, reported_values
-from fraudstream_retrainer.store.history import LABEL_ID, LABEL_REACH_MS, History
+from fraudstream_retrainer.fraud_history.reports import reported_values
+from fraudstream_retrainer.store.history import LABEL_ID, LABEL_REACH_MS, History, payment_ids
 from fraudstream_schemas.codecs.json import to_structs
 from fraudstream_schemas.columns import LABELS, TRANSACTIONS, Array, one_batch, times_ms, to_numpy
 from fraudstream_schemas.events import Transaction
