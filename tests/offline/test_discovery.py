@@ -206,6 +206,7 @@ def test_retraining_learns_a_device_farm_from_windows_that_no_worker_computed(tm
 
     assert not any(name.startswith("device_") for name in first.bundle.manifest.inputs.names)
     assert learnt or first.left_out["card_same_device_count_30d"] == "excluded by the settings"
-    assert any(each.promoted for each in driver.models)
+    retrained = driver.registry.read_bundle(driver.models[-1].version).manifest.inputs.names
+    assert any(name.startswith("device_") for name in retrained) == learnt
     caught = last[last["device_id"].str.startswith("farm")]["score"] > 0.5
     assert ("device_count_1h" in last, caught.mean() > 0.7) == (learnt, learnt)

@@ -44,7 +44,7 @@ class Examples:
 
     def sampled(self, max_genuine: int) -> "Examples":
         """Returns every fraud, and about this many genuine rows at most."""
-        if (share := max_genuine / max(1, np.count_nonzero(~self.is_fraud))) >= 1:
+        if (share := max_genuine / max(1, int((~self.is_fraud).sum()))) >= 1:
             return self
         weighted = replace(self, weight=self.weight / np.where(self.is_fraud, 1, share))
         return weighted[self.is_fraud | (np.random.default_rng(0).random(len(self)) < share)]

@@ -95,7 +95,7 @@ def select_features(trainer: Trainer, examples: Examples, declared: Iterable[str
 def add_windows(trainer: Trainer, examples: Examples) -> Trainer:
     """Adds the windows that help on the latest examples, though no worker computes them, for new kinds of fraud."""
     features, recent = trainer.features, examples[examples.times > examples.times[-1] - _RECENT_MS]
-    if not trainer.policy.discover or min(recent.frauds, np.count_nonzero(~recent.is_fraud)) < MIN_FRAUDS:
+    if not trainer.policy.discover or min(recent.frauds, int((~recent.is_fraud).sum())) < MIN_FRAUDS:
         return trainer
     recent = recent.sampled(_GENUINE_ROWS)
     keys = (each.entity for each in features.label_features if each.measure is LabelMeasure.FRAUD_COUNT)
@@ -154,8 +154,8 @@ def _groupings(trainer: Trainer, sample: Examples, unused: dict[str, str], left_
     names, usable = attribute_names(sample.rows["attributes"]), list[Grouping]()
     numbers = dict(zip(names, unpack_attributes(sample.rows["attributes"], names), strict=True))
     for name in names:
-        if (why := unused.get(ATTRIBUTE_PREFIX + name, "")).startswith((LABEL_LEAKAGE, EXCLUDED)):
-            left_out[name] = why
+        if (no_input := unused.get(ATTRIBUTE_PREFIX + name, "")).startswith((LABEL_LEAKAGE, EXCLUDED)):
+            left_out[name] = no_input
             del numbers[name]
     for column in (column for column in text_columns(sample.rows) if column not in left_out):
         texts = (entity := Entity((column,))).values(sample.rows)
