@@ -3,13 +3,19 @@
 import math
 import statistics
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fraudstream_aggregator.features.definitions import CardMeasure
+from fraudstream_aggregator.features.definitions import CardMeasure, FeaturePolicy
+from fraudstream_aggregator.features.entities import EntityKeys
+from fraudstream_aggregator.fraud_history.controls import FraudHistory
+from fraudstream_aggregator.stage import Aggregator
+from fraudstream_aggregator.state.cache import CardCache
+from fraudstream_schemas.validation import ValidatedBatch
 from tests.support.naive_windows import earlier_attempts, kind_of, messy_log, seconds_of
-from tests.support.rows import features_by_id, payment
+from tests.support.rows import batch_of, features_by_id, payment
 
 HOUR, DAY = 3_600, 86_400
 WINDOWS = {"1h": HOUR, "24h": DAY, "30d": 30 * DAY}
@@ -148,6 +154,17 @@ def test_two_ids_alike_count_twice_and_a_repeat_does_not():
     rows = features_by_id([payment("a"), payment("b"), payment("a"), payment("c", 1)])
     assert list(rows) == ["a", "b", "c"]
     assert rows["c"]["card_count_1h"] == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "causes"),
+    [({"kind": "purchase"}, []), (REVERSES_A, ["id_reused"]), ({"outcome": "declined"}, ["id_reused"])],
+)
+def test_the_same_id_with_another_kind_or_outcome_is_no_repeat(change, causes):
+    aggregator = Aggregator(FeaturePolicy(), FraudHistory(EntityKeys(bytes)))
+    rows = ValidatedBatch.whole(batch_of([payment("a"), payment("a", **change)]))
+    rows = aggregator.aggregate(rows, np.arange(2), [(CardCache(aggregator.plan), range(2))])
+    assert (len(rows.batch), [each.cause for each in rows.rejections]) == (1, causes)
 
 
 def test_history_is_partial_until_the_windows_fill_and_past_the_event_limit():

@@ -181,8 +181,11 @@ class Events(NamedTuple):
         wide[ID] = fingerprints(batch["transaction_id"])
         texts = np.stack([field_fingerprints(batch, name) for name in _TEXT_FIELDS])
         coordinates = np.stack([to_numpy(batch["lat"]), to_numpy(batch["lon"])])
-        narrow = _narrow(wide, texts, coordinates, _attribute_fingerprints(batch))
-        codes, wide[AMOUNT] = roles(batch, wide[AMOUNT])
+        codes, amounts = roles(batch, wide[AMOUNT])
+        # The role is part of a record's content. A plain purchase or refund keeps the fingerprint that is stored.
+        stated_roles = codes - (wide[AMOUNT] < 0) * REFUND
+        narrow = _narrow(wide, texts, coordinates, _attribute_fingerprints(batch) + stated_roles)
+        wide[AMOUNT] = amounts
         return cls(wide, narrow, codes, fingerprints(batch["original_id"]), texts[0])
 
 
