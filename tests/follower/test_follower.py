@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.definitions import FeatureSet
-from fraudstream_aggregator.follower import follower, live, merge
+from fraudstream_aggregator.features.definitions import MAX_ENTITIES, FeatureSet
+from fraudstream_aggregator.follower import follower, live, merge, starts
 from fraudstream_aggregator.follower.live import LiveWindows
 from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_core.control.listener import ControlListener
 from fraudstream_core.control.records import publish_control
+from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.memory import MemoryTransport
 from fraudstream_core.kafka.records import Commit, Records, TopicPartition
+from fraudstream_core.worker.outputs import batch_values
 from fraudstream_schemas.control import Barrier
 from fraudstream_schemas.time import to_datetime
 from tests.support.detector import eventually
-from tests.support.rows import NOON_MS, payment
+from tests.support.rows import NOON_MS, batch_of, payment
 
 COUNT = FeatureSet.of(["merchant_count_1h"])
 
@@ -104,6 +106,49 @@ def test_a_worker_that_inherits_a_partition_far_behind_rebuilds(kafka, monkeypat
         assert read(windows, 1, range(3))[0] == {"merchant_count_1h": [0, 1, 2]}
 
 
+def test_a_rebalance_brings_in_what_warm_has_sent_and_ignores_moved_cards(kafka):
+    def send_history(values, header):
+        kafka.open_producer().send(Records(kafka.history_topic, values, None, [0], header))
+
+    send(kafka, [3], [0])
+    with LiveWindows(kafka) as windows:
+        started(windows, {0: 0})
+        assert read(windows, 0, range(1))[0] == {"merchant_count_1h": [0]}
+        send_history([b"a moved card"], {headers.MOVED: "0"})
+        windows.assign({0: 0})
+        assert not windows._next
+        history = batch_of([payment(each, each, merchant_id="m") for each in (1, 2)])
+        send_history(
+            batch_values(kafka, kafka.history_topic, history), {headers.SOURCE: "0", headers.SOURCE_OFFSET: "0"}
+        )
+        windows.assign({0: 0})
+        assert read(windows, 0, range(1))[0] == {"merchant_count_1h": [2]}
+        windows.assign({0: 0})
+        assert not windows._next
+
+
+def test_a_commit_past_the_end_of_the_log_is_not_waited_for(kafka):
+    send(kafka, [1, 2], [0, 1])
+    commit(kafka, {0: 50})
+    with LiveWindows(kafka) as windows:
+        windows.use(COUNT)
+        assert windows._next.wait_until_rebuilt(30)
+
+
+def test_dates_ahead_of_the_clock_do_not_shorten_a_rebuild(kafka, monkeypatch):
+    monkeypatch.setattr(starts, "wall_clock_ms", lambda: NOON_MS + 100_000)
+    send(kafka, [*range(100), *range(10**6, 10**6 + 40)], [0] * 140)
+    assert starts.find_starts(kafka, {0: 140, 1: 0}, 3_600_000, 10_000).offsets == {0: 0, 1: 0}
+
+
+def test_a_model_may_add_entities_to_the_most_that_the_settings_declare(kafka):
+    declared = FeatureSet.of((), {f"e{each}": [f"f{each}"] for each in range(MAX_ENTITIES)})
+    send(kafka, [1, 2], [0, 0])
+    with LiveWindows(kafka) as windows:
+        started(windows, {0: 0}, declared | FeatureSet.of(["shop_count_1h"], {"shop": ["merchant"]}))
+        assert read(windows, 0, range(2))[0] == {"shop_count_1h": [0, 1]}
+
+
 def test_rows_far_ahead_of_the_workers_other_partition_are_read_again_later(tmp_path, monkeypatch):
     monkeypatch.setattr(follower, "_MAX_AHEAD", 100)
     monkeypatch.setattr(follower, "_MAX_QUEUED", 100)
@@ -168,6 +213,15 @@ def test_a_batch_is_decoded_again_only_if_a_record_gave_no_row(kafka):
         eventually(lambda: not windows.wait_for(batch.offset_ranges()))
         assert windows.decoded(batch) is None
         assert windows.decoded(batch.before({1: 2})).batch["transaction_id"].to_pylist() == ["2", "1", "3"]
+
+
+def test_records_far_ahead_of_the_worker_are_not_kept_decoded(kafka, monkeypatch):
+    monkeypatch.setattr(follower, "_MAX_DECODED_BYTES", 1_000)
+    with LiveWindows(kafka) as windows:
+        started(windows, {0: 0, 1: 0})
+        send(kafka, range(100), [0] * 100)
+        assert read(windows, 0, range(100))[0] == {"merchant_count_1h": list(range(100))}
+        assert not windows._serving.decoded({0: range(100)})
 
 
 def test_a_replayed_row_waits_for_a_silent_partition_only_until_the_barrier(kafka, monkeypatch):

@@ -45,6 +45,13 @@ def test_a_live_payment_waits_for_no_silent_partition():
     assert taken(merge) == [5]
 
 
+def test_payments_dated_to_the_second_do_not_wait_for_the_next_second():
+    merge = EventTimeMerge(range(2), 100)
+    merge.add(0, rows(0, [0, 0, 0], NOON_MS + np.array([10, 30, 50])))
+    merge.add(1, rows(1, [0, 0], NOON_MS + np.array([20, 40])))
+    assert merge.take([0, 1], 0)[:, [PARTITION, OFFSET]].tolist() == [[0, 0], [1, 0], [0, 1]]
+
+
 @pytest.mark.parametrize(("sent_ms", "backlog"), [(LATER_MS, False), (None, True)], ids=["replay", "backlog"])
 def test_a_silent_partition_is_waited_for_briefly_while_event_time_runs_fast(sent_ms, backlog):
     merge = EventTimeMerge(range(2), 100)

@@ -247,10 +247,7 @@ class FeatureSet:
         cls, names: Iterable[str], declarations: Mapping[str, Sequence[str]] | None = None, time_zone: str | None = None
     ) -> "FeatureSet":
         """Raises `ValueError` for a name that is no feature, or whose entity is unknown."""
-        features = cls(tuple(dict.fromkeys(names)), declared_entities(declarations or {}), time_zone)
-        for feature in features.windowed:
-            features.entities_of(feature)
-        return features
+        return cls((), declared_entities(declarations or {}), time_zone).with_names(names)
 
     def __or__(self, other: "FeatureSet") -> "FeatureSet":
         """Returns the union. Where both name an entity or a time zone, this set's holds."""
@@ -259,8 +256,10 @@ class FeatureSet:
 
     def with_names(self, names: Iterable[str]) -> "FeatureSet":
         """Returns a set of other features over the same entities. It raises as `of` does."""
-        declarations = {name: each.fields for name, each in self.entities.items() if name not in BUILT_IN}
-        return FeatureSet.of(names, declarations, self.time_zone)
+        features = FeatureSet(tuple(dict.fromkeys(names)), self.entities, self.time_zone)
+        for feature in features.windowed:
+            features.entities_of(feature)
+        return features
 
     def entities_of(self, feature: WindowedFeature) -> list[str]:
         """Returns the feature's entity, and then the one whose distinct values it counts, if it does."""

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 # The most rows that wait to be merged, and the most that are computed ahead of the worker.
 _MAX_QUEUED, _MAX_AHEAD = 600_000, 400_000
+# Records that lie further ahead of the worker than this are not kept in decoded form.
+_MAX_DECODED_BYTES = 256 * 2**20
 # A lagging partition that gives nothing for this long is no longer waited for.
 _STALLED_MS = 3_000
 _POLL_MS, _TRIM_MS = 20, 1_000
@@ -56,9 +58,13 @@ class Follower:
         self._kafka, self._topic, self._keys, settings = kafka, kafka.topics.transactions, keys, kafka.settings
         self.features, self._max_bytes = features, settings.worker.entity_megabytes * 2**20
         self.windows = EntityWindows(features, settings.features.lateness.ms, self._max_bytes)
-        self._firsts = kafka.offsets(self._topic, end=False)
-        committed = self._firsts | kafka.committed("aggregator", self._topic)
-        self._results = {each: PartitionResults(max(committed[each], first)) for each, first in self._firsts.items()}
+        committed = kafka.committed("aggregator", self._topic)
+        self._firsts, ends = kafka.offsets(self._topic, end=False), kafka.offsets(self._topic)
+        # A commit past the end would never be reached. The worker reports it once it is assigned that partition.
+        self._results = {
+            each: PartitionResults(max(first, min(committed.get(each, first), ends.get(each, first))))
+            for each, first in self._firsts.items()
+        }
         self._merge = EventTimeMerge(self._firsts, _MAX_QUEUED)
         self._positions: dict[int, int] = {}
         # The time spent in polls that emptied the client's queue. Waits are measured by it, so load cannot end one.
@@ -138,10 +144,10 @@ class Follower:
         starts = find_starts(self._kafka, committed, reach_ms, self._max_bytes // _LEAST_EVENT_BYTES)
         self._merge, complete_from_ms = EventTimeMerge(committed, _MAX_QUEUED), NEVER
         for partition, start in starts.offsets.items():
-            history = list(history_before(self._kafka, partition, start)) if start == self._firsts[partition] else []
-            history = [batch.filter(times_ms(batch) > starts.needed_from_ms) for batch in history]
-            if history:
-                self._merge.add(partition, np.concatenate([self._rows(each, partition, -1, 0) for each in history]))
+            history = history_before(self._kafka, partition, start) if start == self._firsts[partition] else ()
+            needed = (batch.filter(times_ms(batch) > starts.needed_from_ms) for batch in history)
+            if rows := [self._rows(batch, partition, -1, 0) for batch in needed]:
+                self._merge.add(partition, np.concatenate(rows))
             elif start:
                 complete_from_ms = max(complete_from_ms, starts.times_ms.get(partition, NEVER))
         if complete_from_ms > NEVER:
@@ -199,11 +205,12 @@ class Follower:
         decoded = clock_check.reject_future(ingest_serde(self._kafka).transactions(batch), batch, OutputBatch())
         origins = (column[decoded.positions] for column in (batch.partitions, batch.offsets, batch.timestamps_ms))
         rows = self._rows(decoded.batch, *origins)
+        most_ahead = _MAX_DECODED_BYTES * len(batch) // (1 + decoded.batch.get_total_buffer_size() * len(self._results))
         partitions, starts = np.unique(rows[:, PARTITION], return_index=True)
         for partition, (start, stop) in zip(partitions.tolist(), pairwise([*starts, len(rows)]), strict=True):
             self._merge.add(partition, rows[start:stop])
             with self._changed:
-                if rows[stop - 1, OFFSET] >= self._consumed.get(partition, -NEVER):
+                if 0 <= rows[stop - 1, OFFSET] - self._consumed.get(partition, -NEVER) <= most_ahead:
                     self._decoded[partition].add(rows[start:stop, OFFSET].copy(), decoded.batch[start:stop])
 
     def _rows(self, batch: pa.RecordBatch, *origin: Array | int) -> Array:

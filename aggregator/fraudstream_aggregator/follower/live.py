@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from fraudstream_aggregator.recovery.card_moves import PartitionSlice
 from fraudstream_aggregator.settings import AggregatorSettings
 from fraudstream_aggregator.stage import EntityValues
 from fraudstream_core.control.listener import ControlListener
+from fraudstream_core.kafka import headers
 from fraudstream_core.kafka.records import InputBatch
 from fraudstream_core.kafka.transport import Transport
 from fraudstream_core.pan.key_check import checked_tokens
@@ -41,16 +43,14 @@ class LiveWindows:
         self._consumed: dict[int, int] = {}
         # Payments wait for the next follower until then.
         self._wait_until = 0.0
-        self._log_identity: object = None
+        self._topic_id, self._history_ends = "", dict[int, int]()
         self._was_short = False
         self.listener: ControlListener | None = None
 
     def __enter__(self) -> Self:
-        kafka = self._kafka
-        identity = kafka.topic_id(kafka.topics.transactions), kafka.offsets(kafka.history_topic)
-        if identity != self._log_identity:
-            # The topic is a new one, or `warm` has put history before it.
-            self._log_identity, self._wanted, self._serving, self._next = identity, FeatureSet.of(()), None, None
+        topic_id = self._kafka.topic_id(self._kafka.topics.transactions)
+        if topic_id != self._topic_id or self._warmed_since():
+            self._topic_id, self._wanted, self._serving, self._next = topic_id, FeatureSet.of(()), None, None
         for follower in self._followers:
             follower.start()
         return self
@@ -89,11 +89,13 @@ class LiveWindows:
         """Takes the worker's partitions with their committed offsets, and rebuilds if it lacks their results."""
         self._consumed = dict(committed)
         count = len(self._kafka.partitions(self._kafka.topics.transactions))
-        if not all(each.partition_count == count and each.holds(committed) for each in self._followers):
-            self._follow(self._wanted, keep_serving=False)
-            self._wait_until = np.inf
         for follower in self._followers:
             follower.assign(self._consumed)
+        usable = all(each.partition_count == count and each.holds(committed) for each in self._followers)
+        # A worker may learn of `warm` by nothing but the rebalance that the other workers' restarts cause.
+        if not usable or self._warmed_since():
+            self._follow(self._wanted, keep_serving=False)
+            self._wait_until = np.inf
 
     def wait_for(self, ranges: Mapping[int, range], replay: bool = False) -> dict[int, int]:
         """Waits a while for these offsets' windows, and returns the first of each partition that must be read again.
@@ -151,8 +153,22 @@ class LiveWindows:
     def _barrier(self) -> Barrier | None:
         return self.listener.barrier if self.listener else None
 
+    def _warmed_since(self) -> bool:
+        """Whether `warm` has sent history since the oldest follower began. Moved cards go to the same topic."""
+        if not self._followers:
+            return False
+        topic = self._kafka.history_topic
+        ends = self._kafka.offsets(topic, stable=True)
+        with closing(self._kafka.read_batches(topic, dict.fromkeys(ends, 0) | self._history_ends)) as batches:
+            if any(headers.SOURCE in batch.headers for batch in batches):
+                return True
+        self._history_ends = ends
+        return False
+
     def _follow(self, wanted: FeatureSet, keep_serving: bool) -> None:
         following = Follower(self._kafka, wanted, self.keys, self._barrier) if wanted.names else None
+        if following and not (keep_serving and self._serving):
+            self._history_ends = self._kafka.offsets(self._kafka.history_topic, stable=True)
         if self._next:
             self._next.stop()
         if not keep_serving:

@@ -23,11 +23,12 @@ _ALWAYS = -NEVER
 class EventTimeMerge:
     """Holds each partition's rows until no other partition is likely to have earlier ones.
 
-    A partition's watermark is the time of its newest row. Rows of one time go in the order of their Kafka timestamps.
+    Rows of one time go in the order of their Kafka timestamps. A partition's watermark is the time and the timestamp of
+    its newest row, so that payments which are dated to the second or the minute do not wait for the next one.
     """
 
     def __init__(self, partitions: Iterable[int], max_rows: int) -> None:
-        self._watermarks = dict.fromkeys(partitions, NEVER)
+        self._watermarks = dict.fromkeys(partitions, (NEVER, NEVER))
         self._queues: dict[int, Array] = {}
         self._max_rows = max_rows // len(self._watermarks)
 
@@ -46,19 +47,23 @@ class EventTimeMerge:
     def take(self, lagging: Collection[int], now_ms: int, backlog: bool = False) -> Array | None:
         """Removes and returns the rows that can go, in order. None passes the watermark of a `lagging` partition."""
         times = {partition: ordering_times(rows[:, TIME]) for partition, rows in self._queues.items()}
-        # A partition that may be paused gives no more rows of its newest time, so those that it holds must go.
-        self._watermarks |= {each: int(times[each][-1]) + (self.fullness(each) >= RESUME_BELOW) for each in times}
         in_grace_from = _ALWAYS
         for partition, rows in self._queues.items():
+            newest = int(times[partition][-1])
+            timestamp = int(rows[times[partition].searchsorted(newest) :, TIMESTAMP].max())
+            # A partition that may be paused gives no more rows of its newest time, so those that it holds must go.
+            self._watermarks[partition] = newest, _ALWAYS if self.fullness(partition) >= RESUME_BELOW else timestamp
             in_grace = rows[:, READ_AT] > now_ms - GRACE_MS
             if not backlog:
                 in_grace &= rows[:, TIMESTAMP] - times[partition] > _REPLAYED_AFTER_MS
             in_grace_from = int(times[partition][in_grace].min(initial=in_grace_from))
-        until = min([max(in_grace_from, min(self._watermarks.values())), *map(self._watermarks.__getitem__, lagging)])
+        unless_lagging = max((in_grace_from, NEVER), min(self._watermarks.values()))
+        until_time, until_timestamp = min([unless_lagging, *map(self._watermarks.__getitem__, lagging)])
 
         taken, keys = [], []
         for partition, rows in sorted(self._queues.items()):
-            if count := times[partition].searchsorted(until):
+            tied, later = times[partition].searchsorted([until_time, until_time + 1])
+            if count := tied + np.maximum.accumulate(rows[tied:later, TIMESTAMP]).searchsorted(until_timestamp):
                 taken.append(rows[:count])
                 due = times[partition][:count]
                 keys.append((_tie_breakers(due, rows[:count, TIMESTAMP]), due))

@@ -12,6 +12,7 @@ from fraudstream_core.kafka.transport import TIMEOUT_SECONDS, Reader, Transport
 from fraudstream_core.serde.ingest import ingest_serde
 from fraudstream_schemas.columns import times_ms
 from fraudstream_schemas.errors import Unreachable
+from fraudstream_schemas.time import wall_clock_ms
 
 # An offset's event time is the median of so many records from it, so that a wrong date does not count.
 _SAMPLE_RECORDS = 31
@@ -48,7 +49,7 @@ def find_starts(kafka: Transport, committed: Mapping[int, int], reach_ms: int, m
 
 
 def _times_at(kafka: Transport, reader: Reader, offsets: Mapping[int, int]) -> dict[int, int]:
-    """Returns the event time at each offset, except where no payment follows it."""
+    """Returns the event time at each offset, or at most the present, except where no payment follows it."""
     topic, found = kafka.topics.transactions, dict[int, int]()
     reader.assign({TopicPartition(topic, each): offset for each, offset in offsets.items()})
     while reader.positions:
@@ -58,7 +59,7 @@ def _times_at(kafka: Transport, reader: Reader, offsets: Mapping[int, int]) -> d
         for tp in list(reader.positions):
             sample = batch.take(np.flatnonzero(batch.partitions == tp.partition)[:_SAMPLE_RECORDS])
             if len(sample) and len(times := times_ms(ingest_serde(kafka).transactions(sample).batch)):
-                found[tp.partition] = int(np.median(times))
+                found[tp.partition] = min(int(np.median(times)), wall_clock_ms())
             if tp.partition in found or tp in reader.at_end:
                 reader.unassign(tp)
     return found
