@@ -7,15 +7,14 @@ import pyarrow as pa
 
 from fraudstream.offline.driver import settings_for_stream
 from fraudstream.settings import Settings
-from fraudstream_aggregator.features.entities import BUILT_IN, Entity
+from fraudstream_aggregator.features.entities import BUILT_IN, OWN_FIELDS, Entity
 from fraudstream_core.mapping.layouts import name_key
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.training.discovery.candidates import history_group, name_for, window_groups
-from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS
+from fraudstream_schemas.columns import ATTRIBUTE_PREFIX
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_scorer.model.bundle import Bundle
 
-_KEY_FIELDS = (*TEXT_FIELDS, "bin", "kind", "outcome")
 _MAX_NAMED = 60
 
 
@@ -35,10 +34,11 @@ def training_settings(stream: Stream, settings: Settings) -> Settings:
 def entity_fields(stream: Stream, declarations: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
     """Returns the declarations with their columns named as a payment names them. It refuses an unknown column."""
     columns = _key_columns(stream)
-    return {
-        name: tuple(_column(stream, columns, field, f"The entity {name}") for field in Entity.of(*fields).fields)
-        for name, fields in declarations.items()
-    }
+
+    def declaration(name: str, entity: Entity) -> tuple[str, ...]:
+        return Entity(tuple(_column(stream, columns, each, f"The entity {name}") for each in entity.fields)).declaration
+
+    return {name: declaration(name, Entity.of(*fields)) for name, fields in declarations.items()}
 
 
 def feature_settings(stream: Stream, settings: Settings, entities: Iterable[str], bundle: Bundle | None) -> Settings:
@@ -58,10 +58,10 @@ def feature_settings(stream: Stream, settings: Settings, entities: Iterable[str]
 def _key_columns(stream: Stream) -> dict[str, str]:
     """Returns the fields and attributes that an entity can be made of, by their own names and by their columns'."""
     read = {header: source.removeprefix(ATTRIBUTE_PREFIX) for header, source in stream.sources.items()}
-    usable = {header: name for header, name in read.items() if name in _KEY_FIELDS or name != stream.sources[header]}
+    usable = {header: name for header, name in read.items() if name in OWN_FIELDS or name != stream.sources[header]}
     # The issuer prefix has no column of its own where it is taken from the card number.
     present = stream.fields | stream.absent | ({"bin"} if any(map(_has_bins, islice(stream.batches(), 1))) else set())
-    fields = [field for field in _KEY_FIELDS if field in present]
+    fields = [field for field in OWN_FIELDS if field in present]
     return {name: name for name in (*fields, *usable.values())} | usable
 
 
@@ -72,7 +72,7 @@ def _has_bins(rows: pa.RecordBatch) -> bool:
 def _column(stream: Stream, columns: dict[str, str], given: str, subject: str) -> str:
     if found := columns.get(given) or {name_key(name): column for name, column in columns.items()}.get(name_key(given)):
         # An attribute keeps the user's spelling, by which the workers' settings will name it too.
-        return given if name_key(found) == name_key(given) and found not in _KEY_FIELDS else found
+        return given if name_key(found) == name_key(given) and found not in OWN_FIELDS else found
     why = next((f" ({why})" for name, why in stream.left_out.items() if name_key(name) == name_key(given)), "")
     raise BadSetting(
         f"{subject} needs the column {given!r}, and {stream.name} has none of that name that can be a key{why}. "

@@ -15,7 +15,7 @@ from fraudstream.offline.files import compute_features, is_before, train_on
 from fraudstream.offline.frames import FrameInput
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeatureSet
-from fraudstream_aggregator.features.entities import BUILT_IN, Entity
+from fraudstream_aggregator.features.entities import BUILT_IN, OWN_FIELDS, Entity
 from fraudstream_producer.timeline import timeline
 from fraudstream_retrainer.training.discovery.candidates import history_group, name_for, window_groups
 from fraudstream_schemas.columns import to_numpy
@@ -162,13 +162,30 @@ def test_an_unknown_name_is_refused_with_the_known_ones(choice):
         fraudstream.train(payments(), **choice)
 
 
-@pytest.mark.parametrize("column", ["device", "card_tiny", "x_fraud", "邮箱", "3ds", "a" * 90, "_", "x_distinct_y"])
+@pytest.mark.parametrize("entities", [None, {"device_2": ["attributes.device"]}])
+def test_a_column_named_device_beside_the_devices_id_is_an_entity_of_its_own(entities):
+    frame = payments().rename(columns={"E-Mail": "device"}).assign(device_id=np.arange(ROWS) % 7)[:3_000]
+
+    model = fraudstream.train(frame[:2_700], entities=entities, discover=not entities)
+
+    assert model.entities["device_2"]["columns"] == "device"
+    later = frame[2_700:]
+    scores = fraudstream.score(later, model, history=frame[:2_700])["score"]
+    assert scores[later["is_fraud"]].median() > 5 * scores[~later["is_fraud"]].median()
+
+
+@pytest.mark.parametrize(
+    "column", ["device", "bin_id", "card_tiny", "x_fraud", "邮箱", "3ds", "a" * 90, "_", "x_distinct_y"]
+)
 def test_any_column_gets_a_name_that_its_features_can_be_parsed_by(column):
-    entity = Entity((column + " ",))
+    entity = Entity((column,))
     name = name_for(entity, BUILT_IN | {"column": Entity(("other",))})
     groups = history_group(name), *window_groups(name, ["card_id", "outcome"])
-    features = FeatureSet.of((each for group in groups for each in group.names), {name: entity.fields})
-    assert name not in (*BUILT_IN, "column")
+    features = FeatureSet.of((each for group in groups for each in group.names), {name: entity.declaration})
+    assert name not in (*BUILT_IN, *OWN_FIELDS, "column")
+    assert (
+        FeatureSet.of(features.names, features.with_names(features.names).request().entities).entities[name] == entity
+    )
     assert all(name in features.entities_of(each) for each in features.windowed)
 
 

@@ -148,14 +148,14 @@ def test_every_measure_has_words_for_any_value():
             assert all(text and "nan" not in text and "{" not in text for text in texts), measure
 
 
-def test_a_reason_says_whether_this_card_counts_and_which_key_is_missing():
+def test_a_reason_says_what_was_counted_and_which_key_is_missing():
     inputs = Inputs(["device_distinct_cards_24h"], [], {})
     model = Mock(
         inputs=inputs, features=inputs.feature_set, bundle=Mock(manifest=Mock(columns={})), contributions=np.ones_like
     )
     batch = batch_of([payment("a", device_id="d"), payment("b"), payment("c", device_id="d")])
     assert [first.text for (first,) in top_reasons(model, batch, np.array([[9, math.nan, math.nan]]))] == [
-        "this device paid with 9 cards in the last 24 hours, counting this card only if it came before",
+        "this device paid with 9 cards in the 24 hours before this payment",
         "no device given",
         "no history from this device yet",
     ]

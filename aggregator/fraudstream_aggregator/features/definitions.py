@@ -276,7 +276,7 @@ class FeatureSet:
     def request(self) -> FeatureRequest:
         """Returns the features and the declarations that they need, as a release or a rule carries them."""
         used = {name for feature in self.windowed for name in self.entities_of(feature)}
-        declarations = {name: self.entities[name].fields for name in sorted(used - BUILT_IN.keys())}
+        declarations = {name: self.entities[name].declaration for name in sorted(used - BUILT_IN.keys())}
         return FeatureRequest(self.names, declarations, self.time_zone)
 
     @cached_property

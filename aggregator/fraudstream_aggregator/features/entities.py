@@ -14,7 +14,7 @@ from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, TEXT_F
 
 # Stands between the fields' values in the value of an entity that has several.
 SEPARATOR = "|"
-_OWN_FIELDS = (*TEXT_FIELDS, "bin", "kind", "outcome")
+OWN_FIELDS = (*TEXT_FIELDS, "bin", "kind", "outcome")
 _ALIASES = {"card": "card_id", "merchant": "merchant_id", "device": "device_id"}
 
 
@@ -30,10 +30,17 @@ class Entity:
         return cls(tuple(_ALIASES.get(field) or field.removeprefix(ATTRIBUTE_PREFIX) for field in fields))
 
     @property
+    def declaration(self) -> tuple[str, ...]:
+        """The fields as `of` reads them back. An attribute named `device`, say, needs its prefix for that."""
+        return tuple(
+            field if Entity.of(field).fields == (field,) else ATTRIBUTE_PREFIX + field for field in self.fields
+        )
+
+    @property
     def columns(self) -> list[str]:
         """The columns of a batch from which `values` reads."""
         maps = [] if set(self.fields).issubset(TEXT_FIELDS) else ["attributes", "texts"]
-        return list(dict.fromkeys([*(field for field in self.fields if field in _OWN_FIELDS), *maps]))
+        return list(dict.fromkeys([*(field for field in self.fields if field in OWN_FIELDS), *maps]))
 
     def values(self, rows: pa.RecordBatch) -> pa.Array:
         """Returns each row's value as text, which is null if any of its fields is missing."""
@@ -62,7 +69,7 @@ def _field_values(rows: pa.RecordBatch, fields: Collection[str]) -> dict[str, pa
         # Two spellings of one name cannot be read together.
         names = list({re.sub(r"[\W_]", "", field.lower()): field for field in unread}.values())
         for name, texts in zip(names, unpack_texts(rows, names), strict=True):
-            columns[name] = pc.coalesce(rows[name], texts) if name in _OWN_FIELDS else texts
+            columns[name] = pc.coalesce(rows[name], texts) if name in OWN_FIELDS else texts
     return {field: normalised(field, texts) for field, texts in columns.items()}
 
 

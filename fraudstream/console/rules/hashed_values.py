@@ -9,8 +9,9 @@ from sqlalchemy import select
 from fraudstream.console.auth.roles import SHELL
 from fraudstream.console.db.database import Database, upsert
 from fraudstream.console.db.tables import hashed_values
+from fraudstream_aggregator.features.entities import OWN_FIELDS
 from fraudstream_core.pan.tokens import CardTokens
-from fraudstream_scorer.rules.fields import OWN_FIELDS, TextField
+from fraudstream_scorer.rules.fields import TextField
 from fraudstream_scorer.rules.hashing import HASH, TextHasher, is_hashed
 
 _EMAIL = r"[^\s@]@[^\s@]"

@@ -17,7 +17,7 @@ from fraudstream.console.errors import RequestError, TooLarge
 from fraudstream.investigation.known_features import known_features
 from fraudstream.settings import Settings
 from fraudstream_aggregator.features.definitions import FeatureSet
-from fraudstream_aggregator.features.entities import BUILT_IN, Entity
+from fraudstream_aggregator.features.entities import BUILT_IN, OWN_FIELDS, Entity
 from fraudstream_core.pan.tokens import CardTokens
 from fraudstream_retrainer.store.archive import concatenated
 from fraudstream_retrainer.store.data_dir import DataDir
@@ -32,7 +32,7 @@ from fraudstream_schemas.columns import (
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.errors import BadFile
 from fraudstream_scorer.rules.conditions import NUMBER_FIELDS, Conditions, Uses
-from fraudstream_scorer.rules.fields import CHOICES, OWN_FIELDS, TextField
+from fraudstream_scorer.rules.fields import CHOICES, TextField
 from fraudstream_scorer.rules.hashing import HASH, TextHasher, is_hashed
 from fraudstream_scorer.rules.rulebook import require_within_horizon
 from fraudstream_scorer.rules.store import RuleSet

@@ -70,7 +70,7 @@ def _why_left_out(name: str, values: Array, is_fraud: Array) -> str | None:
     """Returns why these values, in time order, cannot be an input, or None."""
     present = values[~np.isnan(values)]
     if not len(present):
-        return "the data lacks its field"
+        return "missing in every row"
     if len(present) == len(values) and present.min() == present.max():
         return "the same in every row"
     if name.startswith(ATTRIBUTE_PREFIX) and len(present) >= _MIN_ROWS_TO_JUDGE:

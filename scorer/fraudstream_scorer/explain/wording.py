@@ -81,12 +81,7 @@ _ENTITY_WORDS: dict[EntityMeasure, Wording] = {
     EntityMeasure.DECLINED_COUNT: Wording(
         "{v:,.0f} attempt{s} {at} declined by the issuer in the last {window}", _NOT_KNOWN
     ),
-    # The count is of earlier payments, so it has this payment's own value only if that has come before.
-    EntityMeasure.DISTINCT: Wording(
-        "{this} {verb} {v:,.0f} {others} in the last {window}, counting this {other} only if it came before",
-        _NOT_KNOWN,
-        zero="{this} {verb} no {others} in the last {window}, before this payment",
-    ),
+    EntityMeasure.DISTINCT: Wording("{this} {verb} {v:,.0f} {others} in the {window} before this payment", _NOT_KNOWN),
 }
 _NO_OUTCOMES = "no known outcomes {at} over {window}"
 _DAILY_WORDS: dict[LabelMeasure, Wording] = {
@@ -135,7 +130,7 @@ def describer(name: str, counted: str = "") -> Callable[[float], str]:
         this, entity = f"this {noun(feature.entity)}", feature.entity
         verbs = {"merchant": "was paid with", "device": "paid with"} if counted == "card" else {}
         at, verb = f"{_PREPOSITIONS.get(entity, 'with')} {this}", verbs.get(entity, "was seen with")
-        words = {"window": feature.window.words, "this": this, "at": at, "verb": verb, "other": other}
+        words = {"window": feature.window.words, "this": this, "at": at, "verb": verb}
         unit_seconds = 86_400 if isinstance(feature.measure, LabelMeasure) else 1
 
     def describe(value: float) -> str:

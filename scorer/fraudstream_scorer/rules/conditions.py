@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from lark import Token, Tree
 
 from fraudstream_aggregator.features.definitions import FeatureSet
-from fraudstream_aggregator.features.entities import BUILT_IN
+from fraudstream_aggregator.features.entities import BUILT_IN, OWN_FIELDS
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, TEXT_FIELDS, Array, text_attribute, to_numpy
 from fraudstream_schemas.control import FeatureRequest
 from fraudstream_scorer.rules.arithmetic import OPERATIONS, Rounded, divide_or_nan, fold_constants
 from fraudstream_scorer.rules.columns import MISSING, OF_TIME, Columns
-from fraudstream_scorer.rules.fields import CHOICES, OWN_FIELDS, TextField
+from fraudstream_scorer.rules.fields import CHOICES, TextField
 from fraudstream_scorer.rules.hashing import HASH, TextHasher, as_numbers
 from fraudstream_scorer.rules.syntax import BadRule, parse
 
@@ -64,7 +64,7 @@ class Uses:
 
     def request(self, known: FeatureSet) -> FeatureRequest:
         of_features = known.with_names(self.features).request()
-        tested = {name: known.entities[name].fields for name in sorted(self.entities - BUILT_IN.keys())}
+        tested = {name: known.entities[name].declaration for name in sorted(self.entities - BUILT_IN.keys())}
         return FeatureRequest(of_features.names, of_features.entities | tested, known.time_zone or "UTC")
 
 

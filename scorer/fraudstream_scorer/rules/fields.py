@@ -7,11 +7,10 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fraudstream_aggregator.features.entities import SEPARATOR, Entity, normalised
+from fraudstream_aggregator.features.entities import OWN_FIELDS, SEPARATOR, Entity, normalised
 from fraudstream_schemas.columns import ATTRIBUTE_PREFIX, KEYWORD_FIELDS, TEXT_FIELDS, kind_codes
 from fraudstream_schemas.events import KINDS, OUTCOMES
 
-OWN_FIELDS = (*TEXT_FIELDS, "bin", "kind", "outcome")
 # The fields that have only these values.
 CHOICES: dict[str, tuple[str, ...]] = {"kind": KINDS, "outcome": OUTCOMES}
 

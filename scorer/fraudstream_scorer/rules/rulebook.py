@@ -12,14 +12,13 @@ import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from fraudstream_aggregator.features.definitions import FeaturePolicy, FeatureSet
-from fraudstream_aggregator.features.entities import BUILT_IN
+from fraudstream_aggregator.features.entities import BUILT_IN, OWN_FIELDS
 from fraudstream_schemas.columns import Array
 from fraudstream_schemas.control import Rule
 from fraudstream_schemas.errors import BadSetting
 from fraudstream_schemas.events import ACTIONS, Action, Reason
 from fraudstream_schemas.time import DAY_MS
 from fraudstream_scorer.rules.conditions import Conditions
-from fraudstream_scorer.rules.fields import OWN_FIELDS
 from fraudstream_scorer.rules.hashing import HASH, TextHasher, is_hashed
 from fraudstream_scorer.rules.lists import LIST_NAMES, ValueList
 from fraudstream_scorer.rules.syntax import BadRule

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from fraudstream_aggregator.features.definitions import declared_entities, plural
-from fraudstream_aggregator.features.entities import Entity
+from fraudstream_aggregator.features.entities import OWN_FIELDS, Entity
 
 HISTORY, VELOCITY, CARDS = "fraud history", "velocity", "distinct cards"
 # Half a year, since a value is often used again long after its first fraud.
@@ -51,14 +51,19 @@ def name_for(entity: Entity, taken: Mapping[str, Entity]) -> str:
     """Returns the entity's name among those taken, or else a free one made of its fields, as in `card_and_postcode`."""
     if known := next((name for name, each in taken.items() if each == entity), None):
         return known
-    plain = (unicodedata.normalize("NFKD", field).encode("ascii", "ignore").decode().lower() for field in entity.fields)
-    stem = "_and_".join(re.sub("[^a-z0-9]+", "_", field).strip("_").removesuffix("_id") for field in plain)
-    stem = re.sub("^(?![a-z])", "column", stem)[:34].rstrip("_")
+    stem = re.sub("^(?![a-z])", "column", "_and_".join(map(_word_for, entity.fields)))[:34].rstrip("_")
     names = (stem if number == 1 else f"{stem if number < 9 else 'column'}_{number}" for number in count(1))
     return next(name for name in names if _is_free(name, entity, taken))
 
 
+def _word_for(field: str) -> str:
+    plain = unicodedata.normalize("NFKD", field).encode("ascii", "ignore").decode().lower()
+    word = re.sub("[^a-z0-9]+", "_", plain).strip("_")
+    # In a rule or a list, `category` is the payment's own field, so it cannot stand for a `category_id`.
+    return word if word.removesuffix("_id") in OWN_FIELDS else word.removesuffix("_id")
+
+
 def _is_free(name: str, entity: Entity, taken: Collection[str]) -> bool:
     with suppress(ValueError):
-        return name in declared_entities({name: entity.fields}) and plural(name) not in map(plural, taken)
+        return name in declared_entities({name: entity.declaration}) and plural(name) not in map(plural, taken)
     return False
