@@ -12,13 +12,18 @@ from fraudstream.evaluation.reports.backtest import figures, write_report
 from fraudstream.settings import Settings
 from fraudstream_producer.stream import Stream
 from fraudstream_retrainer.schedule import RetrainPolicy
+from fraudstream_retrainer.training.budget import Budget
 from fraudstream_retrainer.training.trainer import TrainingPolicy
 from fraudstream_schemas.columns import to_numpy
+from fraudstream_schemas.control import MAX_REVIEW_THRESHOLD
 from fraudstream_schemas.time import DAY_MS
 
-# Retrains within the test period, so that later models are covered too.
+# Retrains within the test period, so that later models are covered too. The budget is above the stream's 1.9% of fraud,
+# since a likely fraud alerts whatever the budget, and a lower one would never set the threshold.
 SETTINGS = Settings.model_construct(
-    retrain=RetrainPolicy(policy="monthly", refresh="12d"), training=TrainingPolicy(max_genuine_rows=2_000)
+    retrain=RetrainPolicy(policy="monthly", refresh="12d"),
+    training=TrainingPolicy(max_genuine_rows=2_000),
+    budget=Budget(share=0.03),
 )
 
 
@@ -52,7 +57,8 @@ def test_no_score_depends_on_an_unreported_label_or_a_later_transaction(stream, 
 def test_the_model_catches_simulated_fraud_within_its_budget(run):
     result = evaluate(run.outcomes, 10)
     assert result["average_precision"] > 0.5
-    assert 0.005 < result["alert_rate"] < 0.02
+    assert 0.02 < result["alert_rate"] < 0.04
+    assert run.outcomes.scores[run.outcomes.alerted].min() < MAX_REVIEW_THRESHOLD
 
 
 def test_metrics_equal_scikit_learns():
