@@ -2,7 +2,7 @@
 
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import httpx
@@ -11,11 +11,14 @@ from playwright.sync_api import expect
 from sqlalchemy import select, update
 
 from fraudstream.console.auth import audit
+from fraudstream.console.auth.accounts import hashed
 from fraudstream.console.auth.roles import Role
+from fraudstream.console.auth.single_sign_on import SingleSignOn
 from fraudstream.console.db import tables
+from fraudstream.console.db.database import Database
 from fraudstream.console.errors import RequestError
 from fraudstream.sandbox.processes import free_ports
-from fraudstream.settings import SingleSignOnPolicy, load_settings
+from fraudstream.settings import Settings, SingleSignOnPolicy, load_settings
 from fraudstream_schemas.errors import BadSetting
 from tests.console.forms import form_of, words_of
 from tests.console.support import Site, installation
@@ -26,14 +29,24 @@ ADMINS, ANALYSTS = "fraud-admins", "fraud-analysts"
 
 
 @pytest.fixture(scope="module")
-def bank(servers, first_model, postgres, tmp_path_factory):
+def provider(tmp_path_factory):
+    with identity_provider(tmp_path_factory.mktemp("provider")) as running:
+        yield running
+
+
+def policy(provider, **others):
+    client = {"issuer": provider.issuer, "client_id": CLIENT_ID, "client_secret": CLIENT_SECRET}
+    return SingleSignOnPolicy(**client, admin_groups=[ADMINS], analyst_groups=[ANALYSTS], **others)
+
+
+@pytest.fixture(scope="module")
+def bank(servers, first_model, postgres, provider, tmp_path_factory):
     folder, (port,) = tmp_path_factory.mktemp("sso"), free_ports(1)
     with ExitStack() as stack:
-        provider, url = stack.enter_context(identity_provider(folder)), f"https://127.0.0.1:{port}"
+        url = f"https://127.0.0.1:{port}"
         provider.register(f"{url}/sign-in/callback")
         detector = stack.enter_context(installation(servers, first_model, folder, database=postgres.new_database()))
-        client = {"issuer": provider.issuer, "client_id": CLIENT_ID, "client_secret": CLIENT_SECRET}
-        detector.change(sso=SingleSignOnPolicy(**client, admin_groups=[ADMINS], analyst_groups=[ANALYSTS]))
+        detector.change(sso=policy(provider))
         site = Site(detector)
         detector.change(listen=f"127.0.0.1:{free_ports(1)[0]}")
         addresses = [each.url.removeprefix("http://") for each in (site, Site(detector, site.users))]
@@ -46,9 +59,9 @@ def bank(servers, first_model, postgres, tmp_path_factory):
         yield SimpleNamespace(provider=provider, site=site, url=url, browser=browser)
 
 
-def at_the_provider(browser, name):
+def at_the_provider(browser, name, start="/sign-in/sso"):
     """Signs in there, and returns the address to which it sends the browser back."""
-    page = browser.get("/sign-in/sso")
+    page = browser.get(start)
     form = form_of(page, "") | {"username": name, "password": PASSWORD}
     response = browser.post(page.url, data=form, follow_redirects=False)
     return browser.send(response.next_request, follow_redirects=False).headers["location"]
@@ -165,6 +178,37 @@ def test_while_the_provider_is_down_local_accounts_work_and_no_session_is_lost(b
     finally:
         bank.provider.start()
     assert browser.get("/").raise_for_status().url.path == "/"
+
+
+@pytest.mark.parametrize(
+    ("withheld", "claim", "later_role"),
+    [
+        ("", "realm_access.roles", Role.analyst),
+        ("id_token", "groups", Role.analyst),
+        ("userinfo", "groups", Role.analyst),
+        ("refresh_token", "groups", Role.analyst),
+        ("refresh_token id_token", "realm_access.roles", Role.analyst),
+        ("refresh_token userinfo", "groups", None),
+    ],
+)
+def test_groups_are_checked_again_wherever_the_provider_gives_them(provider, tmp_path, withheld, claim, later_role):
+    provider.register(callback := "http://127.0.0.1/callback")
+    provider.set_user("fay", ADMINS, last_name=withheld)
+    with closing(Database(Settings(home=tmp_path))) as database:
+        sso = SingleSignOn(policy(provider, groups_claim=claim), database)
+        with httpx.Client(timeout=90, trust_env=False, follow_redirects=True) as browser:
+            answer = httpx.URL(at_the_provider(browser, "fay", sso.provider.sign_in_url("secret", callback))).params
+        identity = sso.provider.identify("secret", callback, answer)
+        assert ("refresh_token" in identity.tokens) != ("refresh_token" in withheld)
+        due, fresh = sso.sign_in(identity), sso.sign_in(identity)
+        assert sso.confirmed_user(due).role == Role.admin
+
+        provider.set_user("fay", ANALYSTS)
+        with database.writing() as connection:
+            connection.execute(update(tables.sessions).filter_by(secret_hash=hashed(due)).values(confirmed_ms=0))
+        assert getattr(sso.confirmed_user(due), "role", None) == later_role
+        # A session that cannot be checked takes no other with it.
+        assert sso.confirmed_user(fresh).role == (later_role or Role.admin)
 
 
 @pytest.mark.parametrize(

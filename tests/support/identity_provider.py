@@ -33,7 +33,10 @@ class IdentityProvider(Server):
         self._post("client", client_id=CLIENT_ID, client_secret=CLIENT_SECRET, redirect_uris=" ".join(callbacks))
 
     def set_user(self, name, *groups, **others):
-        """`others` are fields of Django's user. Its `first_name`, if any, is given out as its preferred name."""
+        """`others` are fields of Django's user. Its `first_name`, if any, is given out as its preferred name.
+
+        Its `last_name` lists what the provider withholds: `refresh_token`, and the groups in `id_token` or `userinfo`.
+        """
         self._post("user", username=name, password=PASSWORD, groups=groups, **others)
 
     def revoke_tokens(self, name):
@@ -91,9 +94,11 @@ def _routes():
     from django.urls import include, path
     from oauth2_provider.models import Application, RefreshToken
 
-    def client(**values):
+    def client(client_id, client_secret, redirect_uris):
         kind = {"client_type": "confidential", "authorization_grant_type": "authorization-code", "algorithm": "RS256"}
-        Application.objects.create(skip_authorization=True, **kind, **values)
+        found, _ = Application.objects.get_or_create(client_id=client_id, skip_authorization=True, **kind)
+        found.client_secret, found.redirect_uris = client_secret, f"{found.redirect_uris} {redirect_uris}".strip()
+        found.save()
 
     def user(username, password, groups, **others):
         found, _ = User.objects.update_or_create(username=username, defaults=others)
@@ -123,8 +128,25 @@ if __name__ == "__main__":
         oidc_claim_scope = None
 
         def get_additional_claims(self, request):
-            user = request.user
-            return {"preferred_username": user.first_name or user.username, "groups": [*map(str, user.groups.all())]}
+            return {"preferred_username": request.user.first_name or request.user.username}
+
+        def get_id_token_dictionary(self, token, token_handler, request):
+            claims, expiry = super().get_id_token_dictionary(token, token_handler, request)
+            return claims | self.groups(request.user, "id_token"), expiry
+
+        def get_userinfo_claims(self, request):
+            # Some providers name themselves here too, as in an ID token.
+            issuer = {"iss": f"http://127.0.0.1:{sys.argv[1]}/o"}
+            return super().get_userinfo_claims(request) | issuer | self.groups(request.user, "userinfo")
+
+        def save_bearer_token(self, token, request, *arguments, **named):
+            if "refresh_token" in request.user.last_name:
+                del token["refresh_token"]
+            super().save_bearer_token(token, request, *arguments, **named)
+
+        def groups(self, user, place):
+            names = [*map(str, user.groups.all())]
+            return {} if place in user.last_name else {"groups": names, "realm_access": {"roles": names}}
 
     class ThreadingServer(ThreadingMixIn, WSGIServer):
         """A browser opens connections that it does not use, which would hold up a single thread."""

@@ -86,11 +86,11 @@ class Provider:
 
     def _identity(self, tokens: dict[str, Any], claims: Claims) -> Identity:
         """Takes the groups from the ID token's `claims`, or else from the UserInfo endpoint."""
-        policy, first = self._policy, tokens["userinfo"]
+        policy, first, has_id_token = self._policy, tokens["userinfo"], bool(claims)
         if self._groups(claims) is None and "userinfo_endpoint" in self._client.load_server_metadata():
             claims = {**claims, **self._client.userinfo(token=tokens)}
-        if (groups := self._groups(claims)) is None and self._groups(first) is not None and "iss" not in claims:
-            raise Unauthorized("This provider gives groups only in an ID token, which takes a new sign-in")
+        if (groups := self._groups(claims)) is None and self._groups(first) is not None and not has_id_token:
+            raise Unauthorized("The provider gives groups only in an ID token, and has given no new one")
         roles = (Role.admin, policy.admin_groups), (Role.analyst, policy.analyst_groups)
         role = next((role for role, wanted in roles if any(group in wanted for group in groups or ())), None)
         name = next(str(found) for claim in _NAME_CLAIMS if (found := claims.get(claim) or first.get(claim)))

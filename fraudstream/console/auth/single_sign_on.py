@@ -4,6 +4,7 @@ Such a user is known only by the provider's issuer and its id for them, and has 
 begins with `sso:`, which no local name can.
 """
 
+import logging
 import re
 import secrets
 import time
@@ -24,6 +25,8 @@ from fraudstream.console.errors import Forbidden, Unauthorized
 from fraudstream.settings import SingleSignOnPolicy
 from fraudstream_core.pan.masking import masked
 from fraudstream_schemas.time import SECOND_MS, wall_clock_ms
+
+log = logging.getLogger(__name__)
 
 _BY = "sso:"
 # Asking takes up to four requests: for the provider's endpoints, its keys, new tokens and the user's claims.
@@ -80,6 +83,7 @@ class SingleSignOn:
             with self._database.writing() as connection:
                 connection.execute(change.where(is_this))
             if has_ended:
+                log.info("A session of single sign-on has ended: %s", error)
                 return None
             raise
         with self._database.writing(exclusive=True) as connection:
