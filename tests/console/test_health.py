@@ -3,7 +3,7 @@
 import re
 import signal
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pyarrow as pa
 import pytest
@@ -23,7 +23,7 @@ from fraudstream_retrainer.store.data_dir import DataDir
 from fraudstream_schemas.columns import TIME
 from fraudstream_schemas.control import Rule, Rules
 from fraudstream_schemas.events import Label
-from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime
+from fraudstream_schemas.time import DAY_MS, HOUR_MS, day_start, to_datetime, wall_clock_ms
 from tests.console.forms import words_of
 from tests.console.support import Site, alert, file, installation
 from tests.faults.infrastructure import Infrastructure
@@ -115,6 +115,21 @@ def test_after_a_replay_and_a_late_payment_the_figures_are_those_of_kafkas_last_
     words = shows(site, "No retrainer", f"Over budget: {totals[True]} alerts on {last:%d %b}", Retrainer="down")
     assert f"{totals[True]} of {totals.total():,} on {last:%d %b}" in words
     assert workers.stop() == 0
+
+
+def test_a_console_is_behind_until_it_has_read_the_decisions(servers, first_model, tmp_path, monkeypatch):
+    with installation(servers, first_model, tmp_path) as detector, closing(Database(detector.settings)) as database:
+        health = checks.HealthChecks(detector.kafka, database, DataDir(detector.settings.home).registry)
+        detector.start("aggregator", "scorer")
+        detector.send([payment("unread")])
+        detector.drain()
+        monkeypatch.setattr(checks, "wall_clock_ms", lambda: 0)
+        assert health.run().parts["console"].state == "up"
+        monkeypatch.setattr(checks, "wall_clock_ms", lambda: wall_clock_ms() + HOUR_MS)
+        part = health.run().parts["console"]
+        assert (part.state, "has yet to read decisions" in part.problem) == ("behind", True)
+        Site(detector)
+        eventually(lambda: health.run().parts["console"].state == "up")
 
 
 def test_it_names_each_role_that_is_stopped_fused_or_apart(servers, first_model, tmp_path, monkeypatch):
