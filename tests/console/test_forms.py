@@ -15,6 +15,7 @@ from fraudstream.console.web.addresses import local_address
 from fraudstream.console.web.pages import PAGES
 from tests.console.support import alert, csrf_of, file
 from tests.console.test_case_actions import SECOND, do
+from tests.support.card_numbers import VISA
 from tests.support.detector import eventually
 
 NUMBERS = itertools.count()
@@ -92,21 +93,27 @@ def test_a_draft_and_the_page_survive_an_expired_sign_in(site, new_page, case):
     page = new_page(user.name)
     page.goto(address := f"{site.url}/cases/{case}?order=newest")
     page.get_by_role("checkbox").first.uncheck()
-    write_note(page, "not lost")
+    write_note(page, note := f"not lost, ü {VISA}")
     do(site.database, lambda connection: connection.execute(delete(tables.sessions).filter_by(name=user.name)))
     press(page, "f")
+    stored = page.evaluate("JSON.stringify(sessionStorage)")
+    assert "note" in stored and VISA[:8] not in stored and "not lost" not in stored
     page.get_by_label("Name").fill(user.name)
     page.get_by_label("Password").fill(user.password)
     press(page, "Enter")
-    assert (page.url, ticks(page), page.get_by_label("Note").input_value()) == (
-        address,
-        [False, True, True],
-        "not lost",
-    )
-    assert given(site, case) == [None] * 3
+    expect(page.get_by_label("Note")).to_have_value(note)
+    assert (page.url, ticks(page), given(site, case)) == (address, [False, True, True], [None] * 3)
 
     click(page, page.get_by_role("button", name="Sign out"))
-    assert "not lost" not in page.evaluate("JSON.stringify(sessionStorage)")
+    assert "note" not in page.evaluate("JSON.stringify(sessionStorage)")
+
+
+def test_a_snooze_waits_until_a_new_alert_has_been_shown(site, page, case):
+    page.goto(f"/cases/{case}")
+    file(site.database, alert(f"later-{case}", do(site.database, queries.get_case, case).subject))
+    for expected in ("alerts was 3, and is now 4", "is snoozed"):
+        press(page, "s")
+        expect(page.locator("#notices")).to_contain_text(expected)
 
 
 def test_typing_a_search_on_a_case_gives_no_verdict(site, page, case):

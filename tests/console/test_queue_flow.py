@@ -99,6 +99,13 @@ def test_a_snoozed_case_comes_back_at_its_time_or_with_a_new_alert(database, mon
     assert (subjects(database), subjects(database, view="snoozed")) == (["active", "timed"], [])
 
 
+def test_a_snooze_does_not_hide_an_alert_that_came_after_the_page_was_opened(database):
+    file(database, alert("seen"), alert("unseen"))
+    with pytest.raises(Stale, match="alerts was 1, and is now 2"):
+        do(database, actions.snooze, 1, FIRST, "a week", "1")
+    assert subjects(database) == ["c-1"]
+
+
 def test_a_case_is_assigned_only_to_an_analyst_and_never_from_a_stale_page(database):
     file(database, alert("a"))
     for name, role in (("first", Role.analyst), ("bank", Role.service)):

@@ -10,9 +10,14 @@ from playwright.sync_api import expect
 
 from fraudstream.console.auth import audit
 from fraudstream.console.auth.roles import Role
+from fraudstream.console.errors import Forbidden
+from fraudstream.console.rules.publisher import Publisher
+from fraudstream.console.rules.store import RuleStore
 from fraudstream.console.sync import counters
 from fraudstream_schemas.columns import TIME
+from fraudstream_schemas.control import Rule
 from fraudstream_schemas.time import DAY_MS
+from fraudstream_scorer.rules.hashing import TextHasher
 from fraudstream_scorer.rules.store import RuleSet
 from tests.console.forms import form_of, words_of
 from tests.support.card_numbers import VISA
@@ -78,6 +83,12 @@ def test_an_edit_does_not_overwrite_another_and_keeps_its_draft(site, admins, ne
         expect(page.locator("#notices")).to_contain_text(expected)
     assert published(site).rules["shared"].condition == "amount > 700"
 
+    page.goto("/rules?edit=shared")
+    page.get_by_label("Condition").fill("amount > 1")
+    page.get_by_role("link", name="Cancel").click()
+    page.get_by_role("link", name="shared").click()
+    expect(page.get_by_label("Condition")).to_have_value("amount > 700")
+
 
 def test_a_card_number_survives_a_syntax_error_and_a_masked_one_is_refused(site, admins, new_page):
     page = new_page(site.users[Role.admin].name)
@@ -86,6 +97,8 @@ def test_a_card_number_survives_a_syntax_error_and_a_masked_one_is_refused(site,
     page.get_by_label("Condition").fill(f'card_id == "{VISA}" and')
     page.get_by_role("button", name="Preview").click()
     expect(page.get_by_role("alert")).to_be_visible()
+    expect(page.get_by_label("Condition")).to_have_value(f'card_id == "{VISA}" and')
+    assert VISA not in page.evaluate("JSON.stringify(sessionStorage)")
     page.get_by_label("Condition").press("End")
     page.get_by_label("Condition").press_sequentially(" amount > 1")
     page.get_by_role("button", name="Preview").click()
@@ -210,6 +223,18 @@ def test_no_way_leads_round_the_second_admin(site, admins):
     bob.post("/rules/approval", data={"required": "no"})
     put(ada, "alone")
     assert "alone" in published(site).rules
+
+
+def test_an_admin_whose_name_is_hashed_cannot_approve_their_own_rule_under_a_new_key(site, monkeypatch):
+    store, name = RuleStore(Publisher(site.detector.kafka, site.database)), "ada@example.org"
+    store.require_approval(True, name)
+    store.put_rule(Rule("own", "amount > 1", "decline", False, name))
+    monkeypatch.setattr(store.values, "_hasher", TextHasher(lambda: bytes(32)))
+    assert store.values.user(name) != published(site).approvals.proposals[-1].rule.author
+    with pytest.raises(Forbidden, match="another admin"):
+        store.approve("own", name)
+    for each in (name, "bob"):
+        store.require_approval(False, each)
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Users with their passwords, API tokens, sessions and sign-in links. Only hashes of the secrets are stored."""
 
+import base64
 import hashlib
+import hmac
 import re
 import secrets
 from collections.abc import Mapping
@@ -151,6 +153,12 @@ class Accounts:
         with self._database.reading() as connection:
             row = connection.execute(_BY_TOKEN, {"hash": hashed(token)}).first()
         return _user(row) if row else None
+
+    def draft_secret(self, name: str) -> str:
+        """Returns the key with which the user's browser encrypts drafts. It outlasts a session, but not a `reset`."""
+        with self._database.reading() as connection:
+            token_hash = connection.scalar(select(users.c.token_hash).where(users.c.name == name))
+        return base64.b64encode(hmac.digest(token_hash.encode(), b"drafts", "sha256")).decode() if token_hash else ""
 
     def _get(self, name: str) -> User:
         if user := next((user for user in self.all() if user.name == name), None):

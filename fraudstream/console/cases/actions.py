@@ -43,9 +43,13 @@ def assign(connection: Connection, case_id: int, user: User, to: str | None, see
         audit.record(connection, user.name, action, detail, case_id)
 
 
-def snooze(connection: Connection, case_id: int, user: User, length: str) -> None:
-    """Takes the case out of the queue for one of `SNOOZES`, or until its card has another alert."""
-    case = _open_case(connection, case_id)
+def snooze(connection: Connection, case_id: int, user: User, length: str, seen_alerts: str = "") -> None:
+    """Takes the case out of the queue for one of `SNOOZES`, or until its card has another alert.
+
+    `seen_alerts` is the number of alerts that the page showed, so that one which came since is not hidden unseen.
+    """
+    case, label = _open_case(connection, case_id), "The number of alerts"
+    require_unchanged({label: seen_alerts} if seen_alerts else {}, {label: str(case.alerts)})
     require_no_other_claim(case, user)
     if length not in SNOOZES:
         raise RequestError(f"A case can be snoozed for {', '.join(SNOOZES)}")

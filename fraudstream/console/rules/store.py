@@ -71,7 +71,7 @@ class RuleStore:
     def approve(self, name: str, by: str, seen: Mapping[str, str] = {}) -> Published:
         def build(before: RuleSet) -> Change:
             proposal = self._unchanged_proposal(before, name, seen)
-            _require_second_admin(proposal.rule.author, self.values.user(by))
+            self._require_second_admin(proposal.rule.author, by)
             if (old := proposal.replaces) and self.state(old) != self.state(before.rules.get(old.name)):
                 raise Conflict(f"The rule {old.name} has changed since this was proposed. Reject it, and propose anew.")
             old = old and before.rules[old.name]
@@ -103,7 +103,7 @@ class RuleStore:
                     [replace(approvals, ending_by=self.values.user(by))], "asked to end approval", "", summary
                 )
             if asked_by := before.approvals.ending_by:
-                _require_second_admin(asked_by, self.values.user(by))
+                self._require_second_admin(asked_by, by)
             detail = f"as {asked_by} asked" if asked_by else ""
             return Change([Approvals()], "ended approval", detail, "A rule that declines needs no second admin.")
 
@@ -119,6 +119,11 @@ class RuleStore:
                 if old.condition in (rule.condition, kept.condition):
                     return kept
         return self.language.checked(rule, others, not_card_numbers)
+
+    def _require_second_admin(self, asked_by: str, by: str) -> None:
+        # The stored name may be a hash under an earlier card key.
+        if asked_by == self.values.user(by) or self.values.revealed(asked_by) == by:
+            raise Forbidden("You asked for this, so another admin must approve it")
 
     def _unchanged_rule(self, before: RuleSet, name: str, seen: Mapping[str, str]) -> Rule:
         require_unchanged(seen, self.state(before.rules.get(name)))
@@ -162,11 +167,6 @@ def _put(before: RuleSet, rule: Rule, old: Rule | None) -> Change:
     detail = _described(rule) + (f"; in place of the {_mode(old)} rule {_described(old)}" if old else "")
     summary = f"The rule {rule.name} {'runs in shadow' if rule.shadow else 'is live'}."
     return Change([Rules(before.version + 1, tuple(rules))], action, detail, summary)
-
-
-def _require_second_admin(first: str, second: str) -> None:
-    if second == first:
-        raise Forbidden("You asked for this, so another admin must approve it")
 
 
 def _proposal(approvals: Approvals, name: str) -> Proposal | None:

@@ -32,6 +32,7 @@ def render(request: Request, template: str, error: Exception | None = None, **va
     common = {
         "user": user,
         "notice": console.submissions.result(notice_key, user.name) if user and notice_key and not error else None,
+        "draft_secret": console.accounts.draft_secret(user.name) if user and not error else "",
         "submission": secrets.token_hex(16),
         "address": page_of(request),
         "csrf": csrf_token(request.cookies.get(SESSION_COOKIE, "")),

@@ -52,7 +52,7 @@ def add_note(ctx: Analyst, case_id: PathId) -> Response:
 @once
 def snooze(ctx: Analyst, case_id: PathId, place: Place) -> Response:
     with ctx.console.database.writing(exclusive=True) as connection:
-        actions.snooze(connection, case_id, ctx.user, length := ctx.field("length"))
+        actions.snooze(connection, case_id, ctx.user, length := ctx.field("length"), ctx.field("seen_alerts"))
         _add_typed_note(connection, ctx, case_id)
         following = _following(connection, ctx, place, queries.get_case(connection, case_id))
     return Done(following, f"Case {case_id} is snoozed for {length}.", place.address(f"/cases/{case_id}/wake"))

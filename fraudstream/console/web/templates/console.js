@@ -1,5 +1,5 @@
 // Drafts, keys, confirmations and live refresh. Every page works without them.
-const { address, user, submission, outcome } = document.body.dataset;
+const { address, user, secret, submission, outcome } = document.body.dataset;
 const all = (selector) => [...document.querySelectorAll(selector)];
 
 // What this tab remembers for its user. It outlasts a sign-in that expires, but not a sign-out.
@@ -18,9 +18,31 @@ const isTick = (field) => field.type === "checkbox";
 const fieldKey = (field) => (isTick(field) ? `${field.name}=${field.value}` : field.name);
 const draftKey = (form) => `draft ${form.dataset.draft}`;
 
-function keep(field) {
+// A browser writes its session storage to disk. So a text that may hold a card number or an e-mail address is encrypted
+// with the user's secret, which only their pages have. Without TLS a browser cannot encrypt, and the text is not kept.
+const SENSITIVE = /(\d\D{0,3}){12}|@/;
+const toBase64 = (bytes) => btoa(Array.from(new Uint8Array(bytes), (byte) => String.fromCharCode(byte)).join(""));
+const fromBase64 = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+
+async function cipher(operation, iv, data) {
+  const key = await crypto.subtle.importKey("raw", fromBase64(secret), "AES-GCM", false, [operation]);
+  return crypto.subtle[operation]({ name: "AES-GCM", iv }, key, data);
+}
+
+async function encrypt(text) {
+  const iv = crypto.getRandomValues(new Uint8Array(12));
+  return [iv, await cipher("encrypt", iv, new TextEncoder().encode(text))].map(toBase64);
+}
+
+const decrypt = async (parts) => new TextDecoder().decode(await cipher("decrypt", ...parts.map(fromBase64)));
+
+async function keep(field) {
   if (!field.form?.dataset.draft || !field.name || ["password", "file"].includes(field.type)) return;
-  const value = isTick(field) ? field.checked : field.value;
+  const typed = field.value;
+  let value = isTick(field) ? field.checked : typed;
+  if (field.matches("textarea, input:not([type])") && SENSITIVE.test(typed)) value = await encrypt(typed).catch(() => undefined);
+  // Typing may have gone on meanwhile.
+  if (field.value !== typed) return;
   memory.change(draftKey(field.form), (draft) => ({ seen: field.form.elements.seen?.value, ...draft, [fieldKey(field)]: value }));
 }
 
@@ -33,11 +55,13 @@ function restore(form) {
     if (field.type === "radio") field.checked = field.value === value;
     else if (isTick(field)) field.checked = value;
     else if (field.name === "seen") field.value = JSON.stringify({ ...JSON.parse(field.value), ...JSON.parse(value) });
+    else if (Array.isArray(value)) decrypt(value).then((text) => (field.value = text), () => {});
     else field.value = value;
   }
 }
 
 addEventListener("input", (event) => keep(event.target));
+addEventListener("click", ({ target }) => target.matches("[data-cancel]") && memory.set(draftKey(target.closest("form")), null));
 
 // A form that was accepted has used up its draft, or only the field that its button names in `data-uses`.
 const sent = memory.get("sent");
