@@ -22,7 +22,7 @@ def inlined(function: Function) -> Function:
     return njit(cache=True, error_model="numpy", forceinline=True, _nrt=False)(function)
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def prefetch(_: Any, matrix: Any, row: Any) -> Any:
     """Asks the processor to load a matrix's row into its cache, without waiting. The row need not exist."""
 

@@ -11,6 +11,7 @@ from fraudstream.offline.driver import FastPath
 from fraudstream.settings import Settings, load_settings
 from fraudstream_retrainer.stage import release_records
 from fraudstream_schemas.errors import BadSetting
+from fraudstream_scorer.model.bundle import Bundle
 from fraudstream_scorer.model.inputs import InputReader, Inputs
 from tests.support.rows import batch_of, payment
 
@@ -71,3 +72,11 @@ def test_a_refund_reads_the_same_whichever_sign_it_was_sent_with(first_model):
     refunds = [payment("a", 0, -80, "c-1"), payment("b", 0, 80, "c-2", kind="refund")]
     matrix = InputReader(first_model.bundle.manifest.inputs).matrix(FastPath(Settings()).features(batch_of(refunds)))
     np.testing.assert_array_equal(matrix[:, 0], matrix[:, 1])
+
+
+def test_a_bundles_version_does_not_depend_on_where_its_zone_was_read_from(first_model):
+    manifest = first_model.bundle.manifest
+    inputs = Inputs(**structs.asdict(manifest.inputs) | {"time_zone": b"UTC".decode()})
+    assert (
+        Bundle(structs.replace(manifest, inputs=inputs), first_model.bundle.model).version == first_model.bundle.version
+    )

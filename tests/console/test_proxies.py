@@ -32,6 +32,7 @@ def app(monkeypatch, tmp_path):
     accounts = SimpleNamespace(sign_in=lambda name, password: "session" if password == "right" else None)
     tokens = CardTokens(CardPolicy(), tmp_path)
     console = SimpleNamespace(settings=settings, accounts=accounts, throttle=SignInThrottle(), tokens=tokens)
+    console.rules = SimpleNamespace(values=SimpleNamespace(revealed=str))
     return behind_proxies(create_app(console), settings.console.proxy_hops)
 
 

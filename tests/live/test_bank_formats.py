@@ -89,6 +89,7 @@ def test_each_event_comes_back_from_each_format(write, request):
     url = request.getfixturevalue("protobuf_registry" if write == "protobuf" else "registry")
     framing, full = Framing(SchemaRegistryPolicy(url=url, write=write)), alert("t-1")
     full.transaction.attributes, full.rules = {"V1": -1.5, "pin": True}, 0
+    full.transaction.texts, full.transaction.kind = {"email": "a@example.com"}, "refund"
     decision = Decision(*msgspec.structs.astuple(full)[: len(Decision.__struct_fields__)])
     for event in (full, decision, full.transaction, Label("t-1", False, datetime(2026, 1, 1, tzinfo=UTC))):
         (framed,) = framing.write(f"{write}-{type(event).__name__}", type(event), [msgspec.json.encode(event)])

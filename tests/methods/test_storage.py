@@ -22,7 +22,7 @@ from fraudstream_scorer.model.inputs import Inputs
 from fraudstream_scorer.model.model import Model
 from tests.support.methods import drawn
 
-ROWS = drawn(400, 0)
+ROWS = replace(rows := drawn(400, 0), names=[f"attributes.{name}" for name in rows.names])
 
 
 def bundled(fitted):

@@ -70,9 +70,10 @@ def test_twenty_rows_are_too_little_data(driver, tmp_path):
 
 
 def test_a_feature_that_turns_all_missing_drifts_and_the_others_are_still_reported(driver, tmp_path):
-    history = rewritten(driver, tmp_path, lambda rows: with_column(rows, "hour_sin", np.full(len(rows), np.nan, "f")))
+    name = "card_count_24h"
+    history = rewritten(driver, tmp_path, lambda rows: with_column(rows, name, np.full(len(rows), np.nan, "f")))
     report = psi_report(driver, history)
-    assert set(report.drifted) - {"score"} == {"hour_sin"}
+    assert set(report.drifted) - {"score"} == {name}
     assert 0 < report.feature_psi["amount"] < 0.05
 
 

@@ -1,12 +1,13 @@
 """A model's inputs, and how they are read from a batch of features into a matrix."""
 
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fraudstream_aggregator.features.definitions import CardMeasure, FeatureSet
 from fraudstream_aggregator.features.transaction import CALENDAR, minutes_of_week, signed_amounts
@@ -45,6 +46,10 @@ class Inputs(Struct, frozen=True, omit_defaults=True, dict=True):
     entities: dict[str, tuple[str, ...]] = {}
     # The zone of the hours and days that it was trained on.
     time_zone: str = "UTC"
+
+    def __post_init__(self) -> None:
+        # A default is left out of the manifest, and so of the version, only if it is the very same object.
+        structs.force_setattr(self, "time_zone", sys.intern(self.time_zone))
 
     @property
     def features(self) -> list[str]:
