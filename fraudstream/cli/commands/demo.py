@@ -16,8 +16,10 @@ from fraudstream_schemas.time import DAY_MS
 
 app = typer.Typer()
 
-# The simulated demo replays ten days before the new fraud and thirty after, and trains on a small sample.
-_DAYS_BEFORE, _DAYS_AFTER, _GENUINE_ROWS = 10, 30, 30_000
+# The simulated demo replays ten days before the new fraud and thirty after.
+_DAYS_BEFORE, _DAYS_AFTER = 10, 30
+# It trains on a small sample and looks for no entities, so that its first alert comes soon.
+_QUICK_TRAINING = {"max_genuine_rows": 30_000, "discover": False}
 
 
 @app.command(cls=ReadsFiles)
@@ -51,8 +53,8 @@ def demo(
         simulated, onset_ms = simulate(scenario), scenario.onset_ms or 0
         stream = Stream.of(scenario.name, simulated.whole()[: simulated.rows_before(onset_ms + _DAYS_AFTER * DAY_MS)])
         start_ms = onset_ms - _DAYS_BEFORE * DAY_MS
-        if "max_genuine_rows" not in settings.training.model_fields_set:
-            settings = load_settings(training={"max_genuine_rows": _GENUINE_ROWS})
+        unset = _QUICK_TRAINING.keys() - settings.training.model_fields_set
+        settings = load_settings(training={name: _QUICK_TRAINING[name] for name in unset})
     settings = settings_for_stream(stream, settings)
     run = Demo(stream, settings, start_ms, rate, search=file is not None)
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """The servers and the processes of a demo."""
 
+import secrets
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -30,6 +31,9 @@ class LocalDetector:
         self.home = DataDir(Path(stack.enter_context(TemporaryDirectory(prefix="fraudstream-demo-"))))
         # The stream's tokens are already made, with the key of the user's own home folder.
         key = CardKey(settings.cards, settings.home).read()
+        if not key and settings.training.discover:
+            # Training and the workers must hash entities alike, and a demo should leave no key behind.
+            key = secrets.token_urlsafe(32)
         cards = settings.cards.model_copy(update={"key": key and SecretStr(key)})
         self.settings = settings.model_copy(
             update={"home": self.home.folder, "cards": cards, "mapping": FieldMapping(), "rekey_from": None}

@@ -74,8 +74,9 @@ class Demo:
             # The first rows have compiled the aggregator's kernels, so the worker now finds them in Numba's cache.
             workers()
 
+        settings = self._settings.model_copy(update={"cards": detector.settings.cards})
         with home.staging_folder() as folder:
-            model = train_file(self._stream, self._settings, folder, self._start_ms, on_rows, True, self._search)
+            model = train_file(self._stream, settings, folder, self._start_ms, on_rows, True, self._search)
             self.state.addresses = servers.result()
             home.submit_import(folder)
         self.state.enter("Starting the workers")
